@@ -1,0 +1,47 @@
+"""The errors a user can meet. Each says what happened, what to try, and how a command exits."""
+
+
+class P2PError(Exception):
+    """Base of every error this package raises on purpose.
+
+    `logged` is the wording for `node.log` and for other peers. It differs from the message only
+    where that quotes a cell, which must stay on this site's own screen.
+    """
+
+    status = 1
+
+    def __init__(self, message: str, hint: str = "", logged: str = "") -> None:
+        super().__init__(message, hint, logged)  # all three, so that the error pickles
+        self.message = message
+        self.hint = hint
+        self.logged = logged or message
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class VerificationError(P2PError):
+    """A result folder does not match its receipt."""
+
+
+class InputError(P2PError, ValueError):
+    """Something at this site is wrong: a file, an option, a key, the disk or the port."""
+
+    status = 2
+
+
+class FederationError(P2PError):
+    """The federation did not finish: someone is absent, or the peers' files differ."""
+
+    status = 3
+
+
+class PrivacyError(P2PError):
+    """A run was refused because its totals would expose someone."""
+
+    status = 4
+
+
+def error_for(status: int) -> type[P2PError]:
+    """Return the type of error that exits with `status`."""
+    return {e.status: e for e in (InputError, FederationError, PrivacyError)}.get(status, P2PError)

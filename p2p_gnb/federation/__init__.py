@@ -1,0 +1,1 @@
+"""What the sites agreed: `peers.yaml`, its digests, and the identity keys it lists."""

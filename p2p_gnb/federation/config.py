@@ -1,0 +1,137 @@
+"""Reading `peers.yaml`. Every refusal names its line."""
+
+from collections.abc import Hashable
+from pathlib import Path
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation import document, settings
+from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.keys import KEYGEN_HINT, link_key, parse_key
+from p2p_gnb.federation.schema_section import read_schema
+from p2p_gnb.federation.terms import (
+    MAX_PEERS,
+    MIN_MEMBERS,
+    Address,
+    Federation,
+    Peer,
+    parse_duration,
+    parse_name,
+)
+from p2p_gnb.schema import Schema
+from p2p_gnb.text import fold, quoted
+
+FORMAT = 1
+_KEYS = ("format", "federation", "peers", "quorum", "timeout", "schema", "model", "evaluation")
+
+
+class Config:
+    """A parsed file, whose peers and schema may still be missing: `local` supplies its own."""
+
+    def __init__(self, root: Node | None = None) -> None:
+        self._root = root or Node({}, "the file", "the settings")
+        entries = self._root.value
+        stated = entries.get("format") if isinstance(entries, dict) else None
+        if stated and stated.integer(1, 10**6) > FORMAT:  # before the keys a newer one may add
+            raise stated.error(f"format {stated.text()} is too new", "upgrade p2p-gnb")
+        self._fields = self._root.fields(*_KEYS)
+
+    @classmethod
+    def load(cls, path: Path) -> "Config":
+        if not path.exists():
+            raise InputError(
+                f"there is no file {path}", "give the federation's peers.yaml with --config"
+            )
+        return cls(document.load(path))
+
+    def has(self, section: str) -> bool:
+        return section in self._fields
+
+    def schema(self) -> Schema:
+        return read_schema(self._root.fields(*_KEYS, required=["schema"])["schema"])
+
+    def peers(self, rehearsal: bool = False) -> tuple[Peer, ...]:
+        """For a rehearsal, which brings its own keys and ports, only names and roles count."""
+        node = self._root.fields(*_KEYS, required=["peers"])["peers"]
+        entries = node.items()
+        if len(entries) > MAX_PEERS:
+            raise node.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
+        peers = tuple(_peer(entry, rehearsal) for entry in entries)
+        _refuse_shared(entries, peers)
+        if sum(not peer.relay for peer in peers) < MIN_MEMBERS:
+            raise node.error("a federation needs at least two peers with data", "list the others")
+        if not rehearsal and not any(peer.address for peer in peers):
+            raise node.error(
+                "no peer has an address, so none can be dialled",
+                "give at least one an address, or add a relay",
+            )
+        return peers
+
+    def federation(
+        self, peers: tuple[Peer, ...] | None = None, schema: Schema | None = None
+    ) -> Federation:
+        fields = self._fields
+        found = Federation(peers or self.peers(), schema or self.schema())
+        if "federation" in fields:
+            found = found._replace(name=fields["federation"].text())
+        if "timeout" in fields:
+            found = found._replace(timeout_s=fields["timeout"].parsed(parse_duration))
+        if "quorum" in fields:
+            found = found._replace(quorum=_quorum(fields["quorum"], len(found.sites)))
+        if "model" in fields:
+            section = fields["schema"].value if "schema" in fields else None
+            classes = section.get("classes") if isinstance(section, dict) else None
+            found = found._replace(
+                model=settings.read_model(fields["model"], found.schema, classes)
+            )
+        if "evaluation" in fields:
+            found = found._replace(evaluation=settings.read_evaluation(fields["evaluation"]))
+        return found
+
+
+def _peer(node: Node, rehearsal: bool) -> Peer:
+    fields = node.fields("name", "address", "public_key", "relay", required=["name"])
+    name = fields["name"].parsed(parse_name)
+    address = fields["address"].parsed(Address.parse) if "address" in fields else None
+    relay = "relay" in fields and fields["relay"].flag()
+    if rehearsal:
+        return Peer(name, b"", address, relay)
+    if relay and not address:
+        raise node.error(f"the relay {quoted(name)} has no address", "a relay must be dialled")
+    if "public_key" not in fields:
+        raise node.error(f"peer {quoted(name)} has no public_key", KEYGEN_HINT)
+    text = fields["public_key"].text()
+    try:
+        return Peer(name, parse_key(text), address, relay)
+    except ValueError as error:
+        problem = f"the public_key of {quoted(name)} {error}"
+        raise fields["public_key"].error(problem, KEYGEN_HINT) from None
+
+
+def _refuse_shared(entries: list[Node], peers: tuple[Peer, ...]) -> None:
+    owners: dict[Hashable, str] = {}
+    for entry, peer in zip(entries, peers, strict=True):
+        # Two identity keys can have one link key, so compare those.
+        key = peer.public_key and link_key(peer.public_key)
+        for what, value in (
+            ("name", fold(peer.name)),
+            ("public_key", key),
+            ("address", peer.address),
+        ):
+            if value and value in owners:
+                raise entry.error(
+                    f"peer {quoted(peer.name)} has the same {what} as {quoted(owners[value])}",
+                    f"give each peer its own {what}",
+                )
+            owners[value] = peer.name
+
+
+def _quorum(node: Node, sites: int) -> int | None:
+    if node.text().lower() == "all":
+        return None
+    quorum, least = node.integer(0, MAX_PEERS), min(sites, max(3, sites // 2 + 1))
+    if not least <= quorum <= sites:
+        raise node.error(
+            f"a quorum of {quorum} does not suit {sites} sites",
+            f"use `all`, or from {least} to {sites}: more than half, and at least 3",
+        )
+    return None if quorum == sites else quorum

@@ -1,0 +1,117 @@
+"""The `schema` section, to and from plain data. Model files hold the same section."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from p2p_gnb.federation.document import Node
+from p2p_gnb.schema import (
+    MAX_CATEGORIES,
+    MAX_CLASSES,
+    MAX_FEATURES,
+    MAX_MAGNITUDE,
+    Category,
+    Column,
+    Schema,
+    exact,
+    sort_categories,
+)
+from p2p_gnb.text import quoted
+
+
+def read_schema(node: Node) -> Schema:
+    required = ("label", "classes", "features")
+    fields = node.fields(*required, "missing", required=required)
+    classes = _categories(fields["classes"], MAX_CLASSES)
+    if len(classes) < 2:
+        raise fields["classes"].error("there must be at least two classes")
+    label = _column(fields["label"])._replace(categories=classes)
+    entries = fields["features"].items()
+    if not 1 <= len(entries) <= MAX_FEATURES:
+        raise fields["features"].error(f"there must be from 1 to {MAX_FEATURES:,} features")
+    features = tuple(_column(entry, "categories", "bounds") for entry in entries)
+    columns = zip([fields["label"], *entries], [label, *features], strict=True)
+    _refuse_repeats((entry, (column.name, *column.aliases)) for entry, column in columns)
+    return Schema(label, features, _texts(fields.get("missing")))
+
+
+def _column(node: Node, *more: str) -> Column:
+    if not isinstance(node.value, dict):
+        return Column(_name(node))
+    fields = node.fields("name", "aliases", "missing", *more, required=["name"])
+    column = Column(
+        _name(fields["name"]), _texts(fields.get("aliases")), _texts(fields.get("missing"))
+    )
+    if "categories" in fields and "bounds" in fields:
+        raise node.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
+    if "categories" in fields:
+        return column._replace(categories=_categories(fields["categories"], MAX_CATEGORIES))
+    if "bounds" in fields:
+        ends = [end.number(-MAX_MAGNITUDE, MAX_MAGNITUDE) for end in fields["bounds"].items()]
+        if len(ends) != 2 or ends[0] >= ends[1]:
+            raise fields["bounds"].error("bounds must be [lowest, highest]")
+        return column._replace(bounds=(ends[0], ends[1]))
+    return column
+
+
+def _categories(node: Node, most: int) -> tuple[Category, ...]:
+    if isinstance(node.value, dict):
+        entries = list(node.value.values())
+        found = [
+            Category(_name(entry._replace(value=name)), () if entry.null else _texts(entry))
+            for name, entry in node.value.items()
+        ]
+    else:
+        entries = node.items()
+        found = [Category(_name(entry)) for entry in entries]
+    if not 1 <= len(found) <= most:
+        raise node.error(f"{node.key} must have from 1 to {most:,} entries")
+    pairs = list(zip(entries, found, strict=True))
+    _refuse_repeats((entry, [category.name]) for entry, category in pairs)
+    _refuse_repeats((entry, category.values or [category.name]) for entry, category in pairs)
+    return sort_categories(found)
+
+
+def _name(node: Node) -> str:
+    if not (name := exact(node.text())):
+        raise node.error(f"{node.key} is empty")
+    return name
+
+
+def _texts(node: Node | None) -> tuple[str, ...]:
+    return () if node is None else tuple(sorted(set(map(exact, node.texts()))))
+
+
+def _refuse_repeats(entries: Iterable[tuple[Node, Iterable[str]]]) -> None:
+    seen: set[str] = set()
+    for node, spellings in entries:
+        for text in spellings:
+            if text in seen:
+                raise node.error(f"{quoted(text)} is listed twice", "remove one of the two")
+        seen.update(spellings)
+
+
+def plain_schema(schema: Schema) -> dict[str, Any]:
+    """The inverse of `read_schema`."""
+    return {
+        "label": plain_column(schema.label._replace(categories=())),
+        "classes": _plain_categories(schema.label.categories),
+        **({"missing": list(schema.missing)} if schema.missing else {}),
+        "features": [plain_column(feature) for feature in schema.features],
+    }
+
+
+def plain_column(column: Column) -> str | dict[str, Any]:
+    details = {
+        "aliases": list(column.aliases),
+        "missing": list(column.missing),
+        "categories": _plain_categories(column.categories),
+        "bounds": list(column.bounds or ()),
+    }
+    given = {key: value for key, value in details.items() if value}
+    return {"name": column.name, **given} if given else column.name
+
+
+def _plain_categories(categories: tuple[Category, ...]) -> list[str] | dict[str, list[str]]:
+    if any(category.values for category in categories):
+        return {category.name: list(category.values) for category in categories}
+    return [category.name for category in categories]

@@ -1,0 +1,49 @@
+"""Small pieces of wording that messages share."""
+
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+
+def fold(text: str) -> str:
+    """Reduce text to what is compared: without letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def printable(text: str) -> str:
+    """Escape line breaks and control codes, so that text cannot forge a line or move a cursor."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quoted(text: str, longest: int = 60) -> str:
+    return '"' + printable(text if len(text) <= longest else text[:longest] + "...") + '"'
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    """Return "a, b and c", shortened past `most` items."""
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def counted(number: int, noun: str) -> str:
+    ending = "" if number == 1 else "es" if noun.endswith("s") else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def nearest(text: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `text` most resembles, if any does."""
+    import difflib
+
+    by_fold = {fold(choice): choice for choice in choices}
+    close = difflib.get_close_matches(fold(text[:200]), by_fold, n=1, cutoff=0.45)
+    return by_fold[close[0]] if close else None
+
+
+def duration(seconds: float) -> str:
+    """Return a duration as `peers.yaml` spells it."""
+    for unit, size in (("h", 3600), ("m", 60)):
+        if seconds >= size and seconds % size == 0:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.10g}s"
