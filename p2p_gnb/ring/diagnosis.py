@@ -1,0 +1,73 @@
+"""Telling a person what the links and the wait look like from here."""
+
+import logging
+
+from p2p_gnb.ring.dial import Dial
+from p2p_gnb.ring.links import Links
+from p2p_gnb.ring.outcomes import Waiting
+from p2p_gnb.ring.records import differences
+from p2p_gnb.text import duration
+
+_QUIET_S = 1.0  # shorter waits are not worth a line
+_REPEAT_S = 60.0
+_MAX_LINES = 8
+
+log = logging.getLogger(__name__)
+
+
+def diagnose(links: Links, dial: Dial) -> tuple[str, str] | None:
+    """Return what is wrong with a dialled peer and what to do, if anything is known to be."""
+    name = dial.peer.name
+    if dial.trouble:
+        return dial.trouble.about(dial.peer)
+    answer = links.answers.get(name)
+    if answer and (
+        differs := differences(links.greeting.sections, answer.protocol, answer.sections)
+    ):
+        return f"{name} {differs}", "every site needs the same peers.yaml and release"
+    if answer and links.greeting.running and not answer.running:
+        return f"{name} is running `check`", f"ask {name} to start `node`"
+    return None
+
+
+class Commentary:
+    """Logs who is awaited and why: when that changes, and now and then when it does not."""
+
+    def __init__(self, links: Links) -> None:
+        self._links = links
+        self._look_at: float | None = None
+        self._repeat_at = 0.0
+        self._said: set[str] = set()
+        self._what = ""
+
+    def restart(self) -> None:
+        self._look_at, self._what = None, ""
+
+    def is_due(self, now: float) -> bool:
+        if self._look_at is None:
+            self._look_at = now + _QUIET_S
+        return now >= self._look_at
+
+    def tell(self, waiting: Waiting | None, now: float) -> None:
+        self._look_at = now + _QUIET_S
+        if waiting is None:
+            return
+        if waiting.what != self._what or now >= self._repeat_at:
+            self._what, self._repeat_at = waiting.what, now + _REPEAT_S
+            left_s = max(1, round(waiting.deadline - now))
+            left = duration(left_s if left_s < 120 else 60 * round(left_s / 60))
+            log.info("waiting for %s; %s left", waiting.what, left, extra={"event": "waiting"})
+        lines = [(logging.WARNING, remark) for remark in waiting.remarks[:_MAX_LINES]]
+        lines += [
+            (logging.INFO, f"{seen}: {cure}")
+            for seen, cure in self.findings()
+            if seen not in waiting.remarks
+        ]
+        for level, line in lines:
+            if line not in self._said:
+                log.log(level, "%s", line)
+        self._said = {line for _, line in lines}
+
+    def findings(self) -> list[tuple[str, str]]:
+        found = (diagnose(self._links, dial) for dial in self._links.dials[:_MAX_LINES])
+        return [finding for finding in found if finding]

@@ -1,0 +1,181 @@
+"""The ring as blocking calls. A thread drives the machine over the links, and decides nothing.
+
+It has its own thread so that a peer which is busy computing still forwards for the others.
+"""
+
+import contextvars
+import logging
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import TracebackType
+from typing import Self, TypeVar
+
+from p2p_gnb.errors import FederationError, InputError, P2PError
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Federation
+from p2p_gnb.ring import masks
+from p2p_gnb.ring.diagnosis import Commentary
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.links import Down, Link, Links, Up
+from p2p_gnb.ring.machine import Machine
+from p2p_gnb.ring.masks import Block
+from p2p_gnb.ring.muster import Consent
+from p2p_gnb.ring.outcomes import Abandoned, Finished, Left, Outcome, Roster, Summed
+from p2p_gnb.ring.records import Digest
+
+T = TypeVar("T")
+
+_TICK_S = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class RunAbandoned(Exception):
+    """The run was given up, for the reason given. Join again and start over."""
+
+
+class Ring:
+    """Join, sum any number of times, finish; all inside a `with` block.
+
+    Leaving the block normally, or with an error of the federation's, ends the run. Anything else,
+    such as Ctrl-C or a full disk, keeps the journal so that the run can be resumed.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        identity: Identity,
+        port: socket.socket | None,
+        journal: Journal,
+        rows_digest: bytes,
+        consent: Consent = lambda members: None,
+        cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._epoch = time.time() - time.monotonic()
+        self._journal, self._cancelled = journal, cancelled
+        self._machine = Machine(
+            federation, identity, rows_digest, journal.saved, self._now(), consent
+        )
+        self._links = Links(federation, identity, port)
+        self._commentary = Commentary(self._links)
+        self._requests: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
+        self._bell, self._ringer = socket.socketpair()
+        self._closing = self._left = False
+        self._members = self.replayable = 0
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[self._serve], name="ring", daemon=True
+        )
+        if self._machine.resumed:
+            log.info("resuming the run in the journal", extra={"event": "resumed"})
+        elif journal.unfinished:
+            log.info("the data or peers.yaml changed since the unfinished run, so this one is new")
+
+    def __enter__(self) -> Self:
+        self.replayable = self._machine.replayable
+        self._thread.start()
+        return self
+
+    def join(self) -> Roster:
+        roster = self._await(Roster)
+        self._members = len(roster.members)
+        return roster
+
+    def sum(self, name: str, blocks: Sequence[Block]) -> list[list[int]]:
+        """Return the members' total, which is the same at each. While `replayable` is above zero
+        the total comes from the journal, and the values given here are not used."""
+        vector, before = masks.pack(blocks), self._links.bytes_sent
+        self.replayable = max(0, self.replayable - 1)
+        self._request(lambda now: self._machine.add(name, vector, now))
+        total = self._await(Summed).total
+        sent = self._links.bytes_sent - before
+        log.debug(
+            "summed %s; sent %d bytes", name.partition(":")[0], sent, extra={"event": "summed"}
+        )
+        return masks.unpack(total, blocks, self._members)
+
+    def finish(self, digests: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Sign the results' digests, and return the members' signed records by name."""
+        files = tuple(Digest(*item) for item in digests.items())
+        self._request(lambda now: self._machine.finish(files, now))
+        return self._await(Finished).signatures
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        shared = (
+            error if isinstance(error, P2PError) and not isinstance(error, InputError) else None
+        )
+        try:
+            if not self._left and error is shared:
+                self._request(lambda now: self._machine.leave(shared, now))
+                while not self._left:
+                    self._left = isinstance(self._outcomes.get(), Left | BaseException)
+        finally:
+            self._closing = True
+            self._request(lambda now: None)
+            self._thread.join()
+            self._bell.close()
+            self._ringer.close()
+            log.debug("sent %d bytes in all", self._links.bytes_sent, extra={"event": "left"})
+
+    def _now(self) -> float:
+        return self._epoch + time.monotonic()
+
+    def _request(self, request: Callable[[float], None]) -> None:
+        self._requests.put(request)
+        self._ringer.send(b"!")
+
+    def _await(self, kind: type[T]) -> T:
+        outcome = self._outcomes.get()
+        self._left = isinstance(outcome, Left | BaseException)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        if isinstance(outcome, Left) and outcome.error:
+            raise outcome.error
+        if isinstance(outcome, Abandoned):
+            raise RunAbandoned(outcome.reason)
+        assert isinstance(outcome, kind), outcome
+        return outcome
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing and self._turn(self._now()):
+                if self._cancelled():
+                    raise FederationError("stopped, because the rest of the federation was")
+                self._links.wait(self._now(), _TICK_S, self._bell)
+        except BaseException as error:  # a dead thread would leave the caller waiting for ever
+            self._outcomes.put(error)
+        finally:
+            self._links.close()
+
+    def _turn(self, now: float) -> bool:
+        machine = self._machine
+        with suppress(BlockingIOError):
+            self._bell.recv(64, socket.MSG_DONTWAIT)
+        while not self._requests.empty():
+            self._requests.get()(now)
+            self._commentary.restart()
+        for event in self._links.turn(now):
+            if isinstance(event, Up):
+                log.debug("linked with %s", event.link.peer, extra={"event": "link"})
+                machine.link_up(event.link, event.link.peer)
+            elif isinstance(event, Down):
+                log.debug("the link with %s is down", event.link.peer, extra={"event": "link"})
+                machine.link_down(event.link)
+            else:
+                machine.receive(event.link, event.message, now)
+        actions = machine.step(now)
+        self._journal.write(actions.writes)
+        for link, data in actions.sends:
+            assert isinstance(link, Link)
+            self._links.send(link, data)
+        if self._commentary.is_due(now):
+            self._commentary.tell(machine.waiting(), now)
+        for outcome in actions.outcomes:
+            self._outcomes.put(outcome)
+        return not any(isinstance(outcome, Left) for outcome in actions.outcomes)

@@ -1,0 +1,195 @@
+"""Links: authenticated connections between running peers, kept up for as long as they are needed.
+
+A peer dials the nearest peer after it. While that one is away it dials further along the ring,
+and it hangs up on those as soon as a nearer one answers.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import zmq
+
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Federation
+from p2p_gnb.ring import codec, frames, sockets
+from p2p_gnb.ring.dial import Dial
+from p2p_gnb.ring.frames import GOODBYE, GREETING, Greeting
+from p2p_gnb.ring.listener import Listener
+from p2p_gnb.ring.records import PROTOCOL
+from p2p_gnb.ring.sockets import Context, Socket
+from p2p_gnb.ring.voice import patience_s, sections_of
+
+_FRAMES_PER_TURN = 256  # so that no sender can keep the loop from its timers
+_LINKS_PER_PEER = 4
+_LINGER_MS = 1000
+
+
+class Link:
+    """`route` is the listener's name for a connection that the other peer dialled."""
+
+    def __init__(self, peer: str, via: Socket, route: bytes | None) -> None:
+        self.peer, self.via, self.route = peer, via, route
+        self.joiner = frames.Joiner()
+
+
+class Up(NamedTuple):
+    link: Link
+
+
+class Down(NamedTuple):
+    link: Link
+
+
+class Received(NamedTuple):
+    link: Link
+    message: bytes
+
+
+Event = Up | Down | Received
+
+
+class Links:
+    def __init__(
+        self,
+        federation: Federation,
+        identity: Identity,
+        port: socket.socket | None,
+        running: bool = True,
+    ) -> None:
+        """When not `running`, dial everyone and only exchange greetings."""
+        self.greeting = Greeting(PROTOCOL, sections_of(federation), running)
+        self.answers: dict[str, Greeting] = {}  # from the peers dialled
+        self.callers: dict[str, Greeting] = {}
+        self.dials: list[Dial] = []
+        self.bytes_sent = 0
+        self._identity = identity
+        self._order = federation.dial_order(federation.peer_with(identity.public_key))
+        self._widen_s = patience_s(federation) / 4
+        self._widen_at: float | None = None
+        self._context: Context = zmq.Context()
+        self._listener = Listener(self._context, federation, identity, port) if port else None
+        self._links: dict[bytes | Dial, Link] = {}
+        self._events: list[Event] = []
+        self._dial_more(1 if running else len(self._order))
+
+    def wait(self, now: float, longest_s: float, wake: socket.socket | None = None) -> None:
+        """Sleep until there is something for `turn` to do, or `wake` is readable."""
+        watched: list[Socket | socket.socket | None] = [wake]
+        if self._listener:
+            watched += [self._listener.doorman, self._listener.router]
+        for dial in self.dials:
+            watched += [dial.socket, dial.monitor]
+            longest_s = min(longest_s, dial.due - now)
+        timeout_ms = 0 if self._events else max(0, int(longest_s * 1000) + 1)
+        zmq.zmq_poll([(item, zmq.POLLIN) for item in watched if item is not None], timeout_ms)
+
+    def turn(self, now: float) -> list[Event]:
+        if self._listener:
+            self._listener.admit()
+            for route, peer, frame in self._listener.frames(_FRAMES_PER_TURN):
+                self._take(route, peer, self._listener.router, frame)
+        for dial in self.dials:
+            for frame in _frames_of(dial.socket):
+                assert dial.socket
+                self._take(dial, dial.peer.name, dial.socket, frame)
+            dial.tend(now, self.greeting.frame())
+            if dial in self._links and self._links[dial].via is not dial.socket:
+                self._drop(dial)
+        if self.greeting.running:
+            self._choose_dials(now)
+        events, self._events = self._events, []
+        return events
+
+    def _take(self, source: bytes | Dial, peer: str, via: Socket, frame: bytes) -> None:
+        link = self._links.get(source)
+        if link and link.peer != peer:  # a caller chooses its route, but cannot choose its key
+            self._drop(source)
+            link = None
+        if frame[:1] == GREETING and not link:
+            with suppress(codec.Malformed):
+                self._greeted(source, peer, via, codec.decode(Greeting, frame[1:]))
+        elif frame[:1] == GOODBYE:
+            self._drop(source)
+        elif link and (message := link.joiner.take(frame)) is not None:
+            self._events.append(Received(link, message))
+
+    def _greeted(self, source: bytes | Dial, peer: str, via: Socket, greeting: Greeting) -> None:
+        link = Link(peer, via, source if isinstance(source, bytes) else None)
+        if isinstance(source, Dial):
+            source.answered()
+            self.answers[peer] = greeting
+        else:
+            self.callers[peer] = greeting
+            self._put(link, self.greeting.frame())
+            for dial in self.dials:
+                if dial.peer.name == peer:
+                    dial.hurry()
+        if greeting.running and self.greeting.running:
+            older = [
+                key for key, other in self._links.items() if other.peer == peer and other.route
+            ]
+            for key in older[: 1 - _LINKS_PER_PEER]:
+                self._drop(key)
+            self._links[source] = link
+            self._events.append(Up(link))
+
+    def _choose_dials(self, now: float) -> None:
+        nearest = next((i for i, dial in enumerate(self.dials) if dial in self._links), None)
+        if nearest is not None:
+            for dial in self.dials[nearest + 1 :]:
+                if dial in self._links:
+                    self._put(self._links[dial], GOODBYE)
+                    self._drop(dial)
+                dial.close(_LINGER_MS if dial.peer.name in self.answers else 0)
+            del self.dials[nearest + 1 :]
+            self._widen_at = None
+        elif self._widen_at is None:
+            self._widen_at = now + self._widen_s
+        elif now >= self._widen_at:
+            self._dial_more(len(self.dials))
+            self._widen_at = now + self._widen_s
+
+    def _dial_more(self, count: int) -> None:
+        for peer in self._order[len(self.dials) :][:count]:
+            assert peer.address
+            self.dials.append(Dial(peer, peer.address, self._identity, self._context))
+
+    def _drop(self, source: bytes | Dial) -> None:
+        if link := self._links.pop(source, None):
+            self._events.append(Down(link))
+
+    def send(self, link: Link, message: bytes) -> None:
+        """Queue a message if there is room. Gossip notices and repairs any loss."""
+        for frame in frames.cut(message):
+            if not self._put(link, frame):
+                return
+
+    def _put(self, link: Link, frame: bytes) -> bool:
+        try:
+            if link.route:
+                link.via.send(link.route, zmq.NOBLOCK | zmq.SNDMORE)
+            link.via.send(frame, zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno == zmq.EHOSTUNREACH and link.route:
+                self._drop(link.route)
+            return False
+        self.bytes_sent += len(frame)
+        return True
+
+    def close(self) -> None:
+        for link in [*self._links.values()]:
+            self._put(link, GOODBYE)
+        for dial in self.dials:
+            dial.close(_LINGER_MS if dial in self._links else 0)
+        if self._listener:
+            self._listener.close(_LINGER_MS)
+        self._context.term()
+
+
+def _frames_of(dealer: Socket | None) -> Iterator[bytes]:
+    for _ in range(_FRAMES_PER_TURN):
+        if dealer is None or not sockets.has_input(dealer):
+            return
+        yield dealer.recv()
