@@ -1,0 +1,25 @@
+"""What a person should know about the pooled rows before trusting a model made from them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from p2p_gnb.learning.moments import Summary
+from p2p_gnb.schema import Schema
+from p2p_gnb.text import listed, quoted
+
+
+def about_rows(schema: Schema, summary: Summary) -> Iterator[str]:
+    classes = np.array([quoted(name) for name in schema.class_names], object)
+    features = np.array([quoted(schema.features[i].name) for i in schema.numeric], object)
+    seen, measured = summary.rows > 0, summary.known.any(axis=0)
+    if not seen.all():
+        yield f"no site trains on class {listed([*classes[~seen]])}: its probability is 0"
+    if not measured.all():
+        yield f"no site has a value of {listed([*features[~measured]])}, so the model ignores it"
+    gaps = np.argwhere((summary.known == 0) & seen[:, None] & measured)
+    if len(gaps):
+        cells = [f"{features[feature]} in class {classes[label]}" for label, feature in gaps]
+        yield f"no site has a value of {listed(cells)}: its pooled mean and variance stand in"
+    if not schema.categorical and not summary.overall_variance.any():
+        yield "every feature is constant, so the probabilities are just the priors"

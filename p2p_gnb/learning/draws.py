@@ -1,0 +1,24 @@
+"""Numbers in [0, 1) that depend only on a seed and a row's position, however the rows are read."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p_gnb.schema import Floats, Ints
+
+Words = NDArray[np.uint64]
+
+
+def scramble(words: Words) -> Words:
+    """The output function of SplitMix64: well spread, and no secret."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def seeded(seed: int, positions: Ints) -> Floats:
+    start = scramble(np.array([seed + 1], np.uint64))
+    return _unit(scramble(start + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)))
+
+
+def _unit(words: Words) -> Floats:
+    return (words >> np.uint64(11)) * 2.0**-53

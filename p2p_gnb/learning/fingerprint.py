@@ -1,0 +1,50 @@
+"""A keyed fingerprint of a set of rows, which shows whether they changed and roughly how many did.
+
+Each row is hashed by its content into one of 256 buckets, whatever its place in the file. The row
+hash is built for speed: it only has to tell honest files apart. Only BLAKE2b digests are stored.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.learning.draws import Words, scramble
+from p2p_gnb.schema import Batch, Ints, Schema
+from p2p_gnb.sodium import derive, stream
+
+BUCKETS = 256
+
+
+class Fingerprint(NamedTuple):
+    counts: Ints
+    sums: Words
+
+    def merged(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(self.counts + other.counts, self.sums + other.sums)
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    def to_bytes(self) -> bytes:
+        return self.counts.astype("<i8").tobytes() + self.sums.astype("<u8").tobytes()
+
+
+class Fingerprinter:
+    def __init__(self, schema: Schema, key: bytes) -> None:
+        # Handed out in order of name, so that reordering the features changes nothing.
+        names = [feature.name for feature in schema.features]
+        drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
+        words = np.frombuffer(drawn, "<u8") | np.uint64(1)
+        self._label_weight, self._weights = words[0], words[1:][np.argsort(np.argsort(names))]
+
+    def __call__(self, batch: Batch) -> Fingerprint:
+        bits = batch.values.view(np.uint64)
+        folded = bits >> np.uint64(32)  # a round number's low bits are all zero
+        folded ^= bits
+        linear = np.einsum("f,fr->r", self._weights, folded)
+        hashes = scramble(linear + self._label_weight * (batch.labels + 1).astype(np.uint64))
+        buckets = (hashes >> np.uint64(56)).astype(np.intp)
+        sums = np.zeros(BUCKETS, np.uint64)
+        np.add.at(sums, buckets, hashes)
+        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums)

@@ -1,0 +1,81 @@
+"""A table before it has met the schema: a header, and chunks of cells."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p_gnb.schema import Column, Floats, Schema
+
+MAX_COLUMNS = 20_000
+MAX_CELL_CHARACTERS = 131_072  # the csv module's own limit
+
+
+class Coded(NamedTuple):
+    """A column of text, as its distinct cells and each row's index into them."""
+
+    cells: list[str]
+    codes: NDArray[np.integer]
+
+    @classmethod
+    def of(cls, column: Iterable[str]) -> "Coded":
+        seen: dict[str, int] = {}
+        index = [seen.setdefault(cell, len(seen)) for cell in column]
+        return cls([*seen], np.array(index, np.intp))
+
+    def first_row(self, cell: int) -> int:
+        return int(np.argmax(self.codes == cell))
+
+    def texts(self) -> list[str]:
+        return [self.cells[i] for i in self.codes.tolist()]
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of the columns asked for, by their place in the header.
+
+    A column asked for as numbers may still come as text. `place` says where a row is, as a person
+    would look for it. `decimal` is the decimal mark of numbers in text, if that is settled.
+    """
+
+    rows: int
+    numbers: dict[int, Floats]
+    texts: dict[int, Coded]
+    place: Callable[[int], str]
+    decimal: str = ""
+
+
+class Grid(Protocol):
+    header: list[str]
+    header_place: str
+
+    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        """Yield the rows in order, as pieces of work that any thread may do."""
+
+
+class Sought(NamedTuple):
+    """What the caller expects of a table, which helps to find its header and its encoding."""
+
+    columns: tuple[Column, ...] = ()
+    missing: tuple[str, ...] = ()
+
+    @classmethod
+    def by(cls, schema: Schema) -> "Sought":
+        return cls((schema.label, *schema.features), schema.missing)
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def open(self, sought: Sought) -> Grid: ...
+
+
+class ReadOptions(NamedTuple):
+    """What a user may state where detection is not enough."""
+
+    columns: tuple[str, ...] = ()
+    sheet: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None

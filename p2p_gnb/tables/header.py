@@ -1,0 +1,44 @@
+"""Matching a table's header to the schema's columns, by name and never by position."""
+
+from collections.abc import Sequence
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.schema import Column, Lookup
+from p2p_gnb.tables.grid import Grid
+from p2p_gnb.text import listed, nearest, quoted
+
+
+def lookup_of(columns: Sequence[Column]) -> Lookup:
+    return Lookup((column.name, *column.aliases) for column in columns)
+
+
+def locate(grid: Grid, columns: Sequence[Column], optional: Column | None = None) -> list[int]:
+    """Return each column's place in the header; -1 for the `optional` one if it is absent."""
+    lookup, places = lookup_of(columns), [-1] * len(columns)
+    for place, name in enumerate(grid.header):
+        if (index := lookup.find(name)) is None:
+            continue
+        if places[index] >= 0:
+            raise InputError(
+                f"{grid.header_place}: columns {places[index] + 1} and {place + 1} could both be "
+                f"{quoted(columns[index].name)}",
+                "rename or remove one of them",
+            )
+        places[index] = place
+    absent = [
+        c.name for c, place in zip(columns, places, strict=True) if place < 0 and c != optional
+    ]
+    if not absent:
+        return places
+    problem = f"{grid.header_place}: there is no column {listed([quoted(n) for n in absent])}"
+    taken = set(places)
+    spare = [name for place, name in enumerate(grid.header) if place not in taken and name.strip()]
+    # The first line may be a row of data, so the log gets none of it.
+    if close := nearest(absent[0], spare):
+        hint = f"if that is {quoted(absent[0])}, rename it or add it to its `aliases` in peers.yaml"
+        raise InputError(f"{problem}; the nearest is {quoted(close)}", hint, problem)
+    hint = "rename the column, or add its name to `aliases` in peers.yaml"
+    if max(places) < 0:
+        hint = "check the name; if the file has no header line, name its columns with --columns"
+    others = f"; the others are {listed([quoted(name) for name in spare])}" if spare else ""
+    raise InputError(problem + others, hint, problem)

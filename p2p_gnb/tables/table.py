@@ -1,0 +1,115 @@
+"""A table: rows that fit the schema, offered as "apply this to every batch, and merge".
+
+The caller hands over a function instead of taking the rows, so that an engine may run it
+wherever the rows are.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Protocol, Self, TypeVar
+
+import numpy as np
+
+from p2p_gnb import files
+from p2p_gnb.schema import Batch, Schema
+from p2p_gnb.tables.threads import in_order
+
+_MEMORY_BYTES = 32 << 20
+_BATCH_CELLS = 1 << 18
+
+
+class Mergeable(Protocol):
+    def __add__(self, other: Self, /) -> Self: ...
+
+
+M = TypeVar("M", bound=Mergeable)
+
+
+class Table(ABC):
+    def __init__(self, name: str, schema: Schema) -> None:
+        self.name, self.schema = name, schema
+
+    @abstractmethod
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        """Return the sum of `summarise` over all batches."""
+
+    @abstractmethod
+    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "Table"]:
+        """Like `reduce`, but also keep the rows that `summarise` returns, as a table.
+
+        Reading those again costs no parsing, and does not depend on the source staying as it is.
+        """
+
+
+class StreamedTable(Table):
+    """A table whose batches pass through this process."""
+
+    threads = 1
+
+    @abstractmethod
+    def batches(self) -> Iterator[Batch]: ...
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return self.sift(lambda batch: (summarise(batch), Batch.empty(self.schema)))[0]
+
+    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Table]:
+        total, kept = None, Spool(self.name, self.schema)
+        kept.threads = self.threads
+        work = (partial(summarise, batch) for batch in self.batches())
+        for summary, batch in in_order(work, self.threads):
+            total = summary if total is None else total + summary
+            kept.append(batch)
+        return summarise(Batch.empty(self.schema))[0] if total is None else total, kept
+
+
+class MemoryTable(StreamedTable):
+    def __init__(self, name: str, schema: Schema, rows: Batch) -> None:
+        super().__init__(name, schema)
+        self._rows = rows
+
+    def batches(self) -> Iterator[Batch]:
+        step = max(256, _BATCH_CELLS // len(self.schema.features))
+        for start in range(0, self._rows.rows, step):
+            yield self._rows.take(np.arange(start, min(start + step, self._rows.rows)))
+
+
+class Spool(StreamedTable):
+    """Rows kept for another pass: in memory, and past a limit in an owner-only, unlinked file."""
+
+    def __init__(self, name: str, schema: Schema) -> None:
+        super().__init__(name, schema)
+        self._held: list[Batch] = []
+        self._held_bytes = 0
+        self._file: IO[bytes] | None = None
+        self._spilled_rows: list[int] = []
+
+    def append(self, batch: Batch) -> None:
+        if not batch.rows:
+            return
+        self._held_bytes += sum(array.nbytes for array in batch)
+        if self._held_bytes <= _MEMORY_BYTES:
+            self._held.append(batch)
+            return
+        import tempfile
+        import weakref
+
+        with files.explained("keep rows in", f"{tempfile.gettempdir()} (set TMPDIR to move it)"):
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the table)
+                weakref.finalize(self, self._file.close)
+            for array in batch:
+                self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
+        self._spilled_rows.append(batch.rows)
+
+    def batches(self) -> Iterator[Batch]:
+        yield from self._held
+        features, offset = len(self.schema.features), 0
+        for rows in self._spilled_rows:
+            assert self._file
+            data = os.pread(self._file.fileno(), 8 * rows * (features + 2), offset)
+            offset += len(data)
+            words = np.frombuffer(data, np.int64).reshape(features + 2, rows)
+            yield Batch(words[:-2].view(np.float64), words[-2], words[-1])

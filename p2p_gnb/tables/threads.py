@@ -1,0 +1,36 @@
+"""Doing pieces of work on several cores, in order and in bounded memory."""
+
+import contextvars
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MAX_THREADS = 4  # each holds a few blocks, and one thread has to feed them all
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def in_order(work: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:
+    """Yield each piece's result, in the order of the pieces."""
+    pieces = iter(work)
+    for piece in pieces:
+        yield piece()
+        if threads > 1:  # the first piece is all that most tables have
+            break
+    if threads == 1 or (second := next(pieces, None)) is None:
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending = deque([pool.submit(contextvars.copy_context().run, second)])
+        for piece in pieces:
+            pending.append(pool.submit(contextvars.copy_context().run, piece))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
