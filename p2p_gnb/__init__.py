@@ -1,0 +1,30 @@
+"""Federated learning on tables, with no server. The names in `__all__` are the public API."""
+
+from typing import TYPE_CHECKING, Any
+
+from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
+
+if TYPE_CHECKING:
+    from p2p_gnb.estimator import FederatedGaussianNB, load_model
+
+__all__ = [
+    "FederatedGaussianNB",
+    "FederationError",
+    "InputError",
+    "P2PError",
+    "PrivacyError",
+    "load_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, because scikit-learn takes longer to import than most runs take.
+    if name in __all__:
+        from p2p_gnb import estimator
+
+        return getattr(estimator, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,4 @@
+from p2p_gnb.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Arguments and printing, nothing else. A command's module is imported only when it is run."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from p2p_gnb.cli import terminal
+from p2p_gnb.errors import P2PError
+
+_COMMANDS = ("local", "keygen", "node", "predict", "logs", "verify")
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*_COMMANDS]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="p2p-gnb")
+def commands() -> None:
+    """Federated learning on tables, with no server.
+
+    To see it work: p2p-gnb local --dataset iris
+    """
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit status. Every error is printed here."""
+    package, handler = logging.getLogger("p2p_gnb"), terminal.Progress()
+    package.setLevel(logging.DEBUG)
+    package.addHandler(handler)
+    try:
+        commands.main(arguments, "p2p-gnb", standalone_mode=False)
+    except P2PError as error:
+        terminal.show_error(error)
+        return error.status
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        terminal.say("interrupted")
+        return _INTERRUPTED
+    finally:
+        package.removeHandler(handler)
+    return 0
+
+
+def main() -> NoReturn:
+    # Batches run on our own threads. A BLAS pool would compete with them, and is slow to start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,25 @@
+"""`p2p-gnb keygen`."""
+
+from pathlib import Path
+
+import click
+
+from p2p_gnb.cli import terminal
+from p2p_gnb.cli.options import ADDRESS, Parsed
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Address, Peer, parse_name
+from p2p_gnb.federation.writing import peer_entry
+
+
+@click.command("keygen")
+@click.argument("name", type=Parsed("NAME", parse_name))
+@click.option(
+    "--address", type=ADDRESS, help="Where others reach this site; none to dial out only."
+)
+def command(name: str, address: Address | None) -> None:
+    """Make this site's key, and print its entry for peers.yaml."""
+    identity = Identity.generate()
+    identity.save(Path(f"{name}.key"))
+    terminal.say(f"wrote {name}.key, which stays on this machine, and {name}.pub")
+    terminal.say("send this entry to whoever keeps peers.yaml, for the list under `peers:`")
+    click.echo(peer_entry(Peer(name, identity.public_key, address)))

@@ -1,0 +1,86 @@
+"""`p2p-gnb local`."""
+
+from pathlib import Path
+
+import click
+
+from p2p_gnb import files
+from p2p_gnb.cli import terminal
+from p2p_gnb.cli.options import PATH, Parsed
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.settings import MAX_SEED
+from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS
+from p2p_gnb.learning import metrics
+from p2p_gnb.local import datasets
+from p2p_gnb.local.launch import launch
+from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources
+from p2p_gnb.local.splits import Split
+from p2p_gnb.results.folder import METRICS
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.grid import ReadOptions
+
+
+@click.command("local")
+@click.option(
+    "--site", multiple=True, metavar="TABLE", help="One peer's rows; give it once a peer."
+)
+@click.option("--data", metavar="TABLE", help="One table to deal out to the peers.")
+@click.option(
+    "--dataset", type=click.Choice([*datasets.LABELS]), help="A bundled table to deal out."
+)
+@click.option(
+    "--test", multiple=True, metavar="TABLE", help="Test rows for each --site, or --data."
+)
+@click.option("--label", metavar="COLUMN", help="The column to predict, if there is no schema.")
+@click.option(
+    "--peers",
+    type=click.IntRange(MIN_MEMBERS, MAX_PEERS),
+    metavar="N",
+    help=f"How many peers to deal to: as in --config, or {DEFAULT_PEERS}.",
+)
+@click.option(
+    "--split",
+    type=Parsed("HOW", Split.parse),
+    help="even (the default), by-class, dirichlet:ALPHA or column:NAME.",
+)
+@click.option("--config", type=PATH, metavar="FILE", help="A peers.yaml, whole or in part.")
+@click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True)
+@click.option(
+    "--seed", type=click.IntRange(0, MAX_SEED), metavar="N", help="For split and holdout."
+)
+def command(
+    site: tuple[str, ...],
+    data: str | None,
+    dataset: str | None,
+    test: tuple[str, ...],
+    label: str | None,
+    peers: int | None,
+    split: Split | None,
+    config: Path | None,
+    out: Path,
+    seed: int | None,
+) -> None:
+    """Run a whole federation on this machine.
+
+    Each peer is a process of its own, with a throwaway key, talking over real sockets.
+    """
+    if sum(map(bool, (site, data, dataset))) != 1:
+        raise click.UsageError("give one of --site, --data and --dataset; try --dataset iris")
+    if site and (split or (peers or len(site)) != len(site)):
+        raise click.UsageError("each --site is one peer, so leave out --peers and --split")
+    given = site or ([data] if data else [])
+    if test and len(test) != len(given):
+        raise click.UsageError("give one --test for each --site or --data, or none")
+    tables: list[Sources] = [sources.find(location, ReadOptions()) for location in given]
+    tests: list[Sources] = [sources.find(location, ReadOptions()) for location in test]
+    if dataset:
+        train, held_out = datasets.load(dataset)
+        tables, tests, label = [[train]], [[held_out]], label or datasets.LABELS[dataset]
+    settings = Config.load(config) if config else Config()
+    split = None if site else split or Split()
+    planned = launch(Request(settings, tables, tests, label, split, peers, seed), out)
+
+    first = out / planned.federation.sites[0].name
+    pooled = files.read_json(first / METRICS, "metrics", metrics.FORMAT)
+    click.echo(terminal.classification_report(pooled))
+    click.echo(f"\nEach peer's results and log are in a folder of its own, such as {first}")

@@ -1,0 +1,61 @@
+"""`p2p-gnb node`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from p2p_gnb import node
+from p2p_gnb.cli import terminal
+from p2p_gnb.cli.options import ADDRESS, DURATION, PATH, together
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
+from p2p_gnb.federation.terms import Address
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.grid import ReadOptions
+from p2p_gnb.tables.reader import SourceTable
+
+node_options = together(
+    click.option("--key", type=PATH, metavar="FILE", help="This site's NAME.key, from `keygen`."),
+    click.option("--data", metavar="TABLE", help="This site's rows."),
+    click.option("--test", metavar="TABLE", help="Rows to test on, instead of a holdout."),
+    click.option("--config", type=PATH, default="peers.yaml", metavar="FILE", show_default=True),
+    click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True),
+    click.option("--state", type=PATH, metavar="DIR", help="Where the journal and ledger live."),
+    click.option("--bind", type=ADDRESS, help="Where to listen, if not on the listed port."),
+    click.option("--timeout", type=DURATION, help="How long to wait for others, such as 30m."),
+)
+
+
+def make_node(
+    key: Path | None,
+    data: str | None,
+    test: str | None,
+    config: Path,
+    out: Path,
+    state: Path | None,
+    bind: Address | None,
+    timeout: float | None,
+) -> node.Node:
+    if key is None:
+        raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
+    identity, federation = Identity.load(key), Config.load(config).federation()
+    federation = federation._replace(timeout_s=timeout or federation.timeout_s)
+    tables = [
+        SourceTable(sources.find(location, ReadOptions()), federation.schema) if location else None
+        for location in (data, test)
+    ]
+    return node.Node(federation, identity, tables[0], tables[1], out, state, bind)
+
+
+@click.command("node")
+@node_options
+def command(**options: Any) -> None:
+    """Run this site's peer.
+
+    It checks its table, waits for the other sites, and ends with the same model and metrics as
+    they do. If it is stopped, the same command resumes the run.
+    """
+    results = node.run(make_node(**options))
+    click.echo(terminal.classification_report(results.metrics))

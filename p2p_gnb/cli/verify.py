@@ -1,0 +1,26 @@
+"""`p2p-gnb verify`."""
+
+from pathlib import Path
+
+import click
+
+from p2p_gnb.cli.options import PATH
+from p2p_gnb.federation.config import Config
+from p2p_gnb.results.receipt import SIGNED_FILES, verify
+from p2p_gnb.text import listed, printable
+
+
+@click.command("verify")
+@click.argument("folder", type=PATH, metavar="DIR")
+@click.option("--config", type=PATH, metavar="FILE", help="The peers.yaml that lists the signers.")
+def command(folder: Path, config: Path | None) -> None:
+    """Check a result folder against its receipt, offline."""
+    receipt = verify(folder, Config.load(config).federation() if config else None)
+    signers = printable(listed([*receipt.members]))
+    click.echo(
+        f"verified: {listed(SIGNED_FILES)} of run {receipt.run.hex()[:8]}, signed by {signers}"
+    )
+    if config:
+        click.echo(f"The signers' keys are those in {config}.")
+    else:
+        click.echo("The signers' identities are unchecked: give --config peers.yaml to check them.")

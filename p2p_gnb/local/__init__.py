@@ -1,0 +1,1 @@
+"""A whole federation on this machine: real nodes on real sockets, with throwaway keys."""

@@ -1,0 +1,153 @@
+"""From `local`'s options to a schema, and a table for each peer."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS, Federation, Peer, parse_name
+from p2p_gnb.local.splits import Split
+from p2p_gnb.schema import Batch, Ints, Schema, code
+from p2p_gnb.tables.draft import Draft, draft
+from p2p_gnb.tables.grid import Source
+from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.tables.table import MemoryTable, Table
+from p2p_gnb.tables.threads import cores
+from p2p_gnb.text import counted, fold, quoted
+
+DEFAULT_PEERS = 3
+
+Sources = Sequence[Source]
+
+log = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    """With a `split`, `data` is one table to deal out; without, it is one table for each site."""
+
+    config: Config
+    data: Sequence[Sources]
+    tests: Sequence[Sources] = ()
+    label: str | None = None
+    split: Split | None = None
+    peers: int | None = None
+    seed: int | None = None
+
+
+class Holding(NamedTuple):
+    data: Table
+    test: Table | None
+
+
+class Plan(NamedTuple):
+    """The federation has no keys or ports yet. A `provisional` schema was drafted from samples."""
+
+    federation: Federation
+    holdings: list[Holding]
+    provisional: bool
+
+
+def make(request: Request, thorough: bool = False) -> Plan:
+    config = request.config
+    listed = config.peers(rehearsal=True) if config.has("peers") else ()
+    names = [peer.name for peer in listed if not peer.relay]
+    schema, complete = _schema(request, thorough or request.split is not None)[:2]
+    if request.split:
+        found = _deal(request, request.split, schema, names)
+    else:
+        threads = max(1, cores() // len(request.data))
+        tables = [SourceTable(s, schema, threads=threads) for s in (*request.data, *request.tests)]
+        count = len(request.data)
+        tests: Sequence[Table | None] = tables[count:] if request.tests else [None] * count
+        holdings = [Holding(data, test) for data, test in zip(tables[:count], tests, strict=True)]
+        stems = [re.split(r"\.(?=[a-z])", Path(s[0].name).name)[0] for s in request.data]
+        found = dict(zip(_names(stems), holdings, strict=True))
+    if not MIN_MEMBERS <= len(found) <= MAX_PEERS:
+        raise InputError(
+            f"that makes {counted(len(found), 'peer')}",
+            f"a federation has from {MIN_MEMBERS} to {MAX_PEERS}",
+        )
+    if names and len(names) != len(found):
+        raise InputError(
+            f"the --config file lists {len(names)} peers with data, not {len(found)}",
+            "make them agree, or remove `peers` from the file",
+        )
+    by_fold = {fold(name): holding for name, holding in found.items()}
+    by_name = {*by_fold} == {*map(fold, names)}  # otherwise in the order given
+    holdings = [by_fold[fold(name)] for name in names] if by_name else [*found.values()]
+    federation = config.federation(listed or tuple(Peer(name, b"") for name in found), schema)
+    if request.seed is not None:
+        federation = federation._replace(
+            evaluation=federation.evaluation._replace(seed=request.seed)
+        )
+    return Plan(federation, holdings, not complete)
+
+
+def _schema(request: Request, thorough: bool) -> Draft:
+    if request.config.has("schema"):
+        schema = request.config.schema()
+        if request.label and fold(request.label) not in map(
+            fold, (schema.label.name, *schema.label.aliases)
+        ):
+            raise InputError(
+                f"the label is {quoted(request.label)} here and {quoted(schema.label.name)} in the "
+                "--config file",
+                "leave out --label, or use a file that fits this data",
+            )
+        return Draft(schema, True)
+    if not request.label:
+        raise InputError(
+            "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
+        )
+    sources = [source for table in (*request.data, *request.tests) for source in table]
+    dealt_by = [request.split.column] if request.split and request.split.column else []
+    return draft(sources, request.label, dealt_by, thorough)
+
+
+def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Holding]:
+    values: dict[str, tuple[int, str]] = {}  # of the column to split by, as first spelt
+    count = request.peers or len(names) or DEFAULT_PEERS
+    dealt: list[tuple[str, Batch, Ints]] = []
+    for sources in (*request.data, *request.tests):
+        table = SourceTable(sources, schema)
+        batches, owned = [Batch.empty(schema)], [np.empty(0, np.int64)]
+        for batch, texts in table.batches_with([split.column] if split.column else []):
+            batches.append(batch)
+            for cells, index in texts:
+                found = [values.setdefault(code(c), (len(values), c.strip()))[0] for c in cells]
+                owned.append(np.array(found, np.int64)[index])
+        rows, owners = Batch.join(batches), np.concatenate(owned)
+        if not split.column:
+            owners = split.owners(rows.labels, len(schema.classes), count, request.seed or 0)
+        dealt.append((table.name, rows, owners))
+    if split.column:
+        count = len(values)
+        if count > MAX_PEERS or (request.peers or count) != count:
+            raise InputError(
+                f"column {quoted(split.column)} has {counted(count, 'value')}, each a peer",
+                f"choose a column with {MIN_MEMBERS} to {MAX_PEERS} values, and leave out --peers",
+            )
+    holdings = {}
+    wishes = [value or "blank" for _, value in values.values()] or [""] * count
+    for peer, name in enumerate(_names(wishes)):
+        data, *test = (
+            MemoryTable(n, schema, rows.take(owners == peer)) for n, rows, owners in dealt
+        )
+        holdings[name] = Holding(data, test[0] if test else None)
+    return holdings
+
+
+def _names(wishes: Sequence[str]) -> list[str]:
+    """Name peers after their files or values if all of those will do, and otherwise by number."""
+    try:
+        names = [parse_name(re.sub(r"[^\w.]+", "-", wish).strip("-.")) for wish in wishes]
+        if len({*map(fold, names)}) == len(names):
+            return names
+    except ValueError:
+        pass
+    return [f"peer-{number}" for number in range(1, len(wishes) + 1)]

@@ -1,0 +1,128 @@
+"""Running nodes as child processes, none of which outlives the command."""
+
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from p2p_gnb.errors import FederationError, InputError, P2PError, error_for
+from p2p_gnb.node import Node, run
+
+# macOS has fork, but its system libraries are not safe across one.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+_CAUSE_S = 0.5  # how long to wait for the cause, when a peer reports only its effect
+
+log = logging.getLogger(__name__)
+
+
+def run_all(nodes: Sequence[Node]) -> None:
+    """Return when all have finished, or raise the error of the one that made them fail."""
+    context: Any = multiprocessing.get_context(START_METHOD)
+    children: dict[Connection, tuple[str, BaseProcess]] = {}
+    gc.freeze()  # a child's collector would otherwise copy every inherited page
+    try:
+        for node in nodes:
+            reader, writer = context.Pipe(duplex=False)
+            inherited = [n.port for n in nodes if n is not node] if START_METHOD == "fork" else []
+            arguments = node, writer, node is nodes[0], os.getpid(), inherited
+            process = context.Process(target=_child, args=arguments, daemon=True)
+            children[reader] = node.peer.name, process
+            try:
+                process.start()
+            except OSError as error:
+                raise InputError(f"cannot start a peer: {error.strerror}", "use fewer") from None
+            writer.close()
+            if node.port:
+                node.port.close()
+        _supervise(children)
+    finally:
+        started = [process for _, process in children.values() if process.pid]
+        for process in started:
+            process.kill()
+        for process in started:
+            process.join()
+
+
+def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> None:
+    running = set(children)
+    said: set[str] = set()
+    failure: P2PError | None = None
+    give_up_at = 0.0
+    while running:
+        ready: Any = wait(running, max(0, give_up_at - time.monotonic()) if failure else None)
+        if not ready:
+            break
+        for reader in ready:
+            name, process = children[reader]
+            try:
+                kind, *details = json.loads(reader.recv_bytes())
+            except EOFError:
+                process.join()
+                raise P2PError(
+                    f"{name} ended unexpectedly (status {process.exitcode})",
+                    "see any message above; a status of -9 may mean that memory ran out",
+                ) from None
+            if kind == "log":
+                if details[1] not in said:  # most warnings come from every peer alike
+                    said.add(details[1])
+                    log.log(details[0], "%s", details[1])
+                continue
+            running.remove(reader)
+            if kind == "error":
+                status, message, hint = details
+                error = error_for(status)(f"{name}: {message}", hint)
+                if not isinstance(error, FederationError):
+                    raise error
+                if failure is None:
+                    failure, give_up_at = error, time.monotonic() + _CAUSE_S
+    if failure:
+        raise failure
+
+
+class _ToParent(logging.Handler):
+    def __init__(self, writer: Connection, level: int) -> None:
+        super().__init__(level)
+        self._writer = writer
+
+    def emit(self, record: logging.LogRecord) -> None:
+        hidden = getattr(record, "event", "") in ("start", "read", "done", "detected")
+        if getattr(record, "shown", True) and not hidden:
+            self.tell("log", record.levelno, record.getMessage())
+
+    def tell(self, *message: Any) -> None:
+        assert self.lock
+        with self.lock:
+            self._writer.send_bytes(json.dumps(message).encode())
+
+
+def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited: list[Any]) -> None:
+    """One peer speaks for the run's progress; the others add only their warnings."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and ends everyone
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for port in filter(None, inherited):
+        port.close()
+    threading.Thread(target=_die_with, args=[parent], daemon=True).start()
+    handler = _ToParent(writer, logging.INFO if speaks else logging.WARNING)
+    logging.getLogger("p2p_gnb").handlers = [handler]
+    try:
+        run(node)
+    except P2PError as error:
+        handler.tell("error", error.status, error.message, error.hint)
+    else:
+        handler.tell("done")
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

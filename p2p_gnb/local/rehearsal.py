@@ -1,0 +1,59 @@
+"""Giving a planned federation throwaway keys, loopback ports and temporary state."""
+
+import resource
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Address
+from p2p_gnb.local.plan import Plan
+from p2p_gnb.node import Node
+
+_LOOPBACK = "127.0.0.1"
+_FILES_PER_PEER = 32
+
+
+@contextmanager
+def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
+    """Yield the nodes, ready to run. Their ports are already open, so none can be taken."""
+    listed = plan.federation.peers
+    _allow_open_files(256 + _FILES_PER_PEER * len(listed))
+    # A file's dial-out peers stay so; a file without addresses gives no layout to keep.
+    everyone_listens = not any(peer.address for peer in listed)
+    with ExitStack() as stack:
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="p2p-gnb-")))
+        identities, peers, ports = [Identity.generate() for _ in listed], [], []
+        for peer, identity in zip(listed, identities, strict=True):
+            listens = everyone_listens or peer.address or peer.relay
+            port = stack.enter_context(_open_port()) if listens else None
+            address = Address(_LOOPBACK, port.getsockname()[1]) if port else None
+            peers.append(peer._replace(public_key=identity.public_key, address=address))
+            ports.append(port)
+        federation, holdings = plan.federation._replace(peers=tuple(peers)), iter(plan.holdings)
+        nodes = []
+        for peer, identity, port in zip(peers, identities, ports, strict=True):
+            data, test = (None, None) if peer.relay else next(holdings)
+            folders = out / peer.name, state / peer.name
+            nodes.append(Node(federation, identity, data, test, *folders, port=port))
+        yield nodes
+
+
+def _open_port() -> socket.socket:
+    try:
+        return socket.create_server((_LOOPBACK, 0))
+    except OSError as error:
+        hint = "use fewer peers, or raise `ulimit -n`"
+        raise InputError(f"cannot open a port on loopback: {error.strerror}", hint) from None
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+            )

@@ -1,0 +1,172 @@
+"""One peer's run, top to bottom: read, join, fit, evaluate, write."""
+
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from p2p_gnb import files, site
+from p2p_gnb.errors import FederationError, InputError, P2PError
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Address, Federation, Peer
+from p2p_gnb.learning import cautions
+from p2p_gnb.learning.metrics import metrics, tally_scores
+from p2p_gnb.learning.model import Model
+from p2p_gnb.learning.moments import summarise
+from p2p_gnb.learning.naive_bayes import NaiveBayes
+from p2p_gnb.learning.tally import Tally
+from p2p_gnb.results import model_file, receipt, state
+from p2p_gnb.results.folder import LOCAL_METRICS, METRICS, MODEL, Folder
+from p2p_gnb.results.log import recording
+from p2p_gnb.results.receipt import Receipt
+from p2p_gnb.ring import sockets
+from p2p_gnb.ring.driver import Ring, RunAbandoned
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.masks import Block
+from p2p_gnb.schema import Batch
+from p2p_gnb.sodium import sha256
+from p2p_gnb.tables.table import Table
+from p2p_gnb.text import listed
+
+log = logging.getLogger(__name__)
+
+
+class Node(NamedTuple):
+    """Everything one peer is given. `port` is its own port, if that is already open."""
+
+    federation: Federation
+    identity: Identity
+    data: Table | None
+    test: Table | None
+    out: Path
+    state: Path | None = None
+    bind: Address | None = None
+    port: socket.socket | None = None
+    cancelled: Callable[[], bool] = bool
+
+    @property
+    def peer(self) -> Peer:
+        return self.federation.peer_with(self.identity.public_key)
+
+    @property
+    def state_folder(self) -> Path:
+        return self.state or state.default_folder(self.identity.public_key)
+
+    def listen(self) -> socket.socket | None:
+        if self.bind and not self.peer.address:
+            raise InputError(
+                f"{self.peer.name} has no address in peers.yaml, so it only dials out",
+                "leave out --bind, or list an address",
+            )
+        return self.port or (self.peer.address and sockets.listen(self.peer.address, self.bind))
+
+
+class Results(NamedTuple):
+    model: Model
+    metrics: dict[str, Any]
+    local_metrics: dict[str, Any]
+    receipt: Receipt
+
+
+class _Members:
+    """The ring as learning's Pool: the one place where the two halves meet."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+
+    def sum(self, name: str, own: Tally) -> Tally:
+        return own.refilled(self._ring.sum(name, [Block(*part) for part in own.flatten()]))
+
+
+def run(node: Node) -> Results:
+    federation, peer = node.federation, node.peer
+    if node.data is None:
+        raise InputError(f"{peer.name} needs its table", "give it with --data")
+    with ExitStack() as stack:
+        stack.enter_context(state.locked(node.state_folder))
+        journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
+        folder = Folder(node.out)
+        stack.enter_context(recording(peer.name, folder.start_log(journal.unfinished)))
+        stack.enter_context(_logging_the_end())
+        _announce(federation, peer)
+        if port := node.listen():  # first, since a port in use should not wait for a long read
+            stack.callback(port.close)
+        holdings = site.read(federation, node.data, node.test, node.identity.subkey("rows"))
+        ring = Ring(
+            federation, node.identity, port, journal, holdings.digest, cancelled=node.cancelled
+        )
+        with ring:
+            while True:
+                try:
+                    return _take_part(ring, federation, holdings, folder)
+                except RunAbandoned as reason:
+                    log.warning("%s, so the run starts again", reason, extra={"event": "restart"})
+
+
+def _take_part(
+    ring: Ring, federation: Federation, holdings: site.Holdings, folder: Folder
+) -> Results:
+    schema = federation.schema
+    roster = ring.join()
+    names = listed([*roster.members])
+    log.info("run %s has begun with %s", roster.run.hex()[:8], names, extra={"event": "joined"})
+    members = _Members(ring)
+
+    summary = summarise(schema, members.sum("statistics", holdings.reading.statistics))
+    if not summary.rows.any():
+        raise FederationError("no site has a row to train on", "check the tables, and the holdout")
+    model = NaiveBayes.fit(schema, federation.model, summary)
+    for caution in cautions.about_rows(schema, summary):
+        log.warning("%s", caution, extra={"event": "model"})
+    shared = {MODEL: model_file.dump(model)}
+    folder.claim(Receipt(roster.run, roster.members, {}, {}))
+    folder.write(MODEL, shared[MODEL])  # now, so that it is kept whatever happens next
+    log.info("wrote the model", extra={"event": "model"})
+
+    own = holdings.test_rows.reduce(partial(_score, model))
+    # The name binds the masks to the model, so counts from two models can never be added.
+    pooled = metrics(schema, members.sum(f"test counts:{sha256(shared[MODEL])}", own))
+    local = metrics(schema, own)
+    shared[METRICS] = files.to_json(pooled)
+    folder.write(METRICS, shared[METRICS])
+    folder.write(LOCAL_METRICS, files.to_json(local))
+    log.info("wrote the metrics", extra={"event": "metrics"})
+
+    digests = {name: bytes.fromhex(sha256(data)) for name, data in shared.items()}
+    signed = Receipt(roster.run, roster.members, digests, ring.finish(digests))
+    folder.write(receipt.NAME, signed.dump())
+    if signed.unsigned:
+        log.warning("the receipt is incomplete: %s did not sign in time", listed(signed.unsigned))
+    log.info("the results are in %s", folder.path, extra={"event": "done"})
+    return Results(model, pooled, local, signed)
+
+
+def _score(model: Model, batch: Batch) -> Tally:
+    return tally_scores(model.scores(batch.values), batch.labels)
+
+
+def _announce(federation: Federation, peer: Peer) -> None:
+    where = f"listed at {peer.address}" if peer.address else "dialling out only"
+    size = len(federation.peers)
+    log.info(
+        "starting as %s, one of %d peers, %s", peer.name, size, where, extra={"event": "start"}
+    )
+    if len(federation.sites) == 2:
+        log.warning("with two sites, each can subtract its own part and see the other's statistics")
+
+
+@contextmanager
+def _logging_the_end() -> Iterator[None]:
+    """The command line prints errors itself, so these go to the log file alone."""
+    try:
+        yield
+    except P2PError as error:
+        hint = f" ({error.hint})" if error.hint and error.logged == error.message else ""
+        log.error("%s%s", error.logged, hint, extra={"event": "failed", "shown": False})
+        raise
+    except KeyboardInterrupt:
+        log.warning("interrupted", extra={"event": "interrupted", "shown": False})
+        raise

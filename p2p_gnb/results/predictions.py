@@ -1,0 +1,64 @@
+"""A model's predictions for a table, streamed as CSV that is safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.learning.metrics import metrics, tally_scores
+from p2p_gnb.learning.model import Model, log_probabilities
+from p2p_gnb.schema import NO_LABEL, Batch
+from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.text import quoted
+
+_NUMBER = re.compile(r"[+-][0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
+
+
+def inert(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    runs = text[:1] in ("\t", "\r") or text.lstrip()[:1] in (
+        "=",
+        "+",
+        "-",
+        "@",
+        "＝",
+        "＋",
+        "－",
+        "＠",
+    )
+    return f"'{text}" if runs and not _NUMBER.fullmatch(text.strip()) else text
+
+
+def write(model: Model, table: SourceTable, keep: Sequence[str], out: IO[bytes]) -> dict[str, Any]:
+    """Write a row for each input row, and return the metrics of those that have a label."""
+    names = model.schema.class_names
+    header = [*keep, "prediction", *(f"p_{name}" for name in names)]
+    if repeated := [name for name in keep if header.count(name) > 1]:
+        raise InputError(
+            f"the output would have two columns named {quoted(repeated[0])}",
+            "rename that column, or do not --keep it",
+        )
+    pending = _csv([map(inert, header)])  # held back until the table has been opened
+    classes = np.array([inert(name) for name in names], object)
+    nothing = Batch.empty(model.schema)
+    counts = tally_scores(model.scores(nothing.values), nothing.labels)
+    for batch, kept in table.batches_with(keep):
+        scores = model.scores(batch.values)
+        columns = [coded._replace(cells=[*map(inert, coded.cells)]).texts() for coded in kept]
+        columns += [classes[scores.argmax(axis=0)], *np.exp(log_probabilities(scores)).tolist()]
+        out.write(pending + _csv(zip(*columns, strict=True)))
+        pending = b""
+        labelled = batch.labels != NO_LABEL
+        counts += tally_scores(scores[:, labelled], batch.labels[labelled])
+    out.write(pending)
+    return metrics(model.schema, counts)
+
+
+def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,119 @@
+"""`receipt.json`: every member's signature on the digests of the shared result files."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from p2p_gnb import files
+from p2p_gnb.errors import InputError, VerificationError
+from p2p_gnb.federation.keys import format_key, parse_key
+from p2p_gnb.federation.terms import Federation
+from p2p_gnb.ring import records
+from p2p_gnb.ring.records import Digest, Finish, members_digest
+from p2p_gnb.sodium import sha256
+from p2p_gnb.text import listed, printable
+
+FORMAT = 1
+NAME = "receipt.json"
+SIGNED_FILES = ("model.json", "metrics.json")
+_HINT = "take a fresh copy of the folder from a member of the run"
+
+
+class Receipt(NamedTuple):
+    """`signatures` are the members' Finish records, exactly as they were signed."""
+
+    run: bytes
+    members: Mapping[str, bytes]
+    digests: Mapping[str, bytes]
+    signatures: Mapping[str, bytes]
+
+    @property
+    def unsigned(self) -> list[str]:
+        return [name for name in self.members if name not in self.signatures]
+
+    def dump(self) -> bytes:
+        members = [{"name": n, "public_key": format_key(key)} for n, key in self.members.items()]
+        return files.to_json(
+            {
+                "format": FORMAT,
+                "run": self.run.hex(),
+                "complete": not self.unsigned,
+                "members": members,
+                "digests": {name: digest.hex() for name, digest in self.digests.items()},
+                "signatures": {n: base64.b64encode(r).decode() for n, r in self.signatures.items()},
+            }
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> "Receipt":
+        content: Any = files.read_json(folder / NAME, "receipt", FORMAT)
+        try:
+            members = {m["name"].strip(): parse_key(m["public_key"]) for m in content["members"]}
+            receipt = cls(
+                bytes.fromhex(content["run"]),
+                members,
+                {name: bytes.fromhex(digest) for name, digest in content["digests"].items()},
+                {n: base64.b64decode(r, validate=True) for n, r in content["signatures"].items()},
+            )
+            members_digest(members)  # a name that cannot be encoded fails here
+            if len(members) != len(content["members"]) or not members:
+                raise ValueError
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise InputError(f"{folder / NAME} is damaged", _HINT) from None
+        return receipt
+
+
+def verify(folder: Path, federation: Federation | None = None) -> Receipt:
+    """Check the files against every member's signature, and the members against `federation`."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}", "give the folder that holds receipt.json")
+    try:
+        receipt = Receipt.load(folder)
+        if not receipt.signatures:
+            raise VerificationError(
+                "nobody signed the receipt: the run did not finish", "run again"
+            )
+        _check_files(folder, receipt)
+    except InputError as error:
+        raise VerificationError(error.message, error.hint) from None
+    _check_signatures(receipt)
+    if federation:
+        _check_members(receipt, federation)
+    if receipt.unsigned:
+        raise VerificationError(
+            f"the receipt is incomplete: the files match the signatures present, "
+            f"but {printable(listed(receipt.unsigned))} did not sign",
+            "another member's receipt.json may have every signature; copy it here",
+        )
+    return receipt
+
+
+def _check_files(folder: Path, receipt: Receipt) -> None:
+    for name in SIGNED_FILES:
+        if sha256(files.read(folder / name, 1 << 28)) != receipt.digests.get(name, b"").hex():
+            raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
+
+
+def _check_signatures(receipt: Receipt) -> None:
+    digests = tuple(Digest(name, receipt.digests[name]) for name in SIGNED_FILES)
+    expected = Finish(receipt.run, members_digest(receipt.members), digests)
+    for name, raw in receipt.signatures.items():
+        try:
+            valid = records.decode(raw, {receipt.members[name]: name}).body == expected
+        except (KeyError, ValueError):
+            valid = False
+        if not valid:
+            problem = f"the signature of {printable(name)} does not fit this receipt"
+            raise VerificationError(problem, _HINT)
+
+
+def _check_members(receipt: Receipt, federation: Federation) -> None:
+    sites = {peer.name: peer.public_key for peer in federation.sites}
+    hint = "check that this is the peers.yaml of that run"
+    if strangers := [name for name, key in receipt.members.items() if sites.get(name) != key]:
+        names = printable(listed(strangers))
+        raise VerificationError(f"peers.yaml does not list the key that signed as {names}", hint)
+    if len(receipt.members) < (needed := federation.quorum or len(sites)):
+        problem = f"the run had {len(receipt.members)} members, and peers.yaml requires {needed}"
+        raise VerificationError(problem, hint)

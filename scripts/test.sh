@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# Runs the tests; ARGS go to pytest. Those that need what this machine lacks are skipped, and listed.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
+ensure_venv test
+cd "$root"
+"$venv/bin/python" -m compileall -q p2p_gnb  # once, not in each of the many processes started
+exec "$venv/bin/python" -m pytest --numprocesses 3 "$@"

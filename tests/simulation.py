@@ -1,0 +1,251 @@
+"""Real state machines on a network that the test steers. Nothing sleeps, and a seed replays it."""
+
+import heapq
+import itertools
+import random
+from functools import cache
+
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.terms import Address, Federation, Peer
+from p2p_gnb.ring import codec, masks, records
+from p2p_gnb.ring.gossip import Message
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.machine import Machine
+from p2p_gnb.ring.masks import Block
+from p2p_gnb.ring.outcomes import Abandoned, Finished, Left, Roster, Summed
+from p2p_gnb.ring.records import Digest
+from p2p_gnb.schema import Category, Column, Schema
+from p2p_gnb.sodium import derive
+
+SCHEMA = Schema(Column("y", categories=(Category("a"), Category("b"))), (Column("x"),))
+TIMEOUT_S = 60
+TICK_S = 1.0
+SUMS = 2
+SHAPE = [Block([0, 0, 0], 12)]
+
+
+@cache
+def identity_of(name):
+    return Identity(derive("test identity", name.encode()))
+
+
+def federation_of(names, relays=(), dial_out=(), quorum=None):
+    peers = [
+        Peer(n, identity_of(n).public_key, None if n in dial_out else Address(n, 1), n in relays)
+        for n in names
+    ]
+    return Federation(tuple(peers), SCHEMA, quorum=quorum, timeout_s=TIMEOUT_S)
+
+
+class Process:
+    """One start of a peer: its machine, its journal, and a program of two sums and a finish."""
+
+    def __init__(self, network, name):
+        self.network, self.name = network, name
+        self.journal = Journal(network.folder / name, float("inf"))
+        arguments = network.federation, identity_of(name), network.rows.get(name, b"")
+        self.machine = Machine(
+            *arguments, self.journal.saved, network.now, entropy=network.random.randbytes
+        )
+        self.dialled = None
+        self.roster, self.totals = None, []
+
+    def react(self, outcome):
+        network = self.network
+        if isinstance(outcome, Roster):
+            self.roster, self.totals = outcome, []
+        elif isinstance(outcome, Summed):
+            (total,) = masks.unpack(outcome.total, SHAPE, len(self.roster.members))
+            network.totals.append((self.roster, len(self.totals), total))
+            self.totals.append(total)
+        elif isinstance(outcome, Abandoned):
+            self.roster = None
+        elif isinstance(outcome, Finished):
+            network.finished[self.name] = self.roster, self.totals, outcome.signatures
+            self.machine.leave(None, network.now)
+        elif isinstance(outcome, Left):
+            network.ended[self.name] = outcome.error
+            network.kill(self.name)
+        if isinstance(outcome, Roster | Summed):
+            network.after(network.random.uniform(0, network.think_s), self.contribute, self.roster)
+
+    def contribute(self, roster):
+        network, step = self.network, len(self.totals)
+        if network.running.get(self.name) is not self or self.roster is not roster:
+            return
+        if step < SUMS:
+            # The last value differs each time it is computed, as noise does.
+            vector = [*network.vector(self.name, step), network.random.getrandbits(40)]
+            network.computed.setdefault((roster.run, step, self.name), []).append(vector[-1])
+            self.machine.add(f"sum {step}", masks.pack([Block(vector, 12)]), network.now)
+        else:
+            digest = derive("results", repr(self.totals).encode())
+            self.machine.finish((Digest("results", digest),), network.now)
+        network.step(self)
+
+
+class Network:
+    """Links follow the real rule: each peer dials the nearest one after it that it can reach."""
+
+    def __init__(self, folder, federation, seed=0):
+        self.folder, self.federation, self.random = folder, federation, random.Random(seed)
+        self.names = {peer.public_key: peer.name for peer in federation.peers}
+        self.now = self.began = 1.8e9
+        self.loss = self.duplication = self.think_s = 0
+        self.delay_s = 0.01
+        self.cut_off = set()
+        self.rows = {}
+        self.running, self.ended, self.finished = {}, {}, {}
+        self.totals, self.computed = [], {}
+        self.received = {name: [] for name in self.names.values()}
+        self.sent = set()
+        self.crash_after_steps = {}
+        self._links, self._events, self._ids = {}, [], itertools.count()
+        self._ticking = False
+
+    def vector(self, name, step):
+        value = int.from_bytes(derive("vector", name.encode(), bytes([step]))[:9])
+        return [value, -value // 3]
+
+    def after(self, delay_s, action, *arguments):
+        heapq.heappush(self._events, (self.now + delay_s, next(self._ids), action, arguments))
+
+    def settle(self, longest_s=40 * TIMEOUT_S):
+        """Run until every peer has left or `longest_s` has passed."""
+        until = self.now + longest_s
+        while self._events and self._events[0][0] <= until:
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+
+    def start(self, *names):
+        for name in names or self.names.values():
+            if name not in self.running:
+                self.ended.pop(name, None)
+                self.running[name] = self.spawn(name)
+                self.step(self.running[name])
+        self.after(0, self._redial)
+        if not self._ticking:
+            self._ticking = True
+            self.after(TICK_S, self._tick)
+
+    def spawn(self, name):
+        return Process(self, name)
+
+    def kill(self, name):
+        if process := self.running.pop(name, None):
+            for link in [link for link, ends in self._links.items() if process in ends]:
+                self.after(self.delay_s, self._hang_up, link)  # what is in flight may yet arrive
+
+    def _tick(self):
+        self._redial()
+        for process in [*self.running.values()]:
+            self.step(process)
+        self._ticking = bool(self.running)
+        if self._ticking:
+            self.after(TICK_S, self._tick)
+
+    def _reaches(self, one, other):
+        return other in self.running and (one in self.cut_off) == (other in self.cut_off)
+
+    def _redial(self):
+        for name, process in [*self.running.items()]:
+            order = self.federation.dial_order(
+                self.federation.peer_with(identity_of(name).public_key)
+            )
+            nearest = next((p.name for p in order if self._reaches(name, p.name)), None)
+            ends, target = self._links.get(process.dialled), self.running.get(nearest)
+            if ends and ends[1] is target:
+                continue
+            self._hang_up(process.dialled)
+            if target:
+                link = process.dialled = next(self._ids)
+                self._links[link] = process, target
+                process.machine.link_up(link, target.name)
+                target.machine.link_up(link, name)
+                self.step(process)
+                self.step(target)
+
+    def _hang_up(self, link):
+        for process in self._links.pop(link, ()):
+            process.machine.link_down(link)
+
+    def step(self, process):
+        name = process.name
+        if self.running.get(name) is not process:
+            return
+        writes, sends, outcomes = process.machine.step(self.now)
+        if writes and name in self.crash_after_steps:
+            self.crash_after_steps[name] -= 1
+            if self.crash_after_steps[name] < 0:
+                del self.crash_after_steps[name]
+                self._crash(process, writes, sends)
+                return
+        self.write(process, writes)
+        for link, data in sends:
+            self._send(process, link, data)
+        for outcome in outcomes:
+            process.react(outcome)
+        if any(isinstance(outcome, Finished) for outcome in outcomes):
+            self.step(process)
+
+    def write(self, process, writes):
+        process.journal.write(writes)
+
+    def _crash(self, process, writes, sends):
+        """Die before the write, in the middle of it, or after it and some of the sends."""
+        path, moment = self.folder / process.name, self.random.randrange(3)
+        size = path.stat().st_size if path.exists() else 0
+        appends = all(hasattr(entry, "raw") for entry in writes)
+        if moment == 2 or (moment == 1 and appends):
+            self.write(process, writes)
+        if moment == 1 and appends and path.exists():
+            path.write_bytes(path.read_bytes()[: self.random.randint(size, path.stat().st_size)])
+        for link, data in sends[: self.random.randint(0, len(sends))] if moment == 2 else []:
+            self._send(process, link, data)
+        self.kill(process.name)
+        self.crashed(process.name)
+
+    def crashed(self, name):
+        self.after(1, self.start, name)
+
+    def _send(self, sender, link, data):
+        self.sent.update(codec.decode(Message, data).records)
+        if link not in self._links:
+            return
+        (receiver,) = (end for end in self._links[link] if end is not sender)
+        copies = (self.random.random() >= self.loss) + (self.random.random() < self.duplication)
+        for _ in range(copies):
+            delay_s = self.random.uniform(0, self.delay_s)
+            self.after(delay_s, self._deliver, sender.name, receiver, link, data)
+
+    def _deliver(self, sender, receiver, link, data):
+        if link in self._links and (sender in self.cut_off) == (receiver.name in self.cut_off):
+            self.received[receiver.name].append(data)
+            receiver.machine.receive(link, data, self.now)
+            self.step(receiver)
+
+    def inject(self, name, *raws):
+        """Hand records to a peer over its first link, as a neighbour could."""
+        process = self.running[name]
+        link = next(link for link, ends in self._links.items() if process in ends)
+        process.machine.receive(link, codec.encode(Message(raws)), self.now)
+        self.step(process)
+
+    def seen_by(self, *names):
+        raws = {
+            r for n in names for m in self.received[n] for r in codec.decode(Message, m).records
+        }
+        return [records.decode(raw, self.names) for raw in sorted(raws)]
+
+    def expected(self, members, step):
+        return [
+            sum(column) for column in zip(*(self.vector(n, step) for n in members), strict=True)
+        ]
+
+    def assert_all_finished(self, names=None):
+        names = names or [peer.name for peer in self.federation.sites]
+        assert {name: self.ended.get(name, "running") for name in names} == dict.fromkeys(names)
+        for name in names:
+            roster, totals, _ = self.finished[name]
+            assert [*roster.members] == [*names]
+            assert [t[:2] for t in totals] == [self.expected(names, step) for step in range(SUMS)]

@@ -1,0 +1,158 @@
+"""What the tests do as a user would: write files, run commands, read results."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+from sklearn.naive_bayes import GaussianNB
+
+from p2p_gnb.federation import document
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.keys import Identity, format_key
+from p2p_gnb.schema import Batch
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.grid import ReadOptions
+from p2p_gnb.tables.reader import SourceTable
+
+ROOT = Path(__file__).resolve().parent.parent
+COMMAND = (sys.executable, "-m", "p2p_gnb")
+DATA = Path(os.environ.get("P2P_GNB_DATA", ROOT.parent / "shared" / "data"))
+HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
+IRIS_X, IRIS_Y = load_iris(return_X_y=True)
+IRIS_SCHEMA = "schema: {label: y, classes: [0, 1, 2], features: [x0, x1, x2, x3]}\n"
+ALL_TRAIN = "evaluation: {holdout: 0}\n"
+
+needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set P2P_GNB_DATA to the UCI tables")
+
+
+def run(*arguments, status=0, **options):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def finish(process, status=0):
+    """Wait for a started command, and return what it said on standard error."""
+    _, said = process.communicate(timeout=120)
+    assert "Traceback" not in said, said
+    assert process.returncode == status, said
+    return said
+
+
+def wait_until(condition, patience_s=60):
+    deadline = time.monotonic() + patience_s
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def wait_for_log(folder, text):
+    log = Path(folder, "node.log")
+    wait_until(lambda: log.exists() and text in log.read_text())
+
+
+def write(name, text):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def write_rows(name, x, y):
+    header = [f"x{i}" for i in range(x.shape[1])] + ["y"]
+    rows = [[*map(repr, row), str(label)] for row, label in zip(x.tolist(), y, strict=True)]
+    return write(name, "".join(",".join(row) + "\n" for row in [header, *rows]))
+
+
+def read_json(*parts):
+    return json.loads(Path(*parts).read_bytes())
+
+
+def each(option, values):
+    return [item for value in values for item in (option, value)]
+
+
+def local(tables, config, *more, status=0):
+    """Run `local` on one table a site, given as text. Peers are named s0, s1 and so on."""
+    paths = [write(f"s{i}.csv", table) for i, table in enumerate(tables)]
+    return run(
+        "local", *each("--site", paths), "--config", write("c.yaml", config), *more, status=status
+    )
+
+
+def config_of(text):
+    return Config(document.parse(text, "peers.yaml"))
+
+
+def schema_of(text):
+    return config_of(f"schema: {text}").schema()
+
+
+def read_table(path, schema, **options):
+    table = SourceTable(sources.find(str(path), ReadOptions(**options)), schema)
+    return Batch.join([Batch.empty(schema), *table.batches()])
+
+
+# Below the range that the system hands out, and apart for each pytest worker.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10
+_ports = itertools.cycle(range(22000 + 1000 * _worker + os.getpid() % 500, 23000 + 1000 * _worker))
+
+
+def free_port():
+    for port in itertools.islice(_ports, 500):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
+        except OSError:
+            continue
+    raise AssertionError("no free port")
+
+
+class Sites:
+    """A federation's files: a key and a share of iris for each name, and one peers.yaml."""
+
+    def __init__(self, *names, settings=ALL_TRAIN, relays=(), dial_out=(), host="127.0.0.1"):
+        self.names, self.relays = names, relays
+        self.members = [name for name in names if name not in relays]
+        self.ports = {name: free_port() for name in names if name not in dial_out}
+        self.identities = {name: Identity.generate() for name in names}
+        self.peers = "peers:\n"
+        for name, identity in self.identities.items():
+            identity.save(Path(f"{name}.key"))
+            self.peers += f"  - name: {name}\n    public_key: {format_key(identity.public_key)}\n"
+            self.peers += (
+                f'    address: "{host}:{self.ports[name]}"\n' if name in self.ports else ""
+            )
+            self.peers += "    relay: true\n" * (name in relays)
+        self.text = self.peers + IRIS_SCHEMA + settings
+        write("peers.yaml", self.text)
+        for name in self.members:
+            write_rows(f"{name}.csv", IRIS_X[self.rows(name)], IRIS_Y[self.rows(name)])
+
+    def rows(self, *names):
+        owners = np.arange(len(IRIS_Y)) % len(self.members)
+        return np.isin(owners, [self.members.index(name) for name in names])
+
+    def node(self, name, *more, command="node"):
+        data = [] if name in self.relays else ["--data", f"{name}.csv"]
+        return [command, "--key", f"{name}.key", *data, "--out", name, *more]
+
+    def assert_pooled(self, *names):
+        """The named members hold one model, which is scikit-learn's on their rows."""
+        names = names or self.members
+        for file in ("model.json", "metrics.json"):
+            assert len({Path(name, file).read_bytes() for name in names}) == 1
+        model, rows = read_json(names[0], "model.json"), self.rows(*names)
+        pooled = GaussianNB().fit(IRIS_X[rows], IRIS_Y[rows])
+        np.testing.assert_allclose(model["theta"], pooled.theta_, rtol=1e-12)
+        np.testing.assert_allclose(model["var"], pooled.var_, rtol=1e-12)
