@@ -55,6 +55,17 @@ class Node(NamedTuple):
     def state_folder(self) -> Path:
         return self.state or state.default_folder(self.identity.public_key)
 
+    def own_data(self) -> Table | None:
+        """Return the site's table, or None for a relay."""
+        peer = self.peer
+        if peer.relay and (self.data or self.test):
+            raise InputError(
+                f"{peer.name} is a relay, which has no data", "leave out --data and --test"
+            )
+        if not peer.relay and self.data is None:
+            raise InputError(f"{peer.name} needs its table", "give it with --data")
+        return self.data
+
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:
             raise InputError(
@@ -81,10 +92,9 @@ class _Members:
         return own.refilled(self._ring.sum(name, [Block(*part) for part in own.flatten()]))
 
 
-def run(node: Node) -> Results:
-    federation, peer = node.federation, node.peer
-    if node.data is None:
-        raise InputError(f"{peer.name} needs its table", "give it with --data")
+def run(node: Node) -> Results | None:
+    """Take part in one run. A relay has no results."""
+    federation, peer, data = node.federation, node.peer, node.own_data()
     with ExitStack() as stack:
         stack.enter_context(state.locked(node.state_folder))
         journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
@@ -94,11 +104,14 @@ def run(node: Node) -> Results:
         _announce(federation, peer)
         if port := node.listen():  # first, since a port in use should not wait for a long read
             stack.callback(port.close)
-        holdings = site.read(federation, node.data, node.test, node.identity.subkey("rows"))
-        ring = Ring(
-            federation, node.identity, port, journal, holdings.digest, cancelled=node.cancelled
-        )
-        with ring:
+        connect = partial(Ring, federation, node.identity, port, journal, cancelled=node.cancelled)
+        if data is None:
+            with connect(b"") as ring:
+                ring.relay()
+            log.info("the sites have finished their run", extra={"event": "done"})
+            return None
+        holdings = site.read(federation, data, node.test, node.identity.subkey("rows"))
+        with connect(holdings.digest) as ring:
             while True:
                 try:
                     return _take_part(ring, federation, holdings, folder)
@@ -113,6 +126,8 @@ def _take_part(
     roster = ring.join()
     names = listed([*roster.members])
     log.info("run %s has begun with %s", roster.run.hex()[:8], names, extra={"event": "joined"})
+    if absent := [peer.name for peer in federation.sites if peer.name not in roster.members]:
+        log.warning("a quorum is going ahead without %s", listed(absent), extra={"event": "joined"})
     members = _Members(ring)
 
     summary = summarise(schema, members.sum("statistics", holdings.reading.statistics))

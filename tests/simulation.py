@@ -174,11 +174,12 @@ class Network:
         if self.running.get(name) is not process:
             return
         writes, sends, outcomes = process.machine.step(self.now)
+        leaves = any(isinstance(outcome, Left) for outcome in outcomes)
         if writes and name in self.crash_after_steps:
             self.crash_after_steps[name] -= 1
             if self.crash_after_steps[name] < 0:
                 del self.crash_after_steps[name]
-                self._crash(process, writes, sends)
+                self._crash(process, writes, sends, leaves)
                 return
         self.write(process, writes)
         for link, data in sends:
@@ -191,9 +192,10 @@ class Network:
     def write(self, process, writes):
         process.journal.write(writes)
 
-    def _crash(self, process, writes, sends):
+    def _crash(self, process, writes, sends, leaves):
         """Die before the write, in the middle of it, or after it and some of the sends."""
-        path, moment = self.folder / process.name, self.random.randrange(3)
+        # After its last write a peer has ended, and starting it again would begin another run.
+        path, moment = self.folder / process.name, self.random.randrange(2 if leaves else 3)
         size = path.stat().st_size if path.exists() else 0
         appends = all(hasattr(entry, "raw") for entry in writes)
         if moment == 2 or (moment == 1 and appends):

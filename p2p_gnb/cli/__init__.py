@@ -12,7 +12,7 @@ import click
 from p2p_gnb.cli import terminal
 from p2p_gnb.errors import P2PError
 
-_COMMANDS = ("local", "keygen", "node", "predict", "logs", "verify")
+_COMMANDS = ("local", "keygen", "check", "node", "predict", "logs", "verify")
 _INTERRUPTED = 130
 
 

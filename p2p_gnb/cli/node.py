@@ -15,10 +15,11 @@ from p2p_gnb.federation.terms import Address
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.text import listed
 
 node_options = together(
     click.option("--key", type=PATH, metavar="FILE", help="This site's NAME.key, from `keygen`."),
-    click.option("--data", metavar="TABLE", help="This site's rows."),
+    click.option("--data", metavar="TABLE", help="This site's rows. A relay has none."),
     click.option("--test", metavar="TABLE", help="Rows to test on, instead of a holdout."),
     click.option("--config", type=PATH, default="peers.yaml", metavar="FILE", show_default=True),
     click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True),
@@ -57,5 +58,6 @@ def command(**options: Any) -> None:
     It checks its table, waits for the other sites, and ends with the same model and metrics as
     they do. If it is stopped, the same command resumes the run.
     """
-    results = node.run(make_node(**options))
-    click.echo(terminal.classification_report(results.metrics))
+    if results := node.run(make_node(**options)):
+        click.echo(terminal.classification_report(results.metrics))
+        click.echo(f"\nMembers: {listed([*results.receipt.members], 20)}")

@@ -36,3 +36,13 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(lock)
+
+
+def is_locked(folder: Path) -> bool:
+    if not (folder / "lock").exists():
+        return False
+    try:
+        with locked(folder):
+            return False
+    except InputError:
+        return True

@@ -8,7 +8,9 @@ import enum
 import ipaddress
 import itertools
 import socket
+import sys
 import threading
+from collections.abc import Iterator
 
 import zmq
 
@@ -77,18 +79,27 @@ class Dial:
         if self.socket is None:
             self.due, self._retry_s = 0.0, _FIRST_RETRY_S
 
-    def tend(self, now: float, greeting: bytes) -> None:
-        """Start an attempt or end one, as its events and the time require."""
-        while self.monitor and sockets.has_input(self.monitor):
-            event = int.from_bytes(self.monitor.recv_multipart()[0][:2], "little")
+    def frames(self, now: float, most: int) -> Iterator[bytes]:
+        """Yield what has arrived, and only then act on news that the connection has ended."""
+        ending = None
+        while not ending and self.monitor and sockets.has_input(self.monitor):
+            event = int.from_bytes(self.monitor.recv_multipart()[0][:2], sys.byteorder)
             if event == zmq.EVENT_CONNECTED:
                 self._connected, self.due = True, max(self.due, now + HANDSHAKE_S)
-            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-                self._fail(Trouble.UNLISTED, now)
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._connected = False  # so a break from here on is not blamed on the key
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                ending = Trouble.UNLISTED
             else:
-                self._fail(Trouble.STRANGER if self._connected else Trouble.REFUSED, now)
+                ending = Trouble.STRANGER if self._connected else Trouble.REFUSED
+        while self.socket and (ending or most) and sockets.has_input(self.socket):
+            most -= 1
+            yield self.socket.recv()
+        if ending:
+            self._fail(ending, now)
+
+    def tend(self, now: float, greeting: bytes) -> None:
+        """Start an attempt, or give one up, if it is time to."""
         if now < self.due:
             return
         if self.socket:
@@ -121,7 +132,8 @@ class Dial:
     def _connect(self, host: str, now: float, greeting: bytes) -> None:
         self.socket = sockets.secured(self._context, zmq.DEALER, self._identity)
         self.socket.setsockopt(zmq.CURVE_SERVERKEY, link_key(self.peer.public_key))
-        self.socket.setsockopt(zmq.RECONNECT_IVL, -1)
+        # In effect never. With -1, ZeroMQ discards what arrived just before the other end hung up.
+        self.socket.setsockopt(zmq.RECONNECT_IVL, 3_600_000)
         self.socket.setsockopt(zmq.IPV6, ":" in host)
         events = zmq.EVENT_CONNECTED | zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED
         events |= zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH

@@ -104,6 +104,10 @@ class Ring:
         self._request(lambda now: self._machine.finish(files, now))
         return self._await(Finished).signatures
 
+    def relay(self) -> None:
+        """Forward for the sites until they have finished a run."""
+        self._await(Finished)
+
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:

@@ -5,7 +5,6 @@ and it hangs up on those as soon as a nearer one answers.
 """
 
 import socket
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import zmq
 
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.terms import Federation
-from p2p_gnb.ring import codec, frames, sockets
+from p2p_gnb.ring import codec, frames
 from p2p_gnb.ring.dial import Dial
 from p2p_gnb.ring.frames import GOODBYE, GREETING, Greeting
 from p2p_gnb.ring.listener import Listener
@@ -91,7 +90,7 @@ class Links:
             for route, peer, frame in self._listener.frames(_FRAMES_PER_TURN):
                 self._take(route, peer, self._listener.router, frame)
         for dial in self.dials:
-            for frame in _frames_of(dial.socket):
+            for frame in dial.frames(now, _FRAMES_PER_TURN):
                 assert dial.socket
                 self._take(dial, dial.peer.name, dial.socket, frame)
             dial.tend(now, self.greeting.frame())
@@ -186,10 +185,3 @@ class Links:
         if self._listener:
             self._listener.close(_LINGER_MS)
         self._context.term()
-
-
-def _frames_of(dealer: Socket | None) -> Iterator[bytes]:
-    for _ in range(_FRAMES_PER_TURN):
-        if dealer is None or not sockets.has_input(dealer):
-            return
-        yield dealer.recv()

@@ -4,6 +4,8 @@
       ^                  |                             ^
       +---- abandoned ---+        any error or expiry -+
 
+A relay has one phase of its own in place of the first two.
+
 Inputs only change what is held. `step` then acts on it, so what a peer does next is a function
 of its records and the time, and never of the order in which they came.
 """
@@ -20,6 +22,7 @@ from p2p_gnb.ring.gossip import LinkId, Send
 from p2p_gnb.ring.muster import Consent, Muster
 from p2p_gnb.ring.outcomes import Abandoned, Finished, Left, Outcome, Waiting
 from p2p_gnb.ring.records import Digest, Proposal, Record, Stop
+from p2p_gnb.ring.relay import Relay
 from p2p_gnb.ring.run import Run
 from p2p_gnb.ring.voice import Begin, Entropy, Note, Voice
 from p2p_gnb.sodium import derive
@@ -60,7 +63,9 @@ class Machine:
         self._outcomes: list[Outcome] = []
         self._error: P2PError | None = None
         self._leave_by: float | None = None
-        self._phase: Muster | Run | None = Muster(voice, consent, now)
+        relay = federation.peer_with(identity.public_key).relay
+        self._phase: Muster | Run | Relay | None
+        self._phase = Relay(voice, now) if relay else Muster(voice, consent, now)
         self._last_number = 0
         self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs
         if self.resumed:

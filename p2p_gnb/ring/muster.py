@@ -54,7 +54,7 @@ class Muster:
         self._quorum = federation.quorum or len(self._sites)
         self._gather_until = self.deadline = now + federation.timeout_s
         self._gathering = True
-        self._renewals = 0
+        self._renewals = self._arrivals = 0
         self._confirmed_at = now
         self._may_propose_since: float | None = None
         self._best: Record[Proposal] | None = None
@@ -65,6 +65,10 @@ class Muster:
     def advance(self, now: float) -> Record[Proposal] | None:
         """Return the proposal to join, once there is one."""
         self._heed_proposals()
+        if (arrivals := len(self._gossip.held(Hello))) > self._arrivals:
+            # Never give up in the moment that someone arrives: more may be right behind.
+            self._arrivals = arrivals
+            self.deadline = max(self.deadline, now + 3 * self._voice.patience_s)
         best = self._best = self._highest_viable()
         if best:
             self._confirm(best, now)
@@ -192,6 +196,7 @@ class Muster:
             return False
         if self._may_propose_since is None:
             self._may_propose_since = now
+            self._renew(now)
         # The first proposes at once. The others stand in, one after another, if it does not.
         position = members.index(self._voice.name)
         delay_s = position and self._voice.patience_s * (1 + position / len(members))

@@ -1,0 +1,78 @@
+"""Is this site ready for a run? Nothing here writes a file or sends a statistic."""
+
+import os
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+from p2p_gnb import site
+from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.node import Node
+from p2p_gnb.results import state
+from p2p_gnb.ring.probe import probe
+from p2p_gnb.text import counted, listed
+
+
+class Finding(NamedTuple):
+    """`status` is the exit status that a problem calls for. A `hint` alone makes it a note."""
+
+    text: str
+    hint: str = ""
+    status: int = 0
+
+
+def of_files(node: Node) -> Iterator[Finding]:
+    federation, peer = node.federation, node.peer
+    yield Finding(f"peers.yaml is valid, with {counted(len(federation.peers), 'peer')}")
+    yield Finding(f"the key is the one listed for {peer.name}")
+    for folder, option in ((node.out, "--out"), (node.state_folder, "--state")):
+        if not _is_writable(folder):
+            yield Finding(
+                f"cannot write in {folder}", f"choose another with {option}", InputError.status
+            )
+
+
+def _is_writable(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return existing.is_dir() and os.access(existing, os.W_OK)
+
+
+def of_data(node: Node) -> site.Holdings | None:
+    data = node.own_data()
+    return (
+        site.read(node.federation, data, node.test, node.identity.subkey("rows")) if data else None
+    )
+
+
+def of_network(node: Node, longest_s: float) -> Iterator[Finding]:
+    try:
+        port = node.listen()
+    except InputError as error:
+        port = None
+        if state.is_locked(node.state_folder):
+            yield Finding("this site's node is running, and answers other sites' checks itself")
+        else:
+            yield Finding(error.message, error.hint, error.status)
+    with port or nullcontext():
+        probes, callers = probe(node.federation, node.identity, port, longest_s)
+    # A peer on the ring needs its successor; one that only dials out needs any one peer.
+    reached = any(found.fault is None for found in probes)
+    needed = probes[:1] if node.peer.address else [] if reached else probes
+    for found in probes:
+        name = found.peer.name
+        if found.fault is None:
+            yield Finding(f"{name} answers at {found.peer.address}; key and peers.yaml agree")
+        elif found.unreachable and found not in needed:
+            yield Finding(
+                found.fault[0], f"this matters only if a nearer peer is absent; {found.fault[1]}"
+            )
+        else:
+            yield Finding(*found.fault, FederationError.status)
+    if callers:
+        yield Finding(f"{listed(sorted(callers))} reached this site's port")
+    elif port:
+        yield Finding(
+            "nobody dialled this site, so its own port is untested",
+            "run `check --network --timeout 5m` while the other sites run theirs",
+        )

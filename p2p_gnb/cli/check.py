@@ -1,0 +1,54 @@
+"""`p2p-gnb check`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from p2p_gnb import check
+from p2p_gnb.check import Finding
+from p2p_gnb.cli.node import make_node, node_options
+from p2p_gnb.errors import error_for
+from p2p_gnb.text import counted, printable
+
+_NETWORK_S = 10.0
+
+
+@click.command("check")
+@node_options
+@click.option("--network", is_flag=True, help="Also try each peer, for 10s or --timeout.")
+def command(network: bool, **options: Any) -> None:
+    """Say whether this site is ready for a run.
+
+    It takes the options of `node`. It sends no statistics, and disturbs no run.
+    """
+    node = make_node(**options)
+    problems = _show(check.of_files(node))
+    if node.data or not (network or node.peer.relay):
+        check.of_data(node)
+        _show([Finding("the table fits the schema")])
+    elif not node.peer.relay:
+        _show([Finding("the table is unchecked", "give it with --data")])
+    if network:
+        problems += _show(check.of_network(node, options["timeout"] or _NETWORK_S))
+    if problems:
+        error = error_for(min(problem.status for problem in problems))
+        raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)
+
+
+def _show(findings: Iterable[Finding]) -> list[Finding]:
+    """Print findings as they come, and return those that are problems."""
+    problems = []
+    for found in findings:
+        word, colour = (
+            ("PROBLEM", "red")
+            if found.status
+            else ("note", "yellow")
+            if found.hint
+            else ("ok", "green")
+        )
+        click.echo(f"{click.style(f'{word:<8}', colour)}{printable(found.text)}")
+        if found.hint:
+            click.echo(f"{'':<8}{printable(found.hint)}")
+        problems += [found] if found.status else []
+    return problems

@@ -1,0 +1,150 @@
+"""Seeded mutation fuzzing of everything that reads outside bytes. Only clean refusals may result.
+
+python tests/fuzzing.py TARGET SECONDS
+"""
+
+import contextlib
+import itertools
+import logging
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import msgpack
+from simulation import Network, federation_of, identity_of
+from support import ROOT, write
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.writing import section_digests, to_yaml
+from p2p_gnb.ring import codec, records
+from p2p_gnb.ring.records import HEADER_BYTES, SIGNATURE_BYTES
+from p2p_gnb.sodium import derive
+
+TOKENS = [
+    *(text.encode() for text in "\"',;:|\t\n\r {}[]&*!%#-?<>@`.0é中\0\x85\u2028\ufeff"),
+    *(
+        b"\xff",
+        b"\xc3",
+        b"\r\n",
+        b"\n  ",
+        b": ",
+        b"- ",
+        b"&a ",
+        b"*a",
+        b"<<: ",
+        b"---\n",
+        b"!!set ",
+    ),
+    *(
+        b"%YAML 1.3\n",
+        b'"\\ud800"',
+        b'"\\UFFFFFFFF"',
+        b"1e999",
+        b"-1",
+        b"nan",
+        b"9" * 5000,
+        b"null",
+    ),
+    *(b"1.234", b"1,5", b"sep=", b'""', b"? "),
+]
+
+
+def mutated(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 3, 8])):
+        start, other = rng.randint(0, len(data)), rng.randint(0, len(data))
+        new = rng.choice(
+            [b"", rng.randbytes(1), rng.choice(TOKENS), data[other : other + rng.randrange(60)]]
+        )
+        data[start : start + rng.choice([0, 0, 1, 1, 4, 30, rng.choice([2, len(data)])])] = new
+    return bytes(data)
+
+
+def reshaped(rng, value):
+    """Change one value somewhere in a decoded body, so that the result is still msgpack."""
+    if isinstance(value, list) and value and rng.random() < 0.85:
+        place = rng.randrange(len(value))
+        return [*value[:place], reshaped(rng, value[place]), *value[place + 1 :]]
+    odd = [0, 1, 255, -1, 2**62, 2**64 - 1, 0.5, None, True, "\x1b\n", b"", bytes(32), [], {}]
+    return rng.choice(
+        [*odd, rng.randbytes(32), value * 2, value[:-1] if hasattr(value, "__len__") else 7]
+    )
+
+
+def fuzz_records(rng):
+    """Damage records, sign most of them again, and hand them to the decoder and to live peers."""
+    while True:
+        with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None):
+            federation = federation_of("abcdr", relays="r", quorum=3)
+            ring = Network(Path(folder), federation, rng.random())
+            ring.think_s = rng.choice([0.1, 9])
+            ring.start()
+            for _ in range(12):
+                ring.settle(rng.choice([0.02, 1, 4]))
+                for raw in rng.choices(sorted(ring.sent), k=8) if ring.sent else []:
+                    yield _try_record(rng, ring, raw)
+            ring.settle()
+            assert not ring.running
+
+
+def _try_record(rng, ring, raw):
+    body = raw[HEADER_BYTES:-SIGNATURE_BYTES]
+    if rng.random() < 0.2:
+        raw = mutated(rng, raw)
+    else:
+        body = (
+            mutated(rng, body)
+            if rng.random() < 0.5
+            else msgpack.packb(reshaped(rng, msgpack.unpackb(body)))
+        )
+        signed = raw[: HEADER_BYTES - 1] + rng.randbytes(1) + body
+        raw = signed + identity_of(ring.names[raw[:32]]).sign(derive("record", signed))
+    for name, process in [*ring.running.items()][:: rng.choice([1, -1])][:1]:
+        if any(process in ends for ends in ring._links.values()):
+            process.machine.receive(
+                process.dialled, mutated(rng, codec.encode(((raw,), 1, 1, raw))), ring.now
+            )
+            ring.inject(name, raw)
+    try:
+        records.decode(raw, ring.names)
+    except codec.Malformed:
+        return "refused"
+    return "read"
+
+
+def fuzz_config(rng):
+    documented = (ROOT / "docs/configuration.md").read_text().split("```yaml\n")[1].split("```")[0]
+    whole = to_yaml(federation_of("abcd", relays="d", dial_out="a"))
+    full = whole[: whole.index("quorum")] + documented[documented.index("timeout") :]
+    seeds = [whole, full, full + "model: {priors: {absent: 0.5, present: 0.5}}\n"]
+    while True:
+        path = write("fuzzed.yaml", mutated(rng, rng.choice(seeds).encode()))
+        try:
+            federation = Config.load(path).federation()
+        except InputError as error:
+            assert "fuzzed.yaml" in error.message
+            yield "refused"
+            continue
+        again = Config.load(write("again.yaml", to_yaml(federation))).federation()
+        assert section_digests(again) == section_digests(federation)
+        yield "read"
+
+
+TARGETS = {"records": fuzz_records, "config": fuzz_config}
+
+
+def fuzz(target, cases):
+    return Counter(itertools.islice(TARGETS[target](random.Random(0)), cases))
+
+
+if __name__ == "__main__":
+    logging.disable()
+    until = time.monotonic() + float(sys.argv[2])
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        outcomes = TARGETS[sys.argv[1]](random.Random(1))
+        print(dict(Counter(itertools.takewhile(lambda _: time.monotonic() < until, outcomes))))

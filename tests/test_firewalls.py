@@ -1,0 +1,14 @@
+import subprocess
+import sys
+
+import pytest
+from support import ROOT
+
+
+@pytest.mark.parametrize("scenario", ["ring", "relay", "partition", "lossy"])
+def test_nodes_in_separate_network_namespaces(scenario):
+    script = ROOT / "scripts/network_trial.py"
+    printed = subprocess.check_output([sys.executable, script, scenario], text=True)
+    if printed.startswith("skipped"):
+        pytest.skip(printed.strip())
+    assert "the pooled model at every site" in printed

@@ -1,0 +1,8 @@
+import pytest
+from fuzzing import TARGETS, fuzz
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_damaged_input_is_read_or_cleanly_refused(target):
+    outcomes = fuzz(target, 1200)
+    assert outcomes["read"] > 30 and outcomes["refused"] > 30
