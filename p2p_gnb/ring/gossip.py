@@ -27,7 +27,7 @@ from p2p_gnb.ring.records import (
 LinkId = Hashable
 
 _MESSAGE_BYTES = 1 << 20  # a message is closed once it passes this
-_FIRST_RETRY_S = 0.05
+_LEAVING_RETRY_S = 0.05
 
 
 class Message(NamedTuple):
@@ -49,13 +49,13 @@ class Send(NamedTuple):
 
 
 class _Link:
-    def __init__(self, peer: str) -> None:
+    def __init__(self, peer: str, retry_s: float) -> None:
         self.peer = peer
         self.holds: dict[bytes, bytes] = {}  # slot -> stamp that the far end has shown
         self.sent: dict[bytes, tuple[bytes, int]] = {}  # slot -> stamp in flight, asks before it
         self.due: dict[bytes, None] = {}  # slots to consider sending, in order of arrival
         self.asked = self.answered = self.to_answer = 0
-        self.ask_at = 0.0
+        self.ask_at, self.retry_s = 0.0, retry_s  # a new link is asked often at first
 
 
 class Gossip:
@@ -71,7 +71,6 @@ class Gossip:
         self._links: dict[LinkId, _Link] = {}
         self._farewell: dict[bytes, bytes] = {}
         self._unheard: Record[Body] | None = None  # this peer's last word, until a link has it
-        self._retry_s = interval_s
 
     def held(self, kind: type[B]) -> dict[str, Record[B]]:
         """The latest record of a kind from each author."""
@@ -82,7 +81,7 @@ class Gossip:
         return {link.peer for link in self._links.values()}
 
     def link_up(self, link_id: LinkId, peer: str) -> None:
-        self._links[link_id] = _Link(peer)
+        self._links[link_id] = _Link(peer, self._interval_s / 8)
 
     def link_down(self, link_id: LinkId) -> None:
         if self._links.pop(link_id, None):
@@ -165,8 +164,8 @@ class Gossip:
             message = Message(tuple(batch))
             if now >= link.ask_at:
                 link.asked += 1
-                link.ask_at = now + self._retry_s
-                self._retry_s = min(self._retry_s * 1.3, self._interval_s)
+                link.ask_at = now + link.retry_s
+                link.retry_s = min(link.retry_s * 1.5, self._interval_s)
                 message = message._replace(ask=link.asked)
             if link.to_answer:
                 message = message._replace(answer=link.to_answer, inventory=self._inventory())
@@ -204,9 +203,8 @@ class Gossip:
         """From now on, `is_handed_over` tells whether the last words held here are safe."""
         last_words = (r for r in self._by_slot.values() if isinstance(r.body, Finish | Stop))
         self._farewell = {record.slot: record.stamp for record in last_words}
-        self._retry_s = _FIRST_RETRY_S
         for link in self._links.values():
-            link.ask_at = 0.0
+            link.ask_at, link.retry_s = 0.0, _LEAVING_RETRY_S
 
     def is_handed_over(self) -> bool:
         return self._unheard is None and all(
