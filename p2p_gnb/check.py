@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from p2p_gnb import site
 from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.learning.moments import summarise
 from p2p_gnb.node import Node
 from p2p_gnb.results import state
 from p2p_gnb.ring.probe import probe
-from p2p_gnb.text import counted, listed
+from p2p_gnb.schema import Schema
+from p2p_gnb.text import counted, listed, quoted
 
 
 class Finding(NamedTuple):
@@ -43,6 +45,36 @@ def of_data(node: Node) -> site.Holdings | None:
     return (
         site.read(node.federation, data, node.test, node.identity.subkey("rows")) if data else None
     )
+
+
+class Contribution(NamedTuple):
+    """What a site would add to a run, for its own eyes."""
+
+    rows_by_class: dict[str, int]
+    gaps_by_feature: dict[str, int]
+    suspicions: list[Finding]
+
+
+def contribution(schema: Schema, holdings: site.Holdings) -> Contribution:
+    summary = summarise(schema, holdings.reading.statistics)
+    rows = int(summary.rows.sum())
+    counts = [table.sum(axis=0) for table in summary.categories]
+    known = [*summary.known.sum(axis=0), *(found.sum() for found in counts)]
+    constant = [*(summary.overall_variance == 0), *((found > 0).sum() == 1 for found in counts)]
+    facts = sorted(zip(schema.numeric + schema.categorical, known, constant, strict=True))
+    gaps, suspicions = {}, []
+    for feature, count, is_constant in facts:
+        name = schema.features[feature].name
+        gaps[name] = rows - int(count)
+        if rows and not count:
+            suspicions.append(
+                Finding(f"{quoted(name)} is missing in every row", "was it exported?")
+            )
+        elif count > 1 and is_constant:
+            hint = "if that value marks a gap, list it under `missing` in peers.yaml"
+            suspicions.append(Finding(f"{quoted(name)} is constant: the same in every row", hint))
+    by_class = dict(zip(schema.class_names, map(int, summary.rows), strict=True))
+    return Contribution(by_class, gaps, suspicions)
 
 
 def of_network(node: Node, longest_s: float) -> Iterator[Finding]:

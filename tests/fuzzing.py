@@ -4,6 +4,7 @@ python tests/fuzzing.py TARGET SECONDS
 """
 
 import contextlib
+import gzip
 import itertools
 import logging
 import random
@@ -15,8 +16,9 @@ from pathlib import Path
 from unittest import mock
 
 import msgpack
+import pandas as pd
 from simulation import Network, federation_of, identity_of
-from support import ROOT, write
+from support import ROOT, read_table, schema_of, write
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
@@ -24,6 +26,9 @@ from p2p_gnb.federation.writing import section_digests, to_yaml
 from p2p_gnb.ring import codec, records
 from p2p_gnb.ring.records import HEADER_BYTES, SIGNATURE_BYTES
 from p2p_gnb.sodium import derive
+from p2p_gnb.tables import delimited, sources
+from p2p_gnb.tables.draft import draft
+from p2p_gnb.tables.grid import ReadOptions
 
 TOKENS = [
     *(text.encode() for text in "\"',;:|\t\n\r {}[]&*!%#-?<>@`.0é中\0\x85\u2028\ufeff"),
@@ -135,7 +140,38 @@ def fuzz_config(rng):
         yield "read"
 
 
-TARGETS = {"records": fuzz_records, "config": fuzz_config}
+def fuzz_tables(rng):
+    """Both parsers must also agree on every file: on its values, or on its refusal."""
+    schema = schema_of("{label: y, classes: [a, é], features: [x, {name: k, categories: [1, 中]}]}")
+    frame = pd.DataFrame({"x": [1.5, None, -2e3, 7], "k": [*"1中11"], "n": ['"q", r', "", "s", ""]})
+    frame = frame.assign(y=[*"aéaé"])
+    frame.to_excel("seed.xlsx", index=False)
+    plain = frame.to_csv(index=False)
+    seeds = [plain.encode(), frame.drop(columns="n").to_csv().encode()] * 4
+    seeds += [("Title\n" + frame.to_csv(sep=";", decimal=",")).encode(e) for e in ("gbk", "utf-16")]
+    seeds += [
+        gzip.compress(plain.encode(), mtime=0),
+        frame.to_parquet(),
+        Path("seed.xlsx").read_bytes(),
+    ]
+    while True:
+        path, outcomes = write("fuzzed", mutated(rng, rng.choice(seeds))), []
+        columns = rng.choice([(), (), (), ("x", "k", "n", "y")])
+        for small_bytes in (0, 1 << 30):
+            with mock.patch.object(delimited, "SMALL_BYTES", small_bytes):
+                try:
+                    rows = read_table(path, schema, columns=columns)
+                    outcomes.append(repr([array.tolist() for array in rows]))
+                except InputError as error:
+                    assert "fuzzed" in error.message
+                    outcomes.append("refused")
+                with contextlib.suppress(InputError):
+                    draft(sources.find(str(path), ReadOptions(columns)), "y")
+        assert outcomes[0] == outcomes[1], path.read_bytes()
+        yield "refused" if outcomes[0] == "refused" else "read"
+
+
+TARGETS = {"records": fuzz_records, "config": fuzz_config, "tables": fuzz_tables}
 
 
 def fuzz(target, cases):

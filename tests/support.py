@@ -156,3 +156,22 @@ class Sites:
         pooled = GaussianNB().fit(IRIS_X[rows], IRIS_Y[rows])
         np.testing.assert_allclose(model["theta"], pooled.theta_, rtol=1e-12)
         np.testing.assert_allclose(model["var"], pooled.var_, rtol=1e-12)
+
+
+ADULT_COLUMNS = "age,w,f,e,years,m,o,r,race,sex,gain,loss,hours,c,income"
+ADULT_SCHEMA = """
+schema:
+  label: income
+  classes: {"<=50K": ["<=50K."], ">50K": [">50K."]}
+  features:
+    - {name: age, bounds: [17, 100]}
+    - {name: years, bounds: [1, 16]}
+    - {name: gain, bounds: [0, 100000]}
+    - {name: loss, bounds: [0, 4500]}
+    - {name: hours, bounds: [1, 100]}
+"""
+
+
+def adult_options():
+    tables = ["--data", DATA / "adult/adult.data", "--test", DATA / "adult/adult.test"]
+    return [*tables, "--columns", ADULT_COLUMNS, "--config", write("adult.yaml", ADULT_SCHEMA)]

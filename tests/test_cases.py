@@ -129,3 +129,8 @@ def test_no_wait_is_endless(start):
 def test_a_byte_order_mark_at_one_site():
     first, *others = dealt(BASE)
     assert_base(fit(["\ufeff" + first, *others])[0])
+
+
+def test_decimal_commas_at_one_site():
+    model, _ = fit(["y;x\na;1,5\na;2,5\n", "y,x\nb,7.25\nb,8.75\n", table([])])
+    assert model.theta_.tolist() == [[2], [8]]

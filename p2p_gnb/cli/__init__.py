@@ -1,10 +1,12 @@
 """Arguments and printing, nothing else. A command's module is imported only when it is run."""
 
 import importlib
+import io
 import logging
 import os
 import signal
 import sys
+from contextlib import closing
 from typing import NoReturn
 
 import click
@@ -12,7 +14,7 @@ import click
 from p2p_gnb.cli import terminal
 from p2p_gnb.errors import P2PError
 
-_COMMANDS = ("local", "keygen", "check", "node", "predict", "logs", "verify")
+_COMMANDS = ("local", "keygen", "init", "check", "node", "predict", "logs", "verify")
 _INTERRUPTED = 130
 
 
@@ -42,7 +44,8 @@ def run(arguments: list[str]) -> int:
     package.setLevel(logging.DEBUG)
     package.addHandler(handler)
     try:
-        commands.main(arguments, "p2p-gnb", standalone_mode=False)
+        with closing(handler):
+            commands.main(arguments, "p2p-gnb", standalone_mode=False)
     except P2PError as error:
         terminal.show_error(error)
         return error.status
@@ -61,4 +64,6 @@ def main() -> NoReturn:
     # Batches run on our own threads. A BLAS pool would compete with them, and is slow to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is no crash
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

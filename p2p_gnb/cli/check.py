@@ -7,6 +7,7 @@ import click
 
 from p2p_gnb import check
 from p2p_gnb.check import Finding
+from p2p_gnb.cli import terminal
 from p2p_gnb.cli.node import make_node, node_options
 from p2p_gnb.errors import error_for
 from p2p_gnb.text import counted, printable
@@ -25,8 +26,9 @@ def command(network: bool, **options: Any) -> None:
     node = make_node(**options)
     problems = _show(check.of_files(node))
     if node.data or not (network or node.peer.relay):
-        check.of_data(node)
-        _show([Finding("the table fits the schema")])
+        if holdings := check.of_data(node):
+            _show([Finding("the table fits the schema")])
+            _show_contribution(check.contribution(node.federation.schema, holdings))
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
     if network:
@@ -34,6 +36,14 @@ def command(network: bool, **options: Any) -> None:
     if problems:
         error = error_for(min(problem.status for problem in problems))
         raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)
+
+
+def _show_contribution(found: check.Contribution) -> None:
+    rows = [[name, f"{count:,}"] for name, count in found.rows_by_class.items()]
+    click.echo(f"\n{terminal.table([['class', 'training rows'], *rows])}\n")
+    gaps = [[name, f"{count:,}"] for name, count in found.gaps_by_feature.items() if count]
+    click.echo(f"{terminal.table([['feature', 'gaps'], *gaps])}\n" if gaps else "No gaps.\n")
+    _show(found.suspicions)
 
 
 def _show(findings: Iterable[Finding]) -> list[Finding]:

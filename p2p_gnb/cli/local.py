@@ -1,12 +1,13 @@
 """`p2p-gnb local`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from p2p_gnb import files
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import PATH, Parsed
+from p2p_gnb.cli.options import PATH, Parsed, read_options
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.settings import MAX_SEED
 from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS
@@ -48,6 +49,7 @@ from p2p_gnb.tables.grid import ReadOptions
 @click.option(
     "--seed", type=click.IntRange(0, MAX_SEED), metavar="N", help="For split and holdout."
 )
+@read_options
 def command(
     site: tuple[str, ...],
     data: str | None,
@@ -59,6 +61,7 @@ def command(
     config: Path | None,
     out: Path,
     seed: int | None,
+    **reading: Any,
 ) -> None:
     """Run a whole federation on this machine.
 
@@ -71,8 +74,8 @@ def command(
     given = site or ([data] if data else [])
     if test and len(test) != len(given):
         raise click.UsageError("give one --test for each --site or --data, or none")
-    tables: list[Sources] = [sources.find(location, ReadOptions()) for location in given]
-    tests: list[Sources] = [sources.find(location, ReadOptions()) for location in test]
+    tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
+    tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     if dataset:
         train, held_out = datasets.load(dataset)
         tables, tests, label = [[train]], [[held_out]], label or datasets.LABELS[dataset]

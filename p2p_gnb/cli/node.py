@@ -7,7 +7,7 @@ import click
 
 from p2p_gnb import node
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import ADDRESS, DURATION, PATH, together
+from p2p_gnb.cli.options import ADDRESS, DURATION, PATH, read_options, together
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
@@ -26,6 +26,7 @@ node_options = together(
     click.option("--state", type=PATH, metavar="DIR", help="Where the journal and ledger live."),
     click.option("--bind", type=ADDRESS, help="Where to listen, if not on the listed port."),
     click.option("--timeout", type=DURATION, help="How long to wait for others, such as 30m."),
+    read_options,
 )
 
 
@@ -38,13 +39,16 @@ def make_node(
     state: Path | None,
     bind: Address | None,
     timeout: float | None,
+    **reading: Any,
 ) -> node.Node:
     if key is None:
         raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
     identity, federation = Identity.load(key), Config.load(config).federation()
     federation = federation._replace(timeout_s=timeout or federation.timeout_s)
     tables = [
-        SourceTable(sources.find(location, ReadOptions()), federation.schema) if location else None
+        SourceTable(sources.find(location, ReadOptions(**reading)), federation.schema)
+        if location
+        else None
         for location in (data, test)
     ]
     return node.Node(federation, identity, tables[0], tables[1], out, state, bind)

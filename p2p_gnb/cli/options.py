@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import csv
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from p2p_gnb.federation.terms import Address, parse_duration
+from p2p_gnb.tables import dialect, encodings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,3 +39,33 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
         return function
 
     return decorate
+
+
+def _parse_columns(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in next(csv.reader([text.replace("\n", " ")]), []))
+
+
+def _parse_decimal(text: str) -> str:
+    mark = {"point": ".", "dot": ".", "comma": ","}.get(text.lower(), text)
+    if mark not in (".", ","):
+        raise ValueError("is not . or ,")
+    return mark
+
+
+# Named as the fields of ReadOptions.
+read_options = together(
+    click.option(
+        "--columns",
+        type=Parsed("A,B,C", _parse_columns),
+        default="",
+        help="The columns' names, for a table without a header.",
+    ),
+    click.option("--sheet", metavar="NAME", help="Which sheet of a workbook."),
+    click.option(
+        "--delimiter", type=Parsed("MARK", dialect.parse_delimiter), help="Such as ; or tab."
+    ),
+    click.option("--decimal", type=Parsed("MARK", _parse_decimal), help="The decimal mark: . or ,"),
+    click.option(
+        "--encoding", type=Parsed("NAME", encodings.parse_name), help="Such as cp1252 or gbk."
+    ),
+)

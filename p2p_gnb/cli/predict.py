@@ -3,12 +3,13 @@
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import click
 
 from p2p_gnb import files
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import PATH
+from p2p_gnb.cli.options import PATH, read_options
 from p2p_gnb.results import model_file, predictions
 from p2p_gnb.results.folder import MODEL
 from p2p_gnb.tables import sources
@@ -21,7 +22,10 @@ from p2p_gnb.tables.reader import SourceTable
 @click.argument("table")
 @click.option("--out", type=PATH, metavar="FILE", help="Write here, not to standard output.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an id.")
-def command(model_path: Path, table: str, out: Path | None, keep: tuple[str, ...]) -> None:
+@read_options
+def command(
+    model_path: Path, table: str, out: Path | None, keep: tuple[str, ...], **reading: Any
+) -> None:
     """Write each row's predicted class and probabilities as CSV.
 
     If the table has labels, a classification report goes to standard error.
@@ -30,7 +34,7 @@ def command(model_path: Path, table: str, out: Path | None, keep: tuple[str, ...
     if out and out.resolve() in (Path(table).resolve(), model_path.resolve()):
         raise click.UsageError("--out would replace an input; choose another file")
     model = model_file.load(model_path)
-    rows = SourceTable(sources.find(table, ReadOptions()), model.schema, predicting=True)
+    rows = SourceTable(sources.find(table, ReadOptions(**reading)), model.schema, predicting=True)
     with files.output(out) if out else nullcontext(sys.stdout.buffer) as file:
         metrics = predictions.write(model, rows, keep, file)
         file.flush()

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from p2p_gnb.cli.bar import Bar
 from p2p_gnb.errors import P2PError
 from p2p_gnb.text import printable
 
@@ -28,11 +29,19 @@ def show_error(error: P2PError) -> None:
 
 class Progress(logging.Handler):
     def __init__(self) -> None:
-        super().__init__(logging.INFO)
+        super().__init__()
+        self._bar = Bar()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "shown", True):
+        if (fraction := getattr(record, "progress", None)) is not None:
+            self._bar.update(record.getMessage(), fraction)
+        elif record.levelno >= logging.INFO and getattr(record, "shown", True):
+            self._bar.clear()
             say(record.getMessage(), "warning" if record.levelno >= logging.WARNING else "")
+
+    def close(self) -> None:
+        self._bar.clear()
+        super().close()
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

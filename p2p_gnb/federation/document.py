@@ -24,7 +24,7 @@ MAX_TEXT = 1_000
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_SYNTAX_HINT = "indent with spaces, and put quotes round text that holds : # [ ] { } or a comma"
+_SYNTAX_HINT = "use plain spaces, not tabs, and quote text that holds : # [ ] { } or a comma"
 
 
 class Node(NamedTuple):

@@ -9,6 +9,7 @@ from p2p_gnb.federation.writing import to_yaml
 from p2p_gnb.local import plan, processes, rehearsal
 from p2p_gnb.local.plan import Plan, Request
 from p2p_gnb.results.folder import Folder
+from p2p_gnb.tables import progress
 
 _CONFIG = "peers.yaml"
 _PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone.\n"
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def launch(request: Request, out: Path) -> Plan:
-    planned = plan.make(request)
+    planned = _plan(request)
     try:
         _run(planned, out)
     except InputError:
@@ -25,9 +26,19 @@ def launch(request: Request, out: Path) -> Plan:
         if not planned.provisional:
             raise
         log.info("later rows do not fit the schema drafted from the first; drafting from all")
-        planned = plan.make(request, thorough=True)
+        planned = _plan(request, thorough=True)
         _run(planned, out)
     return planned
+
+
+def _plan(request: Request, thorough: bool = False) -> Plan:
+    """Each peer reads its own table again, and logs what it detects; once is enough."""
+    quiet = not request.split
+    progress.log.addFilter(muted := lambda record: not quiet or hasattr(record, "progress"))
+    try:
+        return plan.make(request, thorough)
+    finally:
+        progress.log.removeFilter(muted)
 
 
 def _run(planned: Plan, out: Path) -> None:

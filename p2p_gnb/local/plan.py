@@ -18,7 +18,7 @@ from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import MemoryTable, Table
 from p2p_gnb.tables.threads import cores
-from p2p_gnb.text import counted, fold, quoted
+from p2p_gnb.text import counted, fold, listed, quoted
 
 DEFAULT_PEERS = 3
 
@@ -54,8 +54,8 @@ class Plan(NamedTuple):
 
 def make(request: Request, thorough: bool = False) -> Plan:
     config = request.config
-    listed = config.peers(rehearsal=True) if config.has("peers") else ()
-    names = [peer.name for peer in listed if not peer.relay]
+    given = config.peers(rehearsal=True) if config.has("peers") else ()
+    names = [peer.name for peer in given if not peer.relay]
     schema, complete = _schema(request, thorough or request.split is not None)[:2]
     if request.split:
         found = _deal(request, request.split, schema, names)
@@ -80,7 +80,7 @@ def make(request: Request, thorough: bool = False) -> Plan:
     by_fold = {fold(name): holding for name, holding in found.items()}
     by_name = {*by_fold} == {*map(fold, names)}  # otherwise in the order given
     holdings = [by_fold[fold(name)] for name in names] if by_name else [*found.values()]
-    federation = config.federation(listed or tuple(Peer(name, b"") for name in found), schema)
+    federation = config.federation(given or tuple(Peer(name, b"") for name in found), schema)
     if request.seed is not None:
         federation = federation._replace(
             evaluation=federation.evaluation._replace(seed=request.seed)
@@ -99,14 +99,26 @@ def _schema(request: Request, thorough: bool) -> Draft:
                 "--config file",
                 "leave out --label, or use a file that fits this data",
             )
-        return Draft(schema, True)
+        return Draft(schema)
     if not request.label:
         raise InputError(
             "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
         )
     sources = [source for table in (*request.data, *request.tests) for source in table]
     dealt_by = [request.split.column] if request.split and request.split.column else []
-    return draft(sources, request.label, dealt_by, thorough)
+    found = draft(sources, request.label, dealt_by, thorough)
+    if len(found.schema.classes) < 2:
+        problem = f"column {quoted(request.label)} has one class only"
+        raise InputError(problem, "give --label the column that holds each row's class")
+    numeric, categorical = (
+        len(found.schema.numeric),
+        [f.name for f in found.schema.features if f.categories],
+    )
+    kinds = f" and categories in {listed([*map(quoted, categorical)])}" if categorical else ""
+    log.info("drafted a schema with %s%s", counted(numeric, "numeric feature"), kinds)
+    for note in found.notes():
+        log.info("%s", note)
+    return found
 
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Holding]:

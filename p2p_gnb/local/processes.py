@@ -16,6 +16,7 @@ from typing import Any
 
 from p2p_gnb.errors import FederationError, InputError, P2PError, error_for
 from p2p_gnb.node import Node, run
+from p2p_gnb.tables import progress
 
 # macOS has fork, but its system libraries are not safe across one.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -72,6 +73,9 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> None:
                     f"{name} ended unexpectedly (status {process.exitcode})",
                     "see any message above; a status of -9 may mean that memory ran out",
                 ) from None
+            if kind == "progress":
+                progress.report(details[0], details[1], 1)
+                continue
             if kind == "log":
                 if details[1] not in said:  # most warnings come from every peer alike
                     said.add(details[1])
@@ -95,8 +99,10 @@ class _ToParent(logging.Handler):
         self._writer = writer
 
     def emit(self, record: logging.LogRecord) -> None:
-        hidden = getattr(record, "event", "") in ("start", "read", "done", "detected")
-        if getattr(record, "shown", True) and not hidden:
+        own = getattr(record, "event", "") in ("start", "read", "done", "detected")
+        if (fraction := getattr(record, "progress", None)) is not None:
+            self.tell("progress", record.getMessage(), fraction)
+        elif record.levelno >= logging.INFO and getattr(record, "shown", True) and not own:
             self.tell("log", record.levelno, record.getMessage())
 
     def tell(self, *message: Any) -> None:
@@ -112,7 +118,7 @@ def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited:
     for port in filter(None, inherited):
         port.close()
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    handler = _ToParent(writer, logging.INFO if speaks else logging.WARNING)
+    handler = _ToParent(writer, logging.DEBUG if speaks else logging.WARNING)
     logging.getLogger("p2p_gnb").handlers = [handler]
     try:
         run(node)

@@ -1,6 +1,7 @@
 """Arrow columns as chunks, by the calls that do not make pyarrow import pandas."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import pyarrow as pa
 
 from p2p_gnb.tables.grid import Chunk, Coded
 from p2p_gnb.tables.values import as_text
+
+_FLOAT = pa.float64()
 
 
 def to_chunk(
@@ -38,20 +41,23 @@ def to_chunk(
     return chunk
 
 
-_FLOAT = pa.float64()
-
-
 def _is_number(kind: Any) -> bool:
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
     return any(test(kind) for test in tests)
 
 
 def _coded(column: Any) -> Coded:
-    """Use Arrow's dictionary where every entry of it is sure to be in some row."""
+    if not pa.types.is_dictionary(column.type):
+        with suppress(pa.ArrowNotImplementedError):
+            column = column.dictionary_encode("encode")
     if pa.types.is_dictionary(column.type) and column.type.index_type == pa.int32():
         indices = column.indices
         if len(indices) and not indices.null_count:
-            index = np.frombuffer(indices.buffers()[1], np.int32, len(indices), 4 * indices.offset)
-            if np.bincount(index, minlength=len(column.dictionary)).all():
-                return Coded([*map(as_text, column.dictionary.to_pylist())], index)
+            codes = np.frombuffer(indices.buffers()[1], np.int32, len(indices), 4 * indices.offset)
+            if np.bincount(codes, minlength=len(column.dictionary)).all():  # no entry is unused
+                return Coded([*map(as_text, column.dictionary.to_pylist())], codes)
     return Coded.of(map(as_text, column.to_pylist()))
+
+
+def row_namer(name: str, rows_before: int) -> Callable[[int], str]:
+    return lambda row: f"{name}, row {rows_before + row + 1}"

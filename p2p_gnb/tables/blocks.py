@@ -37,6 +37,10 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == _NEWLINE))
 
 
+def skip_lines(data: bytes, count: int) -> bytes:
+    return b"".join(data.split(b"\n", count)[count:])
+
+
 def cut(pieces: Iterable[bytes], delimiter: str, line: int) -> Iterator[Block]:
     """Regroup pieces of whole lines, so that no block ends inside a quoted cell."""
     carried = b""
@@ -45,7 +49,7 @@ def cut(pieces: Iterable[bytes], delimiter: str, line: int) -> Iterator[Block]:
         plain = b'"' not in data or _has_plain_quotes(data, ord(delimiter))
         if not plain:
             whole = _whole_lines(data, delimiter)
-            carried = b"".join(data.split(b"\n", whole)[whole:])
+            carried = skip_lines(data, whole)
             data = data[: len(data) - len(carried)]
         if data:
             yield Block(data, line, plain)

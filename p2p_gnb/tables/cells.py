@@ -1,15 +1,78 @@
-"""Reading one cell of text as a number or as a gap."""
+"""Reading cells of text as numbers or gaps, and telling a decimal comma from a decimal point.
+
+`1.234` and `1,234` can be read two ways. They take the mark that the table's other numbers show,
+and if none shows one they are refused.
+"""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 
 from p2p_gnb.text import fold
 
 NA_SPELLINGS = ("", "NA", "N/A", "NaN", "-NaN", "NULL", "None", "#N/A", "#NA", "<NA>", r"\N")
 NA_FOLDED = frozenset(map(fold, NA_SPELLINGS))
 
-_NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?)")
+POINT, COMMA = ".", ","
+UNKNOWN = ""
+PROBABLY_POINT = "~"  # nothing shows it, but `1.234` between commas is no thousand
+MARKS = (POINT, COMMA)
+
+# Not NFKC, which would read 10² as 102.
+_ASCII = str.maketrans("０１２３４５６７８９．，＋－−\xa0\u202f\u2009’", "0123456789.,+--   '")
+_TWO_WAYS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_PLAIN = {mark: re.compile(rf"[-+0-9eE \n{mark}]*") for mark in MARKS}
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?:[1-9][0-9]{{0,2}}([{other} '])[0-9]{{3}}(?:\1[0-9]{{3}})*(?:[{mark}][0-9]*)?"
+        rf"|(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?)"
+    )
+    for mark, other in (MARKS, MARKS[::-1])
+}
 
 
-def to_number(cell: str, decimal: str) -> float | None:
-    text = fold(cell)
-    return float(text) if _NUMBER.fullmatch(text) else None
+def _tidy(cell: str) -> str:
+    return (cell if cell.isascii() else cell.translate(_ASCII)).strip().lower()
+
+
+def to_number(cell: str, mark: str) -> float | None:
+    text = _tidy(cell)
+    if not (match := _NUMBER[mark].fullmatch(text)):
+        return None
+    return float((text.replace(match[1], "") if match[1] else text).replace(mark, POINT))
+
+
+def to_plain_numbers(cells: list[str], mark: str) -> list[float] | None:
+    """The quick way, for cells that are all empty or bare numbers."""
+    if not _PLAIN[mark].fullmatch("\n".join(cells)):
+        return None
+    try:
+        return [float(cell.replace(mark, POINT) or "nan") for cell in cells]
+    except ValueError:
+        return None
+
+
+class Evidence:
+    """What some cells show about their decimal mark."""
+
+    def __init__(self, presumed: str) -> None:
+        self.doubtful: str | None = None  # the first cell that needs the answer
+        self._presumed = presumed
+        self._votes: Counter[tuple[bool, str]] = Counter()
+
+    def weigh(self, cells: Iterable[str]) -> None:
+        for cell in cells:
+            text = _tidy(cell)
+            if POINT not in text and COMMA not in text:
+                continue
+            if not (both := _TWO_WAYS.fullmatch(text)):
+                # A mark that is there outranks one that grouping implies: 10.100.100.100 is no sum.
+                self._votes.update((m in text, m) for m in MARKS if _NUMBER[m].fullmatch(text))
+            elif self.doubtful is None and (both[1], self._presumed) != (POINT, PROBABLY_POINT):
+                self.doubtful = cell
+
+    @property
+    def mark(self) -> str:
+        """The mark shown, or else the presumption."""
+        best = max(self._votes, key=lambda vote: (vote[0], self._votes[vote]), default=None)
+        return best[1] if best else self._presumed

@@ -17,23 +17,19 @@ from p2p_gnb.schema import (
     Schema,
     code,
 )
-from p2p_gnb.tables import cells, header
-from p2p_gnb.tables.grid import Chunk, Coded, Grid
+from p2p_gnb.tables import cells, header, numbers
+from p2p_gnb.tables.grid import Chunk, Grid
+from p2p_gnb.tables.numbers import cell_error
 from p2p_gnb.text import listed, nearest, quoted
 
 log = logging.getLogger(__name__)
-
-
-def cell_error(place: str, column: str, cell: str, problem: str, hint: str) -> InputError:
-    where = f"{place}, column {quoted(column)}"
-    return InputError(f"{where}: {quoted(cell)} {problem}", hint, f"{where}: a cell {problem}")
 
 
 class Converter:
     """For `predicting`, the label is optional and a value that is not listed counts as missing."""
 
     def __init__(self, schema: Schema, grid: Grid, predicting: bool = False) -> None:
-        self._schema, self._predicting = schema, predicting
+        self._schema, self._header, self._predicting = schema, grid.header, predicting
         self._columns = columns = (*schema.features, schema.label)
         self._places = header.locate(grid, columns, schema.label if predicting else None)
         self._lookups = {i: Lookup.of(c.categories) for i, c in enumerate(columns) if c.categories}
@@ -48,16 +44,13 @@ class Converter:
     def __call__(self, chunk: Chunk) -> Batch:
         """The batch's positions count from the start of the chunk."""
         values = np.empty((len(self._schema.features), chunk.rows))
+        mark = numbers.decimal_mark(chunk, self.numbers, self._header)
         for i, column in enumerate(self._schema.features):
-            place = self._places[i]
             if column.categories:
                 codes = self._codes(i, chunk)
                 values[i] = np.where(codes < 0, np.nan, codes)
                 continue
-            numbers = chunk.numbers.get(place)
-            if numbers is None:
-                numbers = self._parsed(column, chunk.texts[place], chunk)
-            np.add(numbers, 0.0, out=values[i])  # makes -0 the same value as 0
+            np.add(self._numbers(i, chunk, mark), 0.0, out=values[i])  # makes -0 the same as 0
             for gap in self._gap_numbers[column.missing]:
                 values[i, values[i] == gap] = np.nan
         self._check_range(values, chunk)
@@ -65,16 +58,23 @@ class Converter:
         labels = self._codes(len(values), chunk) if self.has_labels else unlabelled
         return Batch(values, labels, np.arange(chunk.rows))
 
-    def _parsed(self, column: Column, coded: Coded, chunk: Chunk) -> Floats:
-        numbers = np.full(len(coded.cells), np.nan)
-        for i, cell in enumerate(coded.cells):
-            if (number := cells.to_number(cell, chunk.decimal)) is not None:
-                numbers[i] = number
-            elif code(cell) not in self._gaps[column.missing]:
-                hint = "correct it; or, if it marks a gap, list it under `missing` in peers.yaml"
-                place = chunk.place(coded.first_row(i))
-                raise cell_error(place, column.name, cell, "is not a number", hint)
-        return numbers.take(coded.codes)
+    def _numbers(self, index: int, chunk: Chunk, mark: str) -> Floats:
+        column, place = self._columns[index], self._places[index]
+        values, words = numbers.read(chunk, place, mark)
+        for i in words:
+            coded = chunk.texts[place]
+            if code(cell := coded.cells[i]) in self._gaps[column.missing]:
+                continue
+            hint = "correct it; or, if it marks a gap, list it under `missing` in peers.yaml"
+            if any(cells.to_number(cell, other) is not None for other in cells.MARKS):
+                hint = (
+                    f"the decimal mark here is {quoted(mark)}; correct the cell, or give --decimal"
+                )
+            elif header.lookup_of([column]).find(cell) is not None:
+                hint = "remove this repeated header line"
+            where = chunk.place(coded.first_row(i))
+            raise cell_error(where, column.name, cell, "is not a number", hint)
+        return values
 
     def _check_range(self, values: Floats, chunk: Chunk) -> None:
         if values.min(initial=0) >= -MAX_MAGNITUDE and values.max(initial=0) <= MAX_MAGNITUDE:
@@ -95,7 +95,7 @@ class Converter:
         column, coded = self._columns[index], chunk.texts[self._places[index]]
         codes = np.full(len(coded.cells), NO_LABEL)
         for i, cell in enumerate(coded.cells):
-            if (found := self._lookups[index].find(cell)) is not None:
+            if (found := self._lookups[index].find(cell)) is not None:  # listed beats missing
                 codes[i] = found
             elif code(cell) not in self._gaps[column.missing] and column.name not in self._warned:
                 error = self._unlisted(column, cell, chunk.place(coded.first_row(i)))

@@ -11,12 +11,20 @@ from functools import partial
 from pathlib import Path
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables import blocks, cells, dialect
+from p2p_gnb.tables import blocks, cells, dialect, encodings, progress
 from p2p_gnb.tables.blocks import Block, Row
 from p2p_gnb.tables.grid import Chunk, Coded, ReadOptions, Sought
 from p2p_gnb.tables.lines import Lines
+from p2p_gnb.text import counted
 
 SMALL_BYTES = 1 << 15  # less than this is read sooner than pyarrow is imported
+_SAMPLE_BYTES = 1 << 17
+_THREE_DIGITS = re.compile(rb"\.[0-9]{3}(?![0-9])")
+
+
+def _is_plain(column: list[str], mark: str) -> bool:
+    known = [cell for cell in column if cell.strip() not in cells.NA_SPELLINGS]
+    return cells.to_plain_numbers(known, mark) is not None
 
 
 class TextSource:
@@ -31,21 +39,65 @@ class TextGrid:
     def __init__(self, source: TextSource, sought: Sought) -> None:
         self._name, self._sought = source.name, sought
         self._lines = Lines(source.path, source.options.encoding, sought)
-        self._dialect = dialect.detect(self._lines.head(), source.name, source.options, sought)
-        self.header = self._dialect.header
-        self.header_place = f"{source.name}, line {self._dialect.header_line}"
+        self._decimal = source.options.decimal
+        self._dialect = dialect.detect(self._head(), source.name, source.options, sought)
+        self.header = self._dialect.layout.header
+        self.header_place = self._dialect.layout.place(source.name, "line")
+
+    def _head(self) -> bytes:
+        head = b""
+        for piece in self._lines.pieces(1 << 16):
+            head += piece
+            if len(head) > 1 << 15 and head.count(b"\n") > 10:
+                break
+        return head
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        decimal = self._decimal or self._find_decimal(numbers)
+        self._tell(decimal)
+        # One column that pyarrow cannot read as numbers should not slow all the others.
+        mark, sample = cells.COMMA if decimal == cells.COMMA else cells.POINT, self._dialect.sample
+        odd = {i for i in numbers if not _is_plain([row[i] for row in sample], mark)}
+        numbers, texts = [i for i in numbers if i not in odd], [*texts, *odd]
         for block in self._blocks():
-            yield partial(self._chunk, block, numbers, texts, ".")
+            yield partial(self._chunk, block, numbers, texts, decimal)
+
+    def _find_decimal(self, numbers: Sequence[int]) -> str:
+        commas = self._dialect.delimiter == ","
+        evidence = cells.Evidence(cells.PROBABLY_POINT if commas else cells.UNKNOWN)
+        evidence.weigh(row[i] for row in self._dialect.sample for i in numbers)
+        if evidence.mark in cells.MARKS or (commas and evidence.doubtful is None):
+            return evidence.mark
+        for block in self._blocks():
+            evidence.weigh({row.cells[i] for row in self._rows(block) for i in numbers})
+            if evidence.mark in cells.MARKS or evidence.doubtful is None:
+                break
+        return evidence.mark
+
+    def _tell(self, decimal: str) -> None:
+        encoding, mark = self._lines.encoding or encodings.UTF8, self._dialect.delimiter
+        facts = [
+            "gzip" if self._lines.compressed else "",
+            encodings.NAMES.get(encoding, encoding.upper()),
+            f"separated by {dialect.DELIMITERS.get(mark, repr(mark))}",
+            {cells.POINT: "decimal points", cells.COMMA: "decimal commas"}.get(decimal, ""),
+            self._dialect.layout.fact("line"),
+        ]
+        progress.detected(self._name, facts)
 
     def _blocks(self) -> Iterator[Block]:
         # Wide tables get larger blocks, since much of the cost of one is by the column.
         size = min(max(len(self.header) << 13, 1 << 20), 8 << 20)
-        skipped = self._dialect.first_line - 1
-        pieces = self._lines.pieces(size)
-        first = b"".join(next(pieces, b"").split(b"\n", skipped)[skipped:])
-        return blocks.cut(itertools.chain([first], pieces), self._dialect.delimiter, skipped + 1)
+        pieces = self._lines.pieces(_SAMPLE_BYTES if self._sought.sampling else size)
+        return blocks.cut(
+            self._below_header(pieces), self._dialect.delimiter, self._dialect.layout.first_line
+        )
+
+    def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        above = self._dialect.layout.first_line - 1
+        for piece in pieces:
+            yield blocks.skip_lines(piece, above) if above else piece
+            above = above and max(0, above - blocks.count_lines(piece))
 
     def _chunk(
         self, block: Block, numbers: Sequence[int], texts: Sequence[int], decimal: str
@@ -54,6 +106,7 @@ class TextGrid:
             return f"{self._name}, line {next(itertools.islice(self._rows(block), row, None)).line}"
 
         quick = block.plain and len(block.data) > SMALL_BYTES
+        quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
         if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
             return chunk
         rows = [row.cells for row in self._rows(block)]
@@ -62,13 +115,14 @@ class TextGrid:
 
     def _rows(self, block: Block) -> Iterator[Row]:
         width = len(self.header)
+        expected = "the header has" if self._dialect.layout.header_line else "--columns names"
         for row in blocks.split(block, self._dialect.delimiter, self._name):
             if blocks.is_blank(row.cells):
                 continue
-            if len(row.cells) != width and not self._dialect.is_padded(row.cells):
+            if not self._dialect.fits(row.cells):
+                found = counted(len(row.cells), "cell")
                 raise InputError(
-                    f"{self._name}, line {row.line}: this row has {len(row.cells)} cells, "
-                    f"and the header has {width}",
+                    f"{self._name}, line {row.line}: this row has {found}, and {expected} {width}",
                     f"put quotes round any cell that holds {self._dialect.delimiter!r}, "
                     "and remove notes and totals below the table",
                 )
@@ -91,7 +145,8 @@ class TextGrid:
         types = dict.fromkeys(map(str, numbers), pa.float64())
         types |= dict.fromkeys(map(str, texts), pa.dictionary(pa.int32(), pa.string()))
         types |= dict.fromkeys(map(str, range(len(self.header), width)), pa.null())
-        gaps = [*cells.NA_SPELLINGS, *self._sought.missing, "nan", "null", "n/a"]
+        words = [word for word in self._sought.missing if not re.search("[0-9]", word)]
+        gaps = [*cells.NA_SPELLINGS, *words, "nan", "null", "n/a"]
         try:
             table = csv.read_csv(
                 pa.BufferReader(block.data),
@@ -105,7 +160,7 @@ class TextGrid:
                     column_types=types,
                     include_columns=[*types],
                     null_values=[*gaps, *(f" {gap}" for gap in gaps)],
-                    decimal_point=decimal or ".",
+                    decimal_point=cells.COMMA if decimal == cells.COMMA else cells.POINT,
                     check_utf8=False,
                 ),
             )

@@ -4,37 +4,88 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.schema import MAX_CLASSES, Category, Column, Schema, exact, sort_categories
-from p2p_gnb.tables import cells, header
+from p2p_gnb.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema, exact
+from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.grid import Sought, Source
+from p2p_gnb.tables.profile import GAP_MARK, Profile
 from p2p_gnb.text import fold, quoted
 
 
 class Draft(NamedTuple):
-    """`complete` is whether every row was looked at."""
+    """`complete` is whether every row was seen. `left_out` and `remarks` are by column name."""
 
     schema: Schema
-    complete: bool
+    complete: bool = True
+    left_out: tuple[tuple[str, str], ...] = ()
+    remarks: tuple[tuple[str, str], ...] = ()
+
+    def notes(self) -> list[str]:
+        notes = [f"left out {quoted(name)}: {reason}" for name, reason in self.left_out]
+        return notes + [f"took {quoted(mark)} for a missing value" for mark in self.schema.missing]
 
 
 def draft(
     sources: Sequence[Source], label: str, leave_out: Sequence[str] = (), thorough: bool = True
 ) -> Draft:
-    """Take every column but the label for a numeric feature."""
-    classes: set[str] = set()
-    features: dict[str, Column] = {}
+    """Unless `thorough`, the first rows of each source will do, if they show only numbers."""
+    labels, profiles, complete = Profile(label), dict[str, Profile](), True
+    ignored, unnamed = {fold(name) for name in leave_out}, set[int]()
     for source in sources:
-        grid = source.open(Sought((Column(label),)))
-        (place,) = header.locate(grid, [Column(label)])
-        for parse in grid.chunks([], [place]):
-            classes |= {
-                exact(c) for c in parse().texts[place].cells if fold(c) not in cells.NA_FOLDED
-            }
-        skipped = {fold(name) for name in (label, "", *leave_out)}
-        features = features or {
-            fold(n): Column(exact(n)) for n in grid.header if fold(n) not in skipped
-        }
-    if not 2 <= len(classes) <= MAX_CLASSES or not features:
-        raise InputError(f"column {quoted(label)} has {len(classes)} values", "check --label")
-    categories = sort_categories([Category(name) for name in classes])
-    return Draft(Schema(Column(label, categories=categories), (*features.values(),)), True)
+        grid = source.open(Sought((Column(label),), sampling=not thorough))
+        (labelled,) = header.locate(grid, [Column(label)])
+        ignored.add(fold(label))
+        names = [exact(name) for name in grid.header if name.strip() and fold(name) not in ignored]
+        places = header.locate(grid, [*map(Column, dict.fromkeys(names))])
+        unnamed |= {i for i in range(max(places, default=0)) if not grid.header[i].strip()}
+        # Columns that differ only in case are apart in one file, and the same across files.
+        keys = [*map(fold, names)] if len({*map(fold, names)}) == len(names) else names
+        found = [profiles.setdefault(k, Profile(n)) for k, n in zip(keys, names, strict=True)]
+        for i, parse in enumerate(grid.chunks(places, [labelled])):
+            if i and not thorough:
+                complete = False
+                break
+            chunk = parse()
+            mark, coded = numbers.decimal_mark(chunk, places, grid.header), chunk.texts[labelled]
+            labels.add_words(chunk, coded, [*range(len(coded.cells))])
+            for profile, place in zip(found, places, strict=True):
+                profile.add(chunk, place, mark)
+    if not complete and (len(labels.words) < 2 or any(p.word_rows for p in profiles.values())):
+        return draft(sources, label, leave_out)
+    result = _decide(sources[0].name, labels, [*profiles.values()])
+    nameless = tuple((f"column {i + 1}", "it has no name") for i in sorted(unnamed))
+    return result._replace(complete=complete, left_out=nameless + result.left_out)
+
+
+def _decide(name: str, labels: Profile, profiles: list[Profile]) -> Draft:
+    classes = labels.categories()
+    if not 1 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"{name}: column {quoted(labels.name)} has "
+            + (f"more than {MAX_CLASSES} different values" if classes else "no values"),
+            "give --label the column that holds each row's class",
+        )
+    verdicts = [(profile, profile.unfit()) for profile in profiles]
+    if len(profiles) == 1 and not profiles[0].word_rows:  # it can only be the feature
+        verdicts = [(profiles[0], "")]
+    kept = [profile for profile, reason in verdicts if not reason]
+    if not 1 <= len(kept) <= MAX_FEATURES:
+        raise InputError(
+            f"{name} has {len(kept):,} columns that could be features",
+            f"there must be from 1 to {MAX_FEATURES:,}; check --delimiter, or write the schema",
+        )
+    features = [Column(p.name, categories=p.categories() if p.word_rows else ()) for p in kept]
+    missing = (GAP_MARK,) if any(profile.has_gap_mark for profile in [labels, *kept]) else ()
+    schema = Schema(Column(exact(labels.name), categories=classes), tuple(features), missing)
+    left_out = tuple((profile.name, reason) for profile, reason in verdicts if reason)
+    remarks = tuple((p.name, remark) for p in kept if (remark := _remark(p)))
+    return Draft(schema, True, left_out, remarks)
+
+
+def _remark(profile: Profile) -> str:
+    if profile.word_rows:
+        return ""
+    if not profile.number_rows:
+        return "empty in this table"
+    if 2 < profile.codes <= min(10, profile.number_rows / 4):
+        return f"only {profile.codes} values: if they are codes, list them as `categories`"
+    return ""

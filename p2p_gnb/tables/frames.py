@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.schema import Column, Schema
+from p2p_gnb.tables.cells import PROBABLY_POINT
 from p2p_gnb.tables.grid import Chunk, Coded, Sought
 from p2p_gnb.tables.header import lookup_of
 from p2p_gnb.tables.values import as_text
@@ -35,7 +36,9 @@ class ArraySource:
 
     def _chunk(self, numbers: Sequence[int], texts: Sequence[int], rows: slice) -> Chunk:
         size = len(self._columns[0][rows])
-        chunk = Chunk(size, {}, {}, lambda row: f"{self.name}, row {rows.start + row}", ".")
+        chunk = Chunk(
+            size, {}, {}, lambda row: f"{self.name}, row {rows.start + row}", PROBABLY_POINT
+        )
         for place in numbers:
             if (column := self._columns[place][rows]).dtype.kind in "biuf":
                 chunk.numbers[place] = column.astype(np.float64)

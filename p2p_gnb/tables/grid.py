@@ -34,8 +34,8 @@ class Coded(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive rows of the columns asked for, by their place in the header.
 
-    A column asked for as numbers may still come as text. `place` says where a row is, as a person
-    would look for it. `decimal` is the decimal mark of numbers in text, if that is settled.
+    A column asked for as numbers may come as text too, or instead. `place` says where a row is,
+    as a person would look for it. `decimal` is what is known of the decimal mark in the text.
     """
 
     rows: int
@@ -58,10 +58,18 @@ class Sought(NamedTuple):
 
     columns: tuple[Column, ...] = ()
     missing: tuple[str, ...] = ()
+    sampling: bool = False  # only the first chunk is wanted, so let it be small
 
     @classmethod
     def by(cls, schema: Schema) -> "Sought":
         return cls((schema.label, *schema.features), schema.missing)
+
+    def words(self) -> Iterator[str]:
+        yield from self.missing
+        for column in self.columns:
+            yield from (column.name, *column.aliases, *column.missing)
+            for category in column.categories:
+                yield from (category.name, *category.values)
 
 
 class Source(Protocol):
