@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
 
 if TYPE_CHECKING:
-    from p2p_gnb.estimator import FederatedGaussianNB, load_model
+    from p2p_gnb.estimator import FederatedGaussianNB, load_model, simulate
 
 __all__ = [
     "FederatedGaussianNB",
@@ -14,6 +14,7 @@ __all__ = [
     "P2PError",
     "PrivacyError",
     "load_model",
+    "simulate",
 ]
 
 

@@ -56,7 +56,7 @@ class Contribution(NamedTuple):
 
 
 def contribution(schema: Schema, holdings: site.Holdings) -> Contribution:
-    summary = summarise(schema, holdings.reading.statistics)
+    summary = summarise(schema, holdings.reading.statistics.total())
     rows = int(summary.rows.sum())
     counts = [table.sum(axis=0) for table in summary.categories]
     known = [*summary.known.sum(axis=0), *(found.sum() for found in counts)]

@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 
 from p2p_gnb.errors import InputError
 
+MAX_RESULT_BYTES = 1 << 28
+
 _HINTS = {
     errno.ENOENT: "check the path",
     errno.ENOSPC: "free some disk space, then run the same command again",
@@ -37,12 +39,14 @@ def read(path: Path, limit_bytes: int) -> bytes:
 
 
 def read_json(path: Path, kind: str, newest_format: int) -> dict[str, Any]:
-    """Read a versioned JSON file of this package; `kind` names it in errors."""
+    return parse_json(read(path, MAX_RESULT_BYTES), str(path), kind, newest_format)
+
+
+def parse_json(data: bytes, path: str, kind: str, newest_format: int) -> dict[str, Any]:
+    """Parse a versioned JSON file of this package; `kind` names it in errors."""
     hint = f"give a {kind} file as p2p-gnb wrote it"
     try:
-        content = json.loads(read(path, 1 << 28))
-    except InputError:
-        raise
+        content = json.loads(data)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg})", hint) from None
     except (ValueError, RecursionError):

@@ -6,27 +6,24 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from p2p_gnb import files, site
 from p2p_gnb.errors import FederationError, InputError, P2PError
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.terms import Address, Federation, Peer
-from p2p_gnb.learning import cautions
-from p2p_gnb.learning.metrics import metrics, tally_scores
-from p2p_gnb.learning.model import Model
-from p2p_gnb.learning.moments import summarise
-from p2p_gnb.learning.naive_bayes import NaiveBayes
-from p2p_gnb.learning.tally import Tally
-from p2p_gnb.results import model_file, receipt, state
-from p2p_gnb.results.folder import LOCAL_METRICS, METRICS, MODEL, Folder
-from p2p_gnb.results.log import recording
+from p2p_gnb.learning import metrics
+from p2p_gnb.learning.tally import Alone, Tally
+from p2p_gnb.learning.training import tally_hits, tally_tests, train
+from p2p_gnb.results import model_file, receipt, report, state
+from p2p_gnb.results.folder import LOCAL_METRICS, METRICS, MODEL, REPORT, Folder
+from p2p_gnb.results.log import Echo, recording
 from p2p_gnb.results.receipt import Receipt
+from p2p_gnb.results.report import Results
 from p2p_gnb.ring import sockets
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.masks import Block
-from p2p_gnb.schema import Batch
 from p2p_gnb.sodium import sha256
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import listed
@@ -46,6 +43,7 @@ class Node(NamedTuple):
     bind: Address | None = None
     port: socket.socket | None = None
     cancelled: Callable[[], bool] = bool
+    echo: Echo | None = None
 
     @property
     def peer(self) -> Peer:
@@ -75,13 +73,6 @@ class Node(NamedTuple):
         return self.port or (self.peer.address and sockets.listen(self.peer.address, self.bind))
 
 
-class Results(NamedTuple):
-    model: Model
-    metrics: dict[str, Any]
-    local_metrics: dict[str, Any]
-    receipt: Receipt
-
-
 class _Members:
     """The ring as learning's Pool: the one place where the two halves meet."""
 
@@ -99,7 +90,9 @@ def run(node: Node) -> Results | None:
         stack.enter_context(state.locked(node.state_folder))
         journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
         folder = Folder(node.out)
-        stack.enter_context(recording(peer.name, folder.start_log(journal.unfinished)))
+        events = stack.enter_context(
+            recording(peer.name, folder.start_log(journal.unfinished), node.echo)
+        )
         stack.enter_context(_logging_the_end())
         _announce(federation, peer)
         if port := node.listen():  # first, since a port in use should not wait for a long read
@@ -112,17 +105,27 @@ def run(node: Node) -> Results | None:
             return None
         holdings = site.read(federation, data, node.test, node.identity.subkey("rows"))
         with connect(holdings.digest) as ring:
-            while True:
-                try:
-                    return _take_part(ring, federation, holdings, folder)
-                except RunAbandoned as reason:
-                    log.warning("%s, so the run starts again", reason, extra={"event": "restart"})
+            results = _take_part(ring, federation, holdings, folder)
+            results = results._replace(alone=_trained_alone(federation, holdings))
+            folder.write(REPORT, report.render(federation, peer.name, results, events.milestones))
+        log.info("the results are in %s", folder.path, extra={"event": "done"})
+        return results
 
 
 def _take_part(
     ring: Ring, federation: Federation, holdings: site.Holdings, folder: Folder
 ) -> Results:
-    schema = federation.schema
+    while True:
+        try:
+            return _run_once(ring, federation, holdings, folder)
+        except RunAbandoned as reason:
+            log.warning("%s, so the run starts again", reason, extra={"event": "restart"})
+
+
+def _run_once(
+    ring: Ring, federation: Federation, holdings: site.Holdings, folder: Folder
+) -> Results:
+    schema, statistics = federation.schema, holdings.reading.statistics
     roster = ring.join()
     names = listed([*roster.members])
     log.info("run %s has begun with %s", roster.run.hex()[:8], names, extra={"event": "joined"})
@@ -130,21 +133,18 @@ def _take_part(
         log.warning("a quorum is going ahead without %s", listed(absent), extra={"event": "joined"})
     members = _Members(ring)
 
-    summary = summarise(schema, members.sum("statistics", holdings.reading.statistics))
-    if not summary.rows.any():
-        raise FederationError("no site has a row to train on", "check the tables, and the holdout")
-    model = NaiveBayes.fit(schema, federation.model, summary)
-    for caution in cautions.about_rows(schema, summary):
+    trained = train(federation, statistics, members)
+    for caution in trained.cautions:
         log.warning("%s", caution, extra={"event": "model"})
-    shared = {MODEL: model_file.dump(model)}
+    shared = {MODEL: model_file.dump(trained.model)}
     folder.claim(Receipt(roster.run, roster.members, {}, {}))
     folder.write(MODEL, shared[MODEL])  # now, so that it is kept whatever happens next
     log.info("wrote the model", extra={"event": "model"})
 
-    own = holdings.test_rows.reduce(partial(_score, model))
+    own = holdings.test_rows.reduce(partial(tally_tests, federation, trained))
     # The name binds the masks to the model, so counts from two models can never be added.
-    pooled = metrics(schema, members.sum(f"test counts:{sha256(shared[MODEL])}", own))
-    local = metrics(schema, own)
+    pooled = metrics.of_folds(schema, members.sum(f"test counts:{sha256(shared[MODEL])}", own))
+    local = metrics.of_folds(schema, own)
     shared[METRICS] = files.to_json(pooled)
     folder.write(METRICS, shared[METRICS])
     folder.write(LOCAL_METRICS, files.to_json(local))
@@ -155,12 +155,21 @@ def _take_part(
     folder.write(receipt.NAME, signed.dump())
     if signed.unsigned:
         log.warning("the receipt is incomplete: %s did not sign in time", listed(signed.unsigned))
-    log.info("the results are in %s", folder.path, extra={"event": "done"})
-    return Results(model, pooled, local, signed)
+    else:
+        log.info("every member has signed the receipt", extra={"event": "signed"})
+    return Results(trained, pooled, local, None, statistics.total()["rows"].tolist(), signed)
 
 
-def _score(model: Model, batch: Batch) -> Tally:
-    return tally_scores(model.scores(batch.values), batch.labels)
+def _trained_alone(federation: Federation, holdings: site.Holdings) -> metrics.Metrics | None:
+    """Score, on this site's test rows, the model that its own rows would have given."""
+    if not holdings.reading.testing.rows:
+        return None
+    try:
+        trained = train(federation, holdings.reading.statistics, Alone())
+    except FederationError:  # too few rows
+        return None
+    hits = holdings.test_rows.reduce(partial(tally_hits, federation, trained))
+    return metrics.of_confusion(federation.schema, hits.total()["confusion"])
 
 
 def _announce(federation: Federation, peer: Peer) -> None:

@@ -4,11 +4,12 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from p2p_gnb.errors import InputError
 from p2p_gnb.federation.terms import Federation
 from p2p_gnb.learning import draws
 from p2p_gnb.learning.fingerprint import Fingerprint, Fingerprinter
-from p2p_gnb.learning.moments import tally_moments
 from p2p_gnb.learning.tally import Tally
+from p2p_gnb.learning.training import tally_statistics
 from p2p_gnb.schema import NO_LABEL, Batch
 from p2p_gnb.sodium import derive
 from p2p_gnb.tables.table import Table
@@ -58,7 +59,9 @@ class _Sifter:
             draws.seeded(self.federation.evaluation.seed, labelled.positions) < self.test_share
         )
         train, test = labelled.take(~held_out), labelled.take(held_out)
-        statistics = tally_moments(self.federation.schema, train)
+        if self.federation.evaluation.folds:
+            test = train  # each row is tested by the model of the other folds
+        statistics = tally_statistics(self.federation, train)
         unlabelled = batch.rows - labelled.rows
         return Reading(
             statistics, self.fingerprint(train), self.fingerprint(test), unlabelled
@@ -67,6 +70,11 @@ class _Sifter:
 
 def read(federation: Federation, data: Table, test: Table | None, key: bytes) -> Holdings:
     """`key` is this site's secret for fingerprinting rows."""
+    if test and federation.evaluation.folds:
+        raise InputError(
+            "peers.yaml asks for folds, which test on the training rows themselves",
+            "leave out the test table, or use a holdout",
+        )
     fingerprint = Fingerprinter(federation.schema, key)
     share = 0 if test else federation.evaluation.holdout
     reading, test_rows = _sift(data, _Sifter(federation, fingerprint, share))

@@ -61,7 +61,10 @@ def kill_and_restart(seed, step=None):
             first = start(victim, [sys.executable, "-c", DYING, str(step)])
         killed = first.wait(60) != 0
         log = Path(victim, "node.log")
-        over = " done: " in log.read_text() and Path(f"{victim}.state/journal").stat().st_size < 80
+        over = (
+            Path(victim, "report.html").exists()
+            and Path(f"{victim}.state/journal").stat().st_size < 80
+        )
         if killed and not over:  # a peer that had ended would begin another run
             others.append(start(victim))
         assert [process.wait(60) for process in others] == [0] * len(others), f"seed {seed}"

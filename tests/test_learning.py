@@ -15,10 +15,11 @@ from support import schema_of
 
 from p2p_gnb.federation.terms import NaiveBayesSettings
 from p2p_gnb.learning import draws
-from p2p_gnb.learning.metrics import metrics, tally_scores
+from p2p_gnb.learning.metrics import of_confusion
 from p2p_gnb.learning.model import log_probabilities
 from p2p_gnb.learning.moments import summarise, tally_moments
 from p2p_gnb.learning.naive_bayes import NaiveBayes
+from p2p_gnb.learning.scores import tally_confusion
 from p2p_gnb.ring import masks
 from p2p_gnb.schema import MAX_MAGNITUDE, Batch
 
@@ -111,9 +112,10 @@ def test_metrics_come_from_summed_counts(seed):
     rng = np.random.default_rng(seed)
     scores, y = rng.normal(size=(4, 30)), rng.integers(3, size=30)
     total = reduce(
-        add, (tally_scores(scores[:, part], y[part]) for part in np.split(np.arange(30), [3, 20]))
+        add,
+        (tally_confusion(scores[:, part], y[part]) for part in np.split(np.arange(30), [3, 20])),
     )
-    found, predicted = metrics(numeric_schema(1, 4), total), scores.argmax(axis=0)
+    found, predicted = of_confusion(numeric_schema(1, 4), total["confusion"]), scores.argmax(axis=0)
     assert (
         found["confusion_matrix"]
         == reference.confusion_matrix(y, predicted, labels=range(4)).tolist()

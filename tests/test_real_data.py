@@ -26,6 +26,7 @@ def assert_heart(model, metrics):
     assert model.theta_[:, 0] == pytest.approx([50.547445, 55.903733], abs=1e-6)
     assert model.theta_[:, 11] == pytest.approx([0.278788, 1.131944], abs=1e-6)
     assert metrics["confusion_matrix"] == [[330, 81], [75, 434]]
+    assert metrics["roc_auc"] == pytest.approx(0.89622, abs=0.002)
 
 
 def test_four_hospitals():

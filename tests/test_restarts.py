@@ -16,7 +16,7 @@ from support import ALL_TRAIN, Sites, finish, read_json, run, wait_for_log
 from p2p_gnb.federation.keys import link_key
 
 
-@pytest.mark.parametrize("step", range(18))
+@pytest.mark.parametrize("step", range(20))
 def test_a_kill_on_either_side_of_each_journal_write(step):
     ending = kill_and_restart(seed=step, step=step)
     assert ending == "began" if step == 0 else ending in ("resumed", "had ended")
@@ -57,7 +57,7 @@ def test_sites_that_only_dial_out_meet_at_a_relay(start, host):
 def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start):
     sites = Sites("ana", "ben", "cleo", settings=ALL_TRAIN + "timeout: 5s\n")
     dies = "import os; from p2p_gnb import cli, node\n"
-    dies += "import time; node._score = lambda *a: (time.sleep(0.5), os._exit(9)); cli.main()"
+    dies += "import time; node.tally_tests = lambda *a: (time.sleep(0.5), os._exit(9)); cli.main()"
     start(*sites.node("ben"), command=[sys.executable, "-c", dies])
     for node in [start(*sites.node(name)) for name in ("ana", "cleo")]:
         assert "for ben to add to the sum of test counts" in finish(node, status=3)

@@ -5,20 +5,19 @@ from typing import Any
 
 import click
 
-from p2p_gnb import files
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import PATH, Parsed, read_options
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.settings import MAX_SEED
 from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS
-from p2p_gnb.learning import metrics
 from p2p_gnb.local import datasets
-from p2p_gnb.local.launch import launch
+from p2p_gnb.local.launch import Rehearsed, launch
 from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources
 from p2p_gnb.local.splits import Split
-from p2p_gnb.results.folder import METRICS
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
+
+_MAX_PEERS_SHOWN = 12
 
 
 @click.command("local")
@@ -76,14 +75,24 @@ def command(
         raise click.UsageError("give one --test for each --site or --data, or none")
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
-    if dataset:
-        train, held_out = datasets.load(dataset)
-        tables, tests, label = [[train]], [[held_out]], label or datasets.LABELS[dataset]
     settings = Config.load(config) if config else Config()
+    if dataset:
+        train, *held_out = datasets.load(dataset, whole=bool(settings.evaluation().folds))
+        tables, tests = [[train]], [[rows] for rows in held_out]
+        label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
-    planned = launch(Request(settings, tables, tests, label, split, peers, seed), out)
+    done = launch(Request(settings, tables, tests, label, split, peers, seed), out)
+    click.echo(f"{_spread(done)}\n\n{terminal.classification_report(done.metrics)}\n")
+    click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")
 
-    first = out / planned.federation.sites[0].name
-    pooled = files.read_json(first / METRICS, "metrics", metrics.FORMAT)
-    click.echo(terminal.classification_report(pooled))
-    click.echo(f"\nEach peer's results and log are in a folder of its own, such as {first}")
+
+def _spread(done: Rehearsed) -> str:
+    """Each peer's training rows, and its accuracy alone and together on its own test rows."""
+    names = done.schema.class_names
+    shown = len(names) if len(names) <= terminal.MAX_COLUMNS else 0
+    lines = [["peer", "rows", *names[:shown], "alone", "together"]]
+    for name, (rows, *accuracies) in [*done.peers.items()][:_MAX_PEERS_SHOWN]:
+        counts = [f"{count:,}" for count in (sum(rows), *rows[:shown])]
+        lines.append([name, *counts, *map(terminal.figure, accuracies)])
+    more = len(done.peers) - _MAX_PEERS_SHOWN
+    return terminal.table(lines) + (f"\n... and {more} more" if more > 0 else "")

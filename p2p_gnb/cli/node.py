@@ -12,6 +12,7 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.terms import Address
+from p2p_gnb.results.folder import REPORT
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -62,6 +63,13 @@ def command(**options: Any) -> None:
     It checks its table, waits for the other sites, and ends with the same model and metrics as
     they do. If it is stopped, the same command resumes the run.
     """
-    if results := node.run(make_node(**options)):
-        click.echo(terminal.classification_report(results.metrics))
-        click.echo(f"\nMembers: {listed([*results.receipt.members], 20)}")
+    if (results := node.run(make_node(**options))) is None:
+        return
+    click.echo(f"{terminal.classification_report(results.metrics)}\n")
+    if results.alone:
+        together, alone = (
+            terminal.figure(m["accuracy"]) for m in (results.local_metrics, results.alone)
+        )
+        click.echo(f"Accuracy on this site's own test rows: {together} together, {alone} alone")
+    click.echo(f"Members: {listed([*results.receipt.members], 20)}")
+    click.echo(f"Report: {options['out'] / REPORT}")

@@ -13,7 +13,7 @@ from p2p_gnb.errors import P2PError
 from p2p_gnb.text import printable
 
 _COLOURS = {"warning": "yellow", "error": "red", "hint": "cyan"}
-_MAX_MATRIX_CLASSES = 12
+MAX_COLUMNS = 12
 
 
 def say(text: str, kind: str = "") -> None:
@@ -30,12 +30,16 @@ def show_error(error: P2PError) -> None:
 class Progress(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self._bar = Bar()
+        self._bar, self._detected = Bar(), set[str]()
 
     def emit(self, record: logging.LogRecord) -> None:
         if (fraction := getattr(record, "progress", None)) is not None:
             self._bar.update(record.getMessage(), fraction)
         elif record.levelno >= logging.INFO and getattr(record, "shown", True):
+            if getattr(record, "event", "") == "detected":  # a table may be opened twice
+                if record.getMessage() in self._detected:
+                    return
+                self._detected.add(record.getMessage())
             self._bar.clear()
             say(record.getMessage(), "warning" if record.levelno >= logging.WARNING else "")
 
@@ -79,9 +83,15 @@ def classification_report(metrics: dict[str, Any]) -> str:
         )
     parts = [table(lines)]
     names = [*metrics["per_class"]]
-    if len(names) <= _MAX_MATRIX_CLASSES:
+    if len(names) <= MAX_COLUMNS:
         body = [[name, *(f"{n:,}" for n in row)] for name, row in zip(names, matrix, strict=True)]
         parts.append(table([["true \\ predicted", *names], *body]))
     right = sum(row[i] for i, row in enumerate(matrix))
     parts.append(f"accuracy {figure(metrics['accuracy'])}: {right:,} of {rows:,} test rows right")
+    if interval := (metrics.get("intervals") or {}).get("accuracy"):
+        parts[-1] += f" (95% interval {figure(interval[0])} to {figure(interval[1])})"
+    if "roc_auc" in metrics:
+        parts[-1] += (
+            f"\nROC AUC {figure(metrics['roc_auc'])}, log loss {figure(metrics['log_loss'])}"
+        )
     return "\n\n".join(parts)

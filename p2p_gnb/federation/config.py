@@ -12,6 +12,7 @@ from p2p_gnb.federation.terms import (
     MAX_PEERS,
     MIN_MEMBERS,
     Address,
+    Evaluation,
     Federation,
     Peer,
     parse_duration,
@@ -83,9 +84,11 @@ class Config:
             found = found._replace(
                 model=settings.read_model(fields["model"], found.schema, classes)
             )
-        if "evaluation" in fields:
-            found = found._replace(evaluation=settings.read_evaluation(fields["evaluation"]))
-        return found
+        return found._replace(evaluation=self.evaluation())
+
+    def evaluation(self) -> Evaluation:
+        section = self._fields.get("evaluation")
+        return settings.read_evaluation(section) if section else Evaluation()
 
 
 def _peer(node: Node, rehearsal: bool) -> Peer:

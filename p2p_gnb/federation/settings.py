@@ -7,6 +7,7 @@ from p2p_gnb.federation.terms import Evaluation, NaiveBayesSettings
 from p2p_gnb.schema import Schema
 from p2p_gnb.text import listed
 
+MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
 
 
@@ -49,7 +50,7 @@ def _names_in(classes: Node) -> list[str]:
 
 
 def read_evaluation(node: Node) -> Evaluation:
-    fields = node.fields("holdout", "seed")
+    fields = node.fields("holdout", "folds", "seed")
     evaluation = Evaluation()
     if "seed" in fields:
         evaluation = evaluation._replace(seed=fields["seed"].integer(0, MAX_SEED))
@@ -57,4 +58,8 @@ def read_evaluation(node: Node) -> Evaluation:
         evaluation = evaluation._replace(holdout=fields["holdout"].number(0, 1))
         if evaluation.holdout == 1:
             raise fields["holdout"].error("a holdout of 1 leaves no rows to train on")
+    if "folds" in fields:
+        if "holdout" in fields and evaluation.holdout:
+            raise fields["folds"].error("there are both folds and a holdout", "keep one")
+        evaluation = evaluation._replace(holdout=0.0, folds=fields["folds"].integer(2, MAX_FOLDS))
     return evaluation

@@ -63,8 +63,11 @@ class NaiveBayesSettings(NamedTuple):
 
 
 class Evaluation(NamedTuple):
+    """With `folds`, nothing is held out."""
+
     holdout: float = 0.3
     seed: int = 0
+    folds: int | None = None
 
 
 class Federation(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from p2p_gnb.learning.moments import Summary
+from p2p_gnb.learning.naive_bayes import NaiveBayes
 from p2p_gnb.schema import Schema
 from p2p_gnb.text import listed, quoted
 
@@ -23,3 +24,20 @@ def about_rows(schema: Schema, summary: Summary) -> Iterator[str]:
         yield f"no site has a value of {listed(cells)}: its pooled mean and variance stand in"
     if not schema.categorical and not summary.overall_variance.any():
         yield "every feature is constant, so the probabilities are just the priors"
+
+
+def about_smoothing(model: NaiveBayes, summary: Summary) -> Iterator[str]:
+    names = [quoted(model.schema.features[i].name) for i in model.schema.numeric]
+    variance = summary.overall_variance
+    if len(swamped := np.flatnonzero((variance > 0) & (variance < 10 * model.epsilon))):
+        yield (
+            f"smoothing swamps the variance of {listed([names[i] for i in swamped], 4)}, because "
+            f"it is set by the far larger one of {names[variance.argmax()]}: lower "
+            "model.var_smoothing in peers.yaml, or rescale that column at every site"
+        )
+    flat = (summary.variance == 0) & (summary.known > 1) & (variance > 1e6 * model.epsilon)
+    if len(features := np.flatnonzero(flat.any(axis=0))):
+        yield (
+            f"some class never varies in {listed([names[i] for i in features], 4)}, so any other "
+            "value rules that class out: raise model.var_smoothing, or list codes as `categories`"
+        )

@@ -8,7 +8,9 @@ from p2p_gnb.schema import Floats, Schema
 
 
 class Model(Protocol):
+    title: str
     schema: Schema
+    class_prior: Floats
 
     def scores(self, values: Floats) -> Floats:
         """Return (classes, rows) log-probabilities, up to a constant for each row."""

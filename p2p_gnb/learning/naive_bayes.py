@@ -11,7 +11,7 @@ from p2p_gnb.federation.terms import NaiveBayesSettings
 from p2p_gnb.learning.moments import FRACTION_BITS, Summary
 from p2p_gnb.schema import Floats, Schema
 
-_LEAST_VARIANCE = 2.0 ** (-2 * FRACTION_BITS)  # the resolution of the sums; keeps 1/variance finite
+LEAST_VARIANCE = 2.0 ** (-2 * FRACTION_BITS)  # the resolution of the sums; keeps 1/variance finite
 _LEAST_PROBABILITY = (
     1e-100  # with alpha 0, so that a row that no class explains still has an answer
 )
@@ -20,7 +20,7 @@ _LEAST_PROBABILITY = (
 class NaiveBayes:
     """`theta` and `var` are (classes, numeric features); `var` includes `epsilon`."""
 
-    kind = "naive-bayes"
+    kind, title = "naive-bayes", "Naive Bayes"
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class NaiveBayes:
         features = [
             feature for feature, used in zip(self.schema.numeric, useful, strict=True) if used
         ]
-        return features, self.theta[:, useful], np.maximum(self.var[:, useful], _LEAST_VARIANCE)
+        return features, self.theta[:, useful], np.maximum(self.var[:, useful], LEAST_VARIANCE)
 
     def scores(self, values: Floats) -> Floats:
         features, theta, var = self._gaussians

@@ -1,6 +1,7 @@
 """A tally is named arrays of integers. Tallies add exactly, over batches and over sites."""
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -26,6 +27,23 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(**{k: Part(p.values + other[k], p.width) for k, p in self.parts.items()})
 
+    def __sub__(self, other: "Tally") -> "Tally":
+        return self + other.map(np.negative)
+
+    @staticmethod
+    def stack(tallies: Sequence["Tally"]) -> "Tally":
+        """Join tallies of one shape along a new first axis."""
+        parts = tallies[0].parts.items()
+        return Tally(**{k: Part(np.stack([t[k] for t in tallies]), p.width) for k, p in parts})
+
+    def unstack(self) -> list["Tally"]:
+        size = len(next(iter(self.parts.values())).values)
+        return [self.map(itemgetter(i)) for i in range(size)]
+
+    def total(self) -> "Tally":
+        """Add up along the first axis."""
+        return self.map(lambda values: values.sum(axis=0))
+
     def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tally":
         return Tally(**{k: Part(change(p.values), p.width) for k, p in self.parts.items()})
 
@@ -47,6 +65,13 @@ class Pool(Protocol):
 
     def sum(self, name: str, own: Tally) -> Tally:
         """Return the total of every member's tally of this name."""
+
+
+class Alone:
+    """The pool of a site that trains by itself."""
+
+    def sum(self, name: str, own: Tally) -> Tally:
+        return own
 
 
 _to_int = np.frompyfunc(int, 1, 1)

@@ -1,6 +1,5 @@
 """From `local`'s options to a schema, and a table for each peer."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,13 +17,11 @@ from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import MemoryTable, Table
 from p2p_gnb.tables.threads import cores
-from p2p_gnb.text import counted, fold, listed, quoted
+from p2p_gnb.text import counted, fold, quoted
 
 DEFAULT_PEERS = 3
 
 Sources = Sequence[Source]
-
-log = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
@@ -37,6 +34,7 @@ class Request(NamedTuple):
     split: Split | None = None
     peers: int | None = None
     seed: int | None = None
+    in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
 
 
 class Holding(NamedTuple):
@@ -50,13 +48,15 @@ class Plan(NamedTuple):
     federation: Federation
     holdings: list[Holding]
     provisional: bool
+    notes: list[str]
 
 
 def make(request: Request, thorough: bool = False) -> Plan:
     config = request.config
     given = config.peers(rehearsal=True) if config.has("peers") else ()
     names = [peer.name for peer in given if not peer.relay]
-    schema, complete = _schema(request, thorough or request.split is not None)[:2]
+    drafted = _schema(request, thorough or request.split is not None)
+    schema = drafted.schema
     if request.split:
         found = _deal(request, request.split, schema, names)
     else:
@@ -66,7 +66,9 @@ def make(request: Request, thorough: bool = False) -> Plan:
         tests: Sequence[Table | None] = tables[count:] if request.tests else [None] * count
         holdings = [Holding(data, test) for data, test in zip(tables[:count], tests, strict=True)]
         stems = [re.split(r"\.(?=[a-z])", Path(s[0].name).name)[0] for s in request.data]
-        found = dict(zip(_names(stems), holdings, strict=True))
+        found = dict(
+            zip(_names([""] * count if request.in_memory else stems), holdings, strict=True)
+        )
     if not MIN_MEMBERS <= len(found) <= MAX_PEERS:
         raise InputError(
             f"that makes {counted(len(found), 'peer')}",
@@ -81,11 +83,13 @@ def make(request: Request, thorough: bool = False) -> Plan:
     by_name = {*by_fold} == {*map(fold, names)}  # otherwise in the order given
     holdings = [by_fold[fold(name)] for name in names] if by_name else [*found.values()]
     federation = config.federation(given or tuple(Peer(name, b"") for name in found), schema)
+    evaluation = federation.evaluation
     if request.seed is not None:
-        federation = federation._replace(
-            evaluation=federation.evaluation._replace(seed=request.seed)
-        )
-    return Plan(federation, holdings, not complete)
+        evaluation = evaluation._replace(seed=request.seed)
+    if request.in_memory and not config.has("evaluation") and not request.tests:
+        evaluation = evaluation._replace(holdout=0.0)
+    notes = [] if config.has("schema") else drafted.notes()
+    return Plan(federation._replace(evaluation=evaluation), holdings, not drafted.complete, notes)
 
 
 def _schema(request: Request, thorough: bool) -> Draft:
@@ -110,14 +114,6 @@ def _schema(request: Request, thorough: bool) -> Draft:
     if len(found.schema.classes) < 2:
         problem = f"column {quoted(request.label)} has one class only"
         raise InputError(problem, "give --label the column that holds each row's class")
-    numeric, categorical = (
-        len(found.schema.numeric),
-        [f.name for f in found.schema.features if f.categories],
-    )
-    kinds = f" and categories in {listed([*map(quoted, categorical)])}" if categorical else ""
-    log.info("drafted a schema with %s%s", counted(numeric, "numeric feature"), kinds)
-    for note in found.notes():
-        log.info("%s", note)
     return found
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from p2p_gnb.errors import FederationError, InputError, P2PError, error_for
 from p2p_gnb.node import Node, run
@@ -26,8 +26,16 @@ _CAUSE_S = 0.5  # how long to wait for the cause, when a peer reports only its e
 log = logging.getLogger(__name__)
 
 
-def run_all(nodes: Sequence[Node]) -> None:
-    """Return when all have finished, or raise the error of the one that made them fail."""
+class Summary(NamedTuple):
+    """A site's training rows by class, and the accuracy of two models on its own test rows."""
+
+    rows: list[int]
+    alone: float | None
+    together: float | None
+
+
+def run_all(nodes: Sequence[Node]) -> dict[str, Summary]:
+    """Return each site's summary, or raise the error of the one that made them fail."""
     context: Any = multiprocessing.get_context(START_METHOD)
     children: dict[Connection, tuple[str, BaseProcess]] = {}
     gc.freeze()  # a child's collector would otherwise copy every inherited page
@@ -45,7 +53,7 @@ def run_all(nodes: Sequence[Node]) -> None:
             writer.close()
             if node.port:
                 node.port.close()
-        _supervise(children)
+        return _supervise(children)
     finally:
         started = [process for _, process in children.values() if process.pid]
         for process in started:
@@ -54,8 +62,8 @@ def run_all(nodes: Sequence[Node]) -> None:
             process.join()
 
 
-def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> None:
-    running = set(children)
+def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str, Summary]:
+    running, summaries = set(children), {}
     said: set[str] = set()
     failure: P2PError | None = None
     give_up_at = 0.0
@@ -82,7 +90,9 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> None:
                     log.log(details[0], "%s", details[1])
                 continue
             running.remove(reader)
-            if kind == "error":
+            if kind == "done" and details:
+                summaries[name] = Summary(*details)
+            elif kind == "error":
                 status, message, hint = details
                 error = error_for(status)(f"{name}: {message}", hint)
                 if not isinstance(error, FederationError):
@@ -91,6 +101,7 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> None:
                     failure, give_up_at = error, time.monotonic() + _CAUSE_S
     if failure:
         raise failure
+    return {name: summaries[name] for name, _ in children.values() if name in summaries}
 
 
 class _ToParent(logging.Handler):
@@ -99,7 +110,7 @@ class _ToParent(logging.Handler):
         self._writer = writer
 
     def emit(self, record: logging.LogRecord) -> None:
-        own = getattr(record, "event", "") in ("start", "read", "done", "detected")
+        own = getattr(record, "event", "") in ("start", "read", "done", "detected", "signed")
         if (fraction := getattr(record, "progress", None)) is not None:
             self.tell("progress", record.getMessage(), fraction)
         elif record.levelno >= logging.INFO and getattr(record, "shown", True) and not own:
@@ -121,11 +132,15 @@ def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited:
     handler = _ToParent(writer, logging.DEBUG if speaks else logging.WARNING)
     logging.getLogger("p2p_gnb").handlers = [handler]
     try:
-        run(node)
+        results = run(node)
     except P2PError as error:
         handler.tell("error", error.status, error.message, error.hint)
-    else:
+        return
+    if results is None:
         handler.tell("done")
+    else:
+        alone = results.alone and results.alone["accuracy"]
+        handler.tell("done", results.own_rows, alone, results.local_metrics["accuracy"])
 
 
 def _die_with(parent: int) -> None:

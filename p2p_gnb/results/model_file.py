@@ -24,12 +24,16 @@ def dump(model: Model) -> bytes:
 
 
 def load(path: Path) -> Model:
-    content = files.read_json(path, "model", FORMAT)
+    return parse(files.read(path, files.MAX_RESULT_BYTES), str(path))
+
+
+def parse(data: bytes, path: str) -> Model:
+    content = files.parse_json(data, path, "model", FORMAT)
     kind = _KINDS.get(str(content.get("kind")))
     if kind is None or "schema" not in content:
         raise InputError(f"{path} is not a model of a kind that this release knows", _HINT)
     try:
-        schema = read_schema(Node.of(content["schema"], "schema", str(path)))
+        schema = read_schema(Node.of(content["schema"], "schema", path))
         if content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
         return kind.from_parameters(schema, partial(_numbers, content))

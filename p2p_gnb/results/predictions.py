@@ -9,9 +9,10 @@ from typing import IO, Any
 import numpy as np
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.learning.metrics import metrics, tally_scores
+from p2p_gnb.learning.metrics import of_confusion
 from p2p_gnb.learning.model import Model, log_probabilities
-from p2p_gnb.schema import NO_LABEL, Batch
+from p2p_gnb.learning.scores import tally_confusion
+from p2p_gnb.schema import NO_LABEL
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
 
@@ -44,8 +45,7 @@ def write(model: Model, table: SourceTable, keep: Sequence[str], out: IO[bytes])
         )
     pending = _csv([map(inert, header)])  # held back until the table has been opened
     classes = np.array([inert(name) for name in names], object)
-    nothing = Batch.empty(model.schema)
-    counts = tally_scores(model.scores(nothing.values), nothing.labels)
+    confusion = np.zeros((len(names), len(names)), np.int64)
     for batch, kept in table.batches_with(keep):
         scores = model.scores(batch.values)
         columns = [coded._replace(cells=[*map(inert, coded.cells)]).texts() for coded in kept]
@@ -53,9 +53,9 @@ def write(model: Model, table: SourceTable, keep: Sequence[str], out: IO[bytes])
         out.write(pending + _csv(zip(*columns, strict=True)))
         pending = b""
         labelled = batch.labels != NO_LABEL
-        counts += tally_scores(scores[:, labelled], batch.labels[labelled])
+        confusion += tally_confusion(scores[:, labelled], batch.labels[labelled])["confusion"]
     out.write(pending)
-    return metrics(model.schema, counts)
+    return of_confusion(model.schema, confusion)
 
 
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:

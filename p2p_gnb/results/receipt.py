@@ -91,7 +91,10 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
 
 def _check_files(folder: Path, receipt: Receipt) -> None:
     for name in SIGNED_FILES:
-        if sha256(files.read(folder / name, 1 << 28)) != receipt.digests.get(name, b"").hex():
+        if (
+            sha256(files.read(folder / name, files.MAX_RESULT_BYTES))
+            != receipt.digests.get(name, b"").hex()
+        ):
             raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
 
 

@@ -180,6 +180,8 @@ class Run:
                 "use neither; install one release at every site, and all start again",
             )
         self._finish = None
+        for record in signed.values():  # or a restart from here on would wait for them again
+            self._voice.accept(record)
         return Finished({name: record.raw for name, record in signed.items()})
 
     def _unsigned(self) -> list[str]:

@@ -4,6 +4,7 @@ Each block goes to pyarrow, which is quick but says little. A block that is at a
 pyarrow refuses, goes to the csv module, which reads it or names the line.
 """
 
+import codecs
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -106,6 +107,7 @@ class TextGrid:
             return f"{self._name}, line {next(itertools.islice(self._rows(block), row, None)).line}"
 
         quick = block.plain and len(block.data) > SMALL_BYTES
+        quick = quick and not block.data.startswith(codecs.BOM_UTF8)  # pyarrow would drop it
         quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
         if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
             return chunk

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from p2p_gnb.errors import InputError
 from p2p_gnb.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema, exact
 from p2p_gnb.tables import header, numbers
+from p2p_gnb.tables.frames import LABEL, default_names
 from p2p_gnb.tables.grid import Sought, Source
 from p2p_gnb.tables.profile import GAP_MARK, Profile
 from p2p_gnb.text import fold, quoted
@@ -65,8 +66,10 @@ def _decide(name: str, labels: Profile, profiles: list[Profile]) -> Draft:
             "give --label the column that holds each row's class",
         )
     verdicts = [(profile, profile.unfit()) for profile in profiles]
-    if len(profiles) == 1 and not profiles[0].word_rows:  # it can only be the feature
-        verdicts = [(profiles[0], "")]
+    # A lone column can only be the feature, and a bare array has no column to spare.
+    bare = [p.name for p in profiles] == default_names(len(profiles)) and labels.name == LABEL
+    if (bare or len(profiles) == 1) and not any(profile.word_rows for profile in profiles):
+        verdicts = [(profile, "") for profile in profiles]
     kept = [profile for profile, reason in verdicts if not reason]
     if not 1 <= len(kept) <= MAX_FEATURES:
         raise InputError(

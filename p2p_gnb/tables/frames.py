@@ -24,36 +24,38 @@ class ArraySource:
 
     def __init__(self, name: str, header: Sequence[str], columns: Sequence[NDArray[Any]]) -> None:
         self.name = self.header_place = name
-        self.header, self._columns = [*header], columns
+        self.header, self.columns = [*header], columns
 
     def open(self, sought: Sought) -> "ArraySource":
         return self
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
-        step = max(256, _CHUNK_CELLS // len(self._columns))
-        for start in range(0, len(self._columns[0]), step):
+        step = max(256, _CHUNK_CELLS // len(self.columns))
+        for start in range(0, len(self.columns[0]), step):
             yield partial(self._chunk, numbers, texts, slice(start, start + step))
 
     def _chunk(self, numbers: Sequence[int], texts: Sequence[int], rows: slice) -> Chunk:
-        size = len(self._columns[0][rows])
+        size = len(self.columns[0][rows])
         chunk = Chunk(
             size, {}, {}, lambda row: f"{self.name}, row {rows.start + row}", PROBABLY_POINT
         )
         for place in numbers:
-            if (column := self._columns[place][rows]).dtype.kind in "biuf":
+            if (column := self.columns[place][rows]).dtype.kind in "biuf":
                 chunk.numbers[place] = column.astype(np.float64)
         for place in {*numbers, *texts} - {*chunk.numbers}:
-            chunk.texts[place] = Coded.of(map(as_text, self._columns[place][rows].tolist()))
+            chunk.texts[place] = Coded.of(map(as_text, self.columns[place][rows].tolist()))
         return chunk
 
 
-def source(name: str, X: Any, y: Any, schema: Schema | None) -> ArraySource:
-    """Frames are matched to the schema by name; arrays follow its order. `y` may be None."""
+def default_names(count: int) -> list[str]:
+    return [f"x{i}" for i in range(count)]
+
+
+def source(name: str, X: Any, schema: Schema | None) -> ArraySource:
+    """Frames are matched to the schema by name; arrays follow its order."""
     header, columns = _columns(name, X)
     if header is None:
-        header = (
-            [f.name for f in schema.features] if schema else [f"x{i}" for i in range(len(columns))]
-        )
+        header = [f.name for f in schema.features] if schema else default_names(len(columns))
         if len(header) != len(columns):
             raise InputError(
                 f"{name} has {len(columns)} columns, and the schema has {len(header)} features",
@@ -61,19 +63,25 @@ def source(name: str, X: Any, y: Any, schema: Schema | None) -> ArraySource:
             )
     if not columns:
         raise InputError(f"{name} has no columns", "give a row for each sample")
-    if y is None:
-        return ArraySource(name, header, columns)
-    labels = _array(y)
+    return ArraySource(name, header, columns)
+
+
+def labelled(name: str, rows: Any, schema: Schema | None) -> ArraySource:
+    """Read a pair `(X, y)`. A column of X that is named as the label gives way to y."""
+    if not isinstance(rows, tuple | list) or len(rows) != 2:
+        raise InputError(f"{name} is not a pair (X, y)", "give the features and the labels")
+    features, labels = source(name, rows[0], schema), _array(rows[1])
     labels = labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
-    if labels.shape != columns[0].shape:
+    if labels.shape != features.columns[0].shape:
         raise InputError(
-            f"{name} has {len(columns[0])} rows, and its labels have shape {labels.shape}",
+            f"{name} has {len(features.columns[0])} rows, and its labels have shape {labels.shape}",
             "give one label for each row",
         )
     label = schema.label if schema else Column(LABEL)
-    others = [i for i, text in enumerate(header) if lookup_of([label]).find(text) is None]
-    names = [*(header[i] for i in others), label.name]
-    return ArraySource(name, names, [*(columns[i] for i in others), labels])
+    lookup = lookup_of([label])
+    kept = [i for i, text in enumerate(features.header) if lookup.find(text) is None]
+    header = [*(features.header[i] for i in kept), label.name]
+    return ArraySource(name, header, [*(features.columns[i] for i in kept), labels])
 
 
 def _columns(name: str, X: Any) -> tuple[list[str] | None, list[NDArray[Any]]]:

@@ -1,0 +1,107 @@
+"""Small SVG line charts, drawn without a plotting library so that a report costs milliseconds."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from p2p_gnb.results.markup import Markup, tag
+
+# Okabe and Ito's colours, which survive colour blindness; dashes take over in grey print.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_DASHES = ("none", "6 3")
+MAX_SERIES = len(COLOURS) * len(_DASHES)
+
+_WIDTH = 300
+
+
+class Series(NamedTuple):
+    style: int
+    x: ArrayLike
+    y: ArrayLike
+
+
+class Axis(NamedTuple):
+    """An axis without a title has no ticks either."""
+
+    title: str | None
+    low: float = 0.0
+    high: float = 1.0
+
+    def ticks(self) -> list[float]:
+        if self.title is None:
+            return []
+        rough = (self.high - self.low) / 5.01
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * n for n in (1, 2, 5, 10) if power * n >= rough)
+        return [
+            i * step
+            for i in range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)
+        ]
+
+    def place(self, values: ArrayLike, start: float, end: float) -> list[float]:
+        shares = (np.asarray(values, float) - self.low) / (self.high - self.low)
+        return list(np.round(start + np.clip(shares, 0, 1) * (end - start), 1).tolist())
+
+
+def _stroke(style: int) -> dict[str, str]:
+    dash, colour = divmod(style, len(COLOURS))
+    return {"stroke": COLOURS[colour], "stroke_dasharray": _DASHES[dash]}
+
+
+def legend(names: Sequence[str]) -> Markup:
+    keys = (
+        tag("svg", tag("path", d="M0 5h22", **_stroke(i)), viewBox="0 0 22 10")
+        for i in range(len(names))
+    )
+    return tag("ul.legend", [tag("li", key, name) for key, name in zip(keys, names, strict=True)])
+
+
+def lines(
+    title: str, x: Axis, y: Axis, series: Sequence[Series], height: int = 280, marks: str = ""
+) -> Markup:
+    """`marks` may hold the words `diagonal`, `dots` and `fill`."""
+    left, right, top = 44 if y.title else 12, _WIDTH - 12, 8
+    bottom = height - (40 if x.title else 22)
+    parts = [tag("path.axis", d=f"M{left} {bottom}H{right}")]
+    ticks = x.ticks()
+    for text, at in zip(_labels(ticks), x.place(ticks, left, right), strict=True):
+        parts += [
+            tag("path.grid", d=f"M{at} {top}V{bottom}"),
+            tag("text", text, x=at, y=bottom + 15),
+        ]
+    ticks = y.ticks()
+    for text, at in zip(_labels(ticks), y.place(ticks, bottom, top), strict=True):
+        parts += [
+            tag("path.grid", d=f"M{left} {at}H{right}"),
+            tag("text.end", text, x=left - 6, y=at + 4),
+        ]
+    parts.append(tag("text.title", x.title or "", x=(left + right) / 2, y=height - 6))
+    parts.append(
+        tag("text.title", y.title or "", transform=f"translate(11 {bottom / 2}) rotate(-90)")
+    )
+    if "diagonal" in marks:
+        parts.append(tag("path.chance", d=f"M{left} {bottom}L{right} {top}"))
+    for style, xs, ys in series:
+        points = [
+            *dict.fromkeys(zip(x.place(xs, left, right), y.place(ys, bottom, top), strict=True))
+        ]
+        stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
+        fill = stroke["stroke"] if "fill" in marks else "none"
+        parts.append(tag("polyline", points=path, fill=fill, **stroke))
+        if "dots" in marks:
+            parts += [tag("circle", cx=a, cy=b, r=2.5, fill=stroke["stroke"]) for a, b in points]
+    picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), picture)
+
+
+def _labels(ticks: list[float]) -> list[str]:
+    """Use as few digits as tell the ticks apart, and fewer ticks if that is many."""
+    for digits in range(4, 18):
+        labels = [f"{tick:.{digits}g}" for tick in ticks]
+        if len({*labels}) == len(labels):
+            break
+    crowded = max(map(len, labels), default=0) > 8
+    return ["" if crowded and i % 2 else label for i, label in enumerate(labels)]
