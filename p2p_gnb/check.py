@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from p2p_gnb import site
-from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.errors import FederationError, InputError, PrivacyError
 from p2p_gnb.learning.moments import summarise
 from p2p_gnb.node import Node
 from p2p_gnb.results import state
+from p2p_gnb.results.ledger import Ledger
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.schema import Schema
 from p2p_gnb.text import counted, listed, quoted
@@ -40,10 +41,18 @@ def _is_writable(folder: Path) -> bool:
     return existing.is_dir() and os.access(existing, os.W_OK)
 
 
-def of_data(node: Node) -> site.Holdings | None:
-    data = node.own_data()
-    return (
-        site.read(node.federation, data, node.test, node.identity.subkey("rows")) if data else None
+def of_ledger(node: Node, holdings: site.Holdings) -> Finding:
+    """Judge a run of all the sites, as the ledger would."""
+    ledger, federation = Ledger(node.state_folder), node.federation
+    try:
+        node.guard(ledger, holdings).judge(
+            {peer.name: peer.public_key for peer in federation.sites}
+        )
+    except PrivacyError as error:
+        return Finding(error.message, error.hint, error.status)
+    spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
+    return Finding(
+        f"the ledger, with {counted(len(ledger.entries), 'earlier run')}{spent}, allows this one"
     )
 
 
@@ -56,7 +65,7 @@ class Contribution(NamedTuple):
 
 
 def contribution(schema: Schema, holdings: site.Holdings) -> Contribution:
-    summary = summarise(schema, holdings.reading.statistics.total())
+    summary = summarise(schema, holdings.reading.exact.total())
     rows = int(summary.rows.sum())
     counts = [table.sum(axis=0) for table in summary.categories]
     known = [*summary.known.sum(axis=0), *(found.sum() for found in counts)]

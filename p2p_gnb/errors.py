@@ -9,12 +9,17 @@ class P2PError(Exception):
     """
 
     status = 1
+    secondhand = False  # whether it only reports another peer's failure
 
     def __init__(self, message: str, hint: str = "", logged: str = "") -> None:
         super().__init__(message, hint, logged)  # all three, so that the error pickles
         self.message = message
         self.hint = hint
         self.logged = logged or message
+
+    def as_secondhand(self) -> "P2PError":
+        self.secondhand = True
+        return self
 
     def __str__(self) -> str:
         return f"{self.message}\nhint: {self.hint}" if self.hint else self.message

@@ -77,7 +77,17 @@ class FederatedGaussianNB(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         with _folder(self.out) as out, _Echo() as echo:
             state = None if self.state is None else Path(self.state)
             results = node.run(
-                node.Node(federation, identity, data, test or nothing, out, state, echo=echo)
+                node.Node(
+                    federation,
+                    identity,
+                    data,
+                    test or nothing,
+                    out,
+                    state,
+                    None,
+                    self.allow_difference,
+                    echo=echo,
+                )
             )
         assert results
         return self._adopt_results(results, y)

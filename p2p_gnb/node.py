@@ -1,6 +1,7 @@
 """One peer's run, top to bottom: read, join, fit, evaluate, write."""
 
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +15,10 @@ from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.terms import Address, Federation, Peer
 from p2p_gnb.learning import metrics
 from p2p_gnb.learning.tally import Alone, Tally
-from p2p_gnb.learning.training import tally_hits, tally_tests, train
+from p2p_gnb.learning.training import pool_tests, tally_hits, tally_tests, train
 from p2p_gnb.results import model_file, receipt, report, state
 from p2p_gnb.results.folder import LOCAL_METRICS, METRICS, MODEL, REPORT, Folder
+from p2p_gnb.results.ledger import Guard, Ledger, Rows
 from p2p_gnb.results.log import Echo, recording
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.results.report import Results
@@ -24,6 +26,7 @@ from p2p_gnb.ring import sockets
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.masks import Block
+from p2p_gnb.ring.outcomes import Roster
 from p2p_gnb.sodium import sha256
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import listed
@@ -41,6 +44,7 @@ class Node(NamedTuple):
     out: Path
     state: Path | None = None
     bind: Address | None = None
+    allow_difference: bool = False
     port: socket.socket | None = None
     cancelled: Callable[[], bool] = bool
     echo: Echo | None = None
@@ -64,6 +68,15 @@ class Node(NamedTuple):
             raise InputError(f"{peer.name} needs its table", "give it with --data")
         return self.data
 
+    def read(self, data: Table, coins: bytes = b"") -> site.Holdings:
+        key = self.identity.subkey("rows")
+        return site.read(self.federation, data, self.test, key, coins or os.urandom(32))
+
+    def guard(self, ledger: Ledger, holdings: site.Holdings) -> Guard:
+        key, reading = self.identity.subkey("ledger"), holdings.reading
+        rows = Rows.of(reading.training, key), Rows.of(reading.testing, key)
+        return Guard(ledger, self.federation, *rows, self.allow_difference)
+
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:
             raise InputError(
@@ -76,8 +89,8 @@ class Node(NamedTuple):
 class _Members:
     """The ring as learning's Pool: the one place where the two halves meet."""
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, ring: Ring, roster: Roster) -> None:
+        self._ring, self.size = ring, len(roster.members)
 
     def sum(self, name: str, own: Tally) -> Tally:
         return own.refilled(self._ring.sum(name, [Block(*part) for part in own.flatten()]))
@@ -88,6 +101,9 @@ def run(node: Node) -> Results | None:
     federation, peer, data = node.federation, node.peer, node.own_data()
     with ExitStack() as stack:
         stack.enter_context(state.locked(node.state_folder))
+        ledger = Ledger(node.state_folder)
+        if not ledger.path.exists():
+            ledger.save()
         journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
         folder = Folder(node.out)
         events = stack.enter_context(
@@ -103,36 +119,57 @@ def run(node: Node) -> Results | None:
                 ring.relay()
             log.info("the sites have finished their run", extra={"event": "done"})
             return None
-        holdings = site.read(federation, data, node.test, node.identity.subkey("rows"))
-        with connect(holdings.digest) as ring:
-            results = _take_part(ring, federation, holdings, folder)
+        holdings = _read(node, data, journal.unfinished)
+        guard = node.guard(ledger, holdings)
+        with connect(holdings.digest, guard.judge) as ring:
+            results = _take_part(ring, federation, holdings, guard, folder)
             results = results._replace(alone=_trained_alone(federation, holdings))
             folder.write(REPORT, report.render(federation, peer.name, results, events.milestones))
         log.info("the results are in %s", folder.path, extra={"event": "done"})
         return results
 
 
+def _read(node: Node, data: Table, resuming: bool) -> site.Holdings:
+    """A private run draws its holdout by coins, which are kept so that it can be resumed."""
+    if not node.federation.privacy.epsilon:
+        return node.read(data)
+    path = node.state_folder / state.COINS
+    if resuming and path.exists():
+        kept = files.read(path, 64)
+        if (holdings := node.read(data, kept[:32])).digest == kept[32:]:
+            return holdings
+    holdings = node.read(data, coins := os.urandom(32))
+    files.write(path, coins + holdings.digest, 0o600)
+    return holdings
+
+
 def _take_part(
-    ring: Ring, federation: Federation, holdings: site.Holdings, folder: Folder
+    ring: Ring, federation: Federation, holdings: site.Holdings, guard: Guard, folder: Folder
 ) -> Results:
     while True:
+        roster = ring.join()
+        names = listed([*roster.members])
+        log.info("run %s has begun with %s", roster.run.hex()[:8], names, extra={"event": "joined"})
+        if absent := [peer.name for peer in federation.sites if peer.name not in roster.members]:
+            log.warning("a quorum is going ahead without %s", listed(absent))
+        for exposure in guard.record(roster.run, roster.members)[:1]:
+            log.warning(
+                "by your consent: %s", exposure, extra={"logged": "consented to a difference"}
+            )
         try:
-            return _run_once(ring, federation, holdings, folder)
+            return _run_with(ring, roster, federation, holdings, folder)
         except RunAbandoned as reason:
             log.warning("%s, so the run starts again", reason, extra={"event": "restart"})
 
 
-def _run_once(
-    ring: Ring, federation: Federation, holdings: site.Holdings, folder: Folder
+def _run_with(
+    ring: Ring, roster: Roster, federation: Federation, holdings: site.Holdings, folder: Folder
 ) -> Results:
-    schema, statistics = federation.schema, holdings.reading.statistics
-    roster = ring.join()
-    names = listed([*roster.members])
-    log.info("run %s has begun with %s", roster.run.hex()[:8], names, extra={"event": "joined"})
-    if absent := [peer.name for peer in federation.sites if peer.name not in roster.members]:
-        log.warning("a quorum is going ahead without %s", listed(absent), extra={"event": "joined"})
-    members = _Members(ring)
-
+    schema, statistics, members = (
+        federation.schema,
+        holdings.reading.statistics,
+        _Members(ring, roster),
+    )
     trained = train(federation, statistics, members)
     for caution in trained.cautions:
         log.warning("%s", caution, extra={"event": "model"})
@@ -143,7 +180,7 @@ def _run_once(
 
     own = holdings.test_rows.reduce(partial(tally_tests, federation, trained))
     # The name binds the masks to the model, so counts from two models can never be added.
-    pooled = metrics.of_folds(schema, members.sum(f"test counts:{sha256(shared[MODEL])}", own))
+    pooled = pool_tests(federation, own, members, f"test counts:{sha256(shared[MODEL])}")
     local = metrics.of_folds(schema, own)
     shared[METRICS] = files.to_json(pooled)
     folder.write(METRICS, shared[METRICS])
@@ -157,7 +194,9 @@ def _run_once(
         log.warning("the receipt is incomplete: %s did not sign in time", listed(signed.unsigned))
     else:
         log.info("every member has signed the receipt", extra={"event": "signed"})
-    return Results(trained, pooled, local, None, statistics.total()["rows"].tolist(), signed)
+    return Results(
+        trained, pooled, local, None, holdings.reading.exact.total()["rows"].tolist(), signed
+    )
 
 
 def _trained_alone(federation: Federation, holdings: site.Holdings) -> metrics.Metrics | None:
@@ -165,7 +204,7 @@ def _trained_alone(federation: Federation, holdings: site.Holdings) -> metrics.M
     if not holdings.reading.testing.rows:
         return None
     try:
-        trained = train(federation, holdings.reading.statistics, Alone())
+        trained = train(site.without_privacy(federation), holdings.reading.exact, Alone())
     except FederationError:  # too few rows
         return None
     hits = holdings.test_rows.reduce(partial(tally_hits, federation, trained))
@@ -180,6 +219,10 @@ def _announce(federation: Federation, peer: Peer) -> None:
     )
     if len(federation.sites) == 2:
         log.warning("with two sites, each can subtract its own part and see the other's statistics")
+    if federation.privacy.epsilon and federation.privacy.min_count:
+        log.warning("min_count is ignored with epsilon: the check itself would reveal exact counts")
+    if not federation.releases_metrics:
+        log.info("with epsilon and a holdout of 0, no global metrics are released")
 
 
 @contextmanager

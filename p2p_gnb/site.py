@@ -4,35 +4,43 @@ import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.terms import Federation
-from p2p_gnb.learning import draws
+from p2p_gnb.federation.terms import Federation, Privacy
+from p2p_gnb.learning import draws, noise, private
 from p2p_gnb.learning.fingerprint import Fingerprint, Fingerprinter
-from p2p_gnb.learning.tally import Tally
+from p2p_gnb.learning.tally import Part, Tally
 from p2p_gnb.learning.training import tally_statistics
 from p2p_gnb.schema import NO_LABEL, Batch
 from p2p_gnb.sodium import derive
 from p2p_gnb.tables.table import Table
-from p2p_gnb.text import counted
+from p2p_gnb.text import counted, listed, quoted
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What some rows come to. Only `statistics` ever leaves the site, and only masked."""
+    """What some rows come to. Only `statistics` ever leaves the site, and only masked.
+
+    `exact` is the same without the clipping of a private run, and `counts` are for warnings.
+    """
 
     statistics: Tally
+    exact: Tally
     training: Fingerprint
     testing: Fingerprint
-    unlabelled: int
+    counts: Tally
 
     def __add__(self, other: "Reading") -> "Reading":
+        statistics = self.statistics + other.statistics
         return Reading(
-            self.statistics + other.statistics,
+            statistics,
+            statistics if self.exact is self.statistics else self.exact + other.exact,
             self.training.merged(other.training),
             self.testing.merged(other.testing),
-            self.unlabelled + other.unlabelled,
+            self.counts + other.counts,
         )
 
 
@@ -45,6 +53,11 @@ class Holdings(NamedTuple):
         return derive("rows", self.reading.training.to_bytes(), self.reading.testing.to_bytes())
 
 
+def without_privacy(federation: Federation) -> Federation:
+    """The settings for what a site computes for itself."""
+    return federation._replace(privacy=Privacy())
+
+
 @dataclass(frozen=True)
 class _Sifter:
     """Splits each batch into training and test rows. It may be sent to where the rows are."""
@@ -52,34 +65,44 @@ class _Sifter:
     federation: Federation
     fingerprint: Fingerprinter
     test_share: float
+    coins: bytes
 
     def __call__(self, batch: Batch) -> tuple[Reading, Batch]:
-        labelled = batch.take(batch.labels != NO_LABEL)
-        held_out = (
-            draws.seeded(self.federation.evaluation.seed, labelled.positions) < self.test_share
-        )
-        train, test = labelled.take(~held_out), labelled.take(held_out)
-        if self.federation.evaluation.folds:
+        federation, rows = self.federation, batch.take(batch.labels != NO_LABEL)
+        if federation.privacy.epsilon:
+            # By known positions, one more row would move all later ones in or out of the holdout.
+            rows = rows._replace(positions=draws.secret_positions(self.coins, rows.positions))
+        held_out = draws.seeded(federation.evaluation.seed, rows.positions) < self.test_share
+        train, test = rows.take(~held_out), rows.take(held_out)
+        if federation.evaluation.folds:
             test = train  # each row is tested by the model of the other folds
-        statistics = tally_statistics(self.federation, train)
-        unlabelled = batch.rows - labelled.rows
+        statistics = exact = tally_statistics(federation, train)
+        clipped = np.zeros(0, np.int64)
+        if federation.privacy.epsilon:
+            exact = tally_statistics(without_privacy(federation), train)
+            clipped = private.count_clipped(federation.schema, train)
+        counts = Tally(unlabelled=Part(np.array([batch.rows - rows.rows])), clipped=Part(clipped))
         return Reading(
-            statistics, self.fingerprint(train), self.fingerprint(test), unlabelled
+            statistics, exact, self.fingerprint(train), self.fingerprint(test), counts
         ), test
 
 
-def read(federation: Federation, data: Table, test: Table | None, key: bytes) -> Holdings:
-    """`key` is this site's secret for fingerprinting rows."""
+def read(
+    federation: Federation, data: Table, test: Table | None, key: bytes, coins: bytes
+) -> Holdings:
+    """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
     if test and federation.evaluation.folds:
         raise InputError(
             "peers.yaml asks for folds, which test on the training rows themselves",
             "leave out the test table, or use a holdout",
         )
+    if federation.privacy.epsilon:
+        noise.require()
     fingerprint = Fingerprinter(federation.schema, key)
     share = 0 if test else federation.evaluation.holdout
-    reading, test_rows = _sift(data, _Sifter(federation, fingerprint, share))
+    reading, test_rows = _sift(data, _Sifter(federation, fingerprint, share, coins))
     if test:
-        more, test_rows = _sift(test, _Sifter(federation, fingerprint, 1))
+        more, test_rows = _sift(test, _Sifter(federation, fingerprint, 1, coins))
         reading += more
     log.info(
         "read %s: %s to train on and %s to test on",
@@ -93,11 +116,25 @@ def read(federation: Federation, data: Table, test: Table | None, key: bytes) ->
 
 def _sift(table: Table, sifter: _Sifter) -> tuple[Reading, Table]:
     reading, kept = table.sift(sifter)
-    if reading.unlabelled:
-        log.warning(
-            "%s: left out %s without a label",
-            table.name,
-            counted(reading.unlabelled, "row"),
-            extra={"logged": f"{table.name}: left out rows without a label"},
+    schema, (unlabelled,), clipped = (
+        table.schema,
+        reading.counts["unlabelled"],
+        reading.counts["clipped"],
+    )
+    if unlabelled:
+        _warn(
+            table,
+            f"left out {counted(unlabelled, 'row')} without a label",
+            "left out rows without a label",
+        )
+    if clipped.any():
+        names = [schema.features[i].name for i in schema.numeric]
+        where = [f"{n:,} of {quoted(name)}" for name, n in zip(names, clipped, strict=True) if n]
+        _warn(
+            table, f"clipped {counted(clipped.sum(), 'value')} to the bounds: {listed(where)}", ""
         )
     return reading, kept
+
+
+def _warn(table: Table, shown: str, logged: str) -> None:
+    log.warning("%s: %s", table.name, shown, extra={"logged": logged and f"{table.name}: {logged}"})

@@ -10,6 +10,7 @@ from p2p_gnb.check import Finding
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.node import make_node, node_options
 from p2p_gnb.errors import error_for
+from p2p_gnb.federation.disclosure import describe
 from p2p_gnb.text import counted, printable
 
 _NETWORK_S = 10.0
@@ -26,13 +27,18 @@ def command(network: bool, **options: Any) -> None:
     node = make_node(**options)
     problems = _show(check.of_files(node))
     if node.data or not (network or node.peer.relay):
-        if holdings := check.of_data(node):
+        if data := node.own_data():
+            holdings = node.read(data)
             _show([Finding("the table fits the schema")])
             _show_contribution(check.contribution(node.federation.schema, holdings))
+            problems += _show([check.of_ledger(node, holdings)])
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
     if network:
         problems += _show(check.of_network(node, options["timeout"] or _NETWORK_S))
+    click.echo("\nWhat a run releases:")
+    for line in describe(node.federation, [peer.name for peer in node.federation.sites]):
+        click.echo(click.wrap_text(line, 96, "  - ", "    "))
     if problems:
         error = error_for(min(problem.status for problem in problems))
         raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)

@@ -27,6 +27,9 @@ node_options = together(
     click.option("--state", type=PATH, metavar="DIR", help="Where the journal and ledger live."),
     click.option("--bind", type=ADDRESS, help="Where to listen, if not on the listed port."),
     click.option("--timeout", type=DURATION, help="How long to wait for others, such as 30m."),
+    click.option(
+        "--allow-difference", is_flag=True, help="Consent to a run that the ledger would refuse."
+    ),
     read_options,
 )
 
@@ -40,6 +43,7 @@ def make_node(
     state: Path | None,
     bind: Address | None,
     timeout: float | None,
+    allow_difference: bool,
     **reading: Any,
 ) -> node.Node:
     if key is None:
@@ -52,7 +56,7 @@ def make_node(
         else None
         for location in (data, test)
     ]
-    return node.Node(federation, identity, tables[0], tables[1], out, state, bind)
+    return node.Node(federation, identity, tables[0], tables[1], out, state, bind, allow_difference)
 
 
 @click.command("node")

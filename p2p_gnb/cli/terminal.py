@@ -70,7 +70,8 @@ def figure(value: float | None) -> str:
 def classification_report(metrics: dict[str, Any]) -> str:
     rows, matrix = metrics["rows"], metrics["confusion_matrix"]
     if not rows:
-        return "No test rows, so there are no metrics."
+        noisy = metrics.get("privacy")
+        return "No global metrics were released." if noisy else "No test rows, so no metrics."
     shares, counts = ("precision", "recall", "f1"), ("support", "tp", "fp", "tn", "fn")
     lines = [["class", *shares, "support", "TP", "FP", "TN", "FN"]]
     for name, found in metrics["per_class"].items():
@@ -94,4 +95,6 @@ def classification_report(metrics: dict[str, Any]) -> str:
         parts[-1] += (
             f"\nROC AUC {figure(metrics['roc_auc'])}, log loss {figure(metrics['log_loss'])}"
         )
+    if privacy := metrics.get("privacy"):
+        parts[-1] += f"\nThese figures include noise, for privacy (epsilon {privacy['epsilon']:g})."
     return "\n\n".join(parts)

@@ -22,7 +22,17 @@ from p2p_gnb.schema import Schema
 from p2p_gnb.text import fold, quoted
 
 FORMAT = 1
-_KEYS = ("format", "federation", "peers", "quorum", "timeout", "schema", "model", "evaluation")
+_KEYS = (
+    "format",
+    "federation",
+    "peers",
+    "quorum",
+    "timeout",
+    "schema",
+    "model",
+    "evaluation",
+    "privacy",
+)
 
 
 class Config:
@@ -84,7 +94,11 @@ class Config:
             found = found._replace(
                 model=settings.read_model(fields["model"], found.schema, classes)
             )
-        return found._replace(evaluation=self.evaluation())
+        if "privacy" in fields:
+            found = found._replace(privacy=settings.read_privacy(fields["privacy"], found.schema))
+        found = found._replace(evaluation=self.evaluation())
+        settings.refuse_oversize(fields.get("schema", self._root), found)
+        return found
 
     def evaluation(self) -> Evaluation:
         section = self._fields.get("evaluation")

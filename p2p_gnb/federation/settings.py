@@ -1,12 +1,13 @@
-"""The sections of `peers.yaml` that say how to learn and how to evaluate."""
+"""The sections of `peers.yaml` that say how to learn, evaluate and protect."""
 
 import math
 
 from p2p_gnb.federation.document import Node
-from p2p_gnb.federation.terms import Evaluation, NaiveBayesSettings
+from p2p_gnb.federation.terms import Evaluation, Federation, NaiveBayesSettings, Privacy
 from p2p_gnb.schema import Schema
-from p2p_gnb.text import listed
+from p2p_gnb.text import listed, quoted
 
+MAX_CELLS = 400_000  # a category takes a tenth of the room of a number
 MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
 
@@ -63,3 +64,36 @@ def read_evaluation(node: Node) -> Evaluation:
             raise fields["folds"].error("there are both folds and a holdout", "keep one")
         evaluation = evaluation._replace(holdout=0.0, folds=fields["folds"].integer(2, MAX_FOLDS))
     return evaluation
+
+
+def read_privacy(node: Node, schema: Schema) -> Privacy:
+    fields = node.fields(*Privacy._fields)
+    privacy = Privacy(fields["min_count"].integer(1, 10**9) if "min_count" in fields else None)
+    if "epsilon" not in fields:
+        for key in fields.keys() & {"delta", "budget"}:
+            raise fields[key].error(f"{key} means nothing without epsilon", "add `epsilon: 1.0`")
+        return privacy
+    privacy = privacy._replace(epsilon=fields["epsilon"].number(0.001, 100))
+    if "delta" in fields:
+        privacy = privacy._replace(delta=fields["delta"].number(1e-15, 0.01))
+    if "budget" in fields:
+        privacy = privacy._replace(budget=fields["budget"].number(privacy.epsilon or 0))
+    if unbounded := [f.name for f in schema.features if not f.categories and not f.bounds]:
+        raise fields["epsilon"].error(
+            f"epsilon needs bounds for {listed([*map(quoted, unbounded)])}",
+            "write `{name: NAME, bounds: [LOW, HIGH]}` in the schema, from what is known of the "
+            "subject and never from the data",
+        )
+    return privacy
+
+
+def refuse_oversize(node: Node, federation: Federation) -> None:
+    """Refuse now what would not fit in one sum."""
+    schema = federation.schema
+    categories = sum(len(feature.categories) for feature in schema.features)
+    cells = len(schema.classes) * (len(schema.numeric) + categories / 10)
+    if (cells := cells * (federation.evaluation.folds or 1)) > MAX_CELLS:
+        raise node.error(
+            f"classes times features times folds is {cells:,.0f}, and the limit is {MAX_CELLS:,}",
+            "use fewer of one of them",
+        )

@@ -18,6 +18,9 @@ model:
 evaluation:
   holdout: 0.3    # the share of its rows that a site tests on, if it has no --test table
 
+privacy:
+  min_count: 3    # stop rather than release a mean over fewer rows than this
+
 timeout: 10m      # how long to wait for the others, at each wait
 
 # Each site runs `p2p-gnb keygen NAME --address HOST:PORT` and sends the entry that it prints.

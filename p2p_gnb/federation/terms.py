@@ -70,6 +70,13 @@ class Evaluation(NamedTuple):
     folds: int | None = None
 
 
+class Privacy(NamedTuple):
+    min_count: int | None = None
+    epsilon: float | None = None
+    delta: float = 1e-6
+    budget: float | None = None
+
+
 class Federation(NamedTuple):
     """`peers` is in ring order. A `quorum` of None means every site."""
 
@@ -80,6 +87,12 @@ class Federation(NamedTuple):
     timeout_s: float = 600.0
     model: NaiveBayesSettings = NaiveBayesSettings()
     evaluation: Evaluation = Evaluation()
+    privacy: Privacy = Privacy()
+
+    @property
+    def releases_metrics(self) -> bool:
+        """A private run that holds nothing out spends its whole budget on the model."""
+        return not self.privacy.epsilon or bool(self.evaluation.holdout or self.evaluation.folds)
 
     @property
     def sites(self) -> list[Peer]:

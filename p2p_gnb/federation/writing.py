@@ -15,6 +15,7 @@ _BARE = re.compile(r"\w(?:[\w ().:/-]*[\w)])?")
 
 def settings_of(federation: Federation) -> dict[str, Any]:
     """The sections that shape the totals, with every default spelt out."""
+    privacy = federation.privacy
     model = {"kind": "naive-bayes", **federation.model._asdict()}
     if federation.model.priors:
         names = federation.schema.class_names
@@ -23,6 +24,7 @@ def settings_of(federation: Federation) -> dict[str, Any]:
         "schema": plain_schema(federation.schema),
         "model": _given(model),
         "evaluation": _given(federation.evaluation._asdict()),
+        "privacy": _given(privacy._asdict() | ({} if privacy.epsilon else {"delta": None})),
     }
 
 

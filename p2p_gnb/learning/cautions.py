@@ -41,3 +41,12 @@ def about_smoothing(model: NaiveBayes, summary: Summary) -> Iterator[str]:
             f"some class never varies in {listed([names[i] for i in features], 4)}, so any other "
             "value rules that class out: raise model.var_smoothing, or list codes as `categories`"
         )
+
+
+def about_noise(schema: Schema, summary: Summary, noise_rows: float) -> Iterator[str]:
+    if len(faint := np.flatnonzero(summary.rows < 10 * noise_rows)):
+        names = [quoted(schema.class_names[label]) for label in faint]
+        yield (
+            f"the noise, of about {noise_rows:,.0f} rows, is large beside class {listed(names)}: "
+            "more rows, fewer features or a larger privacy.epsilon would help"
+        )

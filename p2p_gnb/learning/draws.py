@@ -4,8 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from p2p_gnb.schema import Floats, Ints
+from p2p_gnb.sodium import derive, stream
 
 Words = NDArray[np.uint64]
+
+_BLOCK = 1 << 13
 
 
 def scramble(words: Words) -> Words:
@@ -18,6 +21,16 @@ def scramble(words: Words) -> Words:
 def seeded(seed: int, positions: Ints) -> Floats:
     start = scramble(np.array([seed + 1], np.uint64))
     return _unit(scramble(start + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)))
+
+
+def secret_positions(coins: bytes, positions: Ints) -> Ints:
+    """Give each row a random position, so that what is drawn from it is secret and independent."""
+    blocks, within = np.divmod(positions, _BLOCK)
+    drawn = np.empty(len(positions), np.int64)
+    for block in set(blocks.tolist()):
+        words = np.frombuffer(stream(derive("coins", coins, block.to_bytes(8)), 8 * _BLOCK), "<i8")
+        drawn[blocks == block] = words[within[blocks == block]]
+    return drawn
 
 
 def _unit(words: Words) -> Floats:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from p2p_gnb.federation.terms import Privacy
 from p2p_gnb.learning import curves
 from p2p_gnb.learning.scores import UNIT
 from p2p_gnb.learning.tally import Tally
@@ -17,22 +18,23 @@ _PER_FOLD = ("rows", "confusion_matrix", "accuracy", "macro", "roc_auc", "log_lo
 _Z_95 = 1.959963984540054
 
 
-def of_folds(schema: Schema, folds: Tally) -> Metrics:
+def of_folds(schema: Schema, folds: Tally, noisy: Privacy | None = None) -> Metrics:
     """The contents of `metrics.json`. Without cross-validation there is a single fold."""
-    total = folds.total()
+    total, names = folds.total(), schema.class_names
     found, each = of_scores(schema, total), folds.unstack()
     per_fold = [of_scores(schema, fold) for fold in each] if len(each) > 1 else []
     return found | {
+        "privacy": noisy and {"epsilon": noisy.epsilon, "delta": noisy.delta},
         "folds": [{key: fold[key] for key in _PER_FOLD} for fold in per_fold] or None,
-        "intervals": _intervals(found),
-        "curves": dict(
-            zip(schema.class_names, map(curves.ranking, total["histogram"]), strict=True)
-        ),
-        "calibration": {
-            name: curves.calibration(total["calibration"][i], total["claimed"][i])
-            for i, name in enumerate(schema.class_names)
-        },
+        "intervals": None if noisy else _intervals(found),  # they would leave the noise out
+        "curves": dict(zip(names, map(curves.ranking, total["histogram"]), strict=True)),
+        "calibration": None if noisy else _calibration(names, total),
     }
+
+
+def _calibration(names: list[str], total: Tally) -> dict[str, Any]:
+    each = map(curves.calibration, total["calibration"], total["claimed"])
+    return dict(zip(names, each, strict=True))
 
 
 def of_scores(schema: Schema, total: Tally) -> Metrics:

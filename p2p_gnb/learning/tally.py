@@ -63,12 +63,16 @@ class Tally:
 class Pool(Protocol):
     """The members of a run, as far as learning needs to know them."""
 
+    size: int
+
     def sum(self, name: str, own: Tally) -> Tally:
         """Return the total of every member's tally of this name."""
 
 
 class Alone:
     """The pool of a site that trains by itself."""
+
+    size = 1
 
     def sum(self, name: str, own: Tally) -> Tally:
         return own

@@ -14,14 +14,14 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
-from p2p_gnb.errors import FederationError, InputError, P2PError, error_for
+from p2p_gnb.errors import InputError, P2PError, error_for
 from p2p_gnb.node import Node, run
 from p2p_gnb.tables import progress
 
 # macOS has fork, but its system libraries are not safe across one.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
-_CAUSE_S = 0.5  # how long to wait for the cause, when a peer reports only its effect
+_CAUSE_S = 5  # how long to wait for the cause, when a peer reports only its effect
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +93,9 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
             if kind == "done" and details:
                 summaries[name] = Summary(*details)
             elif kind == "error":
-                status, message, hint = details
+                status, message, hint, secondhand = details
                 error = error_for(status)(f"{name}: {message}", hint)
-                if not isinstance(error, FederationError):
+                if not secondhand:
                     raise error
                 if failure is None:
                     failure, give_up_at = error, time.monotonic() + _CAUSE_S
@@ -134,7 +134,7 @@ def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited:
     try:
         results = run(node)
     except P2PError as error:
-        handler.tell("error", error.status, error.message, error.hint)
+        handler.tell("error", error.status, error.message, error.hint, error.secondhand)
         return
     if results is None:
         handler.tell("done")

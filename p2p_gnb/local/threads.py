@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-from p2p_gnb.errors import FederationError
 from p2p_gnb.node import Node, run
 from p2p_gnb.results.report import Results
 
@@ -20,5 +19,5 @@ def run_all(nodes: Sequence[Node]) -> Results:
             stop.set()
     errors = [error for future in (*first, *running) if (error := future.exception())]
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, FederationError))
+        raise min(errors, key=lambda error: getattr(error, "secondhand", False))
     return next(filter(None, (future.result() for future in running)))

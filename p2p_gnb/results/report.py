@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from p2p_gnb.federation.disclosure import describe
 from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.terms import Federation
 from p2p_gnb.learning.metrics import Metrics
@@ -57,6 +58,12 @@ def render(federation: Federation, name: str, results: Results, events: Sequence
         features(schema, trained.summary),
         report_quality.comparison(name, results.local_metrics, results.alone),
         _SPREAD,
+        section(
+            "privacy",
+            "What this run released",
+            "",
+            tag("ul", [tag("li", line) for line in describe(federation, [*receipt.members])]),
+        ),
         _members(federation, receipt),
         _timeline(name, events),
         tag(

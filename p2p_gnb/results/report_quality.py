@@ -46,6 +46,9 @@ def headline(metrics: Metrics, training_rows: float) -> Markup:
             f"The model was right for {right(metrics):,} of {rows:,} test rows. Always answering "
             f"with the commonest class would have been right for {percent(commonest / rows)}."
         )
+    if metrics["privacy"]:
+        noted = f"{sentence} These figures include noise, added for privacy."
+        sentence = noted if rows else "This private run released no figures on test rows."
     boxes = [
         tag("div.card", name, tag("b", value, id=key), tag("small", note or ""))
         for key, name, value, note in cards

@@ -10,6 +10,8 @@ from p2p_gnb import files
 from p2p_gnb.errors import InputError
 
 JOURNAL = "journal"
+LEDGER = "ledger.json"
+COINS = "coins"
 
 
 def default_folder(public_key: bytes) -> Path:

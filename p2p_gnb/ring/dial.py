@@ -156,9 +156,9 @@ class Dial:
             self._troubles, self.due = [], now + self._retry_s
             self._retry_s = min(self._retry_s * 1.3, _LAST_RETRY_S)
 
-    def close(self, linger_ms: int = 0) -> None:
+    def close(self) -> None:
         if self.socket and self.monitor:
             self.socket.disable_monitor()  # a monitor closed first would freeze the context
             self.monitor.close(0)
-            self.socket.close(linger_ms)
+            self.socket.close()
         self.socket = self.monitor = None

@@ -150,7 +150,7 @@ class Ring:
         try:
             while not self._closing and self._turn(self._now()):
                 if self._cancelled():
-                    raise FederationError("stopped, because the rest of the federation was")
+                    raise FederationError("the run was cancelled").as_secondhand()
                 self._links.wait(self._now(), _TICK_S, self._bell)
         except BaseException as error:  # a dead thread would leave the caller waiting for ever
             self._outcomes.put(error)

@@ -5,6 +5,7 @@ and it hangs up on those as soon as a nearer one answers.
 """
 
 import socket
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from p2p_gnb.ring.voice import patience_s, sections_of
 
 _FRAMES_PER_TURN = 256  # so that no sender can keep the loop from its timers
 _LINKS_PER_PEER = 4
-_LINGER_MS = 1000
+_LINGER_S = 1.0
 
 
 class Link:
@@ -110,6 +111,8 @@ class Links:
             with suppress(codec.Malformed):
                 self._greeted(source, peer, via, codec.decode(Greeting, frame[1:]))
         elif frame[:1] == GOODBYE:
+            if link and link.route:
+                self._put(link, GOODBYE)
             self._drop(source)
         elif link and (message := link.joiner.take(frame)) is not None:
             self._events.append(Received(link, message))
@@ -138,10 +141,8 @@ class Links:
         nearest = next((i for i, dial in enumerate(self.dials) if dial in self._links), None)
         if nearest is not None:
             for dial in self.dials[nearest + 1 :]:
-                if dial in self._links:
-                    self._put(self._links[dial], GOODBYE)
-                    self._drop(dial)
-                dial.close(_LINGER_MS if dial.peer.name in self.answers else 0)
+                self._drop(dial)
+                dial.close()
             del self.dials[nearest + 1 :]
             self._widen_at = None
         elif self._widen_at is None:
@@ -178,10 +179,19 @@ class Links:
         return True
 
     def close(self) -> None:
+        """Say goodbye, and give what was sent a moment to leave."""
         for link in [*self._links.values()]:
             self._put(link, GOODBYE)
-        for dial in self.dials:
-            dial.close(_LINGER_MS if dial in self._links else 0)
         if self._listener:
-            self._listener.close(_LINGER_MS)
+            self._listener.close(int(_LINGER_S * 1000))
+        self._listener, self._events = None, []
+        # A dialled socket would linger in full if the other end has gone, so await its reply.
+        until = time.monotonic() + _LINGER_S
+        for dial in self.dials:
+            while dial in self._links and dial.socket and (now := time.monotonic()) < until:
+                watched = [(item, zmq.POLLIN) for item in (dial.socket, dial.monitor) if item]
+                zmq.zmq_poll(watched, int((until - now) * 1000) + 1)
+                if GOODBYE in [*dial.frames(now, _FRAMES_PER_TURN)]:
+                    break
+            dial.close()
         self._context.term()

@@ -39,10 +39,10 @@ def stopped_by(name: str, stop: Stop) -> P2PError:
         return PrivacyError(
             f"{name} declined this run: {printable(stop.reason)}",
             f"ask {name}, whose screen says what would be revealed and what to do",
-        )
+        ).as_secondhand()
     return FederationError(
         f"{name} stopped: {printable(stop.reason)}", "once that is put right, all start again"
-    )
+    ).as_secondhand()
 
 
 class Muster:
