@@ -90,7 +90,11 @@ class _Members:
     """The ring as learning's Pool: the one place where the two halves meet."""
 
     def __init__(self, ring: Ring, roster: Roster) -> None:
-        self._ring, self.size = ring, len(roster.members)
+        self._ring, self.size, self.leads = ring, len(roster.members), roster.position == 0
+
+    @property
+    def replaying(self) -> bool:
+        return self._ring.replayable > 0
 
     def sum(self, name: str, own: Tally) -> Tally:
         return own.refilled(self._ring.sum(name, [Block(*part) for part in own.flatten()]))
@@ -170,7 +174,7 @@ def _run_with(
         holdings.reading.statistics,
         _Members(ring, roster),
     )
-    trained = train(federation, statistics, members)
+    trained = train(federation, statistics, holdings.training_rows, members)
     for caution in trained.cautions:
         log.warning("%s", caution, extra={"event": "model"})
     shared = {MODEL: model_file.dump(trained.model)}
@@ -204,7 +208,12 @@ def _trained_alone(federation: Federation, holdings: site.Holdings) -> metrics.M
     if not holdings.reading.testing.rows:
         return None
     try:
-        trained = train(site.without_privacy(federation), holdings.reading.exact, Alone())
+        trained = train(
+            site.without_privacy(federation),
+            holdings.reading.exact,
+            holdings.training_rows,
+            Alone(),
+        )
     except FederationError:  # too few rows
         return None
     hits = holdings.test_rows.reduce(partial(tally_hits, federation, trained))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,15 @@ class Batch(NamedTuple):
                 return self
             rows = np.flatnonzero(rows)
         return Batch(self.values.take(rows, axis=1), self.labels[rows], self.positions[rows])
+
+
+class Mergeable(Protocol):
+    """What a batch can be summarised as."""
+
+    def __add__(self, other: Self, /) -> Self: ...
+
+
+M = TypeVar("M", bound=Mergeable)
 
 
 def _typed(names: list[str]) -> list[int] | list[str]:

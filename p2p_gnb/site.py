@@ -1,7 +1,9 @@
 """One pass over a site's tables, before it joins: check every row, and summarise."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,9 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation.terms import Federation, Privacy
 from p2p_gnb.learning import draws, noise, private
 from p2p_gnb.learning.fingerprint import Fingerprint, Fingerprinter
-from p2p_gnb.learning.tally import Part, Tally
+from p2p_gnb.learning.tally import Part, Rows, Tally
 from p2p_gnb.learning.training import tally_statistics
-from p2p_gnb.schema import NO_LABEL, Batch
+from p2p_gnb.schema import NO_LABEL, Batch, M
 from p2p_gnb.sodium import derive
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
@@ -46,7 +48,8 @@ class Reading:
 
 class Holdings(NamedTuple):
     reading: Reading
-    test_rows: Table
+    training_rows: Rows  # kept only if the model is iterative
+    test_rows: Rows
 
     @property
     def digest(self) -> bytes:
@@ -67,24 +70,47 @@ class _Sifter:
     test_share: float
     coins: bytes
 
+    def split(self, rows: Batch) -> tuple[Batch, Batch]:
+        evaluation = self.federation.evaluation
+        if evaluation.folds:  # each row is tested by the model of the other folds
+            return rows, rows
+        if self.test_share in (0, 1):
+            held_out = np.full(rows.rows, bool(self.test_share))
+        else:
+            held_out = draws.seeded(evaluation.seed, rows.positions) < self.test_share
+        return rows.take(~held_out), rows.take(held_out)
+
     def __call__(self, batch: Batch) -> tuple[Reading, Batch]:
         federation, rows = self.federation, batch.take(batch.labels != NO_LABEL)
         if federation.privacy.epsilon:
             # By known positions, one more row would move all later ones in or out of the holdout.
             rows = rows._replace(positions=draws.secret_positions(self.coins, rows.positions))
-        held_out = draws.seeded(federation.evaluation.seed, rows.positions) < self.test_share
-        train, test = rows.take(~held_out), rows.take(held_out)
-        if federation.evaluation.folds:
-            test = train  # each row is tested by the model of the other folds
+        train, test = self.split(rows)
         statistics = exact = tally_statistics(federation, train)
         clipped = np.zeros(0, np.int64)
         if federation.privacy.epsilon:
             exact = tally_statistics(without_privacy(federation), train)
             clipped = private.count_clipped(federation.schema, train)
         counts = Tally(unlabelled=Part(np.array([batch.rows - rows.rows])), clipped=Part(clipped))
-        return Reading(
+        reading = Reading(
             statistics, exact, self.fingerprint(train), self.fingerprint(test), counts
-        ), test
+        )
+        return reading, rows if federation.is_iterative else test
+
+
+class _Kept(NamedTuple):
+    """The training or the test rows among those that a sifter kept."""
+
+    table: Table
+    sifter: _Sifter
+    testing: bool
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return self.table.reduce(partial(_on_side, self.sifter, self.testing, summarise))
+
+
+def _on_side(sifter: _Sifter, testing: bool, summarise: Callable[[Batch], M], batch: Batch) -> M:
+    return summarise(sifter.split(batch)[testing])
 
 
 def read(
@@ -101,6 +127,7 @@ def read(
     fingerprint = Fingerprinter(federation.schema, key)
     share = 0 if test else federation.evaluation.holdout
     reading, test_rows = _sift(data, _Sifter(federation, fingerprint, share, coins))
+    training_rows = test_rows._replace(testing=False)
     if test:
         more, test_rows = _sift(test, _Sifter(federation, fingerprint, 1, coins))
         reading += more
@@ -111,10 +138,10 @@ def read(
         f"{reading.testing.rows:,}",
         extra={"event": "read", "logged": f"read and checked {data.name}"},
     )
-    return Holdings(reading, test_rows)
+    return Holdings(reading, training_rows, test_rows)
 
 
-def _sift(table: Table, sifter: _Sifter) -> tuple[Reading, Table]:
+def _sift(table: Table, sifter: _Sifter) -> tuple[Reading, _Kept]:
     reading, kept = table.sift(sifter)
     schema, (unlabelled,), clipped = (
         table.schema,
@@ -133,7 +160,7 @@ def _sift(table: Table, sifter: _Sifter) -> tuple[Reading, Table]:
         _warn(
             table, f"clipped {counted(clipped.sum(), 'value')} to the bounds: {listed(where)}", ""
         )
-    return reading, kept
+    return reading, _Kept(kept, sifter, testing=True)
 
 
 def _warn(table: Table, shown: str, logged: str) -> None:

@@ -97,7 +97,7 @@ class Config:
         if "privacy" in fields:
             found = found._replace(privacy=settings.read_privacy(fields["privacy"], found.schema))
         found = found._replace(evaluation=self.evaluation())
-        settings.refuse_oversize(fields.get("schema", self._root), found)
+        settings.refuse_unworkable(fields, self._root, found)
         return found
 
     def evaluation(self) -> Evaluation:

@@ -12,6 +12,9 @@ def describe(federation: Federation, members: Sequence[str]) -> list[str]:
     totals += ["each class's count, mean and variance of each number"] * bool(schema.numeric)
     totals += ["how often each category occurs in each class"] * bool(schema.categorical)
     totals += [
+        "each round's loss, and its gradient and curvature or averaged model"
+    ] * federation.is_iterative
+    totals += [
         "counts and histograms of the model's results on test rows"
     ] * federation.releases_metrics
     each_fold = ", for each fold" if federation.evaluation.folds else ""

@@ -3,19 +3,29 @@
 import math
 
 from p2p_gnb.federation.document import Node
-from p2p_gnb.federation.terms import Evaluation, Federation, NaiveBayesSettings, Privacy
+from p2p_gnb.federation.terms import (
+    Evaluation,
+    Federation,
+    LogisticSettings,
+    ModelSettings,
+    NaiveBayesSettings,
+    Privacy,
+    parse_duration,
+)
 from p2p_gnb.schema import Schema
 from p2p_gnb.text import listed, quoted
 
-MAX_CELLS = 400_000  # a category takes a tenth of the room of a number
+MAX_CELLS = 400_000  # in naive Bayes, a category takes a tenth of the room of a number
 MAX_FOLDS = 20
+MAX_ROUNDS = 10_000
 MAX_SEED = 2**32 - 1
 
 
-def read_model(node: Node, schema: Schema, listed_classes: Node | None) -> NaiveBayesSettings:
-    fields = node.fields("kind", "var_smoothing", "alpha", "priors")
-    if "kind" in fields:
-        fields["kind"].choice(["naive-bayes"])
+def read_model(node: Node, schema: Schema, listed_classes: Node | None) -> ModelSettings:
+    kind = node.fields(*NaiveBayesSettings._fields, *LogisticSettings._fields).get("kind")
+    if kind and kind.choice(["naive-bayes", "logistic"]) == "logistic":
+        return _logistic(node._replace(key="a logistic model").fields(*LogisticSettings._fields))
+    fields = node._replace(key="a naive-bayes model").fields(*NaiveBayesSettings._fields)
     settings = NaiveBayesSettings()
     if "var_smoothing" in fields:
         settings = settings._replace(var_smoothing=fields["var_smoothing"].number(0, 1e6))
@@ -23,6 +33,21 @@ def read_model(node: Node, schema: Schema, listed_classes: Node | None) -> Naive
         settings = settings._replace(alpha=fields["alpha"].number(0, 1e12))
     if "priors" in fields:
         settings = settings._replace(priors=_priors(fields["priors"], schema, listed_classes))
+    return settings
+
+
+def _logistic(fields: dict[str, Node]) -> LogisticSettings:
+    settings = LogisticSettings()
+    if "averaging" in fields and fields["averaging"].choice(["gradients", "models"]) == "models":
+        settings = settings._replace(averaging="models", tol=1e-5)
+    if "C" in fields:
+        settings = settings._replace(C=fields["C"].number(1e-9, 1e9))
+    if "tol" in fields:
+        settings = settings._replace(tol=fields["tol"].number(0, 1))
+    if "max_rounds" in fields:
+        settings = settings._replace(max_rounds=fields["max_rounds"].integer(1, MAX_ROUNDS))
+    if "max_time" in fields:
+        settings = settings._replace(max_time=fields["max_time"].parsed(parse_duration))
     return settings
 
 
@@ -87,11 +112,19 @@ def read_privacy(node: Node, schema: Schema) -> Privacy:
     return privacy
 
 
-def refuse_oversize(node: Node, federation: Federation) -> None:
-    """Refuse now what would not fit in one sum."""
-    schema = federation.schema
+def refuse_unworkable(sections: dict[str, Node], root: Node, federation: Federation) -> None:
+    """Refuse, before anyone waits, what the model cannot do or one sum cannot hold."""
+    schema, node = federation.schema, sections.get("schema", root)
+    if federation.is_iterative:
+        hint = "remove it, or use `kind: naive-bayes`"
+        if federation.privacy.epsilon:
+            raise sections["privacy"].error("a logistic model cannot have epsilon", hint)
+        if federation.evaluation.folds:
+            raise sections["evaluation"].error("a logistic model cannot have folds", hint)
     categories = sum(len(feature.categories) for feature in schema.features)
-    cells = len(schema.classes) * (len(schema.numeric) + categories / 10)
+    cells = len(schema.classes) * (
+        len(schema.numeric) + categories / (1 if federation.is_iterative else 10)
+    )
     if (cells := cells * (federation.evaluation.folds or 1)) > MAX_CELLS:
         raise node.error(
             f"classes times features times folds is {cells:,.0f}, and the limit is {MAX_CELLS:,}",

@@ -60,6 +60,21 @@ class NaiveBayesSettings(NamedTuple):
     var_smoothing: float = 1e-9
     alpha: float = 1.0
     priors: tuple[float, ...] | None = None
+    kind: str = "naive-bayes"
+
+
+class LogisticSettings(NamedTuple):
+    """`max_time` is in seconds."""
+
+    C: float = 1.0
+    averaging: str = "gradients"
+    tol: float = 1e-10
+    max_rounds: int = 1000
+    max_time: float | None = None
+    kind: str = "logistic"
+
+
+ModelSettings = NaiveBayesSettings | LogisticSettings
 
 
 class Evaluation(NamedTuple):
@@ -85,9 +100,14 @@ class Federation(NamedTuple):
     name: str = ""
     quorum: int | None = None
     timeout_s: float = 600.0
-    model: NaiveBayesSettings = NaiveBayesSettings()
+    model: ModelSettings = NaiveBayesSettings()
     evaluation: Evaluation = Evaluation()
     privacy: Privacy = Privacy()
+
+    @property
+    def is_iterative(self) -> bool:
+        """Whether training goes over the rows again in every round."""
+        return isinstance(self.model, LogisticSettings)
 
     @property
     def releases_metrics(self) -> bool:

@@ -16,10 +16,9 @@ _BARE = re.compile(r"\w(?:[\w ().:/-]*[\w)])?")
 def settings_of(federation: Federation) -> dict[str, Any]:
     """The sections that shape the totals, with every default spelt out."""
     privacy = federation.privacy
-    model = {"kind": "naive-bayes", **federation.model._asdict()}
-    if federation.model.priors:
-        names = federation.schema.class_names
-        model["priors"] = dict(zip(names, federation.model.priors, strict=True))
+    model: dict[str, Any] = {"kind": federation.model.kind, **federation.model._asdict()}
+    if model.get("priors"):
+        model["priors"] = dict(zip(federation.schema.class_names, model["priors"], strict=True))
     return {
         "schema": plain_schema(federation.schema),
         "model": _given(model),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from p2p_gnb.learning.logistic import History
 from p2p_gnb.learning.moments import Summary
 from p2p_gnb.learning.naive_bayes import NaiveBayes
 from p2p_gnb.schema import Schema
@@ -26,7 +27,7 @@ def about_rows(schema: Schema, summary: Summary) -> Iterator[str]:
         yield "every feature is constant, so the probabilities are just the priors"
 
 
-def about_smoothing(model: NaiveBayes, summary: Summary) -> Iterator[str]:
+def about_gaussians(model: NaiveBayes, summary: Summary) -> Iterator[str]:
     names = [quoted(model.schema.features[i].name) for i in model.schema.numeric]
     variance = summary.overall_variance
     if len(swamped := np.flatnonzero((variance > 0) & (variance < 10 * model.epsilon))):
@@ -49,4 +50,12 @@ def about_noise(schema: Schema, summary: Summary, noise_rows: float) -> Iterator
         yield (
             f"the noise, of about {noise_rows:,.0f} rows, is large beside class {listed(names)}: "
             "more rows, fewer features or a larger privacy.epsilon would help"
+        )
+
+
+def about_rounds(history: History) -> Iterator[str]:
+    if history.stopped_by != "tol":
+        yield (
+            f"training stopped at {history.stopped_by} before it had converged: "
+            f"raise model.{history.stopped_by} in peers.yaml, or lower model.C"
         )

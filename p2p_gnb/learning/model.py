@@ -28,11 +28,28 @@ def log_probabilities(scores: Floats) -> Floats:
     return shifted
 
 
-def checked(plain: Any, *shape: int, least: float = -np.inf) -> Floats:
-    """Return a model file's numbers as an array, or raise ValueError."""
-    array = np.array(plain)
-    if array.dtype.kind not in "if" or array.shape != shape:
-        raise ValueError(f"is not {' by '.join(map(str, shape)) or 'one'} numbers")
-    if not (np.isfinite(array) & (array >= least)).all():
-        raise ValueError("holds a number out of range")
-    return array.astype(float)
+class Parameters:
+    """A model file's entries, checked as they are taken. A fault raises ValueError."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        self._content = content
+
+    def text(self, name: str) -> str:
+        if not isinstance(text := self._content.get(name), str):
+            raise ValueError(f"{name} is missing")
+        return text
+
+    def numbers(
+        self, name: str, *shape: int, least: float = -np.inf, item: int | None = None
+    ) -> Floats:
+        try:
+            array = np.array(self._content[name] if item is None else self._content[name][item])
+        except (LookupError, TypeError):
+            raise ValueError(f"{name} is missing") from None
+        except ValueError:
+            raise ValueError(f"{name} has rows of unequal length") from None
+        if array.dtype.kind not in "if" or array.shape != shape:
+            raise ValueError(f"{name} is not {' by '.join(map(str, shape)) or 'one'} numbers")
+        if not (np.isfinite(array) & (array >= least)).all():
+            raise ValueError(f"{name} holds a number out of range")
+        return array.astype(float)

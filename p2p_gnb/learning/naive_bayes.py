@@ -1,13 +1,13 @@
 """Naive Bayes: `GaussianNB` for the numbers and `CategoricalNB` for the categories."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from p2p_gnb.federation.terms import NaiveBayesSettings
+from p2p_gnb.learning.model import Parameters
 from p2p_gnb.learning.moments import FRACTION_BITS, Summary
 from p2p_gnb.schema import Floats, Schema
 
@@ -52,7 +52,8 @@ class NaiveBayes:
         )
 
     @classmethod
-    def from_parameters(cls, schema: Schema, read: Callable[..., Any]) -> Self:
+    def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
+        read = stored.numbers
         classes, numeric = len(schema.label.categories), len(schema.numeric)
         sizes = [len(schema.features[feature].categories) for feature in schema.categorical]
         prior = read("class_prior", classes, least=0)
@@ -65,7 +66,10 @@ class NaiveBayes:
             read("theta", classes, numeric),
             read("var", classes, numeric, least=0),
             float(read("epsilon", least=0)),
-            [read(("category_count", i), classes, size, least=0) for i, size in enumerate(sizes)],
+            [
+                read("category_count", classes, size, least=0, item=i)
+                for i, size in enumerate(sizes)
+            ],
             float(read("alpha", least=0)),
         )
 

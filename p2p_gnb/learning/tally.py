@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from p2p_gnb.schema import Batch, M
+
 COUNT_BYTES = 7  # up to 2**47 rows a site
 
 
@@ -64,15 +66,27 @@ class Pool(Protocol):
     """The members of a run, as far as learning needs to know them."""
 
     size: int
+    leads: bool  # true at exactly one member
+
+    @property
+    def replaying(self) -> bool:
+        """Whether the next total is already known from before a restart, so `own` is unused."""
 
     def sum(self, name: str, own: Tally) -> Tally:
         """Return the total of every member's tally of this name."""
 
 
+class Rows(Protocol):
+    """A site's rows, wherever they are."""
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        """Return the sum of `summarise` over all batches."""
+
+
 class Alone:
     """The pool of a site that trains by itself."""
 
-    size = 1
+    size, leads, replaying = 1, True, False
 
     def sum(self, name: str, own: Tally) -> Tally:
         return own

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.errors import FederationError
-from p2p_gnb.federation.terms import Evaluation, Federation
-from p2p_gnb.learning import cautions, draws, metrics, moments, private, small_counts
+from p2p_gnb.federation.terms import Evaluation, Federation, LogisticSettings
+from p2p_gnb.learning import cautions, draws, metrics, moments, private, rounds, small_counts
+from p2p_gnb.learning.logistic import History
 from p2p_gnb.learning.model import Model
 from p2p_gnb.learning.moments import Summary
 from p2p_gnb.learning.naive_bayes import NaiveBayes
 from p2p_gnb.learning.noise import Noise
 from p2p_gnb.learning.scores import tally_confusion, tally_scores
-from p2p_gnb.learning.tally import Pool, Tally
+from p2p_gnb.learning.tally import Pool, Rows, Tally
 from p2p_gnb.schema import Batch, Schema
 
 
@@ -29,6 +30,7 @@ class Trained(NamedTuple):
     tested: list[Model]
     summary: Summary
     cautions: list[str]
+    history: History | None = None
 
 
 def by_fold(evaluation: Evaluation, batch: Batch) -> Iterator[Batch]:
@@ -47,14 +49,18 @@ def tally_statistics(federation: Federation, batch: Batch) -> Tally:
     return Tally.stack([tally(federation.schema, fold) for fold in folds])
 
 
-def train(federation: Federation, own: Tally, pool: Pool) -> Trained:
-    """`own` is the sum of `tally_statistics` over this site's training rows."""
-    schema = federation.schema
-    (summary, *others), found = (_noisy if federation.privacy.epsilon else _exact)(
-        federation, own, pool
-    )
-    model, *tested = (NaiveBayes.fit(schema, federation.model, s) for s in (summary, *others))
-    found += [*cautions.about_rows(schema, summary), *cautions.about_smoothing(model, summary)]
+def train(federation: Federation, own: Tally, rows: Rows, pool: Pool) -> Trained:
+    """`own` is the sum of `tally_statistics` over `rows`, this site's training rows."""
+    schema, settings = federation.schema, federation.model
+    pooled = _noisy if federation.privacy.epsilon else _exact
+    (summary, *others), found = pooled(federation, own, pool)
+    found += cautions.about_rows(schema, summary)
+    if isinstance(settings, LogisticSettings):
+        logistic = rounds.fit(schema, settings, summary, int(own["rows"].sum()), rows, pool)
+        found += cautions.about_rounds(logistic.history)
+        return Trained(logistic, [logistic], summary, found, logistic.history)
+    model, *tested = (NaiveBayes.fit(schema, settings, s) for s in (summary, *others))
+    found += cautions.about_gaussians(model, summary)
     return Trained(model, [*tested] or [model], summary, found)
 
 

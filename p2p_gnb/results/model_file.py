@@ -1,19 +1,19 @@
 """`model.json`: the schema and a model's parameters as plain JSON."""
 
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.document import Node
 from p2p_gnb.federation.schema_section import plain_schema, read_schema
-from p2p_gnb.learning.model import Model, checked
+from p2p_gnb.learning.logistic import Logistic
+from p2p_gnb.learning.model import Model, Parameters
 from p2p_gnb.learning.naive_bayes import NaiveBayes
-from p2p_gnb.schema import Floats
 
 FORMAT = 1
-_KINDS = {kind.kind: kind for kind in (NaiveBayes,)}
+_KINDS: dict[str, type[NaiveBayes | Logistic]] = {
+    kind.kind: kind for kind in (NaiveBayes, Logistic)
+}
 _HINT = "use the model.json that a run wrote, unedited"
 
 
@@ -36,21 +36,8 @@ def parse(data: bytes, path: str) -> Model:
         schema = read_schema(Node.of(content["schema"], "schema", path))
         if content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
-        return kind.from_parameters(schema, partial(_numbers, content))
+        return kind.from_parameters(schema, Parameters(content))
     except InputError as error:
         raise InputError(error.message, _HINT) from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}", _HINT) from None
-
-
-def _numbers(
-    content: dict[str, Any], key: str | tuple[str, int], *shape: int, **limits: float
-) -> Floats:
-    name = key if isinstance(key, str) else key[0]
-    try:
-        plain = content[name] if isinstance(key, str) else content[name][key[1]]
-        return checked(plain, *shape, **limits)
-    except (LookupError, TypeError):
-        raise ValueError(f"{name} is missing") from None
-    except ValueError as error:
-        raise ValueError(f"{name} {str(error).partition('.')[0]}") from None

@@ -8,14 +8,16 @@ from typing import NamedTuple
 from p2p_gnb.federation.disclosure import describe
 from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.terms import Federation
+from p2p_gnb.learning.logistic import History
 from p2p_gnb.learning.metrics import Metrics
 from p2p_gnb.learning.training import Trained
-from p2p_gnb.results import report_quality
+from p2p_gnb.results import charts, report_quality
+from p2p_gnb.results.charts import Axis, Series
 from p2p_gnb.results.log import Entry
 from p2p_gnb.results.markup import Markup, join, section, shaded, table, tag
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.results.report_features import features
-from p2p_gnb.text import listed, quoted
+from p2p_gnb.text import counted, listed, quoted
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -55,6 +57,7 @@ def render(federation: Federation, name: str, results: Results, events: Sequence
         report_quality.headline(results.metrics, trained.summary.rows.sum()),
         cautions if trained.cautions else "",
         *report_quality.sections(results.metrics),
+        _rounds(trained.history) if trained.history else "",
         features(schema, trained.summary),
         report_quality.comparison(name, results.local_metrics, results.alone),
         _SPREAD,
@@ -74,6 +77,18 @@ def render(federation: Federation, name: str, results: Results, events: Sequence
     ]
     style = Markup(Path(__file__).with_name("report.css").read_text())
     return join(Markup(_HEAD), tag("title", title), tag("style", style), tag("body", body)).encode()
+
+
+def _rounds(history: History) -> Markup:
+    losses, count = history.losses, len(history.losses)
+    axes = Axis("Round", 0, max(count, 5)), Axis("Loss", 0, 1.05 * losses[0] or 1)
+    series = [Series(0, range(1, count + 1), losses)]
+    chart = charts.lines("Loss by round", *axes, series, 200, "dots" if count <= 40 else "")
+    ending = "converged" if history.stopped_by == "tol" else f"stopped at {history.stopped_by}"
+    explanation = (
+        f"Training {ending} after {counted(count, 'round')}, at a loss of {min(losses):.4f}."
+    )
+    return section("rounds", "Training", explanation, tag("div.charts", chart))
 
 
 def _members(federation: Federation, receipt: Receipt) -> Markup:

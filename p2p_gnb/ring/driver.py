@@ -142,6 +142,7 @@ class Ring:
         if isinstance(outcome, Left) and outcome.error:
             raise outcome.error
         if isinstance(outcome, Abandoned):
+            self.replayable = 0
             raise RunAbandoned(outcome.reason)
         assert isinstance(outcome, kind), outcome
         return outcome

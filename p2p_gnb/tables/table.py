@@ -8,23 +8,16 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import IO, Protocol, Self, TypeVar
+from typing import IO
 
 import numpy as np
 
 from p2p_gnb import files
-from p2p_gnb.schema import Batch, Schema
+from p2p_gnb.schema import Batch, M, Schema
 from p2p_gnb.tables.threads import in_order
 
 _MEMORY_BYTES = 32 << 20
 _BATCH_CELLS = 1 << 18
-
-
-class Mergeable(Protocol):
-    def __add__(self, other: Self, /) -> Self: ...
-
-
-M = TypeVar("M", bound=Mergeable)
 
 
 class Table(ABC):
