@@ -90,19 +90,18 @@ class FederatedGaussianNB(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 )
             )
         assert results
-        return self._adopt_results(results, y)
+        return self._adopt_results(results)
 
-    def _adopt_results(self, results: Results, y: Any) -> Self:
+    def _adopt_results(self, results: Results) -> Self:
         self._adopt(results.trained.model)
-        if self.classes_.tolist() == ["False", "True"] and np.asarray(y).dtype == bool:
-            self.classes_ = np.array([False, True])
         self.metrics_, self.local_metrics_ = results.metrics, results.local_metrics
         return self
 
     def _adopt(self, model: Model) -> Self:
         self.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}  # a refit
         self._model = model
-        self.classes_ = np.array(model.schema.classes)
+        classes = model.schema.classes
+        self.classes_ = np.array([False, True] if classes == ["False", "True"] else classes)
         self.feature_names_in_ = np.array([f.name for f in model.schema.features], object)
         self.n_features_in_ = len(model.schema.features)
         self.__dict__ |= model.attributes()
@@ -195,7 +194,7 @@ def simulate(
         with rehearsal.staged(planned, folder) as nodes:
             results = threads.run_all([peer._replace(echo=echo) for peer in nodes])
         echo.cautions += planned.notes
-    return FederatedGaussianNB(config or "peers.yaml")._adopt_results(results, data[0][1])
+    return FederatedGaussianNB(config or "peers.yaml")._adopt_results(results)
 
 
 def _config(settings: Settings) -> Config:

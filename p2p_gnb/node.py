@@ -18,7 +18,8 @@ from p2p_gnb.learning.tally import Alone, Tally
 from p2p_gnb.learning.training import pool_tests, tally_hits, tally_tests, train
 from p2p_gnb.results import model_file, receipt, report, state
 from p2p_gnb.results.folder import LOCAL_METRICS, METRICS, MODEL, REPORT, Folder
-from p2p_gnb.results.ledger import Guard, Ledger, Rows
+from p2p_gnb.results.guard import Guard
+from p2p_gnb.results.ledger import Ledger, RowSet
 from p2p_gnb.results.log import Echo, recording
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.results.report import Results
@@ -73,9 +74,9 @@ class Node(NamedTuple):
         return site.read(self.federation, data, self.test, key, coins or os.urandom(32))
 
     def guard(self, ledger: Ledger, holdings: site.Holdings) -> Guard:
-        key, reading = self.identity.subkey("ledger"), holdings.reading
-        rows = Rows.of(reading.training, key), Rows.of(reading.testing, key)
-        return Guard(ledger, self.federation, *rows, self.allow_difference)
+        key, released = self.identity.subkey("ledger"), holdings.reading.released()
+        sets = {name: RowSet.of(fingerprint, key) for name, fingerprint in released.items()}
+        return Guard(ledger, self.federation, sets, self.allow_difference)
 
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:

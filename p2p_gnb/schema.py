@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -105,6 +105,13 @@ class Mergeable(Protocol):
 
 
 M = TypeVar("M", bound=Mergeable)
+
+
+class Rows(Protocol):
+    """A site's rows, wherever they are."""
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        """Return the sum of `summarise` over all batches."""
 
 
 def _typed(names: list[str]) -> list[int] | list[str]:

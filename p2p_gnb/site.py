@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation.terms import Federation, Privacy
 from p2p_gnb.learning import draws, noise, private
 from p2p_gnb.learning.fingerprint import Fingerprint, Fingerprinter
-from p2p_gnb.learning.tally import Part, Rows, Tally
-from p2p_gnb.learning.training import tally_statistics
-from p2p_gnb.schema import NO_LABEL, Batch, M
+from p2p_gnb.learning.tally import Part, Tally
+from p2p_gnb.learning.training import by_fold, tally_statistics
+from p2p_gnb.schema import NO_LABEL, Batch, M, Rows
 from p2p_gnb.sodium import derive
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
@@ -31,8 +31,8 @@ class Reading:
 
     statistics: Tally
     exact: Tally
-    training: Fingerprint
-    testing: Fingerprint
+    folds: list[Fingerprint]  # of the training rows; one, without cross-validation
+    held_out: Fingerprint
     counts: Tally
 
     def __add__(self, other: "Reading") -> "Reading":
@@ -40,10 +40,25 @@ class Reading:
         return Reading(
             statistics,
             statistics if self.exact is self.statistics else self.exact + other.exact,
-            self.training.merged(other.training),
-            self.testing.merged(other.testing),
+            [*map(Fingerprint.merged, self.folds, other.folds)],
+            self.held_out.merged(other.held_out),
             self.counts + other.counts,
         )
+
+    @property
+    def training(self) -> Fingerprint:
+        return reduce(Fingerprint.merged, self.folds)
+
+    @property
+    def testing(self) -> Fingerprint:
+        return self.training if self.folds[1:] else self.held_out
+
+    def released(self) -> dict[str, Fingerprint]:
+        """Each set of rows over which the members learn a total."""
+        sets = {"training rows": self.training, "rows": self.training.merged(self.held_out)}
+        if self.folds[1:]:
+            return sets | {f"rows of fold {i}": fold for i, fold in enumerate(self.folds, 1)}
+        return sets | {"test rows": self.held_out}
 
 
 class Holdings(NamedTuple):
@@ -53,7 +68,7 @@ class Holdings(NamedTuple):
 
     @property
     def digest(self) -> bytes:
-        return derive("rows", self.reading.training.to_bytes(), self.reading.testing.to_bytes())
+        return derive("rows", *(rows.to_bytes() for rows in self.reading.released().values()))
 
 
 def without_privacy(federation: Federation) -> Federation:
@@ -92,16 +107,16 @@ class _Sifter:
             exact = tally_statistics(without_privacy(federation), train)
             clipped = private.count_clipped(federation.schema, train)
         counts = Tally(unlabelled=Part(np.array([batch.rows - rows.rows])), clipped=Part(clipped))
-        reading = Reading(
-            statistics, exact, self.fingerprint(train), self.fingerprint(test), counts
-        )
+        folds = [*map(self.fingerprint, by_fold(federation.evaluation, train))]
+        held_out = self.fingerprint(Batch.empty(federation.schema) if folds[1:] else test)
+        reading = Reading(statistics, exact, folds, held_out, counts)
         return reading, rows if federation.is_iterative else test
 
 
 class _Kept(NamedTuple):
     """The training or the test rows among those that a sifter kept."""
 
-    table: Table
+    table: Rows
     sifter: _Sifter
     testing: bool
 

@@ -18,6 +18,11 @@ def sha256(data: bytes) -> str:
     return bindings.crypto_hash_sha256(data).hex()
 
 
+def short_digest(key: bytes, data: bytes) -> bytes:
+    """Return SipHash-2-4 under the first half of a derived key."""
+    return bindings.crypto_shorthash_siphash24(data, key[:16])
+
+
 def stream(seed: bytes, size: int) -> bytes:
     """Expand a seed with ChaCha20. There is no nonce, so a seed serves one purpose only."""
     return bindings.randombytes_buf_deterministic(size, seed)

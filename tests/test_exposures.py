@@ -22,9 +22,10 @@ from support import (
 )
 
 from p2p_gnb import InputError, PrivacyError
-from p2p_gnb.learning.fingerprint import Fingerprinter
-from p2p_gnb.results.ledger import Guard, Ledger, Rows
+from p2p_gnb.node import Node
+from p2p_gnb.results.ledger import Ledger
 from p2p_gnb.schema import Batch
+from p2p_gnb.tables.table import MemoryTable
 
 COMMON = ["y,x,z\ncommon,1,5\ncommon,2,6\n", "y,x,z\ncommon,3,7\n", "y,x,z\ncommon,4,8\n"]
 SCHEMA = "schema: {label: y, classes: [common, rare], features: [x, z]}\n"
@@ -100,8 +101,8 @@ def test_one_row_added(start):
     _, before = federate(start, sites, "abc")
     write("b.csv", Path("b.csv").read_text() + "7.7,2.2,5.5,1.1,2\n")
     (a, b, c), _ = federate(start, sites, "abc", status=4)
-    assert "1 changed training row" in b and "--allow-difference" in b
-    assert all("b declined this run" in text and "1 changed" not in text for text in (a, c))
+    assert "as few as 1 among the training rows" in b and "--allow-difference" in b
+    assert all("b declined this run" in text and "as few as" not in text for text in (a, c))
     _, after = federate(start, sites, "abc", "--allow-difference")
     np.testing.assert_allclose((after - before)[2], [7.7, 2.2, 5.5, 1.1])
 
@@ -111,22 +112,19 @@ class History:
         sites = Sites(*"abcdef")
         self.text, self.runs = sites.text + settings, 0
         self.keys = {name: identity.public_key for name, identity in sites.identities.items()}
+        self.identity = sites.identities["a"]
         self.x = np.random.default_rng(0).normal(size=(4, 1000))
 
-    def run(self, x, members="abcdef", test=None, text=None):
+    def run(self, x, members="abcdef", test=None, text=None, y=None):
         federation = config_of(text or self.text).federation()
-        fingerprint = Fingerprinter(federation.schema, b"key")
-        tables = (x, x[:, :0] if test is None else test)
-        rows = [
-            Rows.of(
-                fingerprint(Batch(np.ascontiguousarray(t), *np.zeros((2, t.shape[1]), int))), b""
-            )
-            for t in tables
-        ]
-        guard, keys = (
-            Guard(Ledger(Path()), federation, *rows, False),
-            {n: self.keys[n] for n in members},
-        )
+
+        def table(x, y=None):
+            labels = np.zeros(x.shape[1], int) if y is None else y
+            return MemoryTable("t", federation.schema, Batch(x, labels, np.arange(len(labels))))
+
+        node = Node(federation, self.identity, None, None if test is None else table(test), Path())
+        guard = node.guard(Ledger(Path()), node.read(table(x, y)))
+        keys = {name: self.keys[name] for name in members}
         guard.judge(keys)
         self.runs += 1
         guard.record(bytes([self.runs]), keys)
@@ -163,6 +161,30 @@ def test_what_the_ledger_refuses(change, refused):
     else:
         change(history)
     assert len(Ledger(Path()).entries) == 2 - refused
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "rows", "named"),
+    [
+        ("holdout: 0.3", "holdout: 0.3", np.delete(np.arange(200), 5), "1 among the rows"),
+        ("folds: 5", "folds: 5", np.r_[3:-1:-1, 4:200], "among the rows of fold"),
+        ("folds: 5", "folds: 5", np.arange(212), "among the rows of fold"),
+        ("holdout: 0.3", "folds: 3", np.arange(200), "among the rows of fold 1"),
+    ],
+    ids=["a row withdrawn", "rows swapped", "a dozen added", "a holdout, then folds"],
+)
+def test_the_ledger_sees_through_holdouts_and_folds(before, after, rows, named):
+    history = History()
+    history.run(history.x[:, :200], text=history.text.replace("holdout: 0", before))
+    with pytest.raises(PrivacyError, match=named):
+        history.run(history.x[:, rows], text=history.text.replace("holdout: 0", after))
+
+
+def test_with_min_count_a_lone_patient_among_many_new_rows_is_refused():
+    history = History("privacy: {min_count: 3}")
+    history.run(history.x[:, :900])
+    with pytest.raises(PrivacyError, match='1 row of class "1"'):
+        history.run(history.x, y=(np.arange(1000) == 950).astype(int))
 
 
 def test_between_private_runs_only_the_budget_applies():

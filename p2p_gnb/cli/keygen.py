@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import ADDRESS, Parsed
+from p2p_gnb.cli.options import Parsed
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.terms import Address, Peer, parse_name
 from p2p_gnb.federation.writing import peer_entry
@@ -14,7 +14,9 @@ from p2p_gnb.federation.writing import peer_entry
 @click.command("keygen")
 @click.argument("name", type=Parsed("NAME", parse_name))
 @click.option(
-    "--address", type=ADDRESS, help="Where others reach this site; none to dial out only."
+    "--address",
+    type=Parsed("HOST:PORT", Address.parse_dialled),
+    help="Where others reach this site; none to dial out only.",
 )
 def command(name: str, address: Address | None) -> None:
     """Make this site's key, and print its entry for peers.yaml."""

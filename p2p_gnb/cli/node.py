@@ -13,14 +13,21 @@ from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.terms import Address
 from p2p_gnb.results.folder import REPORT
+from p2p_gnb.schema import Schema
 from p2p_gnb.tables import sources
+from p2p_gnb.tables.cluster import Cluster
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.tables.table import Table
 from p2p_gnb.text import listed
 
 node_options = together(
     click.option("--key", type=PATH, metavar="FILE", help="This site's NAME.key, from `keygen`."),
-    click.option("--data", metavar="TABLE", help="This site's rows. A relay has none."),
+    click.option(
+        "--data",
+        metavar="TABLE",
+        help="This site's rows: a file, folder, glob or database. A relay has none.",
+    ),
     click.option("--test", metavar="TABLE", help="Rows to test on, instead of a holdout."),
     click.option("--config", type=PATH, default="peers.yaml", metavar="FILE", show_default=True),
     click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True),
@@ -30,6 +37,8 @@ node_options = together(
     click.option(
         "--allow-difference", is_flag=True, help="Consent to a run that the ledger would refuse."
     ),
+    click.option("--query", metavar="SQL", help="The rows to read, if --data is a database's URL."),
+    click.option("--dask", metavar="ADDRESS", help="Read the files on this Dask cluster."),
     read_options,
 )
 
@@ -44,19 +53,22 @@ def make_node(
     bind: Address | None,
     timeout: float | None,
     allow_difference: bool,
+    dask: str | None,
     **reading: Any,
 ) -> node.Node:
     if key is None:
         raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
     identity, federation = Identity.load(key), Config.load(config).federation()
     federation = federation._replace(timeout_s=timeout or federation.timeout_s)
-    tables = [
-        SourceTable(sources.find(location, ReadOptions(**reading)), federation.schema)
-        if location
-        else None
-        for location in (data, test)
-    ]
-    return node.Node(federation, identity, tables[0], tables[1], out, state, bind, allow_difference)
+    options = ReadOptions(**reading)
+
+    def table(location: str, options: ReadOptions, schema: Schema) -> Table:
+        return SourceTable(sources.find(location, options), schema)
+
+    open_table = Cluster(dask, federation.timeout_s).table if dask else table
+    rows = open_table(data, options, federation.schema) if data else None
+    tests = open_table(test, options._replace(query=None), federation.schema) if test else None
+    return node.Node(federation, identity, rows, tests, out, state, bind, allow_difference)
 
 
 @click.command("node")

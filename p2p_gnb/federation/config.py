@@ -62,7 +62,10 @@ class Config:
 
     def peers(self, rehearsal: bool = False) -> tuple[Peer, ...]:
         """For a rehearsal, which brings its own keys and ports, only names and roles count."""
-        node = self._root.fields(*_KEYS, required=["peers"])["peers"]
+        if not (node := self._fields.get("peers")):
+            place = self._root.value.get("peers") if isinstance(self._root.value, dict) else None
+            hint = "list under `peers:` the entry that `p2p-gnb keygen` prints at each site"
+            raise (place or self._root).error("there are no peers", hint)
         entries = node.items()
         if len(entries) > MAX_PEERS:
             raise node.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
@@ -108,7 +111,7 @@ class Config:
 def _peer(node: Node, rehearsal: bool) -> Peer:
     fields = node.fields("name", "address", "public_key", "relay", required=["name"])
     name = fields["name"].parsed(parse_name)
-    address = fields["address"].parsed(Address.parse) if "address" in fields else None
+    address = fields["address"].parsed(Address.parse_dialled) if "address" in fields else None
     relay = "relay" in fields and fields["relay"].flag()
     if rehearsal:
         return Peer(name, b"", address, relay)

@@ -36,6 +36,12 @@ class Address(NamedTuple):
             raise ValueError("does not have a valid host") from None
         return cls(host, int(match[3]))
 
+    @classmethod
+    def parse_dialled(cls, text: str) -> "Address":
+        if (address := cls.parse(text)).host in ("0.0.0.0", "::"):
+            raise ValueError("cannot be dialled: give the name or address that other sites use")
+        return address
+
     @property
     def is_loopback(self) -> bool:
         try:

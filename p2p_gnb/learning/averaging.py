@@ -11,8 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from p2p_gnb.learning.logistic import Objective
-from p2p_gnb.learning.tally import Rows
-from p2p_gnb.schema import Floats
+from p2p_gnb.schema import Floats, Rows
 
 MAX_NEWTON_PARAMETERS = 700  # the Hessian's half is then 3 MB a round
 LOCAL_STEPS = 5

@@ -1,7 +1,7 @@
 """A keyed fingerprint of a set of rows, which shows whether they changed and roughly how many did.
 
 Each row is hashed by its content into one of 256 buckets, whatever its place in the file. The row
-hash is built for speed: it only has to tell honest files apart. Only BLAKE2b digests are stored.
+hash is built for speed: it only has to tell honest files apart. Only keyed digests are stored.
 """
 
 from typing import NamedTuple
@@ -16,11 +16,14 @@ BUCKETS = 256
 
 
 class Fingerprint(NamedTuple):
+    """The rows in each bucket, the sum of their hashes, and the rows in each class."""
+
     counts: Ints
     sums: Words
+    classes: Ints
 
     def merged(self, other: "Fingerprint") -> "Fingerprint":
-        return Fingerprint(self.counts + other.counts, self.sums + other.sums)
+        return Fingerprint(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
     @property
     def rows(self) -> int:
@@ -36,6 +39,7 @@ class Fingerprinter:
         names = [feature.name for feature in schema.features]
         drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
         words = np.frombuffer(drawn, "<u8") | np.uint64(1)
+        self._classes = len(schema.classes)
         self._label_weight, self._weights = words[0], words[1:][np.argsort(np.argsort(names))]
 
     def __call__(self, batch: Batch) -> Fingerprint:
@@ -47,4 +51,5 @@ class Fingerprinter:
         buckets = (hashes >> np.uint64(56)).astype(np.intp)
         sums = np.zeros(BUCKETS, np.uint64)
         np.add.at(sums, buckets, hashes)
-        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums)
+        classes = np.bincount(batch.labels, minlength=self._classes)
+        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, classes)

@@ -93,7 +93,7 @@ class Objective(NamedTuple):
         upper = (
             np.empty(0) if hessian is None else hessian.reshape(size, size)[np.triu_indices(size)]
         )
-        return np.concatenate([[loss], gradient.ravel(), upper]) / self.rows
+        return np.asarray(np.concatenate([[loss], gradient.ravel(), upper]) / self.rows)
 
 
 class History(NamedTuple):

@@ -14,8 +14,8 @@ from p2p_gnb.federation.terms import LogisticSettings
 from p2p_gnb.learning.averaging import Averaging, Gradients, Models
 from p2p_gnb.learning.logistic import Design, History, Logistic, Objective
 from p2p_gnb.learning.moments import Summary
-from p2p_gnb.learning.tally import Part, Pool, Rows, Tally, fixed
-from p2p_gnb.schema import Floats, Schema
+from p2p_gnb.learning.tally import Part, Pool, Tally, fixed
+from p2p_gnb.schema import Floats, Rows, Schema
 
 _FRACTION_BITS = 56
 _WIDTH = 14

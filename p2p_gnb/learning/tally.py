@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p_gnb.schema import Batch, M
-
 COUNT_BYTES = 7  # up to 2**47 rows a site
 
 
@@ -74,13 +72,6 @@ class Pool(Protocol):
 
     def sum(self, name: str, own: Tally) -> Tally:
         """Return the total of every member's tally of this name."""
-
-
-class Rows(Protocol):
-    """A site's rows, wherever they are."""
-
-    def reduce(self, summarise: Callable[[Batch], M]) -> M:
-        """Return the sum of `summarise` over all batches."""
 
 
 class Alone:

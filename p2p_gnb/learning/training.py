@@ -19,8 +19,8 @@ from p2p_gnb.learning.moments import Summary
 from p2p_gnb.learning.naive_bayes import NaiveBayes
 from p2p_gnb.learning.noise import Noise
 from p2p_gnb.learning.scores import tally_confusion, tally_scores
-from p2p_gnb.learning.tally import Pool, Rows, Tally
-from p2p_gnb.schema import Batch, Schema
+from p2p_gnb.learning.tally import Pool, Tally
+from p2p_gnb.schema import Batch, Rows, Schema
 
 
 class Trained(NamedTuple):

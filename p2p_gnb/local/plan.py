@@ -65,7 +65,8 @@ def make(request: Request, thorough: bool = False) -> Plan:
         count = len(request.data)
         tests: Sequence[Table | None] = tables[count:] if request.tests else [None] * count
         holdings = [Holding(data, test) for data, test in zip(tables[:count], tests, strict=True)]
-        stems = [re.split(r"\.(?=[a-z])", Path(s[0].name).name)[0] for s in request.data]
+        paths = [Path(s[0].name).parent if s[1:] else Path(s[0].name) for s in request.data]
+        stems = [re.split(r"\.(?=[a-z])", path.name)[0] for path in paths]
         found = dict(
             zip(_names([""] * count if request.in_memory else stems), holdings, strict=True)
         )

@@ -68,6 +68,10 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
     """Check the files against every member's signature, and the members against `federation`."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}", "give the folder that holds receipt.json")
+    if not (folder / NAME).exists() and (inner := min(folder.glob(f"*/{NAME}"), default=None)):
+        raise InputError(
+            f"{folder} holds several peers' results", f"give one, such as {inner.parent}"
+        )
     try:
         receipt = Receipt.load(folder)
         if not receipt.signatures:

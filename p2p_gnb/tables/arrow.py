@@ -20,7 +20,9 @@ def to_chunk(
     place: Callable[[int], str],
     decimal: str = "",
 ) -> Chunk:
-    """Convert an Arrow table or batch whose columns are those at `places` of the header."""
+    """Convert an Arrow table or batch whose columns are those at `places` of the header.
+
+    A place may come twice: once with its numbers, and once with its text."""
     wanted, chunk = set(numbers), Chunk(table.num_rows, {}, {}, place, decimal)
     numeric: dict[int, Any] = {}
     for at, column in zip(places, table.columns, strict=True):
@@ -28,7 +30,7 @@ def to_chunk(
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if at in wanted and column.type == _FLOAT:
             numeric[at] = column
-        elif at in wanted and _is_number(column.type):
+        elif at in wanted and is_number(column.type):
             numeric[at] = column.cast(_FLOAT, safe=False)
         else:
             chunk.texts[at] = _coded(column)
@@ -41,12 +43,14 @@ def to_chunk(
     return chunk
 
 
-def _is_number(kind: Any) -> bool:
+def is_number(kind: Any) -> bool:
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
     return any(test(kind) for test in tests)
 
 
 def _coded(column: Any) -> Coded:
+    if column.null_count == len(column):
+        return Coded([""], np.zeros(len(column), np.intp))
     if not pa.types.is_dictionary(column.type):
         with suppress(pa.ArrowNotImplementedError):
             column = column.dictionary_encode("encode")

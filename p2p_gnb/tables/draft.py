@@ -8,7 +8,7 @@ from p2p_gnb.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema, exact
 from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.frames import LABEL, default_names
 from p2p_gnb.tables.grid import Sought, Source
-from p2p_gnb.tables.profile import GAP_MARK, Profile
+from p2p_gnb.tables.profile import FEW, GAP_MARK, Profile
 from p2p_gnb.text import fold, quoted
 
 
@@ -50,7 +50,9 @@ def draft(
             labels.add_words(chunk, coded, [*range(len(coded.cells))])
             for profile, place in zip(found, places, strict=True):
                 profile.add(chunk, place, mark)
-    if not complete and (len(labels.words) < 2 or any(p.word_rows for p in profiles.values())):
+    if not complete and (
+        not 2 <= len(labels.words) <= FEW or any(p.word_rows for p in profiles.values())
+    ):
         return draft(sources, label, leave_out)
     result = _decide(sources[0].name, labels, [*profiles.values()])
     nameless = tuple((f"column {i + 1}", "it has no name") for i in sorted(unnamed))
@@ -64,6 +66,12 @@ def _decide(name: str, labels: Profile, profiles: list[Profile]) -> Draft:
             f"{name}: column {quoted(labels.name)} has "
             + (f"more than {MAX_CLASSES} different values" if classes else "no values"),
             "give --label the column that holds each row's class",
+        )
+    if len(classes) > max(FEW, labels.word_rows / 2):
+        raise InputError(
+            f"{name}: column {quoted(labels.name)} has {len(classes)} different values in "
+            f"{labels.word_rows} rows, so they do not look like classes",
+            "give --label the column that holds each row's class, or write the schema",
         )
     verdicts = [(profile, profile.unfit()) for profile in profiles]
     # A lone column can only be the feature, and a bare array has no column to spare.

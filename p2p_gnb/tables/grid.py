@@ -87,3 +87,4 @@ class ReadOptions(NamedTuple):
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    query: str | None = None

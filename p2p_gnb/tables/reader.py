@@ -32,22 +32,25 @@ class SourceTable(StreamedTable):
 
     def batches_with(self, keep: Sequence[str] = ()) -> Iterator[tuple[Batch, list[Coded]]]:
         """Yield each batch beside the text of the columns named in `keep`."""
+        next_positions: dict[int, int] = {}
+        for source, batch, texts in in_order(self._work(keep), self.threads):
+            first = next_positions.get(source, source * _POSITIONS_PER_SOURCE)
+            next_positions[source] = first + batch.rows
+            yield batch._replace(positions=batch.positions + first), texts
+
+    def _work(self, keep: Sequence[str]) -> Iterator[Callable[[], tuple[int, Batch, list[Coded]]]]:
+        known = {column.name: column for column in (self.schema.label, *self.schema.features)}
         for number, source in enumerate(self._sources, self._first_source):
             grid = source.open(Sought.by(self.schema))
             convert = Converter(self.schema, grid, self._predicting)
-            known = {column.name: column for column in (self.schema.label, *self.schema.features)}
             kept = [header.locate(grid, [known.get(name, Column(name))])[0] for name in keep]
             numbers = [place for place in convert.numbers if place not in kept]
-            chunks = grid.chunks(numbers, sorted({*convert.texts, *kept}))
-            work = (partial(_converted, chunk, convert, kept) for chunk in chunks)
-            position = number * _POSITIONS_PER_SOURCE
-            for batch, texts in in_order(work, self.threads):
-                yield batch._replace(positions=batch.positions + position), texts
-                position += batch.rows
+            for parse in grid.chunks(numbers, sorted({*convert.texts, *kept})):
+                yield partial(_converted, number, parse, convert, kept)
 
 
 def _converted(
-    parse: Callable[[], Chunk], convert: Converter, kept: list[int]
-) -> tuple[Batch, list[Coded]]:
+    source: int, parse: Callable[[], Chunk], convert: Converter, kept: list[int]
+) -> tuple[int, Batch, list[Coded]]:
     chunk = parse()
-    return convert(chunk), [chunk.texts[place] for place in kept]
+    return source, convert(chunk), [chunk.texts[place] for place in kept]

@@ -1,23 +1,68 @@
 """From what a user typed to the sources it names. A file's format is told by its content."""
 
+import glob
+import logging
+import os
 from pathlib import Path
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables.delimited import TextSource
 from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.text import listed
 
+log = logging.getLogger(__name__)
+
+_SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _OTHER_ARCHIVES = (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
 
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
 def find(location: str, options: ReadOptions) -> list[Source]:
-    return [_file(Path(location), options)]
+    """`location` is a file, a folder, a glob or a database's URL."""
+    if is_url(location):
+        from p2p_gnb.tables import sql
+
+        return [sql.source(location, options)]
+    if options.query:
+        raise InputError("--query needs a database", "give its URL as --data")
+    if os.path.isdir(location):
+        paths = _tables_in(Path(location))
+    elif os.path.exists(location) or not {*location} & {*"*?["}:
+        paths = [Path(location)]
+    else:
+        matches = sorted(map(Path, glob.glob(os.path.expanduser(location), recursive=True)))
+        paths = [path for path in matches if path.is_file()]
+    if not paths:
+        raise InputError(f"there is no CSV or Parquet file in {location}", "check the path")
+    once = {path.resolve(): path for path in paths}  # a link beside its target is the same rows
+    return [_file(path, options) for path in once.values()]
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    """Names that start with a dot or an underscore are other tools' bookkeeping."""
+
+    def refuse(error: OSError) -> None:
+        with files.explained("read", error.filename):
+            raise error
+
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if name[0] not in "._"]
+        found += [Path(parent, name) for name in names if name[0] not in "._"]
+    tables = sorted(p for p in found if p.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
+    if others := sorted(path.name for path in {*found} - {*tables}):
+        log.warning("%s: not reading %s; a glob can name any files", folder, listed(others, 4))
+    return tables
 
 
 def _file(path: Path, options: ReadOptions) -> Source:
     with files.explained("read", path):
-        if path.exists() and not path.is_file() and not path.is_dir():
+        if path.exists() and not path.is_file():
             raise InputError(f"{path} is a pipe or a device", "save the table to a file first")
         with path.open("rb") as file:
             start = file.read(8)

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from p2p_gnb import files
-from p2p_gnb.schema import Batch, M, Schema
+from p2p_gnb.schema import Batch, M, Rows, Schema
 from p2p_gnb.tables.threads import in_order
 
 _MEMORY_BYTES = 32 << 20
@@ -25,14 +25,10 @@ class Table(ABC):
         self.name, self.schema = name, schema
 
     @abstractmethod
-    def reduce(self, summarise: Callable[[Batch], M]) -> M:
-        """Return the sum of `summarise` over all batches."""
+    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Rows]:
+        """Return the sum over all batches of what `summarise` gives, and the rows that it keeps.
 
-    @abstractmethod
-    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "Table"]:
-        """Like `reduce`, but also keep the rows that `summarise` returns, as a table.
-
-        Reading those again costs no parsing, and does not depend on the source staying as it is.
+        Going over those again costs no parsing.
         """
 
 
@@ -47,7 +43,7 @@ class StreamedTable(Table):
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
         return self.sift(lambda batch: (summarise(batch), Batch.empty(self.schema)))[0]
 
-    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Table]:
+    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "Spool"]:
         total, kept = None, Spool(self.name, self.schema)
         kept.threads = self.threads
         work = (partial(summarise, batch) for batch in self.batches())

@@ -1,0 +1,130 @@
+"""Refusing a run that would give someone away when set beside an earlier one.
+
+Two totals that differ by little reveal that little by subtraction. So before this site confirms
+a run, it is compared with every one in the ledger, finished or not.
+"""
+
+import time
+from collections.abc import Iterator, Mapping
+from itertools import product
+
+from p2p_gnb.errors import PrivacyError
+from p2p_gnb.federation.keys import format_key
+from p2p_gnb.federation.terms import Federation
+from p2p_gnb.federation.writing import settings_of
+from p2p_gnb.results.ledger import Entry, Ledger, RowSet, checksum
+from p2p_gnb.text import counted, listed, quoted
+
+FEW_ROWS = 10
+FEW_SITES = 2
+
+_CONSENT = "if everyone concerned accepts that, run again with --allow-difference"
+
+
+def _essence(entry: Entry) -> tuple[object, ...]:
+    return {*entry.members}, bool(entry.epsilon), entry.columns, entry.sets
+
+
+def _difference(entry: Entry, earlier: Entry, federation: Federation) -> str:
+    """Say what the two runs single out; empty if nothing."""
+    everyone = earlier.members | entry.members
+    apart = [
+        everyone[key] for key in everyone if (key in entry.members) != (key in earlier.members)
+    ]
+    if 0 < len(apart) <= FEW_SITES:
+        return f"the statistics of {listed(apart)}, which only one of them has"
+    if entry.columns != earlier.columns:  # then only the numbers of rows can be compared
+        for name in ("training rows", "rows"):
+            if (
+                0
+                < (growth := abs(sum(entry.sets[name].counts) - sum(earlier.sets[name].counts)))
+                < FEW_ROWS
+            ):
+                return f"a change of as few as {growth} among the {name}"
+        return ""
+    # Any with any: a holdout of 0.3 is all but a few rows of the first of three folds.
+    for (name, rows), old in product(entry.sets.items(), earlier.sets.values()):
+        added, removed = _least_changes(rows, old)
+        if 0 < (changed := max(added, removed)) < FEW_ROWS:
+            return f"a change of as few as {changed} among the {name}"
+        if added and removed:
+            continue
+        classes = zip(federation.schema.class_names, rows.classes, old.classes, strict=True)
+        for label, now, then in classes:
+            if 0 < abs(now - then) < (federation.privacy.min_count or 0):
+                return (
+                    f"{counted(abs(now - then), 'row')} of class {quoted(label)} among the {name}"
+                )
+    return ""
+
+
+def _least_changes(rows: RowSet, old: RowSet) -> tuple[int, int]:
+    """At least this many rows were added, and removed. An edited row is one of each."""
+    buckets = zip(rows.counts, old.counts, rows.digests, old.digests, strict=True)
+    growth = [now - then for now, then, digest, old_digest in buckets if digest != old_digest]
+    swapped = growth.count(0)
+    return swapped + sum(g for g in growth if g > 0), swapped - sum(g for g in growth if g < 0)
+
+
+class Guard:
+    """Judges, and then records, this site's part in a run."""
+
+    def __init__(
+        self, ledger: Ledger, federation: Federation, sets: dict[str, RowSet], consents: bool
+    ) -> None:
+        self._ledger, self._federation, self._consents = ledger, federation, consents
+        self._sets = sets
+
+    def _entry(self, members: Mapping[str, bytes], run: bytes = b"") -> Entry:
+        federation, privacy = self._federation, self._federation.privacy
+        schema = federation.schema
+        columns = sorted((f.name, [c.name for c in f.categories]) for f in schema.features)
+        return Entry(
+            run.hex(),
+            time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            federation.name,
+            {format_key(key): name for name, key in members.items()},
+            settings_of(federation),
+            privacy.epsilon,
+            privacy.delta if privacy.epsilon else None,
+            [],
+            checksum([columns, schema.class_names]),
+            self._sets,
+        )
+
+    def _exposures(self, entry: Entry) -> Iterator[str]:
+        if any(_essence(earlier) == _essence(entry) for earlier in self._ledger.entries):
+            return  # whatever it reveals is known already
+        for earlier in reversed(self._ledger.entries):
+            both_private = entry.epsilon and earlier.epsilon
+            if not both_private and (what := _difference(entry, earlier, self._federation)):
+                run, day = earlier.run[:8], earlier.time[:10]
+                yield f"set beside run {run} of {day}, this run would reveal {what}"
+
+    def judge(self, members: Mapping[str, bytes]) -> None:
+        """Raise PrivacyError if this site must not run with these members."""
+        privacy, spent = self._federation.privacy, self._ledger.spent
+        if (
+            privacy.epsilon
+            and privacy.budget
+            and spent + privacy.epsilon > privacy.budget * (1 + 1e-9)
+        ):
+            raise PrivacyError(
+                f"this site has spent epsilon {spent:g} of its budget of {privacy.budget:g}, "
+                f"and this run would cost {privacy.epsilon:g}",
+                "lower privacy.epsilon, or have all sites agree on a larger privacy.budget",
+                "its privacy budget does not cover the run",
+            )
+        if not self._consents and (exposure := next(self._exposures(self._entry(members)), "")):
+            shared = "set beside an earlier run, it would single out a site or a few rows"
+            raise PrivacyError(exposure, _CONSENT, shared)
+
+    def record(self, run: bytes, members: Mapping[str, bytes]) -> list[str]:
+        """Call before the first vector leaves. Returns the exposures that were consented to."""
+        if any(entry.run == run.hex() for entry in self._ledger.entries):  # resumed
+            return []
+        entry = self._entry(members, run)
+        exposures = [*self._exposures(entry)]
+        self._ledger.entries.append(entry._replace(consented_to=exposures))
+        self._ledger.save()
+        return exposures

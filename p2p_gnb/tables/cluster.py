@@ -1,0 +1,145 @@
+"""Tables on a Dask cluster that the site already runs. Each file is one partition.
+
+Workers read and summarise with the same code as a node. Rows stay on the workers, and a row's
+position comes from its file, so nothing depends on how many workers there are.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from operator import add, itemgetter
+from typing import Any
+
+from p2p_gnb import extras
+from p2p_gnb.errors import InputError, P2PError
+from p2p_gnb.schema import Batch, M, Schema
+from p2p_gnb.tables import progress, sources
+from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.tables.table import Table
+from p2p_gnb.text import duration
+
+_CONNECT_S = 10
+_POLL_S = 2
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    """`patience_s` is how long to wait while the cluster has no workers."""
+
+    def __init__(self, address: str, patience_s: float) -> None:
+        extras.require("dask", "distributed", "--dask")
+        from distributed import Client
+
+        self._address, self._patience_s = address, patience_s
+        with self._explained("check the scheduler's address"):
+            self._client: Any = Client(address, timeout=_CONNECT_S, set_as_default=False)
+
+    def table(self, location: str, options: ReadOptions, schema: Schema) -> Table:
+        """`location` is looked up on the workers, which must all see the same files."""
+        if sources.is_url(location):
+            raise InputError("--dask reads files, not a database", "leave out --dask")
+        found = self.result(self.submit(sources.find, os.path.abspath(location), options))
+        return _Files(self, location, schema, found)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._explained():
+            return self._client.submit(_Call(function, arguments[1:]), arguments[0], pure=False)
+
+    def result(self, future: Any) -> Any:
+        idle_since = None
+        with self._explained():
+            while True:
+                try:
+                    return future.result(timeout=_POLL_S)
+                except TimeoutError:
+                    if future.done():
+                        raise
+                if self._client.nthreads():
+                    idle_since = None
+                elif idle_since is None:
+                    idle_since = time.monotonic()
+                    log.info("waiting for the Dask cluster at %s to have a worker", self._address)
+                elif time.monotonic() > idle_since + self._patience_s:
+                    problem = f"the Dask cluster had no worker for {duration(self._patience_s)}"
+                    raise InputError(problem, "start its workers, and run again")
+
+    def merged(self, name: str, futures: list[Any]) -> Any:
+        """Add up the futures' results in order, letting go of each."""
+
+        def results(count: int) -> Iterator[Any]:
+            while futures:
+                yield self.result(futures.pop(0))
+                progress.report(name, count - len(futures), count)
+
+        return reduce(add, results(len(futures)))
+
+    @contextmanager
+    def _explained(self, hint: str = "") -> Iterator[None]:
+        try:
+            yield
+        except P2PError:
+            raise
+        except Exception as error:  # whatever befell a worker arrives as its own type
+            hint = (
+                hint or "its scheduler and workers need this release, and memory for a whole file"
+            )
+            problem = f"the Dask cluster at {self._address} failed"
+            raise InputError(f"{problem}: {error!r}", hint, problem) from None
+
+
+class _Call:
+    """Hides arguments from Dask, which would take our tuples apart looking for tasks."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self, first: Any) -> Any:
+        return self._function(first, *self._arguments)
+
+
+class _Files(Table):
+    def __init__(self, cluster: Cluster, name: str, schema: Schema, found: list[Source]) -> None:
+        super().__init__(name, schema)
+        self._cluster, self._sources = cluster, found
+
+    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "_Kept"]:
+        cluster = self._cluster
+        sifted = [
+            cluster.submit(_sift_file, number, source, self.schema, summarise)
+            for number, source in enumerate(self._sources)
+        ]
+        total: M = cluster.merged(self.name, [cluster.submit(itemgetter(0), f) for f in sifted])
+        return total, _Kept(cluster, self.name, self.schema, sifted)
+
+
+class _Kept:
+    """Rows held on the workers. If one is lost, Dask reads its files again."""
+
+    def __init__(self, cluster: Cluster, name: str, schema: Schema, sifted: list[Any]) -> None:
+        self._cluster, self._name, self._schema, self._sifted = cluster, name, schema, sifted
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        futures = [self._cluster.submit(_reduce_kept, f, summarise) for f in self._sifted]
+        total: M = self._cluster.merged(self._name, futures)
+        return total
+
+
+def _sift_file(
+    number: int, source: Source, schema: Schema, summarise: Callable[[Batch], tuple[M, Batch]]
+) -> tuple[M, list[Batch]]:
+    total, nothing = summarise(Batch.empty(schema))
+    kept = [nothing]
+    for batch in SourceTable([source], schema, threads=1, first_source=number).batches():
+        summary, rows = summarise(batch)
+        total = total + summary
+        kept.append(rows)
+    return total, kept
+
+
+def _reduce_kept(sifted: tuple[Any, list[Batch]], summarise: Callable[[Batch], M]) -> M:
+    return reduce(add, map(summarise, sifted[1]))

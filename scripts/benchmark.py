@@ -1,0 +1,240 @@
+"""Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
+
+    python scripts/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
+
+The rivals are installed in an environment of their own, under --work. `peers` and `rows` are
+p2p-gnb alone, at scale. Everything stays on loopback.
+"""
+
+import argparse
+import compileall
+import itertools
+import json
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+RIVALS = ROOT / "scripts" / "rivals"
+COMMAND = [str(Path(sys.executable).with_name("p2p-gnb"))]
+FIRST_PORT = 21500
+LONGEST_S = 600
+
+WORKLOADS = {
+    "small": "--sites 5",
+    "many": "--sites 50 --rows 500",
+    "wide": "--sites 5 --rows 10000 --features 784 --classes 10",
+    "tall": "--sites 4 --rows 2000000 --features 20",
+}
+PHASES = ("read", "joined", "model", "metrics", "done")
+
+
+class Timing(NamedTuple):
+    seconds: float
+    peak_mb: float  # of the largest single process
+    printed: bytes
+
+
+def timed(*commands: list[Any]) -> Timing:
+    """Run commands side by side, until the last has ended."""
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        began = time.perf_counter()
+        running = [subprocess.Popen([*map(str, c)], stdout=out, stderr=errors) for c in commands]
+        watchdog = threading.Timer(LONGEST_S, lambda: [process.kill() for process in running])
+        watchdog.daemon = True
+        watchdog.start()
+        ends = [os.wait4(process.pid, 0) for process in running]
+        seconds = time.perf_counter() - began
+        watchdog.cancel()
+        out.seek(0)
+        errors.seek(0)
+        if any(status for _, status, _ in ends):
+            sys.exit(f"{commands[0][:2]} failed:\n{errors.read().decode()[-2000:]}")
+        unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+        return Timing(seconds, max(usage.ru_maxrss for *_, usage in ends) / unit, out.read())
+
+
+class Bench:
+    def __init__(self, work: Path) -> None:
+        self.work, self.out = work, work / "out"
+        self.python = work / "rivals" / "bin" / "python"
+        if not (work / "rivals" / "ready").exists():
+            subprocess.run([sys.executable, "-m", "venv", work / "rivals"], check=True)
+            install = "-m", "pip", "install", "-q", "-r", RIVALS / "requirements.txt"
+            subprocess.run([self.python, *install], check=True)
+            (work / "rivals" / "ready").touch()
+        for folder in (ROOT / "p2p_gnb", RIVALS):  # as any installed package would be
+            compileall.compile_dir(folder, quiet=1)
+
+    def workload(self, options: str) -> Path:
+        folder = self.work / options.replace(" ", "").strip("-")
+        if not (folder / "ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            subprocess.run(
+                [self.python, RIVALS / "make_workload.py", folder, *options.split()], check=True
+            )
+            (folder / "ready").touch()
+        return folder
+
+    def local(self, tables: list[tuple[Path, Path]]) -> Timing:
+        shutil.rmtree(self.out, ignore_errors=True)
+        sites = [word for train, test in tables for word in ("--site", train, "--test", test)]
+        return timed([*COMMAND, "local", *sites, "--label", "label", "--out", self.out])
+
+    def nodes(self, tables: list[tuple[Path, Path]]) -> Timing:
+        """Separately started commands, with the schema of the last `local` run."""
+        folder = self.work / "keys"
+        folder.mkdir(exist_ok=True)
+        text, commands = "peers:\n", []
+        for i, (train, test) in enumerate(tables):
+            if not (folder / f"s{i}.pub").exists():
+                subprocess.run([*COMMAND, "keygen", f"s{i}"], cwd=folder, capture_output=True)
+            text += f"  - name: s{i}\n    address: 127.0.0.1:{FIRST_PORT + i}\n"
+            text += f"    public_key: {(folder / f's{i}.pub').read_text()}"
+            own = (
+                "--key",
+                folder / f"s{i}.key",
+                "--out",
+                self.out / f"s{i}",
+                "--state",
+                self.out / f"state{i}",
+            )
+            commands.append(
+                [
+                    *COMMAND,
+                    "node",
+                    "--config",
+                    folder / "peers.yaml",
+                    *own,
+                    "--data",
+                    train,
+                    "--test",
+                    test,
+                ]
+            )
+        drafted = (self.out / "peers.yaml").read_text()
+        (folder / "peers.yaml").write_text(text + drafted[drafted.index("quorum:") :])
+        shutil.rmtree(self.out)
+        return timed(*commands)
+
+    def answer(self) -> dict[str, Any]:
+        folder = min(self.out.glob("*/model.json")).parent
+        model, metrics = (
+            json.loads((folder / f"{name}.json").read_text()) for name in ("model", "metrics")
+        )
+        return model | {"confusion": metrics["confusion_matrix"]}
+
+    def logs(self) -> str:
+        """The medians over the peers: seconds from one event to the next, and bytes sent."""
+        rows = []
+        for log in self.out.glob("*/node.log"):
+            text = log.read_text()
+            times = {
+                e: datetime.fromisoformat(t)
+                for t, e in re.findall(r"(?m)^(\S+) .*?\] (\w+):", text)
+            }
+            steps = itertools.pairwise(times[event] for event in ("start", *PHASES))
+            sent = [
+                int(re.findall(rf"{what}sent (\d+)", text)[0])
+                for what in ("statistics; ", "left: ")
+            ]
+            rows.append([*((b - a).total_seconds() for a, b in steps), *sent])
+        *seconds, in_sum, in_all = map(statistics.median, zip(*rows, strict=True))
+        phases = ", ".join(f"{name} {s:.2f}" for name, s in zip(PHASES, seconds, strict=True))
+        return f"seconds: {phases}; bytes sent: {in_sum:,.0f} for statistics, {in_all:,.0f} in all"
+
+
+def tables_in(folder: Path) -> list[tuple[Path, Path]]:
+    return [
+        (path, path.with_name(path.name.replace("train", "test")))
+        for path in sorted(folder.glob("*.train.csv"))
+    ]
+
+
+def assert_agree(ours: dict[str, Any], theirs: dict[str, Any], name: str) -> None:
+    pairs = [
+        zip(*map(itertools.chain.from_iterable, (ours[k], theirs[k])), strict=True)
+        for k in ("theta", "var")
+    ]
+    close = all(abs(a - b) <= 1e-9 * (1 + abs(b)) for a, b in itertools.chain(*pairs))
+    if not close or ours["confusion"] != theirs["confusion"]:
+        sys.exit(f"{name} gave a different answer")
+
+
+def compare(bench: Bench, name: str, runs: int, rivals: list[str]) -> None:
+    folder = bench.workload(WORKLOADS[name])
+    timings: dict[str, list[Timing]] = {tool: [] for tool in ("local", "node", *rivals)}
+    for _ in range(runs):
+        timings["local"].append(bench.local(tables_in(folder)))
+        ours, logs = bench.answer(), bench.logs()
+        timings["node"].append(bench.nodes(tables_in(folder)))
+        assert_agree(ours, bench.answer(), "node")
+        for rival in rivals:
+            timings[rival].append(timed([bench.python, RIVALS / f"{rival}_gnb.py", folder]))
+            assert_agree(ours, json.loads(timings[rival][-1].printed.splitlines()[-1]), rival)
+    medians = {tool: statistics.median(t.seconds for t in found) for tool, found in timings.items()}
+    print(f"{name}: a peer's {logs}")
+    for tool, found in timings.items():
+        peak_mb, ratio = max(timing.peak_mb for timing in found), medians[tool] / medians["mpyc"]
+        print(
+            f"  {tool:<7}{medians[tool]:7.2f} s {ratio:6.2f} of MPyC {peak_mb:6.0f} MB", flush=True
+        )
+
+
+def scale_peers(bench: Bench) -> None:
+    for peers in (5, 50, 256):
+        timing = bench.local(tables_in(bench.workload(f"--sites {peers} --rows {10 * peers}")))
+        print(f"{peers} peers: {timing.seconds:.1f} s; {bench.logs()}", flush=True)
+
+
+def scale_rows(bench: Bench) -> None:
+    """One site's table grows, by repeating half a million rows; the other site's stays small."""
+    train, test = tables_in(bench.workload(WORKLOADS["tall"]))[0]
+    big, small = bench.work / "big.csv", bench.work / "small.csv"
+    with test.open("rb") as file:
+        header, *first = itertools.islice(file, 100)
+    small.write_bytes(b"".join([header, *first]))
+    for millions in (1, 2, 10, 20):
+        with big.open("wb") as file:
+            file.write(header)
+            for path in (train, test) * 2 * millions:
+                with path.open("rb") as part:
+                    part.readline()
+                    shutil.copyfileobj(part, file)
+        bench.local([(small, small)] * 2)
+        timing = bench.nodes([(big, test), (small, small)])
+        print(
+            f"{millions} million rows: {timing.seconds:.1f} s, {timing.peak_mb:.0f} MB", flush=True
+        )
+    big.unlink()
+
+
+def main() -> None:
+    scales = {"peers": scale_peers, "rows": scale_rows}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, *scales])
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--flower", action="store_true", help="also time Flower, which is slow")
+    parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
+    arguments = parser.parse_args()
+    if unknown := {*arguments.parts} - {*WORKLOADS, *scales}:
+        parser.error(f"unknown: {', '.join(unknown)}")
+    bench = Bench(arguments.work.resolve())
+    for part in arguments.parts:
+        if part in scales:
+            scales[part](bench)
+        else:
+            compare(bench, part, arguments.runs, ["mpyc", "pooled", *["flower"] * arguments.flower])
+
+
+if __name__ == "__main__":
+    main()

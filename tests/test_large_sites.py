@@ -1,0 +1,246 @@
+"""Folders, databases and a Dask cluster: the same checks, and the same model."""
+
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.naive_bayes import GaussianNB
+from support import (
+    ALL_TRAIN,
+    Sites,
+    finish,
+    free_port,
+    read_json,
+    read_table,
+    run,
+    schema_of,
+    wait_until,
+    write,
+)
+
+from p2p_gnb import InputError
+
+PASSWORD = "s3cret-horse"
+SMALL = schema_of("{label: y, classes: [0, 1], missing: ['?'], features: [x]}")
+
+_rng = np.random.default_rng(0)
+ROWS = (
+    pd.DataFrame(_rng.normal(1e3, 1, (24_000, 4)))
+    .add_prefix("x")
+    .assign(y=_rng.integers(3, size=24_000))
+)
+
+
+def parts(count=6):
+    Path("parts/deeper").mkdir(parents=True)
+    for i, rows in enumerate(np.array_split(np.arange(len(ROWS)), count)):
+        if i % 2:
+            ROWS.iloc[rows, ::-1].to_parquet(f"parts/deeper/{i}.parquet")
+        else:
+            ROWS.iloc[rows].to_csv(f"parts/{i}.csv.gz", index=False)
+    write("parts/_SUCCESS", "")
+    return "parts"
+
+
+def train(start, sites, data, *more):
+    """ana has the rows under test, and ben has none. Returns what ana said."""
+    write("ben.csv", "x0,x1,x2,x3,y\n")
+    ben = start(*sites.node("ben"))
+    said = run(*sites.node("ana", "--data", data, *more)).stderr
+    finish(ben)
+    return said
+
+
+def assert_pooled():
+    model, pooled = read_json("ana/model.json"), GaussianNB().fit(ROWS.iloc[:, :4], ROWS.y)
+    assert model["class_count"] == pooled.class_count_.tolist()
+    np.testing.assert_allclose(model["theta"], pooled.theta_, rtol=1e-12)
+    np.testing.assert_allclose(model["var"], pooled.var_, rtol=1e-12)
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/[0-9].*"])
+def test_a_folder_or_a_glob(start, pattern):
+    folder = parts()
+    write("parts/notes.txt", "not a table")
+    said = train(start, Sites("ana", "ben"), folder + pattern)
+    assert ("not reading notes.txt" in said) == (not pattern)
+    assert_pooled()
+
+
+def test_a_fault_in_a_folder_names_its_file():
+    write("t/1.csv", "x,y\n1,0\n")
+    write("t/2.csv", "x,y\n1,0\nbad,1\n")
+    with pytest.raises(InputError, match=r"t/2\.csv, line 3"):
+        read_table("t", SMALL)
+    with pytest.raises(InputError, match="no CSV or Parquet file"):
+        read_table("t/*.parquet", SMALL)
+
+
+def test_sqlite(start):
+    with closing(sqlite3.connect("my site.db")) as database:
+        ROWS.to_sql("rows", database)
+    train(start, Sites("ana", "ben"), "sqlite:///my site.db", "--query", "SELECT * FROM rows;")
+    assert_pooled()
+
+
+def test_sqlite_columns_may_change_type_far_down_and_keep_the_querys_order():
+    values = [None] * 9000 + [1, 2.5, "?", "3.5"]
+    with closing(sqlite3.connect("t.db")) as database, database:
+        database.execute("CREATE TABLE t (n, x, y)")
+        database.executemany("INSERT INTO t VALUES (?, ?, 1)", [*enumerate(values)][::-1])
+    rows = read_table("sqlite:///t.db", SMALL, query="SELECT * FROM t ORDER BY n -- by n")
+    np.testing.assert_array_equal(rows.values[0, -5:], [np.nan, 1, 2.5, np.nan, 3.5])
+    for query, message in [
+        ("SELECT 'high' AS x, 1 AS y", 'row 1, column "x": "high" is not a number'),
+        ("SELECT x FROM t", 'no column "y"'),
+        ("SELECT * FROM nowhere", "no such table"),
+        ("DELETE FROM t", "cannot read"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read_table("sqlite:///t.db", SMALL, query=query)
+
+
+@pytest.fixture(scope="module")
+def postgresql():
+    """A server of its own on loopback, holding ROWS. It will not run as root."""
+    found = [
+        *Path("/usr/lib/postgresql").glob("*/bin/initdb"),
+        *filter(None, [shutil.which("initdb")]),
+    ]
+    if not found:
+        pytest.skip("PostgreSQL is not installed")
+    tools, port = Path(found[0]).resolve().parent, free_port()
+    as_owner = {"user": "nobody"} if os.geteuid() == 0 else {}
+    with tempfile.TemporaryDirectory() as folder:
+        if as_owner:
+            shutil.chown(folder, **as_owner)
+
+        def call(tool, *arguments, **options):
+            quiet = {"stdout": subprocess.DEVNULL, "cwd": folder, "check": True}
+            subprocess.run([tools / tool, *arguments], **quiet, **as_owner, **options)
+
+        secret = write(Path(folder, "password"), PASSWORD)
+        call(
+            "initdb",
+            "-D",
+            "data",
+            "-U",
+            "ana",
+            "-A",
+            "scram-sha-256",
+            "--pwfile",
+            secret,
+            "--no-sync",
+        )
+        settings = f"-h 127.0.0.1 -p {port} -k {folder} -F"
+        call("pg_ctl", "-D", "data", "-o", settings, "-l", "log", "-w", "start")
+        try:
+            url = f"postgresql://ana:{PASSWORD}@127.0.0.1:{port}/postgres"
+            create = "CREATE TABLE rows (x0 float8, x1 numeric, x2 text, x3 float8, y smallint)"
+            copy, data = "COPY rows FROM STDIN CSV", ROWS.to_csv(index=False, header=False).encode()
+            call("psql", url, "-c", create, "-c", copy, input=data)
+            yield url
+        finally:
+            call("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+
+def test_postgresql(start, postgresql):
+    sites = Sites("ana", "ben")
+    said = train(start, sites, postgresql, "--query", "SELECT *, now() FROM rows")
+    assert_pooled()
+    for url, query, message in [
+        (postgresql.replace(PASSWORD, f"{PASSWORD}x"), "SELECT 1", "authentication failed"),
+        (postgresql.replace(PASSWORD, f"{PASSWORD}%"), "SELECT 1", "cannot read"),
+        (postgresql.replace(PASSWORD, f"x@{PASSWORD}"), "SELECT 1", "percent-encode"),
+        (postgresql, "SELECT x0, x1, x2, x3, 1 / (y - y) AS y FROM rows", "division by zero"),
+        (postgresql, "SELECT x0, x1, x2, x3, y + 1 AS y FROM rows", "not one of the classes"),
+        (postgresql, "SELECT * FROM rows FOR UPDATE", "read-only"),
+    ]:
+        refusal = run(*sites.node("ana", "--data", url, "--query", query), status=2).stderr
+        assert message in refusal
+        said += refusal
+    written = [
+        path.read_bytes()
+        for f in ("ana", "state-home")
+        for path in Path(f).rglob("*")
+        if path.is_file()
+    ]
+    assert PASSWORD not in said and not any(PASSWORD.encode() in data for data in written)
+
+
+@pytest.fixture
+def cluster(start):
+    """A scheduler, and a way to add worker processes, all on loopback."""
+    port, loopback = (
+        free_port(),
+        ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+    )
+    address = f"tcp://127.0.0.1:{port}"
+    start(
+        *loopback, "--port", port, command=[sys.executable, "-m", "distributed.cli.dask_scheduler"]
+    )
+
+    def add_worker(*more):
+        command = [sys.executable, "-m", "distributed.cli.dask_worker"]
+        return start(address, *loopback, "--no-nanny", "--nthreads", 1, *more, command=command)
+
+    return address, add_worker
+
+
+# Makes a worker stop for good after the first batch of its first file, and say so.
+STALLING = """
+import pathlib, time
+from p2p_gnb.tables.reader import SourceTable
+batches = SourceTable.batches
+def stalling(self):
+    yield next(batches(self))
+    pathlib.Path("stalled").touch()
+    time.sleep(600)
+SourceTable.batches = stalling
+"""
+
+
+def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
+    (address, add_worker), sites, folder = cluster, Sites("ana", "ben"), parts()
+    doomed = add_worker("--preload", write("stalling.py", STALLING))
+    write("ben.csv", "x0,x1,x2,x3,y\n")
+    nodes = (
+        start(*sites.node("ana", "--data", folder, "--dask", address)),
+        start(*sites.node("ben")),
+    )
+    wait_until(Path("stalled").exists)
+    doomed.send_signal(signal.SIGKILL)
+    add_worker()
+    for node in nodes:
+        finish(node)
+    assert_pooled()
+
+    add_worker()
+    for number, settings in enumerate(["evaluation: {folds: 3}", "model: {kind: logistic}"]):
+        write("peers.yaml", sites.text.replace(ALL_TRAIN, settings))
+        outcomes = []
+        for engine in ([], ["--dask", address]):
+            train(start, sites, folder, "--state", f"state{number}", *engine)
+            outcomes.append(read_json("ana/metrics.json"))
+        assert outcomes[0]["confusion_matrix"] == outcomes[1]["confusion_matrix"]
+        assert outcomes[0]["log_loss"] == pytest.approx(outcomes[1]["log_loss"], rel=1e-9)
+
+    write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,high,4,0\n")
+    said = run(
+        *sites.node("ana", "--data", folder, "--dask", address, command="check"), status=2
+    ).stderr
+    assert '9.csv, line 2, column "x2"' in said
+
+
+def test_a_cluster_without_workers_is_not_awaited_for_ever(cluster):
+    arguments = Sites("ana", "ben").node("ana", "--dask", cluster[0], "--timeout", "1s")
+    assert "had no worker for 1s" in run(*arguments, status=2).stderr
