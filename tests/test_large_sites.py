@@ -200,8 +200,7 @@ def cluster(start):
 STALLING = """
 import pathlib, time
 from p2p_gnb.tables.reader import SourceTable
-batches = SourceTable.batches
-def stalling(self):
+def stalling(self, batches=SourceTable.batches):
     yield next(batches(self))
     pathlib.Path("stalled").touch()
     time.sleep(600)
