@@ -162,8 +162,8 @@ class Lookup:
             return index
         if not self._loose:  # most tables never get here
             self._loose = [self._index(fold), self._index(code)]
-        by_fold, by_code = self._loose
-        return by_fold.get(fold(text), by_code.get(code(text)))
+        (by_fold, by_code), folded = self._loose, fold(text)
+        return by_fold[folded] if folded in by_fold else by_code.get(code(folded))
 
     def _index(self, form: Any) -> dict[str, int | None]:
         found: dict[str, int | None] = {}

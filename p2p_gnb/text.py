@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 def fold(text: str) -> str:
     """Reduce text to what is compared: without letter case, spacing or Unicode form."""
+    if text.isascii():
+        return " ".join(text.lower().split())
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

@@ -101,3 +101,11 @@ def test_a_slow_peer_whose_neighbours_have_left_does_not_linger(tmp_path):
     leave(None, ring.now)
     ring.step(ring.running["c"])
     ring.assert_all_finished()
+
+
+def test_a_large_ring_gathers_its_records_in_laps(tmp_path):
+    ring = Network(tmp_path, federation_of([f"p{i}" for i in range(40)]))
+    ring.start()
+    ring.settle()
+    ring.assert_all_finished()
+    assert max(map(len, ring.received.values())) < 40

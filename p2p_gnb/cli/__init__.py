@@ -1,12 +1,13 @@
 """Arguments and printing, nothing else. A command's module is imported only when it is run."""
 
+import gc
 import importlib
 import io
 import logging
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NoReturn
 
 import click
@@ -25,7 +26,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        # Nothing that is imported is garbage. Sparing the collector the search speeds up the start,
+        # and keeps it from copying every page in a forked peer.
+        gc.disable()
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        gc.freeze()
+        gc.enable()
         return command
 
 
@@ -66,4 +72,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is no crash
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    # Every file is closed and every thread joined. Taking the modules apart would only cost time.
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)

@@ -132,7 +132,7 @@ def parse(text: str, name: str) -> Node:
 
     builder = _Builder(name)
     try:
-        for event in YAML(typ="base", pure=True).parse(text):
+        for event in YAML(typ="base").parse(text):
             builder.take(event)
     except InputError:
         raise

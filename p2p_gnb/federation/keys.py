@@ -84,6 +84,7 @@ def link_key(public_key: bytes) -> bytes:
     return bindings.crypto_sign_ed25519_pk_to_curve25519(public_key)
 
 
+@cache
 def format_key(public_key: bytes) -> str:
     return _encode(PUBLIC_PREFIX, public_key)
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.keys import Identity, link_key
 from p2p_gnb.federation.terms import Address
 from p2p_gnb.local.plan import Plan
 from p2p_gnb.node import Node
@@ -33,6 +33,7 @@ def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
             address = Address(_LOOPBACK, port.getsockname()[1]) if port else None
             peers.append(peer._replace(public_key=identity.public_key, address=address))
             ports.append(port)
+            link_key(identity.public_key)  # cached, so that forked peers need not each convert all
         federation, holdings = plan.federation._replace(peers=tuple(peers)), iter(plan.holdings)
         nodes = []
         for peer, identity, port in zip(peers, identities, ports, strict=True):

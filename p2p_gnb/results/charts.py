@@ -11,7 +11,7 @@ from p2p_gnb.results.markup import Markup, tag
 
 # Okabe and Ito's colours, which survive colour blindness; dashes take over in grey print.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
-_DASHES = ("none", "6 3")
+_DASHES = ("none", "60 30")
 MAX_SERIES = len(COLOURS) * len(_DASHES)
 
 _WIDTH = 300
@@ -41,9 +41,10 @@ class Axis(NamedTuple):
             for i in range(math.ceil(self.low / step), math.floor(self.high / step + 1e-9) + 1)
         ]
 
-    def place(self, values: ArrayLike, start: float, end: float) -> list[float]:
+    def place(self, values: ArrayLike, start: int, end: int) -> list[int]:
         shares = (np.asarray(values, float) - self.low) / (self.high - self.low)
-        return list(np.round(start + np.clip(shares, 0, 1) * (end - start), 1).tolist())
+        shares = np.minimum(np.maximum(shares, 0), 1)
+        return list((start + shares * (end - start) + 0.5).astype(int).tolist())
 
 
 def _stroke(style: int) -> dict[str, str]:
@@ -53,7 +54,7 @@ def _stroke(style: int) -> dict[str, str]:
 
 def legend(names: Sequence[str]) -> Markup:
     keys = (
-        tag("svg", tag("path", d="M0 5h22", **_stroke(i)), viewBox="0 0 22 10")
+        tag("svg", tag("path", d="M0 50h220", **_stroke(i)), viewBox="0 0 220 100")
         for i in range(len(names))
     )
     return tag("ul.legend", [tag("li", key, name) for key, name in zip(keys, names, strict=True)])
@@ -85,14 +86,16 @@ def lines(
     if "diagonal" in marks:
         parts.append(tag("path.chance", d=f"M{left} {bottom}L{right} {top}"))
     for style, xs, ys in series:
-        points = [
-            *dict.fromkeys(zip(x.place(xs, left, right), y.place(ys, bottom, top), strict=True))
-        ]
+        # In tenths of a pixel, since integers are much quicker to print than floats.
+        across, up = x.place(xs, 10 * left, 10 * right), y.place(ys, 10 * bottom, 10 * top)
+        points = [*dict.fromkeys(zip(across, up, strict=True))]
         stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
         fill = stroke["stroke"] if "fill" in marks else "none"
         parts.append(tag("polyline", points=path, fill=fill, **stroke))
         if "dots" in marks:
-            parts += [tag("circle", cx=a, cy=b, r=2.5, fill=stroke["stroke"]) for a, b in points]
+            parts += [
+                tag("circle", cx=a / 10, cy=b / 10, r=2.5, fill=stroke["stroke"]) for a, b in points
+            ]
     picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title)
     return tag("figure", tag("figcaption", title), picture)
 

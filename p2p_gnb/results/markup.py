@@ -14,21 +14,22 @@ Content = str | Iterable["Content"]
 
 
 def join(*parts: Content) -> Markup:
-    return Markup("".join(map(_rendered, parts)))
+    return Markup(_rendered(parts))
 
 
 def _rendered(part: Content) -> str:
     if isinstance(part, str):
         return part if isinstance(part, Markup) else escape(printable(part))
-    return join(*part)
+    return "".join([_rendered(each) for each in part])
 
 
 def tag(name: str, *children: Content, **attributes: str | float) -> Markup:
     """`name` may carry classes, as in `td.number`. In an attribute, `_` stands for `-`."""
-    name, *classes = name.split(".")
-    pairs = {"class": " ".join(classes), **attributes} if classes else attributes
-    listed = "".join(f' {key.replace("_", "-")}="{escape(str(v))}"' for key, v in pairs.items())
-    return Markup(f"<{name}{listed}>{join(*children)}</{name}>")
+    name, _, classes = name.partition(".")
+    start = f'{name} class="{classes.replace(".", " ")}"' if classes else name
+    for key, value in attributes.items():
+        start += f' {key.replace("_", "-")}="{escape(value) if isinstance(value, str) else value}"'
+    return Markup(f"<{start}>{_rendered(children)}</{name}>")
 
 
 def table(

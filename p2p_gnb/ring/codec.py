@@ -1,6 +1,8 @@
 """Typed msgpack: a message is a NamedTuple, checked against its annotations when decoded."""
 
+from collections.abc import Callable
 from functools import cache
+from operator import call
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import msgpack
@@ -31,26 +33,28 @@ def decode(kind: type[T], data: bytes | memoryview) -> T:
         )
     except (ValueError, TypeError):
         raise Malformed("not msgpack") from None
-    message: T = _checked(kind, plain)
+    hashable: type = kind
+    message: T = _checker(hashable)(plain)
     return message
 
 
-def _checked(kind: Any, value: Any) -> Any:
-    if kind in (bytes, int, str, bool):
-        if type(value) is not kind or (kind is int and not 0 <= value < 2**63):
-            raise Malformed(f"expected {kind.__name__}")
-        return value
-    if type(value) is not tuple:
-        raise Malformed("expected an array")
-    if get_origin(kind) is tuple:
-        item_kind = get_args(kind)[0]
-        return tuple([_checked(item_kind, item) for item in value])
-    kinds = _field_kinds(kind)
-    if len(value) != len(kinds):
-        raise Malformed(f"expected the fields of {kind.__name__}")
-    return kind(*map(_checked, kinds, value))
-
-
 @cache
-def _field_kinds(kind: Any) -> tuple[Any, ...]:
-    return tuple(get_type_hints(kind).values())
+def _checker(kind: Any) -> Callable[[Any], Any]:
+    """Return a function that checks a plain value and gives it its type."""
+    if kind in (bytes, int, str, bool):
+
+        def scalar(value: Any) -> Any:
+            if type(value) is not kind or (kind is int and not 0 <= value < 2**63):
+                raise Malformed(f"expected {kind.__name__}")
+            return value
+
+        return scalar
+    repeated = get_origin(kind) is tuple
+    parts = [*map(_checker, get_args(kind)[:1] if repeated else get_type_hints(kind).values())]
+
+    def array(value: Any) -> Any:
+        if type(value) is not tuple or not (repeated or len(value) == len(parts)):
+            raise Malformed(f"expected {kind.__name__}")
+        return tuple(map(parts[0], value)) if repeated else kind._make(map(call, parts, value))
+
+    return array

@@ -2,10 +2,13 @@
 
 import logging
 
+from p2p_gnb.federation.terms import Federation
+from p2p_gnb.ring.batching import moment_s
 from p2p_gnb.ring.dial import Dial
 from p2p_gnb.ring.links import Links
 from p2p_gnb.ring.outcomes import Waiting
 from p2p_gnb.ring.records import differences
+from p2p_gnb.ring.voice import patience_s
 from p2p_gnb.text import duration
 
 _QUIET_S = 1.0  # shorter waits are not worth a line
@@ -33,8 +36,10 @@ def diagnose(links: Links, dial: Dial) -> tuple[str, str] | None:
 class Commentary:
     """Logs who is awaited and why: when that changes, and now and then when it does not."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, federation: Federation) -> None:
         self._links = links
+        # While hellos are held back, peers that are here would be called absent.
+        self._quiet_s = _QUIET_S + moment_s(federation, patience_s(federation))
         self._look_at: float | None = None
         self._repeat_at = 0.0
         self._said: set[str] = set()
@@ -45,7 +50,7 @@ class Commentary:
 
     def is_due(self, now: float) -> bool:
         if self._look_at is None:
-            self._look_at = now + _QUIET_S
+            self._look_at = now + self._quiet_s
         return now >= self._look_at
 
     def tell(self, waiting: Waiting | None, now: float) -> None:

@@ -61,7 +61,7 @@ class Ring:
             federation, identity, rows_digest, journal.saved, self._now(), consent
         )
         self._links = Links(federation, identity, port)
-        self._commentary = Commentary(self._links)
+        self._commentary = Commentary(self._links, federation)
         self._requests: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()
         self._outcomes: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
         self._bell, self._ringer = socket.socketpair()

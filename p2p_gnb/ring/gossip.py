@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from p2p_gnb.federation.terms import MAX_PEERS, Federation
 from p2p_gnb.ring import codec, records
+from p2p_gnb.ring.batching import Batching
 from p2p_gnb.ring.records import (
     HEADER_BYTES,
     KINDS,
@@ -62,9 +63,10 @@ class Gossip:
     def __init__(self, federation: Federation, me: str, interval_s: float) -> None:
         self.names = {peer.public_key: peer.name for peer in federation.peers}
         self.latest: dict[str, bytes] = {}  # author -> highest stamp in any slot
+        self.arrivals = dict.fromkeys(KINDS, 0)
         self._me = me
         self._forwarders = {peer.name for peer in federation.peers if peer.address}
-        self._interval_s = interval_s
+        self._interval_s, self._batching = interval_s, Batching(federation, me, interval_s)
         self._by_kind: dict[type, dict[str, Record[Any]]] = {kind: {} for kind in KINDS}
         self._by_slot: dict[bytes, Record[Body]] = {}
         self._stamps: dict[bytes, bytes] = {}  # outlives a dropped lap, so that none resends it
@@ -129,6 +131,7 @@ class Gossip:
         if stamp <= self._stamps.get(slot, b""):
             return
         self._stamps[slot] = stamp
+        self.arrivals[type(record.body)] += 1
         self._by_slot[slot] = self._by_kind[type(record.body)][record.author] = record
         self.latest[record.author] = max(stamp, self.latest.get(record.author, b""))
         self._offer(slot)
@@ -156,7 +159,7 @@ class Gossip:
         for link_id, link in self._links.items():
             batch: list[bytes] = []
             size = 0
-            for raw in self._missing(link):
+            for raw in self._missing(link, self._batching.held_back(self._by_kind, link.peer, now)):
                 batch.append(raw)
                 if (size := size + len(raw)) > _MESSAGE_BYTES:
                     yield Send(link_id, codec.encode(Message(tuple(batch))))
@@ -173,13 +176,16 @@ class Gossip:
             if any(message):
                 yield Send(link_id, codec.encode(message))
 
-    def _missing(self, link: _Link) -> Iterator[bytes]:
+    def _missing(self, link: _Link, held_back: set[type]) -> Iterator[bytes]:
         if not link.answered:
             return
         due, link.due = link.due, {}
         for slot in due:
             record = self._by_slot.get(slot)
             if record is None:
+                continue
+            if type(record.body) in held_back:
+                link.due[slot] = None
                 continue
             stamp = record.stamp
             has = stamp <= link.holds.get(slot, b"") or stamp == link.sent.get(slot, (b"",))[0]

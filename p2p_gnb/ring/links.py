@@ -7,7 +7,7 @@ and it hangs up on those as soon as a nearer one answers.
 import socket
 import time
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zmq
 
@@ -24,6 +24,8 @@ from p2p_gnb.ring.voice import patience_s, sections_of
 _FRAMES_PER_TURN = 256  # so that no sender can keep the loop from its timers
 _LINKS_PER_PEER = 4
 _LINGER_S = 1.0
+# As plain integers: arithmetic on pyzmq's flags is slow enough to show in a profile.
+_POLLIN, _AT_ONCE, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Link:
@@ -60,6 +62,7 @@ class Links:
     ) -> None:
         """When not `running`, dial everyone and only exchange greetings."""
         self.greeting = Greeting(PROTOCOL, sections_of(federation), running)
+        self._greeting_frame = self.greeting.frame()
         self.answers: dict[str, Greeting] = {}  # from the peers dialled
         self.callers: dict[str, Greeting] = {}
         self.dials: list[Dial] = []
@@ -72,29 +75,34 @@ class Links:
         self._listener = Listener(self._context, federation, identity, port) if port else None
         self._links: dict[bytes | Dial, Link] = {}
         self._events: list[Event] = []
+        self._ready: list[Any] = []
         self._dial_more(1 if running else len(self._order))
 
     def wait(self, now: float, longest_s: float, wake: socket.socket | None = None) -> None:
         """Sleep until there is something for `turn` to do, or `wake` is readable."""
-        watched: list[Socket | socket.socket | None] = [wake]
+        watched: list[Any] = [wake]
         if self._listener:
             watched += [self._listener.doorman, self._listener.router]
         for dial in self.dials:
             watched += [dial.socket, dial.monitor]
             longest_s = min(longest_s, dial.due - now)
         timeout_ms = 0 if self._events else max(0, int(longest_s * 1000) + 1)
-        zmq.zmq_poll([(item, zmq.POLLIN) for item in watched if item is not None], timeout_ms)
+        polled = zmq.zmq_poll([(item, _POLLIN) for item in watched if item is not None], timeout_ms)
+        self._ready = [item for item, _ in polled]
 
     def turn(self, now: float) -> list[Event]:
-        if self._listener:
+        ready, self._ready = self._ready, []
+        if self._listener and self._listener.doorman in ready:
             self._listener.admit()
+        if self._listener and self._listener.router in ready:
             for route, peer, frame in self._listener.frames(_FRAMES_PER_TURN):
                 self._take(route, peer, self._listener.router, frame)
         for dial in self.dials:
-            for frame in dial.frames(now, _FRAMES_PER_TURN):
+            news = dial.socket in ready or dial.monitor in ready
+            for frame in dial.frames(now, _FRAMES_PER_TURN) if news else ():
                 assert dial.socket
                 self._take(dial, dial.peer.name, dial.socket, frame)
-            dial.tend(now, self.greeting.frame())
+            dial.tend(now, self._greeting_frame)
             if dial in self._links and self._links[dial].via is not dial.socket:
                 self._drop(dial)
         if self.greeting.running:
@@ -124,7 +132,7 @@ class Links:
             self.answers[peer] = greeting
         else:
             self.callers[peer] = greeting
-            self._put(link, self.greeting.frame())
+            self._put(link, self._greeting_frame)
             for dial in self.dials:
                 if dial.peer.name == peer:
                     dial.hurry()
@@ -169,8 +177,8 @@ class Links:
     def _put(self, link: Link, frame: bytes) -> bool:
         try:
             if link.route:
-                link.via.send(link.route, zmq.NOBLOCK | zmq.SNDMORE)
-            link.via.send(frame, zmq.NOBLOCK)
+                link.via.send(link.route, _MORE)
+            link.via.send(frame, _AT_ONCE)
         except zmq.ZMQError as error:
             if error.errno == zmq.EHOSTUNREACH and link.route:
                 self._drop(link.route)
@@ -189,7 +197,7 @@ class Links:
         until = time.monotonic() + _LINGER_S
         for dial in self.dials:
             while dial in self._links and dial.socket and (now := time.monotonic()) < until:
-                watched = [(item, zmq.POLLIN) for item in (dial.socket, dial.monitor) if item]
+                watched = [(item, _POLLIN) for item in (dial.socket, dial.monitor) if item]
                 zmq.zmq_poll(watched, int((until - now) * 1000) + 1)
                 if GOODBYE in [*dial.frames(now, _FRAMES_PER_TURN)]:
                     break

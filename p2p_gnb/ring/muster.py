@@ -12,6 +12,7 @@ from p2p_gnb.ring import standing
 from p2p_gnb.ring.outcomes import Waiting
 from p2p_gnb.ring.records import (
     MAX_NUMBER,
+    Body,
     Confirmation,
     Finish,
     Hello,
@@ -60,6 +61,7 @@ class Muster:
         self._best: Record[Proposal] | None = None
         self._silent: dict[str, bytes] = {}  # failed to confirm -> the last stamp heard then
         self._seats: dict[bytes, dict[str, int]] = {}  # proposal id -> members
+        self._fitting = b"", 0
         self._protested: bytes = b""
 
     def advance(self, now: float) -> Record[Proposal] | None:
@@ -133,29 +135,33 @@ class Muster:
         return rank_confirmed(standing.confirmation_of(self._gossip, proposal))
 
     def _is_viable(self, proposal: Record[Proposal]) -> bool:
-        gossip, voice, members = self._gossip, self._voice, self._seats[proposal.digest]
+        gossip, members, rank = self._gossip, self._seats[proposal.digest], self._rank(proposal)
+        # Checking every hello at every step would be cubic in the peers, over the whole ring.
+        checked = proposal.digest, gossip.arrivals[Hello]
+        if checked != self._fitting:
+            if not self._fits_hellos(proposal):
+                return False
+            self._fitting = checked
+        stopped = gossip.held(Stop).values()
+        finished = [r for r in gossip.held(Finish).values() if r.body.run != proposal.digest]
+        others = [r for r in gossip.held(Confirmation).values() if r.body.run != proposal.digest]
+        outbid = [record for record in others if rank_confirmed(record.body) > rank]
+        gone: list[Record[Body]] = [*stopped, *finished, *outbid]
+        return not any(members.get(record.author) == record.number for record in gone)
+
+    def _fits_hellos(self, proposal: Record[Proposal]) -> bool:
+        voice, members, seats = self._voice, self._seats[proposal.digest], proposal.body.seats
         if members.get(voice.name) != voice.number or proposal.author not in members:
             return False
         in_ring_order = [name for name in self._sites if name in members]
-        if in_ring_order != [*members] or not self._quorum <= len(proposal.body.seats) == len(
-            members
-        ):
+        if in_ring_order != [*members] or not self._quorum <= len(seats) == len(members):
             return False
-        hellos, rank = gossip.held(Hello), self._rank(proposal)
-        for (name, number), seat in zip(members.items(), proposal.body.seats, strict=True):
-            hello = hellos.get(name)
-            if hello and hello.number >= number:  # otherwise it is on its way
-                if hello.number > number or hello.body.run_key != seat.run_key:
-                    return False
-                if self._difference(hello.body):
-                    return False
-            if said(gossip, Stop, name, number):
-                return False
-            confirmation = said(gossip, Confirmation, name, number)
-            if confirmation and rank_confirmed(confirmation) > rank:
-                return False
-            finish = said(gossip, Finish, name, number)
-            if finish and finish.run != proposal.digest:
+        for name, seat in zip(members, seats, strict=True):
+            hello = self._gossip.held(Hello).get(name)
+            if hello is None or hello.number < seat.number:
+                continue  # it is on its way
+            changed = (hello.number, hello.body.run_key) != (seat.number, seat.run_key)
+            if changed or self._difference(hello.body):
                 return False
         return True
 

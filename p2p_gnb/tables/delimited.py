@@ -88,7 +88,7 @@ class TextGrid:
 
     def _blocks(self) -> Iterator[Block]:
         # Wide tables get larger blocks, since much of the cost of one is by the column.
-        size = min(max(len(self.header) << 13, 1 << 20), 8 << 20)
+        size = min(max(len(self.header) << 12, 1 << 20), 8 << 20)
         pieces = self._lines.pieces(_SAMPLE_BYTES if self._sought.sampling else size)
         return blocks.cut(
             self._below_header(pieces), self._dialect.delimiter, self._dialect.layout.first_line

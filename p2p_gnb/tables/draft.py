@@ -7,9 +7,11 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema, exact
 from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.frames import LABEL, default_names
-from p2p_gnb.tables.grid import Sought, Source
+from p2p_gnb.tables.grid import Grid, Sought, Source
 from p2p_gnb.tables.profile import FEW, GAP_MARK, Profile
 from p2p_gnb.text import fold, quoted
+
+_SAMPLE_CELLS = 15_000
 
 
 class Draft(NamedTuple):
@@ -31,25 +33,27 @@ def draft(
     """Unless `thorough`, the first rows of each source will do, if they show only numbers."""
     labels, profiles, complete = Profile(label), dict[str, Profile](), True
     ignored, unnamed = {fold(name) for name in leave_out}, set[int]()
+    ignored.add(fold(label))
+    cells, first_header = 0, None
     for source in sources:
         grid = source.open(Sought((Column(label),), sampling=not thorough))
         (labelled,) = header.locate(grid, [Column(label)])
-        ignored.add(fold(label))
-        names = [exact(name) for name in grid.header if name.strip() and fold(name) not in ignored]
-        places = header.locate(grid, [*map(Column, dict.fromkeys(names))])
-        unnamed |= {i for i in range(max(places, default=0)) if not grid.header[i].strip()}
-        # Columns that differ only in case are apart in one file, and the same across files.
-        keys = [*map(fold, names)] if len({*map(fold, names)}) == len(names) else names
-        found = [profiles.setdefault(k, Profile(n)) for k, n in zip(keys, names, strict=True)]
-        for i, parse in enumerate(grid.chunks(places, [labelled])):
+        first_header, places = first_header or grid.header, dict[int, Profile]()
+        if thorough or cells < _SAMPLE_CELLS or grid.header != first_header:
+            places = _profiles_for(grid, ignored, profiles)
+            unnamed |= {i for i in range(max(places, default=0)) if not grid.header[i].strip()}
+        else:  # enough is known of these features, but each site may have classes of its own
+            complete = False
+        for i, parse in enumerate(grid.chunks([*places], [labelled])):
             if i and not thorough:
                 complete = False
                 break
             chunk = parse()
-            mark, coded = numbers.decimal_mark(chunk, places, grid.header), chunk.texts[labelled]
+            mark, coded = numbers.decimal_mark(chunk, [*places], grid.header), chunk.texts[labelled]
             labels.add_words(chunk, coded, [*range(len(coded.cells))])
-            for profile, place in zip(found, places, strict=True):
+            for place, profile in places.items():
                 profile.add(chunk, place, mark)
+            cells += chunk.rows * len(places)
     if not complete and (
         not 2 <= len(labels.words) <= FEW or any(p.word_rows for p in profiles.values())
     ):
@@ -57,6 +61,16 @@ def draft(
     result = _decide(sources[0].name, labels, [*profiles.values()])
     nameless = tuple((f"column {i + 1}", "it has no name") for i in sorted(unnamed))
     return result._replace(complete=complete, left_out=nameless + result.left_out)
+
+
+def _profiles_for(grid: Grid, ignored: set[str], known: dict[str, Profile]) -> dict[int, Profile]:
+    """Return the profile for each place in the header, adding any new ones to `known`."""
+    names = [exact(name) for name in grid.header if name.strip() and fold(name) not in ignored]
+    places = header.locate(grid, [*map(Column, dict.fromkeys(names))])
+    # Columns that differ only in case are apart in one file, and the same across files.
+    keys = [*map(fold, names)] if len({*map(fold, names)}) == len(names) else names
+    columns = zip(places, keys, names, strict=True)
+    return {place: known.setdefault(key, Profile(name)) for place, key, name in columns}
 
 
 def _decide(name: str, labels: Profile, profiles: list[Profile]) -> Draft:

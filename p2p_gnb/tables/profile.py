@@ -30,6 +30,7 @@ _PERHAPS_IDENTIFIERS = {
     ),
     *("patient", "subject", "record", "case", "sample", "customer", "account", "序号"),
 }
+_WORDS, _CAMEL = re.compile(r"[^\W\d_]+"), re.compile("(?<=[a-z])(?=[A-Z])")
 _DATE = re.compile(r"([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{4})\b.*")
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[0-9][0-9., ]*|-?[0-9][0-9., ]*[%$€£¥]")
 
@@ -49,7 +50,10 @@ class Profile:
         values, words = numbers.read(chunk, place, mark)
         if words:
             self.add_words(chunk, chunk.texts[place], words)
-        self._add_numbers(values[~np.isnan(values)])
+        if self._whole or len(self._numbers) <= FEW:
+            self._add_numbers(values[~np.isnan(values)])
+        else:  # plainly a measurement
+            self.number_rows += int(np.count_nonzero(values == values))
 
     def add_words(self, chunk: Chunk, coded: Coded, words: list[int]) -> None:
         counts = np.bincount(coded.codes)
@@ -68,11 +72,11 @@ class Profile:
     def _add_numbers(self, values: Floats) -> None:
         self.number_rows += len(values)
         self._whole = self._whole and bool((values == np.rint(values)).all())
-        if self._whole or len(self._numbers) <= FEW:
-            distinct = set(values.tolist())
+        distinct = set(values.tolist())
+        self._numbers.update(distinct if len(self._numbers) <= MAX_CATEGORIES else ())
+        self._distinct &= len(distinct) == len(values)
+        if self._whole:
             self._span = min([self._span[0], *distinct]), max([self._span[1], *distinct])
-            self._numbers.update(distinct if len(self._numbers) <= MAX_CATEGORIES else ())
-            self._distinct &= len(distinct) == len(values)
             self._counting &= self._distinct and bool((values[1:] == values[:-1] + 1).all())
 
     @property
@@ -91,11 +95,9 @@ class Profile:
 
     def unfit(self) -> str:
         """Say why the column is no feature; empty if it is one."""
-        tokens = set(
-            re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", self.name).lower())
-        )
-        named, rows = bool(tokens & _PERHAPS_IDENTIFIERS), self.number_rows + self.word_rows
-        if tokens & _IDENTIFIERS or self.name.strip() == "#":
+        tokens = _WORDS.findall(_CAMEL.sub(" ", self.name).lower()) or [""]
+        named, rows = tokens[-1] in _PERHAPS_IDENTIFIERS, self.number_rows + self.word_rows
+        if {tokens[0], tokens[-1]} & _IDENTIFIERS or self.name.strip() == "#":
             return "it looks like an identifier"
         if not self.word_rows:
             shuffled = self._distinct and self._span[1] - self._span[0] + 1 == rows > FEW
