@@ -25,7 +25,6 @@ from p2p_gnb.learning.model import Model, log_probabilities
 from p2p_gnb.learning.naive_bayes import LEAST_VARIANCE, NaiveBayes
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
-from p2p_gnb.results.folder import MODEL
 from p2p_gnb.results.report import Results
 from p2p_gnb.schema import Batch, Floats
 from p2p_gnb.tables import frames
@@ -159,8 +158,7 @@ class FederatedGaussianNB(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 def load_model(path: PathLike) -> FederatedGaussianNB:
     """Return a run's `model.json`, or its folder, as a fitted scikit-learn classifier."""
-    file = Path(path) / MODEL if Path(path).is_dir() else Path(path)
-    return FederatedGaussianNB()._adopt(model_file.load(file))
+    return FederatedGaussianNB()._adopt(model_file.load(Path(path)))
 
 
 def simulate(

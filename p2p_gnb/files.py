@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,8 @@ def explained(action: str, path: Path | str) -> Iterator[None]:
     """Turn the operating system's refusal to `action` (a verb) `path` into an InputError."""
     try:
         yield
+    except BrokenPipeError:
+        raise  # as after `| head`, which is no fault
     except OSError as error:
         hint = _HINTS.get(error.errno or 0, "check the path and its permissions")
         raise InputError(f"cannot {action} {path}: {error.strerror or error}", hint) from None
@@ -106,9 +109,13 @@ def to_json(content: Any) -> bytes:
 
 
 @contextmanager
-def output(path: Path) -> Iterator[BinaryIO]:
-    """Like `replacing`, for a path that a user chose, which may be a link, a pipe or a device."""
-    if path.exists() and not path.is_file():
+def output(path: Path | None) -> Iterator[BinaryIO]:
+    """Like `replacing`, for where a user chose: also a link, a device or standard output."""
+    if path is None:
+        with explained("write", "standard output"):
+            yield sys.stdout.buffer
+            sys.stdout.flush()
+    elif path.exists() and not path.is_file():
         with explained("write", path), path.open("wb") as file:
             yield file
     else:

@@ -114,7 +114,7 @@ def run(node: Node) -> Results | None:
         events = stack.enter_context(
             recording(peer.name, folder.start_log(journal.unfinished), node.echo)
         )
-        stack.enter_context(_logging_the_end())
+        stack.enter_context(_logging_the_end(folder))
         _announce(federation, peer)
         if port := node.listen():  # first, since a port in use should not wait for a long read
             stack.callback(port.close)
@@ -236,11 +236,16 @@ def _announce(federation: Federation, peer: Peer) -> None:
 
 
 @contextmanager
-def _logging_the_end() -> Iterator[None]:
+def _logging_the_end(folder: Folder) -> Iterator[None]:
     """The command line prints errors itself, so these go to the log file alone."""
     try:
         yield
     except P2PError as error:
+        if (folder.path / MODEL).exists():
+            origin = (
+                "was summed before this, and is kept" if folder.claimed else "is an earlier run's"
+            )
+            log.warning("%s %s", folder.path / MODEL, origin)
         hint = f" ({error.hint})" if error.hint and error.logged == error.message else ""
         log.error("%s%s", error.logged, hint, extra={"event": "failed", "shown": False})
         raise

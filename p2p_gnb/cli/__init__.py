@@ -67,8 +67,11 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if os.name != "posix":
+        sys.exit("p2p-gnb needs Linux or macOS; on Windows, run it inside WSL")
     # Batches run on our own threads. A BLAS pool would compete with them, and is slow to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # reuses the pages NumPy frees
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is no crash
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,7 +1,5 @@
 """`p2p-gnb predict`."""
 
-import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,6 @@ from p2p_gnb import files
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import PATH, read_options
 from p2p_gnb.results import model_file, predictions
-from p2p_gnb.results.folder import MODEL
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -30,13 +27,11 @@ def command(
 
     If the table has labels, a classification report goes to standard error.
     """
-    model_path = model_path / MODEL if model_path.is_dir() else model_path
     if out and out.resolve() in (Path(table).resolve(), model_path.resolve()):
         raise click.UsageError("--out would replace an input; choose another file")
     model = model_file.load(model_path)
     rows = SourceTable(sources.find(table, ReadOptions(**reading)), model.schema, predicting=True)
-    with files.output(out) if out else nullcontext(sys.stdout.buffer) as file:
+    with files.output(out) as file:
         metrics = predictions.write(model, rows, keep, file)
-        file.flush()
     if metrics["rows"]:
         click.echo(terminal.classification_report(metrics), err=True)

@@ -18,7 +18,7 @@ _RESULTS = (MODEL, METRICS, LOCAL_METRICS, REPORT, receipt.NAME)
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.claimed = path, False
         with files.explained("create the folder", path):
             path.mkdir(parents=True, exist_ok=True)
 
@@ -32,6 +32,7 @@ class Folder:
 
     def claim(self, unsigned: Receipt) -> None:
         """Make this the folder of a run. Its receipt marks it so, should the peer be restarted."""
+        self.claimed = True
         try:
             if Receipt.load(self.path).run == unsigned.run:
                 return

@@ -9,6 +9,7 @@ from p2p_gnb.federation.schema_section import plain_schema, read_schema
 from p2p_gnb.learning.logistic import Logistic
 from p2p_gnb.learning.model import Model, Parameters
 from p2p_gnb.learning.naive_bayes import NaiveBayes
+from p2p_gnb.results.folder import MODEL
 
 FORMAT = 1
 _KINDS: dict[str, type[NaiveBayes | Logistic]] = {
@@ -24,6 +25,8 @@ def dump(model: Model) -> bytes:
 
 
 def load(path: Path) -> Model:
+    """`path` is the file, or the result folder that holds it."""
+    path = path / MODEL if path.is_dir() else path
     return parse(files.read(path, files.MAX_RESULT_BYTES), str(path))
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -41,7 +42,7 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-class _Query:
+class _Query(ABC):
     driver: str
     name: str
     uri: str
@@ -63,8 +64,10 @@ class _Query:
         progress.detected(self.name, [f"a query with {len(self.header)} columns"])
         return self
 
-    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
-        raise NotImplementedError
+    @abstractmethod
+    def chunks(
+        self, numbers: Sequence[int], texts: Sequence[int]
+    ) -> Iterator[Callable[[], Chunk]]: ...
 
     @contextmanager
     def reading(self, sql: str) -> Iterator[Any]:

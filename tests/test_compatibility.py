@@ -1,0 +1,132 @@
+"""What releases have promised. Add to these; never change or remove an entry or a sample."""
+
+import inspect
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+from support import ROOT, run, write
+
+import p2p_gnb
+from p2p_gnb import cli, load_model
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.keys import Identity, parse_key
+from p2p_gnb.federation.writing import section_digests
+from p2p_gnb.ring import masks, records
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.sodium import derive, seal
+
+SAMPLE = ROOT / "tests/samples/1"
+ZERO_KEY = "p2pgnb1-secret-" + "a" * 51 + "e4nd6"  # the seed is 32 zero bytes
+
+READING = "--columns --sheet --delimiter --decimal --encoding"
+NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
+COMMANDS = {
+    "local": f"--site --data --dataset --test --label --peers --split --config --out "
+    f"--seed {READING}",
+    "keygen": "name --address",
+    "init": f"table --label {READING}",
+    "check": f"{NODE} --query --dask --network",
+    "node": f"{NODE} --query --dask",
+    "predict": f"model_path table --out --keep {READING}",
+    "logs": "places --peer --follow",
+    "verify": "folder --config",
+}
+SIGNATURES = {
+    "FederatedGaussianNB": "config='peers.yaml', key=None, *, "
+    "out=None, state=None, allow_difference=False",
+    "load_model": "path",
+    "simulate": "sites, *, config=None, eval_sets=None, out=None",
+}
+METHODS = {
+    "fit": "self, X, y, eval_set=None",
+    "predict": "self, X",
+    "predict_proba": "self, X",
+    "predict_log_proba": "self, X",
+    "to_sklearn": "self",
+}
+ERRORS = {"P2PError": 1, "InputError": 2, "FederationError": 3, "PrivacyError": 4}
+
+
+def spelt(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(inspect.Signature(bare))[1:-1]
+
+
+def test_commands_and_flags():
+    commands = {
+        name: cli.commands.get_command(None, name) for name in cli.commands.list_commands(None)
+    }
+    found = {
+        name: {o for param in command.params for o in param.opts}
+        for name, command in commands.items()
+    }
+    assert found == {name: {*flags.split()} for name, flags in COMMANDS.items()}
+
+
+def test_public_names():
+    assert {*p2p_gnb.__all__} == {*SIGNATURES, *ERRORS}
+    assert {name: spelt(getattr(p2p_gnb, name)) for name in SIGNATURES} == SIGNATURES
+    assert {name: spelt(getattr(p2p_gnb.FederatedGaussianNB, name)) for name in METHODS} == METHODS
+    assert {name: getattr(p2p_gnb, name).status for name in ERRORS} == ERRORS
+
+
+def test_keys_and_peers_yaml():
+    identity = Identity.load(write("ana.key", ZERO_KEY))
+    assert identity.public_key == parse_key((SAMPLE / "ana.pub").read_text().strip())
+    federation = Config.load(SAMPLE / "peers.yaml").federation()
+    assert federation.peer_with(identity.public_key).name == "ana"
+    assert derive("test", *section_digests(federation).values()).hex()[:16] == "db00a9e6b9672494"
+
+
+def test_a_naive_bayes_model_and_its_pickled_form():
+    model = load_model(SAMPLE / "model.json")
+    unpickled = type(model).__new__(type(model))
+    unpickled.__setstate__(vars(model) | {"_model": (SAMPLE / "model.json").read_bytes()})
+    assert type(model).__module__ == "p2p_gnb.estimator"
+    for each in (model, unpickled):
+        assert each.predict_proba([[4, None]])[0, 0] == pytest.approx(0.9975273767)
+        assert each.predict_proba([[-1, "u"]])[0, 0] == pytest.approx(9 / 13)
+    fitted = "classes class_count class_prior theta var epsilon category_count feature_log_prob"
+    assert {f"{name}_" for name in fitted.split()} <= {*vars(model)}
+
+
+def test_a_logistic_model():
+    inputs = np.column_stack([(np.array([1, 3, 7, 9]) - 5) / 10**0.5, [1, 1, 0, 0], [0, 0, 1, 0]])
+    expected = LogisticRegression(tol=1e-12).fit(inputs, [0, 0, 1, 1]).predict_proba(inputs[:1])
+    model = load_model(SAMPLE / "logistic.json")
+    np.testing.assert_allclose(model.predict_proba([[1, "u"]]), expected, atol=1e-6)
+    assert model.coef_.shape == (1, 3) and model.intercept_.shape == (1,)
+
+
+def test_a_receipt_with_its_metrics_and_log():
+    assert (
+        "signed by ana and ben" in run("verify", SAMPLE, "--config", SAMPLE / "peers.yaml").stdout
+    )
+    assert run("logs", SAMPLE).stdout == (SAMPLE / "node.log").read_text()
+
+
+def test_a_state_folder_still_knows_its_rows():
+    shutil.copytree(SAMPLE, "site")
+    assert Journal(Path("site/journal"), 1).saved.begin.number > 0
+    check = ["check", "--key", write("ana.key", ZERO_KEY), "--config", "site/peers.yaml"]
+    check += ["--state", "site", "--data", "site/ana.csv", "--test", "site/ana.csv"]
+    assert "with 1 earlier run, allows this one" in run(*check).stdout
+    write("site/ana.csv", (SAMPLE / "ana.csv").read_text().replace("7", "8"))
+    assert "as few as 1 among the training rows" in run(*check, status=4).stdout
+
+
+def test_the_bytes_of_protocol_1():
+    record = records.sign(Identity(bytes(32)), "ana", 7, 1, records.Passed(b"run", 2))
+    assert record.raw[32:-64].hex() == "05" + "0000000000000007" + "00000001" + "92c40372756e02"
+    assert record.raw[-8:].hex() == "7070a32800f6bc0f"
+    assert seal(bytes(32), b"text")[-8:].hex() == "007a4a0da12e0fdc"
+    vector = masks.pack([masks.Block([-1, 2], 3)])
+    assert vector.hex() == "ff7f00028000"
+    assert (
+        masks.add(bytes(6), masks.masked(vector, [b"a", b"b", b"c"], 1, b"sum")).hex()
+        == "f355014e1bf5"
+    )
