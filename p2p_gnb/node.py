@@ -128,7 +128,6 @@ def run(node: Node) -> Results | None:
         guard = node.guard(ledger, holdings)
         with connect(holdings.digest, guard.judge) as ring:
             results = _take_part(ring, federation, holdings, guard, folder)
-            results = results._replace(alone=_trained_alone(federation, holdings))
             folder.write(REPORT, report.render(federation, peer.name, results, events.milestones))
         log.info("the results are in %s", folder.path, extra={"event": "done"})
         return results
@@ -170,12 +169,8 @@ def _take_part(
 def _run_with(
     ring: Ring, roster: Roster, federation: Federation, holdings: site.Holdings, folder: Folder
 ) -> Results:
-    schema, statistics, members = (
-        federation.schema,
-        holdings.reading.statistics,
-        _Members(ring, roster),
-    )
-    trained = train(federation, statistics, holdings.training_rows, members)
+    members = _Members(ring, roster)
+    trained = train(federation, holdings.reading.statistics, holdings.training_rows, members)
     for caution in trained.cautions:
         log.warning("%s", caution, extra={"event": "model"})
     shared = {MODEL: model_file.dump(trained.model)}
@@ -186,7 +181,7 @@ def _run_with(
     own = holdings.test_rows.reduce(partial(tally_tests, federation, trained))
     # The name binds the masks to the model, so counts from two models can never be added.
     pooled = pool_tests(federation, own, members, f"test counts:{sha256(shared[MODEL])}")
-    local = metrics.of_folds(schema, own)
+    local = metrics.of_folds(federation.schema, own)
     shared[METRICS] = files.to_json(pooled)
     folder.write(METRICS, shared[METRICS])
     folder.write(LOCAL_METRICS, files.to_json(local))
@@ -199,9 +194,8 @@ def _run_with(
         log.warning("the receipt is incomplete: %s did not sign in time", listed(signed.unsigned))
     else:
         log.info("every member has signed the receipt", extra={"event": "signed"})
-    return Results(
-        trained, pooled, local, None, holdings.reading.exact.total()["rows"].tolist(), signed
-    )
+    alone, own_rows = _trained_alone(federation, holdings), holdings.reading.training.classes
+    return Results(trained, pooled, local, alone, own_rows.tolist(), signed)
 
 
 def _trained_alone(federation: Federation, holdings: site.Holdings) -> metrics.Metrics | None:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -128,6 +129,7 @@ def exact(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+@lru_cache(maxsize=4096)
 def code(text: str) -> str:
     """Fold text further, so that `1`, `1.0` and `01` are one code."""
     text = fold(text)

@@ -158,11 +158,8 @@ def read(
 
 def _sift(table: Table, sifter: _Sifter) -> tuple[Reading, _Kept]:
     reading, kept = table.sift(sifter)
-    schema, (unlabelled,), clipped = (
-        table.schema,
-        reading.counts["unlabelled"],
-        reading.counts["clipped"],
-    )
+    schema, counts = table.schema, reading.counts
+    (unlabelled,), clipped = counts["unlabelled"], counts["clipped"]
     if unlabelled:
         _warn(
             table,

@@ -2,8 +2,10 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 
+@lru_cache(maxsize=4096)  # the same header comes again in every file
 def fold(text: str) -> str:
     """Reduce text to what is compared: without letter case, spacing or Unicode form."""
     if text.isascii():

@@ -180,6 +180,13 @@ def test_the_ledger_sees_through_holdouts_and_folds(before, after, rows, named):
         history.run(history.x[:, rows], text=history.text.replace("holdout: 0", after))
 
 
+def test_a_small_site_may_bring_the_same_rows_to_quite_another_federation():
+    history = History()
+    for members in ("abcdef", "abc"):
+        history.run(history.x[:, :20], members, text=history.text.replace("holdout: 0", "seed: 1"))
+    assert len(Ledger(Path()).entries) == 2
+
+
 def test_with_min_count_a_lone_patient_among_many_new_rows_is_refused():
     history = History("privacy: {min_count: 3}")
     history.run(history.x[:, :900])

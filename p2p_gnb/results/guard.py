@@ -43,7 +43,8 @@ def _difference(entry: Entry, earlier: Entry, federation: Federation) -> str:
                 return f"a change of as few as {growth} among the {name}"
         return ""
     # Any with any: a holdout of 0.3 is all but a few rows of the first of three folds.
-    for (name, rows), old in product(entry.sets.items(), earlier.sets.values()):
+    new = [(name, rows) for name, rows in entry.sets.items() if rows != earlier.sets.get(name)]
+    for (name, rows), old in product(new, earlier.sets.values()):
         added, removed = _least_changes(rows, old)
         if 0 < (changed := max(added, removed)) < FEW_ROWS:
             return f"a change of as few as {changed} among the {name}"

@@ -88,11 +88,11 @@ class Ring:
     def sum(self, name: str, blocks: Sequence[Block]) -> list[list[int]]:
         """Return the members' total, which is the same at each. While `replayable` is above zero
         the total comes from the journal, and the values given here are not used."""
-        vector, before = masks.pack(blocks), self._links.bytes_sent
+        vector, before = masks.pack(blocks), self._machine.sum_bytes
         self.replayable = max(0, self.replayable - 1)
         self._request(lambda now: self._machine.add(name, vector, now))
         total = self._await(Summed).total
-        sent = self._links.bytes_sent - before
+        sent = self._machine.sum_bytes - before
         log.debug(
             "summed %s; sent %d bytes", name.partition(":")[0], sent, extra={"event": "summed"}
         )

@@ -64,6 +64,7 @@ class Gossip:
         self.names = {peer.public_key: peer.name for peer in federation.peers}
         self.latest: dict[str, bytes] = {}  # author -> highest stamp in any slot
         self.arrivals = dict.fromkeys(KINDS, 0)
+        self.sum_bytes = 0  # of the laps and totals sent
         self._me = me
         self._forwarders = {peer.name for peer in federation.peers if peer.address}
         self._interval_s, self._batching = interval_s, Batching(federation, me, interval_s)
@@ -191,6 +192,7 @@ class Gossip:
             has = stamp <= link.holds.get(slot, b"") or stamp == link.sent.get(slot, (b"",))[0]
             if not has and self._is_on_route(record, link):
                 link.sent[slot] = stamp, link.asked
+                self.sum_bytes += len(record.raw) * isinstance(record.body, Lap | Total)
                 yield record.raw
 
     def _is_on_route(self, record: Record[Body], link: _Link) -> bool:

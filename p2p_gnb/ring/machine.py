@@ -139,6 +139,10 @@ class Machine:
     def replayable(self) -> int:
         return self._phase.replayable if isinstance(self._phase, Run) else 0
 
+    @property
+    def sum_bytes(self) -> int:
+        return self._gossip.sum_bytes
+
     def waiting(self) -> Waiting | None:
         return self._phase.waiting() if self._phase else None
 

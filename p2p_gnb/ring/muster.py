@@ -1,8 +1,8 @@
 """From hello to roster: who takes part in this run.
 
 A peer confirms the highest proposal that can still succeed, and joins it once every member has
-confirmed. A confirmation names the proposal, so it shows that its author is alive now, which a
-hello that may have been lying about does not.
+confirmed. A confirmation names the proposal, so it shows that its author is alive now. A hello
+does not: it may be left over from an earlier start.
 """
 
 from collections.abc import Callable, Mapping

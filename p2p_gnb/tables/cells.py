@@ -18,6 +18,8 @@ UNKNOWN = ""
 PROBABLY_POINT = "~"  # nothing shows it, but `1.234` between commas is no thousand
 MARKS = (POINT, COMMA)
 
+_DECISIVE = 100  # a lead in votes
+
 # Not NFKC, which would read 10² as 102.
 _ASCII = str.maketrans("０１２３４５６７８９．，＋－−\xa0\u202f\u2009’", "0123456789.,+--   '")
 _TWO_WAYS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
@@ -65,6 +67,8 @@ class Evidence:
             text = _tidy(cell)
             if POINT not in text and COMMA not in text:
                 continue
+            if abs(self._votes[True, POINT] - self._votes[True, COMMA]) > _DECISIVE:
+                return
             if not (both := _TWO_WAYS.fullmatch(text)):
                 # A mark that is there outranks one that grouping implies: 10.100.100.100 is no sum.
                 self._votes.update((m in text, m) for m in MARKS if _NUMBER[m].fullmatch(text))
@@ -74,5 +78,5 @@ class Evidence:
     @property
     def mark(self) -> str:
         """The mark shown, or else the presumption."""
-        best = max(self._votes, key=lambda vote: (vote[0], self._votes[vote]), default=None)
+        best = max(+self._votes, key=lambda vote: (vote[0], self._votes[vote]), default=None)
         return best[1] if best else self._presumed
