@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from p2p_gnb import node
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.document import Element
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.learning.model import Model, log_probabilities
 from p2p_gnb.learning.naive_bayes import LEAST_VARIANCE, NaiveBayes
@@ -197,7 +197,7 @@ def simulate(
 
 def _config(settings: Settings) -> Config:
     if isinstance(settings, Mapping):
-        return Config(Node.of(dict(settings), "config", "config"))
+        return Config(Element.of(dict(settings), "config", "config"))
     return Config.load(Path(settings))
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p_gnb.text import fold
+from p2p_gnb.text import normalise
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -131,8 +131,8 @@ def exact(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def code(text: str) -> str:
-    """Fold text further, so that `1`, `1.0` and `01` are one code."""
-    text = fold(text)
+    """Normalise text further, so that `1`, `1.0` and `01` are one code."""
+    text = normalise(text)
     if not (match := _CODE.fullmatch(text)):
         return text
     sign, whole, point, comma = match.groups("")
@@ -163,9 +163,9 @@ class Lookup:
         if (index := self._exact.get(exact(text))) is not None:
             return index
         if not self._loose:  # most tables never get here
-            self._loose = [self._index(fold), self._index(code)]
-        (by_fold, by_code), folded = self._loose, fold(text)
-        return by_fold[folded] if folded in by_fold else by_code.get(code(folded))
+            self._loose = [self._index(normalise), self._index(code)]
+        (by_normal, by_code), normal = self._loose, normalise(text)
+        return by_normal[normal] if normal in by_normal else by_code.get(code(normal))
 
     def _index(self, form: Any) -> dict[str, int | None]:
         found: dict[str, int | None] = {}

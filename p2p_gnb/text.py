@@ -6,7 +6,7 @@ from functools import lru_cache
 
 
 @lru_cache(maxsize=4096)  # the same header comes again in every file
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     """Reduce text to what is compared: without letter case, spacing or Unicode form."""
     if text.isascii():
         return " ".join(text.lower().split())
@@ -40,9 +40,9 @@ def nearest(text: str, choices: Iterable[str]) -> str | None:
     """Return the choice that `text` most resembles, if any does."""
     import difflib
 
-    by_fold = {fold(choice): choice for choice in choices}
-    close = difflib.get_close_matches(fold(text[:200]), by_fold, n=1, cutoff=0.45)
-    return by_fold[close[0]] if close else None
+    by_normal = {normalise(choice): choice for choice in choices}
+    close = difflib.get_close_matches(normalise(text[:200]), by_normal, n=1, cutoff=0.45)
+    return by_normal[close[0]] if close else None
 
 
 def duration(seconds: float) -> str:

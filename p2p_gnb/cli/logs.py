@@ -8,7 +8,7 @@ import click
 from p2p_gnb.cli.options import PATH
 from p2p_gnb.errors import InputError
 from p2p_gnb.results.timeline import Timeline
-from p2p_gnb.text import fold, listed, quoted
+from p2p_gnb.text import listed, normalise, quoted
 
 _POLL_S = 0.2
 
@@ -22,15 +22,15 @@ def command(places: tuple[Path, ...], peer: tuple[str, ...], follow: bool) -> No
     for place in places:
         if not follow and not Timeline.logs_in(place):
             raise InputError(f"there is no node.log in {place}", "give the --out folder of a run")
-    timeline, wanted = Timeline(places), {*map(fold, peer)}
+    timeline, wanted = Timeline(places), {*map(normalise, peer)}
     entries = timeline.news(whole_lines=follow)
     present = sorted({entry.peer for entry in entries})
     for name in peer:
-        if not follow and fold(name) not in map(fold, present):
+        if not follow and normalise(name) not in map(normalise, present):
             raise InputError(f"no log there is from {quoted(name)}", f"try {listed(present)}")
     while True:
         for entry in entries:
-            if not wanted or fold(entry.peer) in wanted:
+            if not wanted or normalise(entry.peer) in wanted:
                 click.echo(entry)
         if not follow:
             return

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation import document, settings
-from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.document import Element
 from p2p_gnb.federation.keys import KEYGEN_HINT, link_key, parse_key
 from p2p_gnb.federation.schema_section import read_schema
 from p2p_gnb.federation.terms import (
@@ -19,7 +19,7 @@ from p2p_gnb.federation.terms import (
     parse_name,
 )
 from p2p_gnb.schema import Schema
-from p2p_gnb.text import fold, quoted
+from p2p_gnb.text import normalise, quoted
 
 FORMAT = 1
 _KEYS = (
@@ -38,8 +38,8 @@ _KEYS = (
 class Config:
     """A parsed file, whose peers and schema may still be missing: `local` supplies its own."""
 
-    def __init__(self, root: Node | None = None) -> None:
-        self._root = root or Node({}, "the file", "the settings")
+    def __init__(self, root: Element | None = None) -> None:
+        self._root = root or Element({}, "the file", "the settings")
         entries = self._root.value
         stated = entries.get("format") if isinstance(entries, dict) else None
         if stated and stated.integer(1, 10**6) > FORMAT:  # before the keys a newer one may add
@@ -62,19 +62,21 @@ class Config:
 
     def peers(self, rehearsal: bool = False) -> tuple[Peer, ...]:
         """For a rehearsal, which brings its own keys and ports, only names and roles count."""
-        if not (node := self._fields.get("peers")):
+        if not (element := self._fields.get("peers")):
             place = self._root.value.get("peers") if isinstance(self._root.value, dict) else None
             hint = "list under `peers:` the entry that `p2p-gnb keygen` prints at each site"
             raise (place or self._root).error("there are no peers", hint)
-        entries = node.items()
+        entries = element.items()
         if len(entries) > MAX_PEERS:
-            raise node.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
+            raise element.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
         peers = tuple(_peer(entry, rehearsal) for entry in entries)
         _refuse_shared(entries, peers)
         if sum(not peer.relay for peer in peers) < MIN_MEMBERS:
-            raise node.error("a federation needs at least two peers with data", "list the others")
+            raise element.error(
+                "a federation needs at least two peers with data", "list the others"
+            )
         if not rehearsal and not any(peer.address for peer in peers):
-            raise node.error(
+            raise element.error(
                 "no peer has an address, so none can be dialled",
                 "give at least one an address, or add a relay",
             )
@@ -108,17 +110,17 @@ class Config:
         return settings.read_evaluation(section) if section else Evaluation()
 
 
-def _peer(node: Node, rehearsal: bool) -> Peer:
-    fields = node.fields("name", "address", "public_key", "relay", required=["name"])
+def _peer(element: Element, rehearsal: bool) -> Peer:
+    fields = element.fields("name", "address", "public_key", "relay", required=["name"])
     name = fields["name"].parsed(parse_name)
     address = fields["address"].parsed(Address.parse_dialled) if "address" in fields else None
     relay = "relay" in fields and fields["relay"].flag()
     if rehearsal:
         return Peer(name, b"", address, relay)
     if relay and not address:
-        raise node.error(f"the relay {quoted(name)} has no address", "a relay must be dialled")
+        raise element.error(f"the relay {quoted(name)} has no address", "a relay must be dialled")
     if "public_key" not in fields:
-        raise node.error(f"peer {quoted(name)} has no public_key", KEYGEN_HINT)
+        raise element.error(f"peer {quoted(name)} has no public_key", KEYGEN_HINT)
     text = fields["public_key"].text()
     try:
         return Peer(name, parse_key(text), address, relay)
@@ -127,13 +129,13 @@ def _peer(node: Node, rehearsal: bool) -> Peer:
         raise fields["public_key"].error(problem, KEYGEN_HINT) from None
 
 
-def _refuse_shared(entries: list[Node], peers: tuple[Peer, ...]) -> None:
+def _refuse_shared(entries: list[Element], peers: tuple[Peer, ...]) -> None:
     owners: dict[Hashable, str] = {}
     for entry, peer in zip(entries, peers, strict=True):
         # Two identity keys can have one link key, so compare those.
         key = peer.public_key and link_key(peer.public_key)
         for what, value in (
-            ("name", fold(peer.name)),
+            ("name", normalise(peer.name)),
             ("public_key", key),
             ("address", peer.address),
         ):
@@ -145,12 +147,12 @@ def _refuse_shared(entries: list[Node], peers: tuple[Peer, ...]) -> None:
             owners[value] = peer.name
 
 
-def _quorum(node: Node, sites: int) -> int | None:
-    if node.text().lower() == "all":
+def _quorum(element: Element, sites: int) -> int | None:
+    if element.text().lower() == "all":
         return None
-    quorum, least = node.integer(0, MAX_PEERS), min(sites, max(3, sites // 2 + 1))
+    quorum, least = element.integer(0, MAX_PEERS), min(sites, max(3, sites // 2 + 1))
     if not least <= quorum <= sites:
-        raise node.error(
+        raise element.error(
             f"a quorum of {quorum} does not suit {sites} sites",
             f"use `all`, or from {least} to {sites}: more than half, and at least 3",
         )

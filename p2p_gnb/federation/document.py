@@ -27,16 +27,16 @@ _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _SYNTAX_HINT = "use plain spaces, not tabs, and quote text that holds : # [ ] { } or a comma"
 
 
-class Node(NamedTuple):
+class Element(NamedTuple):
     """One value. `key` is what messages call it, and `where` is its file and line."""
 
-    value: "str | list[Node] | dict[str, Node]"
+    value: "str | list[Element] | dict[str, Element]"
     key: str
     where: str
     null: bool = False
 
     @classmethod
-    def of(cls, value: Any, key: str, where: str) -> "Node":
+    def of(cls, value: Any, key: str, where: str) -> "Element":
         """Wrap plain data, such as the schema inside a model file."""
         if isinstance(value, dict):
             return cls({str(k): cls.of(v, str(k), where) for k, v in value.items()}, key, where)
@@ -86,7 +86,7 @@ class Node(NamedTuple):
     def flag(self) -> bool:
         return _FLAGS[self.choice(_FLAGS)]
 
-    def items(self) -> list["Node"]:
+    def items(self) -> list["Element"]:
         if not isinstance(self.value, list):
             raise self.error(f"{self.key} must be a list", f"write it as `{self.key}: [a, b]`")
         return self.value
@@ -95,16 +95,18 @@ class Node(NamedTuple):
         """A list of values, or a single one standing for a list of one."""
         return tuple(n.text() for n in ([self] if isinstance(self.value, str) else self.items()))
 
-    def fields(self, *known: str, required: Collection[str] = ()) -> dict[str, "Node"]:
+    def fields(self, *known: str, required: Collection[str] = ()) -> dict[str, "Element"]:
         """The entries of a mapping, less those left empty."""
         if not isinstance(self.value, dict):
             raise self.error(
                 f"{self.key} must hold `key: value` entries", f"its keys are {listed(known, 12)}"
             )
-        for key, node in self.value.items():
+        for key, element in self.value.items():
             if key not in known:
-                raise node.error(f"unknown key {quoted(key)} in {self.key}", _suggest(key, known))
-        found = {key: node for key, node in self.value.items() if not node.null}
+                raise element.error(
+                    f"unknown key {quoted(key)} in {self.key}", _suggest(key, known)
+                )
+        found = {key: element for key, element in self.value.items() if not element.null}
         for key in required:
             if key not in found:
                 raise self.error(f"{self.key} has no {key}", f"add `{key}:` there")
@@ -116,7 +118,7 @@ def _suggest(text: str, choices: Collection[str]) -> str:
     return f"did you mean {quoted(close)}?" if close else f"choose from {listed([*choices], 12)}"
 
 
-def load(path: Path) -> Node:
+def load(path: Path) -> Element:
     data = files.read(path, MAX_BYTES)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -126,7 +128,7 @@ def load(path: Path) -> Node:
         raise InputError(f"{path}, line {line}: not UTF-8 text", "save the file as UTF-8") from None
 
 
-def parse(text: str, name: str) -> Node:
+def parse(text: str, name: str) -> Element:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
@@ -155,15 +157,17 @@ class _Builder:
     """Builds the tree from parser events, so that depth and size are refused as they appear."""
 
     def __init__(self, name: str) -> None:
-        self.documents: list[Node] = []
+        self.documents: list[Element] = []
         self._name = name
-        self._open: list[tuple[Any, list[Node], int]] = []  # start event, children, values before
-        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._open: list[
+            tuple[Any, list[Element], int]
+        ] = []  # start event, children, values before
+        self._anchors: dict[str, tuple[Element, int]] = {}
         self._values = 0
 
     def take(self, event: Any) -> None:
         kind = type(event).__name__
-        here = Node("", "the file", f"{self._name}, line {event.start_mark.line + 1}")
+        here = Element("", "the file", f"{self._name}, line {event.start_mark.line + 1}")
         if kind in ("SequenceStartEvent", "MappingStartEvent"):
             if len(self._open) == MAX_DEPTH:
                 raise here.error("this is nested too deeply")
@@ -172,7 +176,7 @@ class _Builder:
             start, children, before = self._open.pop()
             value = children if kind == "SequenceEndEvent" else _mapping(children)
             where = f"{self._name}, line {start.start_mark.line + 1}"
-            self._add(Node(value, "the file", where), start.anchor, before)
+            self._add(Element(value, "the file", where), start.anchor, before)
         elif kind == "ScalarEvent":
             null = not event.style and event.value in ("", "~", "null")
             if event.value or not null or self._open:  # a closing `---` is no second document
@@ -180,31 +184,31 @@ class _Builder:
         elif kind == "AliasEvent":
             if event.anchor not in self._anchors:
                 raise here.error(f"no anchor is named {quoted(event.anchor)}", _SYNTAX_HINT)
-            node, size = self._anchors[event.anchor]
+            element, size = self._anchors[event.anchor]
             self._values += size
-            self._add(node._replace(where=here.where), None, 0)
+            self._add(element._replace(where=here.where), None, 0)
 
-    def _add(self, node: Node, anchor: str | None, before: int) -> None:
+    def _add(self, element: Element, anchor: str | None, before: int) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
-            raise node.error(f"the file holds more than {MAX_VALUES:,} values")
+            raise element.error(f"the file holds more than {MAX_VALUES:,} values")
         if anchor:
-            self._anchors[anchor] = node, self._values - before
-        (self._open[-1][1] if self._open else self.documents).append(node)
+            self._anchors[anchor] = element, self._values - before
+        (self._open[-1][1] if self._open else self.documents).append(element)
 
 
-def _mapping(children: list[Node]) -> dict[str, Node]:
-    entries: dict[str, Node] = {}
-    merged: dict[str, Node] = {}
-    for name, node in zip(children[::2], children[1::2], strict=True):
+def _mapping(children: list[Element]) -> dict[str, Element]:
+    entries: dict[str, Element] = {}
+    merged: dict[str, Element] = {}
+    for name, element in zip(children[::2], children[1::2], strict=True):
         key = name._replace(key="a key").text()
-        if key == "<<" and isinstance(node.value, dict):
-            merged |= node.value
+        if key == "<<" and isinstance(element.value, dict):
+            merged |= element.value
             continue
         if key in entries:
             raise name.error(f"{quoted(key)} is given twice", "remove one of the two")
-        label, value = printable(key), node.value
+        label, value = printable(key), element.value
         if isinstance(value, list):
             value = [item._replace(key=f"an entry of {label}") for item in value]
-        entries[key] = Node(value, label, name.where, node.null)
+        entries[key] = Element(value, label, name.where, element.null)
     return merged | entries

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.document import Element
 from p2p_gnb.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
@@ -18,9 +18,9 @@ from p2p_gnb.schema import (
 from p2p_gnb.text import quoted
 
 
-def read_schema(node: Node) -> Schema:
+def read_schema(element: Element) -> Schema:
     required = ("label", "classes", "features")
-    fields = node.fields(*required, "missing", required=required)
+    fields = element.fields(*required, "missing", required=required)
     classes = _categories(fields["classes"], MAX_CLASSES)
     if len(classes) < 2:
         raise fields["classes"].error("there must be at least two classes")
@@ -34,15 +34,15 @@ def read_schema(node: Node) -> Schema:
     return Schema(label, features, _texts(fields.get("missing")))
 
 
-def _column(node: Node, *more: str) -> Column:
-    if not isinstance(node.value, dict):
-        return Column(_name(node))
-    fields = node.fields("name", "aliases", "missing", *more, required=["name"])
+def _column(element: Element, *more: str) -> Column:
+    if not isinstance(element.value, dict):
+        return Column(_name(element))
+    fields = element.fields("name", "aliases", "missing", *more, required=["name"])
     column = Column(
         _name(fields["name"]), _texts(fields.get("aliases")), _texts(fields.get("missing"))
     )
     if "categories" in fields and "bounds" in fields:
-        raise node.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
+        raise element.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
     if "categories" in fields:
         return column._replace(categories=_categories(fields["categories"], MAX_CATEGORIES))
     if "bounds" in fields:
@@ -53,40 +53,40 @@ def _column(node: Node, *more: str) -> Column:
     return column
 
 
-def _categories(node: Node, most: int) -> tuple[Category, ...]:
-    if isinstance(node.value, dict):
-        entries = list(node.value.values())
+def _categories(element: Element, most: int) -> tuple[Category, ...]:
+    if isinstance(element.value, dict):
+        entries = list(element.value.values())
         found = [
             Category(_name(entry._replace(value=name)), () if entry.null else _texts(entry))
-            for name, entry in node.value.items()
+            for name, entry in element.value.items()
         ]
     else:
-        entries = node.items()
+        entries = element.items()
         found = [Category(_name(entry)) for entry in entries]
     if not 1 <= len(found) <= most:
-        raise node.error(f"{node.key} must have from 1 to {most:,} entries")
+        raise element.error(f"{element.key} must have from 1 to {most:,} entries")
     pairs = list(zip(entries, found, strict=True))
     _refuse_repeats((entry, [category.name]) for entry, category in pairs)
     _refuse_repeats((entry, category.values or [category.name]) for entry, category in pairs)
     return sort_categories(found)
 
 
-def _name(node: Node) -> str:
-    if not (name := exact(node.text())):
-        raise node.error(f"{node.key} is empty")
+def _name(element: Element) -> str:
+    if not (name := exact(element.text())):
+        raise element.error(f"{element.key} is empty")
     return name
 
 
-def _texts(node: Node | None) -> tuple[str, ...]:
-    return () if node is None else tuple(sorted(set(map(exact, node.texts()))))
+def _texts(element: Element | None) -> tuple[str, ...]:
+    return () if element is None else tuple(sorted(set(map(exact, element.texts()))))
 
 
-def _refuse_repeats(entries: Iterable[tuple[Node, Iterable[str]]]) -> None:
+def _refuse_repeats(entries: Iterable[tuple[Element, Iterable[str]]]) -> None:
     seen: set[str] = set()
-    for node, spellings in entries:
+    for element, spellings in entries:
         for text in spellings:
             if text in seen:
-                raise node.error(f"{quoted(text)} is listed twice", "remove one of the two")
+                raise element.error(f"{quoted(text)} is listed twice", "remove one of the two")
         seen.update(spellings)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.document import Element
 from p2p_gnb.federation.terms import (
     Evaluation,
     Federation,
@@ -21,11 +21,11 @@ MAX_ROUNDS = 10_000
 MAX_SEED = 2**32 - 1
 
 
-def read_model(node: Node, schema: Schema, listed_classes: Node | None) -> ModelSettings:
-    kind = node.fields(*NaiveBayesSettings._fields, *LogisticSettings._fields).get("kind")
+def read_model(element: Element, schema: Schema, listed_classes: Element | None) -> ModelSettings:
+    kind = element.fields(*NaiveBayesSettings._fields, *LogisticSettings._fields).get("kind")
     if kind and kind.choice(["naive-bayes", "logistic"]) == "logistic":
-        return _logistic(node._replace(key="a logistic model").fields(*LogisticSettings._fields))
-    fields = node._replace(key="a naive-bayes model").fields(*NaiveBayesSettings._fields)
+        return _logistic(element._replace(key="a logistic model").fields(*LogisticSettings._fields))
+    fields = element._replace(key="a naive-bayes model").fields(*NaiveBayesSettings._fields)
     settings = NaiveBayesSettings()
     if "var_smoothing" in fields:
         settings = settings._replace(var_smoothing=fields["var_smoothing"].number(0, 1e6))
@@ -36,7 +36,7 @@ def read_model(node: Node, schema: Schema, listed_classes: Node | None) -> Model
     return settings
 
 
-def _logistic(fields: dict[str, Node]) -> LogisticSettings:
+def _logistic(fields: dict[str, Element]) -> LogisticSettings:
     settings = LogisticSettings()
     if "averaging" in fields and fields["averaging"].choice(["gradients", "models"]) == "models":
         settings = settings._replace(averaging="models", tol=1e-5)
@@ -51,32 +51,34 @@ def _logistic(fields: dict[str, Node]) -> LogisticSettings:
     return settings
 
 
-def _priors(node: Node, schema: Schema, listed_classes: Node | None) -> tuple[float, ...]:
+def _priors(element: Element, schema: Schema, listed_classes: Element | None) -> tuple[float, ...]:
     names = schema.class_names
     by_name = f"name each class: `priors: {{{names[0]}: 0.5, ...}}`"
-    if isinstance(node.value, dict):
-        fields = node.fields(*names, required=names)
+    if isinstance(element.value, dict):
+        fields = element.fields(*names, required=names)
         entries = [fields[name] for name in names]
     else:
-        entries = node.items()
+        entries = element.items()
         if len(entries) != len(names):
-            raise node.error(f"there are {len(entries)} priors for {len(names)} classes", by_name)
+            raise element.error(
+                f"there are {len(entries)} priors for {len(names)} classes", by_name
+            )
         if listed_classes and _names_in(listed_classes) != names:
-            raise node.error(
+            raise element.error(
                 f"priors could follow the classes as listed or as sorted ({listed(names)})", by_name
             )
     priors = tuple(entry.number(0, 1) for entry in entries)
     if not math.isclose(math.fsum(priors), 1, rel_tol=1e-5):  # scikit-learn's tolerance
-        raise node.error(f"priors must add up to 1, not {math.fsum(priors):g}")
+        raise element.error(f"priors must add up to 1, not {math.fsum(priors):g}")
     return priors
 
 
-def _names_in(classes: Node) -> list[str]:
+def _names_in(classes: Element) -> list[str]:
     return list(classes.value if isinstance(classes.value, dict) else classes.texts())
 
 
-def read_evaluation(node: Node) -> Evaluation:
-    fields = node.fields("holdout", "folds", "seed")
+def read_evaluation(element: Element) -> Evaluation:
+    fields = element.fields("holdout", "folds", "seed")
     evaluation = Evaluation()
     if "seed" in fields:
         evaluation = evaluation._replace(seed=fields["seed"].integer(0, MAX_SEED))
@@ -91,8 +93,8 @@ def read_evaluation(node: Node) -> Evaluation:
     return evaluation
 
 
-def read_privacy(node: Node, schema: Schema) -> Privacy:
-    fields = node.fields(*Privacy._fields)
+def read_privacy(element: Element, schema: Schema) -> Privacy:
+    fields = element.fields(*Privacy._fields)
     privacy = Privacy(fields["min_count"].integer(1, 10**9) if "min_count" in fields else None)
     if "epsilon" not in fields:
         for key in fields.keys() & {"delta", "budget"}:
@@ -112,9 +114,9 @@ def read_privacy(node: Node, schema: Schema) -> Privacy:
     return privacy
 
 
-def refuse_unworkable(sections: dict[str, Node], root: Node, federation: Federation) -> None:
+def refuse_unworkable(sections: dict[str, Element], root: Element, federation: Federation) -> None:
     """Refuse, before anyone waits, what the model cannot do or one sum cannot hold."""
-    schema, node = federation.schema, sections.get("schema", root)
+    schema, element = federation.schema, sections.get("schema", root)
     if federation.is_iterative:
         hint = "remove it, or use `kind: naive-bayes`"
         if federation.privacy.epsilon:
@@ -126,7 +128,7 @@ def refuse_unworkable(sections: dict[str, Node], root: Node, federation: Federat
         len(schema.numeric) + categories / (1 if federation.is_iterative else 10)
     )
     if (cells := cells * (federation.evaluation.folds or 1)) > MAX_CELLS:
-        raise node.error(
+        raise element.error(
             f"classes times features times folds is {cells:,.0f}, and the limit is {MAX_CELLS:,}",
             "use fewer of one of them",
         )

@@ -11,7 +11,7 @@ from p2p_gnb.federation.writing import to_yaml
 from p2p_gnb.learning.metrics import FORMAT, Metrics
 from p2p_gnb.local import plan, processes, rehearsal
 from p2p_gnb.local.plan import Plan, Request
-from p2p_gnb.local.processes import Summary
+from p2p_gnb.local.processes import Scorecard
 from p2p_gnb.results import report
 from p2p_gnb.results.folder import METRICS, REPORT, Folder
 from p2p_gnb.schema import Schema
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Rehearsed(NamedTuple):
     schema: Schema
     metrics: Metrics
-    peers: dict[str, Summary]
+    peers: dict[str, Scorecard]
     report: Path
 
 

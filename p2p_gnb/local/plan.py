@@ -17,7 +17,7 @@ from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import MemoryTable, Table
 from p2p_gnb.tables.threads import cores
-from p2p_gnb.text import counted, fold, quoted
+from p2p_gnb.text import counted, normalise, quoted
 
 DEFAULT_PEERS = 3
 
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
 
 
-class Holding(NamedTuple):
+class Tables(NamedTuple):
     data: Table
     test: Table | None
 
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     """The federation has no keys or ports yet. A `provisional` schema was drafted from samples."""
 
     federation: Federation
-    holdings: list[Holding]
+    sites: list[Tables]
     provisional: bool
     notes: list[str]
 
@@ -64,12 +64,10 @@ def make(request: Request, thorough: bool = False) -> Plan:
         tables = [SourceTable(s, schema, threads=threads) for s in (*request.data, *request.tests)]
         count = len(request.data)
         tests: Sequence[Table | None] = tables[count:] if request.tests else [None] * count
-        holdings = [Holding(data, test) for data, test in zip(tables[:count], tests, strict=True)]
+        sites = [Tables(data, test) for data, test in zip(tables[:count], tests, strict=True)]
         paths = [Path(s[0].name).parent if s[1:] else Path(s[0].name) for s in request.data]
         stems = [re.split(r"\.(?=[a-z])", path.name)[0] for path in paths]
-        found = dict(
-            zip(_names([""] * count if request.in_memory else stems), holdings, strict=True)
-        )
+        found = dict(zip(_names([""] * count if request.in_memory else stems), sites, strict=True))
     if not MIN_MEMBERS <= len(found) <= MAX_PEERS:
         raise InputError(
             f"that makes {counted(len(found), 'peer')}",
@@ -80,9 +78,9 @@ def make(request: Request, thorough: bool = False) -> Plan:
             f"the --config file lists {len(names)} peers with data, not {len(found)}",
             "make them agree, or remove `peers` from the file",
         )
-    by_fold = {fold(name): holding for name, holding in found.items()}
-    by_name = {*by_fold} == {*map(fold, names)}  # otherwise in the order given
-    holdings = [by_fold[fold(name)] for name in names] if by_name else [*found.values()]
+    by_normal = {normalise(name): own for name, own in found.items()}
+    by_name = {*by_normal} == {*map(normalise, names)}  # otherwise in the order given
+    sites = [by_normal[normalise(name)] for name in names] if by_name else [*found.values()]
     federation = config.federation(given or tuple(Peer(name, b"") for name in found), schema)
     evaluation = federation.evaluation
     if request.seed is not None:
@@ -90,14 +88,14 @@ def make(request: Request, thorough: bool = False) -> Plan:
     if request.in_memory and not config.has("evaluation") and not request.tests:
         evaluation = evaluation._replace(holdout=0.0)
     notes = [] if config.has("schema") else drafted.notes()
-    return Plan(federation._replace(evaluation=evaluation), holdings, not drafted.complete, notes)
+    return Plan(federation._replace(evaluation=evaluation), sites, not drafted.complete, notes)
 
 
 def _schema(request: Request, thorough: bool) -> Draft:
     if request.config.has("schema"):
         schema = request.config.schema()
-        if request.label and fold(request.label) not in map(
-            fold, (schema.label.name, *schema.label.aliases)
+        if request.label and normalise(request.label) not in map(
+            normalise, (schema.label.name, *schema.label.aliases)
         ):
             raise InputError(
                 f"the label is {quoted(request.label)} here and {quoted(schema.label.name)} in the "
@@ -118,7 +116,7 @@ def _schema(request: Request, thorough: bool) -> Draft:
     return found
 
 
-def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Holding]:
+def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:
     values: dict[str, tuple[int, str]] = {}  # of the column to split by, as first spelt
     count = request.peers or len(names) or DEFAULT_PEERS
     dealt: list[tuple[str, Batch, Ints]] = []
@@ -141,21 +139,21 @@ def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> d
                 f"column {quoted(split.column)} has {counted(count, 'value')}, each a peer",
                 f"choose a column with {MIN_MEMBERS} to {MAX_PEERS} values, and leave out --peers",
             )
-    holdings = {}
+    sites = {}
     wishes = [value or "blank" for _, value in values.values()] or [""] * count
     for peer, name in enumerate(_names(wishes)):
         data, *test = (
             MemoryTable(n, schema, rows.take(owners == peer)) for n, rows, owners in dealt
         )
-        holdings[name] = Holding(data, test[0] if test else None)
-    return holdings
+        sites[name] = Tables(data, test[0] if test else None)
+    return sites
 
 
 def _names(wishes: Sequence[str]) -> list[str]:
     """Name peers after their files or values if all of those will do, and otherwise by number."""
     try:
         names = [parse_name(re.sub(r"[^\w.]+", "-", wish).strip("-.")) for wish in wishes]
-        if len({*map(fold, names)}) == len(names):
+        if len({*map(normalise, names)}) == len(names):
             return names
     except ValueError:
         pass

@@ -26,7 +26,7 @@ _CAUSE_S = 5  # how long to wait for the cause, when a peer reports only its eff
 log = logging.getLogger(__name__)
 
 
-class Summary(NamedTuple):
+class Scorecard(NamedTuple):
     """A site's training rows by class, and the accuracy of two models on its own test rows."""
 
     rows: list[int]
@@ -34,8 +34,8 @@ class Summary(NamedTuple):
     together: float | None
 
 
-def run_all(nodes: Sequence[Node]) -> dict[str, Summary]:
-    """Return each site's summary, or raise the error of the one that made them fail."""
+def run_all(nodes: Sequence[Node]) -> dict[str, Scorecard]:
+    """Return each site's scorecard, or raise the error of the one that made them fail."""
     context: Any = multiprocessing.get_context(START_METHOD)
     children: dict[Connection, tuple[str, BaseProcess]] = {}
     gc.freeze()  # a child's collector would otherwise copy every inherited page
@@ -62,8 +62,8 @@ def run_all(nodes: Sequence[Node]) -> dict[str, Summary]:
             process.join()
 
 
-def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str, Summary]:
-    running, summaries = set(children), {}
+def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str, Scorecard]:
+    running, scorecards = set(children), {}
     said: set[str] = set()
     failure: P2PError | None = None
     give_up_at = 0.0
@@ -91,7 +91,7 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
                 continue
             running.remove(reader)
             if kind == "done" and details:
-                summaries[name] = Summary(*details)
+                scorecards[name] = Scorecard(*details)
             elif kind == "error":
                 status, message, hint, secondhand = details
                 error = error_for(status)(f"{name}: {message}", hint)
@@ -101,7 +101,7 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
                     failure, give_up_at = error, time.monotonic() + _CAUSE_S
     if failure:
         raise failure
-    return {name: summaries[name] for name, _ in children.values() if name in summaries}
+    return {name: scorecards[name] for name, _ in children.values() if name in scorecards}
 
 
 class _ToParent(logging.Handler):

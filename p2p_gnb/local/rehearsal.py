@@ -34,10 +34,10 @@ def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
             peers.append(peer._replace(public_key=identity.public_key, address=address))
             ports.append(port)
             link_key(identity.public_key)  # cached, so that forked peers need not each convert all
-        federation, holdings = plan.federation._replace(peers=tuple(peers)), iter(plan.holdings)
+        federation, sites = plan.federation._replace(peers=tuple(peers)), iter(plan.sites)
         nodes = []
         for peer, identity, port in zip(peers, identities, ports, strict=True):
-            data, test = (None, None) if peer.relay else next(holdings)
+            data, test = (None, None) if peer.relay else next(sites)
             folders = out / peer.name, state / peer.name
             nodes.append(Node(federation, identity, data, test, *folders, port=port))
         yield nodes

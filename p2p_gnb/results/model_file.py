@@ -4,7 +4,7 @@ from pathlib import Path
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.document import Node
+from p2p_gnb.federation.document import Element
 from p2p_gnb.federation.schema_section import plain_schema, read_schema
 from p2p_gnb.learning.logistic import Logistic
 from p2p_gnb.learning.model import Model, Parameters
@@ -36,7 +36,7 @@ def parse(data: bytes, path: str) -> Model:
     if kind is None or "schema" not in content:
         raise InputError(f"{path} is not a model of a kind that this release knows", _HINT)
     try:
-        schema = read_schema(Node.of(content["schema"], "schema", path))
+        schema = read_schema(Element.of(content["schema"], "schema", path))
         if content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
         return kind.from_parameters(schema, Parameters(content))

@@ -8,10 +8,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from p2p_gnb.text import fold
+from p2p_gnb.text import normalise
 
 NA_SPELLINGS = ("", "NA", "N/A", "NaN", "-NaN", "NULL", "None", "#N/A", "#NA", "<NA>", r"\N")
-NA_FOLDED = frozenset(map(fold, NA_SPELLINGS))
+NA_NORMALISED = frozenset(map(normalise, NA_SPELLINGS))
 
 POINT, COMMA = ".", ","
 UNKNOWN = ""

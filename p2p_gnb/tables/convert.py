@@ -34,7 +34,7 @@ class Converter:
         self._places = header.locate(grid, columns, schema.label if predicting else None)
         self._lookups = {i: Lookup.of(c.categories) for i, c in enumerate(columns) if c.categories}
         words = {column.missing for column in columns}
-        self._gaps = {w: cells.NA_FOLDED | set(map(code, w + schema.missing)) for w in words}
+        self._gaps = {w: cells.NA_NORMALISED | set(map(code, w + schema.missing)) for w in words}
         self._gap_numbers = {w: _numbers_in(w + schema.missing) for w in words}
         self._warned: set[str] = set()
         self.has_labels = self._places[-1] >= 0

@@ -9,7 +9,7 @@ from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.frames import LABEL, default_names
 from p2p_gnb.tables.grid import Grid, Sought, Source
 from p2p_gnb.tables.profile import FEW, GAP_MARK, Profile
-from p2p_gnb.text import fold, quoted
+from p2p_gnb.text import normalise, quoted
 
 _SAMPLE_CELLS = 15_000
 
@@ -32,8 +32,8 @@ def draft(
 ) -> Draft:
     """Unless `thorough`, the first rows of each source will do, if they show only numbers."""
     labels, profiles, complete = Profile(label), dict[str, Profile](), True
-    ignored, unnamed = {fold(name) for name in leave_out}, set[int]()
-    ignored.add(fold(label))
+    ignored, unnamed = {normalise(name) for name in leave_out}, set[int]()
+    ignored.add(normalise(label))
     cells, first_header = 0, None
     for source in sources:
         grid = source.open(Sought((Column(label),), sampling=not thorough))
@@ -65,10 +65,10 @@ def draft(
 
 def _profiles_for(grid: Grid, ignored: set[str], known: dict[str, Profile]) -> dict[int, Profile]:
     """Return the profile for each place in the header, adding any new ones to `known`."""
-    names = [exact(name) for name in grid.header if name.strip() and fold(name) not in ignored]
+    names = [exact(name) for name in grid.header if name.strip() and normalise(name) not in ignored]
     places = header.locate(grid, [*map(Column, dict.fromkeys(names))])
     # Columns that differ only in case are apart in one file, and the same across files.
-    keys = [*map(fold, names)] if len({*map(fold, names)}) == len(names) else names
+    keys = [*map(normalise, names)] if len({*map(normalise, names)}) == len(names) else names
     columns = zip(places, keys, names, strict=True)
     return {place: known.setdefault(key, Profile(name)) for place, key, name in columns}
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from p2p_gnb.text import fold
+from p2p_gnb.text import normalise
 
 UTF8 = "utf-8"
 
@@ -51,8 +51,8 @@ def guess(data: bytes, expected: Iterable[str]) -> tuple[str, bool]:
             return UTF8, True
     if len(readings) < 2:
         return next(iter(readings), UTF8), False
-    words = {fold(word) for word in expected if not word.isascii()}
-    western, gbk = (sum(map(fold(text).__contains__, words)) for text in readings.values())
+    words = {normalise(word) for word in expected if not word.isascii()}
+    western, gbk = (sum(map(normalise(text).__contains__, words)) for text in readings.values())
     if western != gbk:
         return _WESTERN if western > gbk else _GBK, True
     # Chinese comes in runs of pairs of high bytes; accented letters mostly stand alone.

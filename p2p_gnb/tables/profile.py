@@ -63,7 +63,7 @@ class Profile:
                 self._none = exact(cell)
             elif key == GAP_MARK:
                 self.has_gap_mark = True
-            elif key not in cells.NA_FOLDED:
+            elif key not in cells.NA_NORMALISED:
                 self.word_rows += int(counts[i])
                 self._stray = self._stray or (chunk.place(coded.first_row(i)), cell)
                 if len(self.words) <= MAX_CATEGORIES:

@@ -18,7 +18,7 @@ from p2p_gnb.tables.blocks import Row
 from p2p_gnb.tables.grid import Chunk, Coded, ReadOptions, Sought
 from p2p_gnb.tables.layout import HEAD_ROWS, Layout
 from p2p_gnb.tables.values import as_text
-from p2p_gnb.text import fold, listed, quoted
+from p2p_gnb.text import listed, normalise, quoted
 
 MAX_CELLS = 50_000_000
 MAX_UNPACKED_BYTES = 2 << 30
@@ -62,7 +62,10 @@ class WorkbookSource:
             return [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
         titles = [sheet.name for sheet in sheets]
         numbered = [title for i, title in enumerate(titles, 1) if str(i) == wanted]
-        if not (found := [title for title in titles if fold(title) == fold(wanted)] or numbered):
+        if not (
+            found := [title for title in titles if normalise(title) == normalise(wanted)]
+            or numbered
+        ):
             hint = f"its sheets are {listed([*map(quoted, titles)], 20)}"
             raise InputError(f"{self.name} has no sheet {quoted(wanted)}", hint)
         return found[:1]
