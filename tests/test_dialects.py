@@ -120,7 +120,7 @@ def test_forms_with_one_reading(parser, text, values):
         ("y,x\na,1\ny,x\n", "repeated header"),
         ("y,x\na,1\nb," + "1" * 200_000, "line 3"),
         ("y,x,é\n".encode() + b"a,1,\n" * 20_000 + b"a,1,\xe9\n", None),
-        (gzip.compress(b"y,x\n" + b"a,1\n" * 99)[:-9], "incomplete gzip"),
+        (gzip.compress(b"y,x\n" + b"a,1\n" * 99, mtime=0)[:-9], "incomplete gzip"),
         (b"PK\x03\x04 and so on", "not a workbook"),
         (b"PAR1\x15 and so on", "incomplete Parquet"),
     ],
