@@ -69,7 +69,9 @@ def test_curves_and_losses_match_the_pooled_ones(load):
         assert drawn == pytest.approx(area, abs=0.002)
         precision = reference.average_precision_score(y == label, log_odds)
         assert curve["average_precision"] == pytest.approx(precision, abs=0.02)
-        observed, predicted = calibration_curve(y == label, p[:, label], n_bins=10)
+        observed, predicted = calibration_curve(
+            y == label, p[:, label], n_bins=10, strategy="uniform"
+        )
         assert found["calibration"][name]["observed"] == pytest.approx(observed, abs=1e-6)
         assert found["calibration"][name]["predicted"] == pytest.approx(predicted, abs=1e-6)
     assert found["log_loss"] == pytest.approx(reference.log_loss(y, p), abs=1e-6)
