@@ -35,11 +35,8 @@ def _difference(entry: Entry, earlier: Entry, federation: Federation) -> str:
         return f"the statistics of {listed(apart)}, which only one of them has"
     if entry.columns != earlier.columns:  # then only the numbers of rows can be compared
         for name in ("training rows", "rows"):
-            if (
-                0
-                < (growth := abs(sum(entry.sets[name].counts) - sum(earlier.sets[name].counts)))
-                < FEW_ROWS
-            ):
+            growth = abs(sum(entry.sets[name].counts) - sum(earlier.sets[name].counts))
+            if 0 < growth < FEW_ROWS:
                 return f"a change of as few as {growth} among the {name}"
         return ""
     # Any with any: a holdout of 0.3 is all but a few rows of the first of three folds.
