@@ -1,0 +1,74 @@
+"""Runs that the first release made on three sites' tables, kept in samples/1/runs as it wrote them.
+
+The keys are made from seeds of all 0, all 1 and all 2.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support import ROOT, finish, free_port, read_json, run, write
+
+from p2p_gnb import load_model
+from p2p_gnb.federation.keys import Identity
+
+RUNS = ROOT / "tests/samples/1/runs"
+NAMES = ("ana", "ben", "cleo")
+EXACT = ("bayes-holdout", "bayes-folds", "gradients", "models")
+
+
+def node(case, name, command="node"):
+    Identity(bytes([NAMES.index(name)]) * 32).save(Path(f"{name}.key"))
+    if not Path("peers.yaml").exists():
+        text = (RUNS / case / "peers.yaml").read_text()
+        write("peers.yaml", re.sub(r":291\d\d", lambda _: f":{free_port()}", text))
+    own = ["--key", f"{name}.key", "--out", name, "--state", f"{name}.state"]
+    return [command, *own, "--data", RUNS / f"{name}.csv"]
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in items for k, v in leaves(item, f"{path}/{key}").items()}
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_the_same_files_give_the_same_model_metrics_and_printed_figures(start, case):
+    ana, *others = [start(*node(case, name)) for name in NAMES]
+    for other in others:
+        finish(other)
+    assert (RUNS / case / "printed.txt").read_text() in ana.communicate()[0]
+    if case.startswith("bayes"):
+        assert Path("ana/model.json").read_bytes() == (RUNS / case / "model.json").read_bytes()
+    for name in ("model.json", "metrics.json"):  # logarithms differ a little between CPUs
+        then = leaves(read_json(RUNS, case, name))
+        assert leaves(read_json("ana", name)) == pytest.approx(then, abs=1e-9)
+
+
+@pytest.mark.parametrize("case", [*EXACT, "private"])
+def test_its_results_verify_and_load(case):
+    said = run("verify", RUNS / case, "--config", RUNS / case / "peers.yaml").stdout
+    assert "model.json and metrics.json" in said and "ana, ben and cleo" in said
+    counts = read_json(RUNS, case, "model.json")["class_count"]
+    assert load_model(RUNS / case).class_count_.tolist() == counts
+
+
+def with_ledger(case):
+    Path("ana.state").mkdir()
+    shutil.copy(RUNS / case / "ledger.json", "ana.state")
+    return node(case, "ana", "check")
+
+
+def test_its_ledger_still_knows_each_fold():
+    check = with_ledger("bayes-folds")
+    assert "with 1 earlier run, allows this one" in run(*check).stdout
+    header, first, second, *rest = (RUNS / "ana.csv").read_text().splitlines(keepends=True)
+    swapped = write("t.csv", "".join([header, rest[0], second, first, *rest[1:]]))
+    assert "among the rows of fold" in run(*check, "--data", swapped, status=4).stdout
+
+
+def test_its_ledger_still_knows_what_was_spent():
+    said = run(*with_ledger("private"), status=4).stdout
+    assert "has spent epsilon 1 of its budget of 1.5" in said
