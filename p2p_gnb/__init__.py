@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
 
 if TYPE_CHECKING:
-    from p2p_gnb.estimator import FederatedGaussianNB, load_model, simulate
+    from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
+    from p2p_gnb.api.functions import load_model, simulate
 
 __all__ = [
+    "FederatedClassifier",
     "FederatedGaussianNB",
     "FederationError",
     "InputError",
@@ -21,9 +23,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, because scikit-learn takes longer to import than most runs take.
     if name in __all__:
-        from p2p_gnb import estimator
+        from p2p_gnb.api import functions
 
-        return getattr(estimator, name)
+        return getattr(functions, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,7 +1,6 @@
 """Files that appear whole or not at all, and failures that have a plain cause."""
 
 import errno
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from p2p_gnb.errors import InputError
+from p2p_gnb.json_text import parse_json
 
 MAX_RESULT_BYTES = 1 << 28
 
@@ -45,26 +45,6 @@ def read_json(path: Path, kind: str, newest_format: int) -> dict[str, Any]:
     return parse_json(read(path, MAX_RESULT_BYTES), str(path), kind, newest_format)
 
 
-def parse_json(data: bytes, path: str, kind: str, newest_format: int) -> dict[str, Any]:
-    """Parse a versioned JSON file of this package; `kind` names it in errors."""
-    hint = f"give a {kind} file as p2p-gnb wrote it"
-    try:
-        content = json.loads(data)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg})", hint) from None
-    except (ValueError, RecursionError):
-        raise InputError(f"{path} is not JSON", hint) from None
-    version = content.get("format") if isinstance(content, dict) else None
-    if type(version) is not int or version < 1:
-        raise InputError(f"{path} is not a {kind} file: it has no format number", hint)
-    if version > newest_format:
-        raise InputError(
-            f"{path} has format {version}, and this release reads up to {newest_format}",
-            "upgrade p2p-gnb",
-        )
-    return dict(content)
-
-
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a file that durably takes the place of `path` if the block succeeds."""
@@ -90,22 +70,6 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 def write(path: Path, data: bytes, mode: int = 0o666) -> None:
     with replacing(path, mode) as file:
         file.write(data)
-
-
-def to_json(content: Any) -> bytes:
-    """Serialise with one line for each list of plain values: readable, and quick for long ones."""
-    encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
-
-    def lines(value: Any, indent: str) -> str:
-        inner = indent + "  "
-        if isinstance(value, dict) and value:
-            items = [f"{inner}{encode(key)}: {lines(item, inner)}" for key, item in value.items()]
-            return "{\n" + ",\n".join(items) + f"\n{indent}}}"
-        if isinstance(value, list) and value and isinstance(value[0], dict | list):
-            return "[\n" + ",\n".join(inner + lines(item, inner) for item in value) + f"\n{indent}]"
-        return encode(value)
-
-    return (lines(content, "") + "\n").encode()
 
 
 @contextmanager

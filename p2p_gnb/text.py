@@ -1,8 +1,20 @@
-"""Small pieces of wording that messages share."""
+"""Comparing text, and small pieces of wording that messages share."""
 
+import math
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+
+MAX_DURATION_S = 30 * 86400
+
+_UNITS_S = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) *(ms|sec|min|s|m|h|d) *")
+
+
+def trimmed(text: str) -> str:
+    """Return text as it is stored: without padding, and in one Unicode form."""
+    return unicodedata.normalize("NFC", text.strip())
 
 
 @lru_cache(maxsize=4096)  # the same header comes again in every file
@@ -51,3 +63,15 @@ def duration(seconds: float) -> str:
         if seconds >= size and seconds % size == 0:
             return f"{seconds // size:.0f}{unit}"
     return f"{seconds:.10g}s"
+
+
+def parse_duration(text: str) -> float:
+    """Return the seconds in `90s`, `10m` or `1h30m`. A bare number is seconds."""
+    text = text.strip().lower()
+    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
+    if not text or len(text) > 40 or _DURATION.sub("", text):
+        raise ValueError("is not a duration, such as 30s, 10m or 2h")
+    seconds = math.fsum(float(size) * _UNITS_S[unit] for size, unit in _DURATION.findall(text))
+    if not 0.001 <= seconds <= MAX_DURATION_S:
+        raise ValueError("must be more than zero and at most 30 days")
+    return seconds

@@ -1,9 +1,11 @@
 """Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
 
     python scripts/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
+    python scripts/benchmark.py small many wide tall --against CHECKOUT
 
 The rivals are installed in an environment of their own, under --work. `peers` and `rows` are
-p2p-gnb alone, at scale. Everything stays on loopback.
+p2p-gnb alone, at scale. With --against, the only rival is another checkout of p2p-gnb, such as a
+release. Everything stays on loopback.
 """
 
 import argparse
@@ -190,6 +192,27 @@ def compare(bench: Bench, name: str, runs: int, rivals: list[str]) -> None:
         )
 
 
+def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
+    tables = tables_in(bench.workload(WORKLOADS[name]))
+    compileall.compile_dir(other / "p2p_gnb", quiet=1)
+    seconds: dict[tuple[str, Path], list[float]] = {}
+    for run in range(runs):
+        answers = []
+        for checkout in (ROOT, other)[:: 1 if run % 2 else -1]:
+            os.environ["PYTHONPATH"] = str(checkout)
+            for tool, job in (("local", bench.local), ("node", bench.nodes)):
+                seconds.setdefault((tool, checkout), []).append(job(tables).seconds)
+            answers.append(bench.answer())
+        assert_agree(*answers, str(other))
+    del os.environ["PYTHONPATH"]
+    for tool in ("local", "node"):
+        ours, theirs = (statistics.median(seconds[tool, checkout]) for checkout in (ROOT, other))
+        print(
+            f"{name:<6}{tool:<6}{ours:7.3f} s against {theirs:.3f} s: {ours / theirs:.2f}",
+            flush=True,
+        )
+
+
 def scale_peers(bench: Bench) -> None:
     for peers in (5, 50, 256):
         timing = bench.local(tables_in(bench.workload(f"--sites {peers} --rows {10 * peers}")))
@@ -224,6 +247,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=[*WORKLOADS, *scales])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--flower", action="store_true", help="also time Flower, which is slow")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
     if unknown := {*arguments.parts} - {*WORKLOADS, *scales}:
@@ -232,6 +256,8 @@ def main() -> None:
     for part in arguments.parts:
         if part in scales:
             scales[part](bench)
+        elif arguments.against:
+            compare_checkouts(bench, part, arguments.runs, arguments.against.resolve())
         else:
             compare(bench, part, arguments.runs, ["mpyc", "pooled", *["flower"] * arguments.flower])
 

@@ -1,7 +1,10 @@
 import subprocess
+from typing import NamedTuple
 
 import hypothesis
 import pytest
+
+from p2p_gnb.ring.driver import Ring
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -32,3 +35,27 @@ def start():
         process.wait()
         process.stdout.close()
         process.stderr.close()
+
+
+class Sent(NamedTuple):
+    name: str
+    premise: str
+    widths: list[int]
+    own: list[list[int]]
+    total: list[list[int]]
+
+
+@pytest.fixture
+def sums(monkeypatch):
+    """Each sum that any member of a simulation takes part in."""
+    recorded, real = [], Ring.sum
+
+    def recording(ring, name, parts, premise):
+        total = real(ring, name, parts, premise)
+        recorded.append(
+            Sent(name, premise, [p.width for p in parts], [p.values for p in parts], total)
+        )
+        return total
+
+    monkeypatch.setattr(Ring, "sum", recording)
+    return recorded

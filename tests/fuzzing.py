@@ -22,13 +22,15 @@ from support import ROOT, read_table, schema_of, write
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.writing import section_digests, to_yaml
-from p2p_gnb.ring import codec, records
-from p2p_gnb.ring.records import HEADER_BYTES, SIGNATURE_BYTES
+from p2p_gnb.federation.yaml_text import to_yaml
+from p2p_gnb.ring.protocol import codec, records
+from p2p_gnb.ring.protocol.records import HEADER_BYTES, SIGNATURE_BYTES
+from p2p_gnb.site.study import agreed
 from p2p_gnb.sodium import derive
-from p2p_gnb.tables import delimited, sources
-from p2p_gnb.tables.draft import draft
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.drafting.draft import draft
 from p2p_gnb.tables.grid import ReadOptions
+from p2p_gnb.tables.text import delimited
 
 TOKENS = [
     *(text.encode() for text in "\"',;:|\t\n\r {}[]&*!%#-?<>@`.0é中\0\x85\u2028\ufeff"),
@@ -127,16 +129,18 @@ def fuzz_config(rng):
     whole = to_yaml(federation_of("abcd", relays="d", dial_out="a"))
     full = whole[: whole.index("quorum")] + documented[documented.index("timeout") :]
     seeds = [whole, full, full + "model: {priors: {absent: 0.5, present: 0.5}}\n"]
+    study = (ROOT / "docs/studies.md").read_text().split("```yaml\n")[1].split("```")[0]
+    seeds.append(whole[: whole.index("quorum")] + study)
     while True:
         path = write("fuzzed.yaml", mutated(rng, rng.choice(seeds).encode()))
         try:
-            federation = Config.load(path).federation()
+            federation = agreed(Config.load(path))[0]
         except InputError as error:
             assert "fuzzed.yaml" in error.message
             yield "refused"
             continue
-        again = Config.load(write("again.yaml", to_yaml(federation))).federation()
-        assert section_digests(again) == section_digests(federation)
+        again = agreed(Config.load(write("again.yaml", to_yaml(federation))))[0]
+        assert again.section_digests() == federation.section_digests()
         yield "read"
 
 

@@ -1,6 +1,7 @@
 """Real peers, one of which gets SIGKILL and is started again.
 
 python tests/killing.py COUNT
+python tests/killing.py study
 """
 
 import contextlib
@@ -10,9 +11,21 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from hashlib import sha256
 from pathlib import Path
 
-from support import ALL_TRAIN, COMMAND, Sites, read_json, wait_for_log
+from support import (
+    ALL_TRAIN,
+    COMMAND,
+    IRIS_X,
+    IRIS_Y,
+    Sites,
+    each,
+    read_json,
+    run,
+    wait_for_log,
+    write_rows,
+)
 
 NAMES = ("ana", "ben", "cleo", "dev")
 
@@ -36,10 +49,42 @@ cli.main()
 """
 
 
+STUDY = """
+evaluation: {folds: 2}
+privacy: {min_count: 12}
+study:
+  - {name: bayes, kind: naive-bayes, features: [x0, x1]}
+  - {name: thin, kind: naive-bayes}
+  - {name: rounds, kind: logistic, features: [x2], max_rounds: 3}
+"""
+
+
 def kill_and_restart(seed, step=None):
     """Kill at the given step, or else at a random moment. Return what the restart did."""
-    rng, sites = random.Random(seed), Sites(*NAMES, settings=ALL_TRAIN + "timeout: 8s\n")
-    victim, processes = rng.choice(NAMES), []
+    sites = Sites(*NAMES, settings=ALL_TRAIN + "timeout: 8s\n")
+    ending = _with_a_kill(sites, seed, step, 0)
+    sites.assert_pooled()
+    return ending
+
+
+def kill_in_a_study(step):
+    """One analysis is refused, and the others must end as if nobody had been killed."""
+    sites, x = Sites(*NAMES[:3], settings=STUDY + "timeout: 8s\n"), IRIS_X.copy()
+    x[5:50, 3] = float("nan")
+    tables = [write_rows(f"{n}.csv", x[sites.rows(n)], IRIS_Y[sites.rows(n)]) for n in sites.names]
+    ending = _with_a_kill(sites, step, step, 4)
+    run("local", *each("--site", tables), "--config", "peers.yaml", status=4)
+    unbroken = read_json("results/ana/receipt.json")["digests"]
+    assert len(unbroken) == 4
+    for name in sites.names:
+        digests = {file: sha256(Path(name, file).read_bytes()).hexdigest() for file in unbroken}
+        assert read_json(name, "receipt.json")["digests"] == digests == unbroken
+    return ending
+
+
+def _with_a_kill(sites, seed, step, status):
+    rng, names = random.Random(seed), sites.names
+    victim, processes = rng.choice(names), []
 
     def start(name, command=COMMAND):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -49,9 +94,9 @@ def kill_and_restart(seed, step=None):
         return processes[-1]
 
     try:
-        others = [start(name) for name in NAMES if name != victim]
+        others = [start(name) for name in names if name != victim]
         if step is None:  # the run itself is brief, so aim at it and not at Python starting up
-            for name in set(NAMES) - {victim}:
+            for name in set(names) - {victim}:
                 wait_for_log(name, "read:")
             first = start(victim)
             wait_for_log(victim, "start:")
@@ -59,7 +104,7 @@ def kill_and_restart(seed, step=None):
             first.kill()
         else:
             first = start(victim, [sys.executable, "-c", DYING, str(step)])
-        killed = first.wait(60) != 0
+        killed = first.wait(60) != status
         log = Path(victim, "node.log")
         over = (
             Path(victim, "report.html").exists()
@@ -67,10 +112,9 @@ def kill_and_restart(seed, step=None):
         )
         if killed and not over:  # a peer that had ended would begin another run
             others.append(start(victim))
-        assert [process.wait(60) for process in others] == [0] * len(others), f"seed {seed}"
-        sites.assert_pooled()
-        assert len({read_json(name, "receipt.json")["run"] for name in NAMES}) == 1
-        assert not [*Path().glob("*/previous/*/model.json")], "the run was started over"
+        assert [process.wait(60) for process in others] == [status] * len(others), f"seed {seed}"
+        assert len({read_json(name, "receipt.json")["run"] for name in names}) == 1
+        assert not [*Path().glob("*/previous/*/**/*.json")], "the run was started over"
         return "had ended" if over else "resumed" if " resumed: " in log.read_text() else "began"
     finally:
         for process in processes:
@@ -80,7 +124,13 @@ def kill_and_restart(seed, step=None):
 
 if __name__ == "__main__":
     endings = Counter()
-    while endings["began"] + endings["resumed"] < int(sys.argv[1]):
+    study = sys.argv[1] == "study"
+    kill = kill_in_a_study if study else kill_and_restart
+    while (
+        endings["had ended"] < 10
+        if study
+        else endings["began"] + endings["resumed"] < int(sys.argv[1])
+    ):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            endings[kill_and_restart(seed=endings.total())] += 1
+            endings[kill(endings.total())] += 1
     print(dict(endings))

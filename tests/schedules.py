@@ -14,8 +14,8 @@ from unittest import mock
 from simulation import TIMEOUT_S, Network, federation_of
 
 from p2p_gnb.errors import P2PError
-from p2p_gnb.ring import records
-from p2p_gnb.ring.records import Lap, Total
+from p2p_gnb.ring.protocol import records
+from p2p_gnb.ring.protocol.records import Lap, Total
 
 HEALED_S = 0.9 * TIMEOUT_S
 

@@ -6,22 +6,21 @@ import random
 from functools import cache
 
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.federation.terms import Address, Federation, Peer
-from p2p_gnb.ring import codec, masks, records
-from p2p_gnb.ring.gossip import Message
+from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.machine import Machine
-from p2p_gnb.ring.masks import Block
-from p2p_gnb.ring.outcomes import Abandoned, Finished, Left, Roster, Summed
-from p2p_gnb.ring.records import Digest
-from p2p_gnb.schema import Category, Column, Schema
+from p2p_gnb.ring.protocol import codec, masks, records
+from p2p_gnb.ring.protocol.gossip import Message
+from p2p_gnb.ring.protocol.machine import Machine
+from p2p_gnb.ring.protocol.masks import Segment
+from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Roster, Summed
+from p2p_gnb.ring.protocol.records import Digest
 from p2p_gnb.sodium import derive
 
-SCHEMA = Schema(Column("y", categories=(Category("a"), Category("b"))), (Column("x"),))
+SCHEMA = {"label": "y", "classes": ["a", "b"], "features": ["x"]}
 TIMEOUT_S = 60
 TICK_S = 1.0
 SUMS = 2
-SHAPE = [Block([0, 0, 0], 12)]
+SHAPE = [Segment([0, 0, 0], 12)]
 
 
 @cache
@@ -34,7 +33,7 @@ def federation_of(names, relays=(), dial_out=(), quorum=None):
         Peer(n, identity_of(n).public_key, None if n in dial_out else Address(n, 1), n in relays)
         for n in names
     ]
-    return Federation(tuple(peers), SCHEMA, quorum=quorum, timeout_s=TIMEOUT_S)
+    return Federation(tuple(peers), {"schema": SCHEMA}, quorum=quorum, timeout_s=TIMEOUT_S)
 
 
 class Process:
@@ -77,7 +76,7 @@ class Process:
             # The last value differs each time it is computed, as noise does.
             vector = [*network.vector(self.name, step), network.random.getrandbits(40)]
             network.computed.setdefault((roster.run, step, self.name), []).append(vector[-1])
-            self.machine.add(f"sum {step}", masks.pack([Block(vector, 12)]), network.now)
+            self.machine.add(f"sum {step}", masks.pack([Segment(vector, 12)]), network.now)
         else:
             digest = derive("results", repr(self.totals).encode())
             self.machine.finish((Digest("results", digest),), network.now)

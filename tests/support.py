@@ -10,14 +10,18 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.datasets import load_iris
 from sklearn.naive_bayes import GaussianNB
 
+from p2p_gnb.batch import Batch
 from p2p_gnb.federation import document
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import Identity, format_key
-from p2p_gnb.schema import Batch
+from p2p_gnb.site.study import agreed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -94,6 +98,10 @@ def config_of(text):
     return Config(document.parse(text, "peers.yaml"))
 
 
+def federation_in(text):
+    return agreed(config_of(text))[0]
+
+
 def schema_of(text):
     return config_of(f"schema: {text}").schema()
 
@@ -156,6 +164,33 @@ class Sites:
         pooled = GaussianNB().fit(IRIS_X[rows], IRIS_Y[rows])
         np.testing.assert_allclose(model["theta"], pooled.theta_, rtol=1e-12)
         np.testing.assert_allclose(model["var"], pooled.var_, rtol=1e-12)
+
+
+class GapsSkipped(ClassifierMixin, BaseEstimator):
+    """GaussianNB's definition, for tables with gaps."""
+
+    def fit(self, x, y):
+        self.classes_, self.x_, self.y_ = np.unique(y), x, y
+        return self
+
+    def log_joint(self, x):
+        epsilon, joint = 1e-9 * np.nanvar(self.x_, axis=0).max(), []
+        for rows in (self.x_[self.y_ == label] for label in self.classes_):
+            mean, var = np.nanmean(rows, axis=0), np.nanvar(rows, axis=0) + epsilon
+            terms = np.log(2 * np.pi * var) + (x - mean) ** 2 / var
+            joint.append(np.log(len(rows) / len(self.x_)) - 0.5 * np.nansum(terms, axis=1))
+        return np.array(joint)
+
+    def predict_proba(self, x):
+        return softmax(self.log_joint(x), axis=0).T
+
+    def predict(self, x):
+        return self.classes_[self.log_joint(x).argmax(axis=0)]
+
+
+def heart():
+    frame = pd.concat(pd.read_csv(DATA / f"heart/{name}.csv") for name in HOSPITALS)
+    return frame.drop(columns="disease").to_numpy(), (frame.disease == "present").to_numpy(int)
 
 
 ADULT_COLUMNS = "age,w,f,e,years,m,o,r,race,sex,gain,loss,hours,c,income"

@@ -13,9 +13,9 @@ import p2p_gnb
 from p2p_gnb import cli, load_model
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import Identity, parse_key
-from p2p_gnb.federation.writing import section_digests
-from p2p_gnb.ring import masks, records
 from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.protocol import masks, records
+from p2p_gnb.site.study import agreed
 from p2p_gnb.sodium import derive, seal
 
 SAMPLE = ROOT / "tests/samples/1"
@@ -25,9 +25,9 @@ READING = "--columns --sheet --delimiter --decimal --encoding"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
 COMMANDS = {
     "local": f"--site --data --dataset --test --label --peers --split --config --out "
-    f"--seed {READING}",
+    f"--seed --analysis {READING}",
     "keygen": "name --address",
-    "init": f"table --label {READING}",
+    "init": f"table --label --analysis {READING}",
     "check": f"{NODE} --query --dask --network",
     "node": f"{NODE} --query --dask",
     "predict": f"model_path table --out --keep {READING}",
@@ -37,12 +37,15 @@ COMMANDS = {
 SIGNATURES = {
     "FederatedGaussianNB": "config='peers.yaml', key=None, *, "
     "out=None, state=None, allow_difference=False",
+    "FederatedClassifier": "config='peers.yaml', key=None, *, "
+    "out=None, state=None, allow_difference=False",
     "load_model": "path",
     "simulate": "sites, *, config=None, eval_sets=None, out=None",
 }
 METHODS = {
     "fit": "self, X, y, eval_set=None",
     "predict": "self, X",
+    "score": "self, X, y, sample_weight=None",
     "predict_proba": "self, X",
     "predict_log_proba": "self, X",
     "to_sklearn": "self",
@@ -77,9 +80,9 @@ def test_public_names():
 def test_keys_and_peers_yaml():
     identity = Identity.load(write("ana.key", ZERO_KEY))
     assert identity.public_key == parse_key((SAMPLE / "ana.pub").read_text().strip())
-    federation = Config.load(SAMPLE / "peers.yaml").federation()
+    federation = agreed(Config.load(SAMPLE / "peers.yaml"))[0]
     assert federation.peer_with(identity.public_key).name == "ana"
-    assert derive("test", *section_digests(federation).values()).hex()[:16] == "db00a9e6b9672494"
+    assert derive("test", *federation.section_digests().values()).hex()[:16] == "db00a9e6b9672494"
 
 
 def test_a_naive_bayes_model_and_its_pickled_form():
@@ -124,7 +127,7 @@ def test_the_bytes_of_protocol_1():
     assert record.raw[32:-64].hex() == "05" + "0000000000000007" + "00000001" + "92c40372756e02"
     assert record.raw[-8:].hex() == "7070a32800f6bc0f"
     assert seal(bytes(32), b"text")[-8:].hex() == "007a4a0da12e0fdc"
-    vector = masks.pack([masks.Block([-1, 2], 3)])
+    vector = masks.pack([masks.Segment([-1, 2], 3)])
     assert vector.hex() == "ff7f00028000"
     assert (
         masks.add(bytes(6), masks.masked(vector, [b"a", b"b", b"c"], 1, b"sum")).hex()

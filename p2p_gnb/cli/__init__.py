@@ -3,7 +3,6 @@
 import gc
 import importlib
 import io
-import logging
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from p2p_gnb import events
 from p2p_gnb.cli import terminal
 from p2p_gnb.errors import P2PError
 
@@ -46,11 +46,8 @@ def commands() -> None:
 
 def run(arguments: list[str]) -> int:
     """Run a command and return its exit status. Every error is printed here."""
-    package, handler = logging.getLogger("p2p_gnb"), terminal.Progress()
-    package.setLevel(logging.DEBUG)
-    package.addHandler(handler)
     try:
-        with closing(handler):
+        with closing(terminal.Screen()) as screen, events.listening(screen):
             commands.main(arguments, "p2p-gnb", standalone_mode=False)
     except P2PError as error:
         terminal.show_error(error)
@@ -61,8 +58,6 @@ def run(arguments: list[str]) -> int:
     except (click.Abort, KeyboardInterrupt):
         terminal.say("interrupted")
         return _INTERRUPTED
-    finally:
-        package.removeHandler(handler)
     return 0
 
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import click
 
-from p2p_gnb import check
-from p2p_gnb.check import Finding
-from p2p_gnb.cli import terminal
 from p2p_gnb.cli.node import make_node, node_options
 from p2p_gnb.errors import error_for
-from p2p_gnb.federation.disclosure import describe
+from p2p_gnb.report import text
+from p2p_gnb.site import check
+from p2p_gnb.site.check import Finding
 from p2p_gnb.text import counted, printable
 
 _NETWORK_S = 10.0
@@ -27,18 +26,19 @@ def command(network: bool, **options: Any) -> None:
     node = make_node(**options)
     problems = _show(check.of_files(node))
     if node.data or not (network or node.peer.relay):
-        if data := node.own_data():
-            holdings = node.read(data)
+        if table := node.own_table():
+            own, contribution = check.read(node, table)
             _show([Finding("the table fits the schema")])
-            _show_contribution(check.contribution(node.federation.schema, holdings))
-            problems += _show([check.of_ledger(node, holdings)])
+            if contribution:
+                _show_contribution(contribution)
+            problems += _show([check.of_ledger(node, own)])
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
     if network:
         problems += _show(check.of_network(node, options["timeout"] or _NETWORK_S))
     click.echo("\nWhat a run releases:")
-    for line in describe(node.federation, [peer.name for peer in node.federation.sites]):
-        click.echo(click.wrap_text(line, 96, "  - ", "    "))
+    for line in node.study.disclosure([peer.name for peer in node.federation.sites]):
+        click.echo(click.wrap_text(printable(line), 96, "  - ", "    "))
     if problems:
         error = error_for(min(problem.status for problem in problems))
         raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)
@@ -46,9 +46,9 @@ def command(network: bool, **options: Any) -> None:
 
 def _show_contribution(found: check.Contribution) -> None:
     rows = [[name, f"{count:,}"] for name, count in found.rows_by_class.items()]
-    click.echo(f"\n{terminal.table([['class', 'training rows'], *rows])}\n")
+    click.echo(f"\n{text.table([['class', 'training rows'], *rows])}\n")
     gaps = [[name, f"{count:,}"] for name, count in found.gaps_by_feature.items() if count]
-    click.echo(f"{terminal.table([['feature', 'gaps'], *gaps])}\n" if gaps else "No gaps.\n")
+    click.echo(f"{text.table([['feature', 'gaps'], *gaps])}\n" if gaps else "No gaps.\n")
     _show(found.suspicions)
 
 

@@ -7,8 +7,8 @@ import click
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import Parsed
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.federation.terms import Address, Peer, parse_name
-from p2p_gnb.federation.writing import peer_entry
+from p2p_gnb.federation.peers import Address, Peer, parse_name
+from p2p_gnb.federation.yaml_text import peer_entry
 
 
 @click.command("keygen")

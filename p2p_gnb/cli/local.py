@@ -5,15 +5,18 @@ from typing import Any
 
 import click
 
+from p2p_gnb.analyses.kinds import KINDS
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import PATH, Parsed, read_options
+from p2p_gnb.cli.options import PATH, Parsed, analysis_option, read_options
 from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
 from p2p_gnb.federation.settings import MAX_SEED
-from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS
 from p2p_gnb.local import datasets
 from p2p_gnb.local.launch import Rehearsed, launch
 from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources
 from p2p_gnb.local.splits import Split
+from p2p_gnb.report import text
+from p2p_gnb.sections import MAX_TERMINAL_COLUMNS
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 
@@ -43,6 +46,7 @@ _MAX_PEERS_SHOWN = 12
     type=Parsed("HOW", Split.parse),
     help="even (the default), by-class, dirichlet:ALPHA or column:NAME.",
 )
+@analysis_option(KINDS)
 @click.option("--config", type=PATH, metavar="FILE", help="A peers.yaml, whole or in part.")
 @click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True)
 @click.option(
@@ -57,6 +61,7 @@ def command(
     label: str | None,
     peers: int | None,
     split: Split | None,
+    kinds: tuple[str, ...],
     config: Path | None,
     out: Path,
     seed: int | None,
@@ -76,23 +81,32 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
+    if kinds:
+        for section in filter(settings.has, ("model", "study")):
+            terminal.say(f"--analysis takes the place of the `{section}` in {config}")
+        settings = settings.with_kinds(kinds)
     if dataset:
         train, *held_out = datasets.load(dataset, whole=bool(settings.evaluation().folds))
         tables, tests = [[train]], [[rows] for rows in held_out]
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
     done = launch(Request(settings, tables, tests, label, split, peers, seed), out)
-    click.echo(f"{_spread(done)}\n\n{terminal.classification_report(done.metrics)}\n")
+    printed = next(iter(done.peers.values())).printed
+    click.echo(f"{_spread(done)}\n\n{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")
+    if error := done.error():
+        raise error
 
 
 def _spread(done: Rehearsed) -> str:
-    """Each peer's training rows, and its accuracy alone and together on its own test rows."""
-    names = done.schema.class_names
-    shown = len(names) if len(names) <= terminal.MAX_COLUMNS else 0
-    lines = [["peer", "rows", *names[:shown], "alone", "together"]]
-    for name, (rows, *accuracies) in [*done.peers.items()][:_MAX_PEERS_SHOWN]:
-        counts = [f"{count:,}" for count in (sum(rows), *rows[:shown])]
-        lines.append([name, *counts, *map(terminal.figure, accuracies)])
+    """Each peer's training rows, and its own figures, such as its accuracy alone and together."""
+    classes = done.classes if len(done.classes) <= MAX_TERMINAL_COLUMNS else []
+    titles = [*next(iter(done.peers.values())).figures]
+    lines = [["peer", *["rows"] * bool(done.classes), *classes, *titles]]
+    for name, peer in [*done.peers.items()][:_MAX_PEERS_SHOWN]:
+        counts = [*[sum(peer.rows)] * bool(done.classes), *peer.rows[: len(classes)]]
+        lines.append(
+            [name, *(f"{n:,}" for n in counts), *(peer.figures.get(t, "") for t in titles)]
+        )
     more = len(done.peers) - _MAX_PEERS_SHOWN
-    return terminal.table(lines) + (f"\n... and {more} more" if more > 0 else "")
+    return text.table(lines) + (f"\n... and {more} more" if more > 0 else "")

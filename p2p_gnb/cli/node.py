@@ -5,15 +5,16 @@ from typing import Any
 
 import click
 
-from p2p_gnb import node
-from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import ADDRESS, DURATION, PATH, read_options, together
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
-from p2p_gnb.federation.terms import Address
+from p2p_gnb.federation.peers import Address
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.report import text
 from p2p_gnb.results.folder import REPORT
-from p2p_gnb.schema import Schema
+from p2p_gnb.site import node
+from p2p_gnb.site.study import agreed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.cluster import Cluster
 from p2p_gnb.tables.grid import ReadOptions
@@ -58,7 +59,7 @@ def make_node(
 ) -> node.Node:
     if key is None:
         raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
-    identity, federation = Identity.load(key), Config.load(config).federation()
+    identity, (federation, study) = Identity.load(key), agreed(Config.load(config))
     federation = federation._replace(timeout_s=timeout or federation.timeout_s)
     options = ReadOptions(**reading)
 
@@ -66,9 +67,9 @@ def make_node(
         return SourceTable(sources.find(location, options), schema)
 
     open_table = Cluster(dask, federation.timeout_s).table if dask else table
-    rows = open_table(data, options, federation.schema) if data else None
-    tests = open_table(test, options._replace(query=None), federation.schema) if test else None
-    return node.Node(federation, identity, rows, tests, out, state, bind, allow_difference)
+    rows = open_table(data, options, study.schema) if data else None
+    tests = open_table(test, options._replace(query=None), study.schema) if test else None
+    return node.Node(federation, study, identity, rows, tests, out, state, bind, allow_difference)
 
 
 @click.command("node")
@@ -81,11 +82,10 @@ def command(**options: Any) -> None:
     """
     if (results := node.run(make_node(**options))) is None:
         return
-    click.echo(f"{terminal.classification_report(results.metrics)}\n")
-    if results.alone:
-        together, alone = (
-            terminal.figure(m["accuracy"]) for m in (results.local_metrics, results.alone)
-        )
-        click.echo(f"Accuracy on this site's own test rows: {together} together, {alone} alone")
+    click.echo(f"{text.of_run(results.chapters)}\n")
+    for line in text.of_site(results.chapters):
+        click.echo(line)
     click.echo(f"Members: {listed([*results.receipt.members], 20)}")
     click.echo(f"Report: {options['out'] / REPORT}")
+    if error := results.error():
+        raise error

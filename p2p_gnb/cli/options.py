@@ -1,14 +1,15 @@
 """Options that several commands share."""
 
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from p2p_gnb.federation.terms import Address, parse_duration
-from p2p_gnb.tables import dialect, encodings
+from p2p_gnb.federation.peers import Address
+from p2p_gnb.tables.text import dialect, encodings
+from p2p_gnb.text import parse_duration
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -50,6 +51,22 @@ def _parse_decimal(text: str) -> str:
     if mark not in (".", ","):
         raise ValueError("is not . or ,")
     return mark
+
+
+def analysis_option(kinds: Iterable[str]) -> Callable[[F], F]:
+    def once_each(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Any:
+        if len({*given}) < len(given):
+            raise click.BadParameter("a kind is given twice; for two of a kind, write a `study`")
+        return given
+
+    return click.option(
+        "--analysis",
+        "kinds",
+        multiple=True,
+        type=click.Choice([*kinds]),
+        callback=once_each,
+        help="The kind of model. Repeat it for a study of several.",
+    )
 
 
 # Named as the fields of ReadOptions.

@@ -6,8 +6,9 @@ from typing import Any
 import click
 
 from p2p_gnb import files
-from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import PATH, read_options
+from p2p_gnb.evaluation.brief import classification_report
+from p2p_gnb.report import text
 from p2p_gnb.results import model_file, predictions
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
@@ -34,4 +35,4 @@ def command(
     with files.output(out) as file:
         metrics = predictions.write(model, rows, keep, file)
     if metrics["rows"]:
-        click.echo(terminal.classification_report(metrics), err=True)
+        click.echo(text.of_sections([classification_report(metrics)]), err=True)

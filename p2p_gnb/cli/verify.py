@@ -6,7 +6,8 @@ import click
 
 from p2p_gnb.cli.options import PATH
 from p2p_gnb.federation.config import Config
-from p2p_gnb.results.receipt import SIGNED_FILES, verify
+from p2p_gnb.results.receipt import verify
+from p2p_gnb.site.study import agreed
 from p2p_gnb.text import listed, printable
 
 
@@ -15,11 +16,10 @@ from p2p_gnb.text import listed, printable
 @click.option("--config", type=PATH, metavar="FILE", help="The peers.yaml that lists the signers.")
 def command(folder: Path, config: Path | None) -> None:
     """Check a result folder against its receipt, offline."""
-    receipt = verify(folder, Config.load(config).federation() if config else None)
+    receipt = verify(folder, agreed(Config.load(config))[0] if config else None)
     signers = printable(listed([*receipt.members]))
-    click.echo(
-        f"verified: {listed(SIGNED_FILES)} of run {receipt.run.hex()[:8]}, signed by {signers}"
-    )
+    signed = printable(listed([*receipt.digests], len(receipt.digests))) or "that no results came"
+    click.echo(f"verified: {signed} of run {receipt.run.hex()[:8]}, signed by {signers}")
     if config:
         click.echo(f"The signers' keys are those in {config}.")
     else:

@@ -1,1 +1,1 @@
-"""What the sites agreed: `peers.yaml`, its digests, and the identity keys it lists."""
+"""What the sites agreed: `peers.yaml`, the schema in it, and the identity keys it lists."""

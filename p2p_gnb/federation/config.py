@@ -1,27 +1,22 @@
 """Reading `peers.yaml`. Every refusal names its line."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation import document, settings
-from p2p_gnb.federation.document import Element
+from p2p_gnb.federation import document
+from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.keys import KEYGEN_HINT, link_key, parse_key
+from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Address, Federation, Peer, parse_name
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import read_schema
-from p2p_gnb.federation.terms import (
-    MAX_PEERS,
-    MIN_MEMBERS,
-    Address,
-    Evaluation,
-    Federation,
-    Peer,
-    parse_duration,
-    parse_name,
-)
-from p2p_gnb.schema import Schema
-from p2p_gnb.text import normalise, quoted
+from p2p_gnb.federation.settings import Evaluation, Privacy, read_evaluation, read_privacy
+from p2p_gnb.text import normalise, parse_duration, quoted
 
 FORMAT = 1
+STUDY_FOLDS = 5
+
 _KEYS = (
     "format",
     "federation",
@@ -30,6 +25,7 @@ _KEYS = (
     "timeout",
     "schema",
     "model",
+    "study",
     "evaluation",
     "privacy",
 )
@@ -39,12 +35,11 @@ class Config:
     """A parsed file, whose peers and schema may still be missing: `local` supplies its own."""
 
     def __init__(self, root: Element | None = None) -> None:
-        self._root = root or Element({}, "the file", "the settings")
-        entries = self._root.value
-        stated = entries.get("format") if isinstance(entries, dict) else None
+        self.root = root or Element({}, "the file", "the settings")
+        stated = self.root.get("format")
         if stated and stated.integer(1, 10**6) > FORMAT:  # before the keys a newer one may add
             raise stated.error(f"format {stated.text()} is too new", "upgrade p2p-gnb")
-        self._fields = self._root.fields(*_KEYS)
+        self._fields = self.root.fields(*_KEYS)
 
     @classmethod
     def load(cls, path: Path) -> "Config":
@@ -57,15 +52,18 @@ class Config:
     def has(self, section: str) -> bool:
         return section in self._fields
 
+    def section(self, name: str) -> Element | None:
+        return self._fields.get(name)
+
     def schema(self) -> Schema:
-        return read_schema(self._root.fields(*_KEYS, required=["schema"])["schema"])
+        return read_schema(self.root.fields(*_KEYS, required=["schema"])["schema"])
 
     def peers(self, rehearsal: bool = False) -> tuple[Peer, ...]:
         """For a rehearsal, which brings its own keys and ports, only names and roles count."""
         if not (element := self._fields.get("peers")):
-            place = self._root.value.get("peers") if isinstance(self._root.value, dict) else None
+            place = self.root.value.get("peers") if isinstance(self.root.value, dict) else None
             hint = "list under `peers:` the entry that `p2p-gnb keygen` prints at each site"
-            raise (place or self._root).error("there are no peers", hint)
+            raise (place or self.root).error("there are no peers", hint)
         entries = element.items()
         if len(entries) > MAX_PEERS:
             raise element.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
@@ -82,32 +80,39 @@ class Config:
             )
         return peers
 
-    def federation(
-        self, peers: tuple[Peer, ...] | None = None, schema: Schema | None = None
-    ) -> Federation:
-        fields = self._fields
-        found = Federation(peers or self.peers(), schema or self.schema())
+    def federation(self, peers: tuple[Peer, ...], settings: dict[str, Any]) -> Federation:
+        found, fields = Federation(peers, settings), self._fields
         if "federation" in fields:
             found = found._replace(name=fields["federation"].text())
         if "timeout" in fields:
             found = found._replace(timeout_s=fields["timeout"].parsed(parse_duration))
         if "quorum" in fields:
             found = found._replace(quorum=_quorum(fields["quorum"], len(found.sites)))
-        if "model" in fields:
-            section = fields["schema"].value if "schema" in fields else None
-            classes = section.get("classes") if isinstance(section, dict) else None
-            found = found._replace(
-                model=settings.read_model(fields["model"], found.schema, classes)
-            )
-        if "privacy" in fields:
-            found = found._replace(privacy=settings.read_privacy(fields["privacy"], found.schema))
-        found = found._replace(evaluation=self.evaluation())
-        settings.refuse_unworkable(fields, self._root, found)
         return found
 
     def evaluation(self) -> Evaluation:
-        section = self._fields.get("evaluation")
-        return settings.read_evaluation(section) if section else Evaluation()
+        default = Evaluation(0.0, folds=STUDY_FOLDS) if self.has("study") else Evaluation()
+        section = self.section("evaluation")
+        return read_evaluation(section, default) if section else default
+
+    def privacy(self) -> Privacy:
+        section = self.section("privacy")
+        return read_privacy(section) if section else Privacy()
+
+    def with_kinds(self, kinds: Sequence[str]) -> "Config":
+        """Return the same file with these kinds of analysis, at their defaults, for its own."""
+        kept = {k: v for k, v in self._fields.items() if k not in ("model", "study")}
+        key, section = analyses_section(kinds)
+        return Config(
+            self.root._replace(value=kept | {key: Element.of(section, key, "--analysis")})
+        )
+
+
+def analyses_section(kinds: Sequence[str]) -> tuple[str, Any]:
+    """One kind is a `model`. Several are a `study`, each named by its kind."""
+    if len(kinds) == 1:
+        return "model", {"kind": kinds[0]}
+    return "study", [{"name": kind, "kind": kind} for kind in kinds]
 
 
 def _peer(element: Element, rehearsal: bool) -> Peer:

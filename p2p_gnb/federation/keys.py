@@ -4,7 +4,6 @@ A key is written as one line with a prefix and a checksum, so a slip in copying 
 """
 
 import base64
-import logging
 import os
 from functools import cache
 from pathlib import Path
@@ -12,15 +11,14 @@ from pathlib import Path
 from nacl import bindings
 from nacl.exceptions import CryptoError
 
-from p2p_gnb import files
+from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
+from p2p_gnb.events import Topic
 from p2p_gnb.sodium import derive
 
 PUBLIC_PREFIX = "p2pgnb1-"
 SECRET_PREFIX = "p2pgnb1-secret-"
 KEYGEN_HINT = "each site runs `p2p-gnb keygen NAME` and shares the line in NAME.pub"
-
-log = logging.getLogger(__name__)
 
 
 class Identity:
@@ -46,7 +44,9 @@ class Identity:
                 f"{path}, line 1: this is {what}", "give the NAME.key that `p2p-gnb keygen` wrote"
             )
         if path.stat().st_mode & 0o077:
-            log.warning("other users of this machine can read %s; run: chmod 600 %s", path, path)
+            events.warn(
+                Topic.NODE, f"other users of this machine can read {path}; run: chmod 600 {path}"
+            )
         return cls(seed)
 
     def save(self, path: Path) -> None:

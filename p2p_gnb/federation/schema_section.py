@@ -3,35 +3,46 @@
 from collections.abc import Iterable
 from typing import Any
 
-from p2p_gnb.federation.document import Element
-from p2p_gnb.schema import (
+from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
     MAX_FEATURES,
     MAX_MAGNITUDE,
+    MAX_OUTCOMES,
     Category,
     Column,
     Schema,
-    exact,
     sort_categories,
 )
-from p2p_gnb.text import quoted
+from p2p_gnb.text import quoted, trimmed
 
 
 def read_schema(element: Element) -> Schema:
-    required = ("label", "classes", "features")
-    fields = element.fields(*required, "missing", required=required)
-    classes = _categories(fields["classes"], MAX_CLASSES)
-    if len(classes) < 2:
-        raise fields["classes"].error("there must be at least two classes")
-    label = _column(fields["label"])._replace(categories=classes)
-    entries = fields["features"].items()
-    if not 1 <= len(entries) <= MAX_FEATURES:
-        raise fields["features"].error(f"there must be from 1 to {MAX_FEATURES:,} features")
-    features = tuple(_column(entry, "categories", "bounds") for entry in entries)
-    columns = zip([fields["label"], *entries], [label, *features], strict=True)
+    labelled = ["label", "classes"] if element.get("label") or element.get("classes") else []
+    keys = "label", "classes", "features", "outcomes", "missing"
+    fields = element.fields(*keys, required=[*labelled, "features"])
+    label = None
+    if labelled:
+        label = _with_categories(_column(fields["label"]), fields["classes"], MAX_CLASSES)
+        if len(label.categories) < 2:
+            raise fields["classes"].error("there must be at least two classes")
+    features = _columns(fields["features"], 1, MAX_FEATURES)
+    outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES) if "outcomes" in fields else []
+    columns = [*([(fields["label"], label)] if label else []), *features, *outcomes]
     _refuse_repeats((entry, (column.name, *column.aliases)) for entry, column in columns)
-    return Schema(label, features, _texts(fields.get("missing")))
+    return Schema(
+        label,
+        tuple(column for _, column in features),
+        _texts(fields.get("missing")),
+        tuple(column for _, column in outcomes),
+    )
+
+
+def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:
+    if not least <= len(entries := element.items()) <= most:
+        raise element.error(f"there must be from {least} to {most:,} {element.key}")
+    return [(entry, _column(entry, "categories", "bounds")) for entry in entries]
 
 
 def _column(element: Element, *more: str) -> Column:
@@ -44,7 +55,7 @@ def _column(element: Element, *more: str) -> Column:
     if "categories" in fields and "bounds" in fields:
         raise element.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
     if "categories" in fields:
-        return column._replace(categories=_categories(fields["categories"], MAX_CATEGORIES))
+        return _with_categories(column, fields["categories"], MAX_CATEGORIES)
     if "bounds" in fields:
         ends = [end.number(-MAX_MAGNITUDE, MAX_MAGNITUDE) for end in fields["bounds"].items()]
         if len(ends) != 2 or ends[0] >= ends[1]:
@@ -53,7 +64,7 @@ def _column(element: Element, *more: str) -> Column:
     return column
 
 
-def _categories(element: Element, most: int) -> tuple[Category, ...]:
+def _with_categories(column: Column, element: Element, most: int) -> Column:
     if isinstance(element.value, dict):
         entries = list(element.value.values())
         found = [
@@ -68,17 +79,18 @@ def _categories(element: Element, most: int) -> tuple[Category, ...]:
     pairs = list(zip(entries, found, strict=True))
     _refuse_repeats((entry, [category.name]) for entry, category in pairs)
     _refuse_repeats((entry, category.values or [category.name]) for entry, category in pairs)
-    return sort_categories(found)
+    categories = sort_categories(found)
+    return column._replace(categories=categories, reordered=[*categories] != found)
 
 
 def _name(element: Element) -> str:
-    if not (name := exact(element.text())):
+    if not (name := trimmed(element.text())):
         raise element.error(f"{element.key} is empty")
     return name
 
 
 def _texts(element: Element | None) -> tuple[str, ...]:
-    return () if element is None else tuple(sorted(set(map(exact, element.texts()))))
+    return () if element is None else tuple(sorted(set(map(trimmed, element.texts()))))
 
 
 def _refuse_repeats(entries: Iterable[tuple[Element, Iterable[str]]]) -> None:
@@ -92,12 +104,15 @@ def _refuse_repeats(entries: Iterable[tuple[Element, Iterable[str]]]) -> None:
 
 def plain_schema(schema: Schema) -> dict[str, Any]:
     """The inverse of `read_schema`."""
-    return {
-        "label": plain_column(schema.label._replace(categories=())),
-        "classes": _plain_categories(schema.label.categories),
-        **({"missing": list(schema.missing)} if schema.missing else {}),
+    label = schema.label
+    entries = {
+        "label": label and plain_column(label._replace(categories=())),
+        "classes": label and _plain_categories(label.categories),
+        "missing": list(schema.missing),
+        "outcomes": [plain_column(outcome) for outcome in schema.outcomes],
         "features": [plain_column(feature) for feature in schema.features],
     }
+    return {key: value for key, value in entries.items() if value}
 
 
 def plain_column(column: Column) -> str | dict[str, Any]:

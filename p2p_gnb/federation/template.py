@@ -1,23 +1,22 @@
 """The commented `peers.yaml` that `init` prints."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
+from p2p_gnb.federation.config import STUDY_FOLDS, analyses_section
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
-from p2p_gnb.federation.writing import flow
-from p2p_gnb.schema import Schema
+from p2p_gnb.federation.yaml_text import block, flow
 from p2p_gnb.text import printable
 
 _HEAD = """\
 # A draft made from one site's table. Every site will see the names and values listed here, so
 # read it before you share it. Add any classes and categories that only other sites have.
 """
+_EVALUATIONS = {
+    "model": "holdout: 0.3    # the share of a site's rows to test on, unless it gives --test",
+    "study": f"folds: {STUDY_FOLDS}        # each row is tested by a model that has not seen it",
+}
 _TAIL = """
-model:
-  kind: naive-bayes
-
-evaluation:
-  holdout: 0.3    # the share of its rows that a site tests on, if it has no --test table
-
 privacy:
   min_count: 3    # stop rather than release a mean over fewer rows than this
 
@@ -29,13 +28,16 @@ peers:
 """
 
 
-def commented(schema: Schema, notes: Iterable[str], remarks: Mapping[str, str]) -> str:
-    lines = [_HEAD, *(f"# Note: {printable(note)}." for note in notes), "schema:"]
+def commented(
+    schema: Schema, kinds: Sequence[str], notes: Iterable[str], remarks: Mapping[str, str]
+) -> str:
+    lines = [_HEAD, *(f"# Note: {printable(note)}." for note in notes)]
     plain = plain_schema(schema)
     features = plain.pop("features")
-    lines += [f"  {key}: {flow(value)}" for key, value in plain.items()]
-    lines.append("  features:       # a bare name is a number")
+    lines += [*block("schema", plain), "  features:       # a bare name is a number"]
     for column, feature in zip(schema.features, features, strict=True):
         remark = f"    # {remarks[column.name]}" if column.name in remarks else ""
         lines.append(f"    - {flow(feature)}{remark}")
+    key, analyses = analyses_section(kinds)
+    lines += ["", *block(key, analyses), "", "evaluation:", f"  {_EVALUATIONS[key]}"]
     return "\n".join([*lines, _TAIL])

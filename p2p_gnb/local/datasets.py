@@ -1,6 +1,6 @@
 """The small data sets that come with scikit-learn."""
 
-from p2p_gnb.tables.frames import ArraySource
+from p2p_gnb.tables.formats.frames import ArraySource
 
 LABELS = {"iris": "species", "wine": "cultivar", "breast-cancer": "diagnosis", "digits": "digit"}
 

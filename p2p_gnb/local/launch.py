@@ -1,34 +1,36 @@
 """The `local` command's work: plan, stage, run."""
 
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from p2p_gnb import files
-from p2p_gnb.errors import InputError
-from p2p_gnb.federation.terms import Federation
-from p2p_gnb.federation.writing import to_yaml
-from p2p_gnb.learning.metrics import FORMAT, Metrics
+from p2p_gnb import events, files
+from p2p_gnb.errors import InputError, P2PError, error_for
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.federation.yaml_text import to_yaml
 from p2p_gnb.local import plan, processes, rehearsal
 from p2p_gnb.local.plan import Plan, Request
 from p2p_gnb.local.processes import Scorecard
-from p2p_gnb.results import report
-from p2p_gnb.results.folder import METRICS, REPORT, Folder
-from p2p_gnb.schema import Schema
-from p2p_gnb.tables import progress
+from p2p_gnb.report import page
+from p2p_gnb.results.folder import REPORT, Folder
 from p2p_gnb.text import counted, listed, quoted
 
 _CONFIG = "peers.yaml"
 _PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone.\n"
 
-log = logging.getLogger(__name__)
-
 
 class Rehearsed(NamedTuple):
-    schema: Schema
-    metrics: Metrics
+    """`classes` are those that the peers' rows are counted by."""
+
+    classes: list[str]
     peers: dict[str, Scorecard]
     report: Path
+
+    def error(self) -> P2PError | None:
+        """What to end with, if an analysis has no result. The lowest status is the cause's."""
+        endings = [peer.error for peer in self.peers.values() if peer.error]
+        status, message, hint = min(endings, default=(0, "", ""))
+        return error_for(status)(message, hint) if status else None
 
 
 def launch(request: Request, out: Path) -> Rehearsed:
@@ -39,42 +41,37 @@ def launch(request: Request, out: Path) -> Rehearsed:
         # Drafting from the first rows saves reading large tables twice, and is nearly always right.
         if not planned.provisional:
             raise
-    log.info("later rows do not fit the schema drafted from the first; drafting from all")
+    text = "later rows do not fit the schema drafted from the first; drafting from all"
+    events.info(Topic.NODE, text)
     return _run(_plan(request, thorough=True), out)
 
 
 def _plan(request: Request, thorough: bool = False) -> Plan:
-    """Each peer reads its own table again, and logs what it detects; once is enough."""
-    quiet = not request.split
-    progress.log.addFilter(muted := lambda record: not quiet or hasattr(record, "progress"))
-    try:
+    # Each --site is read again by its own peer, whose log then says what was detected.
+    with events.muting(None if request.split else Topic.DETECTED):
         planned = plan.make(request, thorough)
-    finally:
-        progress.log.removeFilter(muted)
     if not request.config.has("schema"):
-        schema = planned.federation.schema
+        schema = planned.study.schema
         names = [quoted(schema.features[i].name) for i in schema.categorical]
         also = f", and categories in {listed(names)}" if names else ""
-        log.info(
-            "drafted a schema with %s%s", counted(len(schema.numeric), "numeric feature"), also
-        )
+        numeric = counted(len(schema.numeric), "numeric feature")
+        events.info(Topic.NODE, f"drafted a schema with {numeric}{also}")
     for note in planned.notes:
-        log.info("%s", note)
+        events.info(Topic.NODE, note)
     return planned
 
 
 def _run(planned: Plan, out: Path) -> Rehearsed:
-    folder, schema = Folder(out), planned.federation.schema
+    folder, outcome = Folder(out), planned.study.outcomes[0]
     with rehearsal.staged(planned, out) as nodes:
         _write_config(nodes[0].federation, folder)
-        log.info("starting %d peers on loopback", len(nodes))
+        events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
         peers = processes.run_all(nodes)
-    first, spread = out / next(iter(peers)), {name: peer.rows for name, peer in peers.items()}
-    page = files.read(first / REPORT, files.MAX_RESULT_BYTES)
-    folder.write(REPORT, report.with_spread(page, schema.class_names, spread))
-    return Rehearsed(
-        schema, files.read_json(first / METRICS, "metrics", FORMAT), peers, out / REPORT
-    )
+    classes = [category.name for category in outcome.categories] if outcome else []
+    report = files.read(out / next(iter(peers)) / REPORT, files.MAX_RESULT_BYTES)
+    spread = {name: peer.rows for name, peer in peers.items()}
+    folder.write(REPORT, page.with_spread(report, classes, spread) if classes else report)
+    return Rehearsed(classes, peers, out / REPORT)
 
 
 def _write_config(federation: Federation, folder: Folder) -> None:

@@ -7,14 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.terms import MAX_PEERS, MIN_MEMBERS, Federation, Peer, parse_name
+from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer, parse_name
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
-from p2p_gnb.schema import Batch, Ints, Schema, code
-from p2p_gnb.tables.draft import Draft, draft
+from p2p_gnb.site.study import Study
+from p2p_gnb.tables.drafting.draft import Draft, draft
 from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.tables.spellings import code
 from p2p_gnb.tables.table import MemoryTable, Table
 from p2p_gnb.tables.threads import cores
 from p2p_gnb.text import counted, normalise, quoted
@@ -46,6 +50,7 @@ class Plan(NamedTuple):
     """The federation has no keys or ports yet. A `provisional` schema was drafted from samples."""
 
     federation: Federation
+    study: Study
     sites: list[Tables]
     provisional: bool
     notes: list[str]
@@ -81,25 +86,34 @@ def make(request: Request, thorough: bool = False) -> Plan:
     by_normal = {normalise(name): own for name, own in found.items()}
     by_name = {*by_normal} == {*map(normalise, names)}  # otherwise in the order given
     sites = [by_normal[normalise(name)] for name in names] if by_name else [*found.values()]
-    federation = config.federation(given or tuple(Peer(name, b"") for name in found), schema)
-    evaluation = federation.evaluation
+    peers = given or tuple(Peer(name, b"") for name in found)
+    study = _study(request, schema)
+    notes = [] if config.has("schema") else drafted.notes()
+    federation = config.federation(peers, study.settings())
+    return Plan(federation, study, sites, not drafted.complete, notes)
+
+
+def _study(request: Request, schema: Schema) -> Study:
+    study = Study.read(request.config, schema)
+    evaluation = study.evaluation
     if request.seed is not None:
         evaluation = evaluation._replace(seed=request.seed)
-    if request.in_memory and not config.has("evaluation") and not request.tests:
-        evaluation = evaluation._replace(holdout=0.0)
-    notes = [] if config.has("schema") else drafted.notes()
-    return Plan(federation._replace(evaluation=evaluation), sites, not drafted.complete, notes)
+    if not request.config.has("evaluation"):
+        if request.tests:  # which a study's default folds would have no use for
+            evaluation = Evaluation(seed=evaluation.seed)
+        elif request.in_memory:
+            evaluation = evaluation._replace(holdout=0.0)
+    return study._replace(evaluation=evaluation)
 
 
 def _schema(request: Request, thorough: bool) -> Draft:
     if request.config.has("schema"):
         schema = request.config.schema()
-        if request.label and normalise(request.label) not in map(
-            normalise, (schema.label.name, *schema.label.aliases)
-        ):
+        names = (schema.label.name, *schema.label.aliases) if schema.label else ()
+        if request.label and normalise(request.label) not in map(normalise, names):
+            there = quoted(names[0]) if names else "absent"
             raise InputError(
-                f"the label is {quoted(request.label)} here and {quoted(schema.label.name)} in the "
-                "--config file",
+                f"the label is {quoted(request.label)} here and {there} in the --config file",
                 "leave out --label, or use a file that fits this data",
             )
         return Draft(schema)
@@ -109,7 +123,7 @@ def _schema(request: Request, thorough: bool) -> Draft:
         )
     sources = [source for table in (*request.data, *request.tests) for source in table]
     dealt_by = [request.split.column] if request.split and request.split.column else []
-    found = draft(sources, request.label, dealt_by, thorough)
+    found = draft(sources, request.label, dealt_by, thorough, strict=request.in_memory)
     if len(found.schema.classes) < 2:
         problem = f"column {quoted(request.label)} has one class only"
         raise InputError(problem, "give --label the column that holds each row's class")
@@ -118,6 +132,8 @@ def _schema(request: Request, thorough: bool) -> Draft:
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:
     values: dict[str, tuple[int, str]] = {}  # of the column to split by, as first spelt
+    if split.is_by_class and not schema.label:
+        raise InputError("that --split needs a label", "add one to the schema, or split evenly")
     count = request.peers or len(names) or DEFAULT_PEERS
     dealt: list[tuple[str, Batch, Ints]] = []
     for sources in (*request.data, *request.tests):

@@ -2,7 +2,6 @@
 
 import gc
 import json
-import logging
 import multiprocessing
 import os
 import signal
@@ -14,36 +13,55 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
+from p2p_gnb import events
 from p2p_gnb.errors import InputError, P2PError, error_for
-from p2p_gnb.node import Node, run
-from p2p_gnb.tables import progress
+from p2p_gnb.events import Event, Level, Progress, Topic
+from p2p_gnb.report import text
+from p2p_gnb.site.node import Node, run
+from p2p_gnb.site.sitting import Results
 
 # macOS has fork, but its system libraries are not safe across one.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
-_CAUSE_S = 5  # how long to wait for the cause, when a peer reports only its effect
-
-log = logging.getLogger(__name__)
+_CAUSE_S = 5  # how long to wait for the cause, when a peer reports only another's failure
+_ONE_PEERS_OWN = (Topic.START, Topic.DETECTED, Topic.READ, Topic.SIGNED, Topic.DONE)
 
 
 class Scorecard(NamedTuple):
-    """A site's training rows by class, and the accuracy of two models on its own test rows."""
+    """What a site reports at the end.
+
+    `rows` are its training rows by class, and `figures` its own, by title. `printed` is the text
+    of the shared results, and `error` the status, message and hint if an analysis has none.
+    """
 
     rows: list[int]
-    alone: float | None
-    together: float | None
+    figures: dict[str, str]
+    printed: str
+    error: tuple[int, str, str] | None
+
+    @classmethod
+    def of(cls, results: Results, prints: bool) -> "Scorecard":
+        figures = {
+            f"{name} {title}".strip(): value
+            for name, result in results.finished.items()
+            for title, value in result.local_figures().items()
+        }
+        printed, error = text.of_run(results.chapters) if prints else "", results.error()
+        ending = (error.status, error.message, error.hint) if error else None
+        return cls(results.class_rows, figures, printed, ending)
 
 
 def run_all(nodes: Sequence[Node]) -> dict[str, Scorecard]:
     """Return each site's scorecard, or raise the error of the one that made them fail."""
     context: Any = multiprocessing.get_context(START_METHOD)
     children: dict[Connection, tuple[str, BaseProcess]] = {}
+    first_site = next(node for node in nodes if node.data)
     gc.freeze()  # a child's collector would otherwise copy every inherited page
     try:
         for node in nodes:
             reader, writer = context.Pipe(duplex=False)
             inherited = [n.port for n in nodes if n is not node] if START_METHOD == "fork" else []
-            arguments = node, writer, node is nodes[0], os.getpid(), inherited
+            arguments = node, writer, node is first_site, os.getpid(), inherited
             process = context.Process(target=_child, args=arguments, daemon=True)
             children[reader] = node.peer.name, process
             try:
@@ -63,7 +81,7 @@ def run_all(nodes: Sequence[Node]) -> dict[str, Scorecard]:
 
 
 def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str, Scorecard]:
-    running, scorecards = set(children), {}
+    running, scorecards = set(children), dict[str, Scorecard]()
     said: set[str] = set()
     failure: P2PError | None = None
     give_up_at = 0.0
@@ -73,74 +91,65 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
             break
         for reader in ready:
             name, process = children[reader]
-            try:
-                kind, *details = json.loads(reader.recv_bytes())
-            except EOFError:
-                process.join()
-                raise P2PError(
-                    f"{name} ended unexpectedly (status {process.exitcode})",
-                    "see any message above; a status of -9 may mean that memory ran out",
-                ) from None
-            if kind == "progress":
-                progress.report(details[0], details[1], 1)
-                continue
-            if kind == "log":
-                if details[1] not in said:  # most warnings come from every peer alike
-                    said.add(details[1])
-                    log.log(details[0], "%s", details[1])
-                continue
-            running.remove(reader)
-            if kind == "done" and details:
-                scorecards[name] = Scorecard(*details)
-            elif kind == "error":
-                status, message, hint, secondhand = details
-                error = error_for(status)(f"{name}: {message}", hint)
-                if not secondhand:
-                    raise error
-                if failure is None:
-                    failure, give_up_at = error, time.monotonic() + _CAUSE_S
+            match _received(reader, name, process):
+                case ["progress", table, fraction]:
+                    events.emit(Progress(table, fraction))
+                case ["event", level, topic, shown] if shown not in said:
+                    said.add(shown)  # most warnings come from every peer alike
+                    events.emit(Event(Level(level), Topic(topic), shown, ""))
+                case ["done", *scorecard]:
+                    running.remove(reader)
+                    scorecards |= {name: Scorecard(*scorecard)} if scorecard else {}
+                case ["error", status, message, hint, secondhand]:
+                    running.remove(reader)
+                    error = error_for(status)(f"{name}: {message}", hint)
+                    if not secondhand:
+                        raise error
+                    if failure is None:
+                        failure, give_up_at = error, time.monotonic() + _CAUSE_S
     if failure:
         raise failure
     return {name: scorecards[name] for name, _ in children.values() if name in scorecards}
 
 
-class _ToParent(logging.Handler):
-    def __init__(self, writer: Connection, level: int) -> None:
-        super().__init__(level)
-        self._writer = writer
-
-    def emit(self, record: logging.LogRecord) -> None:
-        own = getattr(record, "event", "") in ("start", "read", "done", "detected", "signed")
-        if (fraction := getattr(record, "progress", None)) is not None:
-            self.tell("progress", record.getMessage(), fraction)
-        elif record.levelno >= logging.INFO and getattr(record, "shown", True) and not own:
-            self.tell("log", record.levelno, record.getMessage())
-
-    def tell(self, *message: Any) -> None:
-        assert self.lock
-        with self.lock:
-            self._writer.send_bytes(json.dumps(message).encode())
+def _received(reader: Connection, name: str, process: BaseProcess) -> Any:
+    try:
+        return json.loads(reader.recv_bytes())
+    except EOFError:
+        process.join()
+        raise P2PError(
+            f"{name} ended unexpectedly (status {process.exitcode})",
+            "see any message above; a status of -9 may mean that memory ran out",
+        ) from None
 
 
 def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited: list[Any]) -> None:
-    """One peer speaks for the run's progress; the others add only their warnings."""
+    """One peer speaks for the run's progress and results; the others add only their warnings."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides, and ends everyone
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for port in filter(None, inherited):
         port.close()
     threading.Thread(target=_die_with, args=[parent], daemon=True).start()
-    handler = _ToParent(writer, logging.DEBUG if speaks else logging.WARNING)
-    logging.getLogger("p2p_gnb").handlers = [handler]
+    lock, least = threading.Lock(), Level.INFO if speaks else Level.WARNING
+
+    def tell(*message: Any) -> None:
+        with lock:
+            writer.send_bytes(json.dumps(message).encode())
+
+    def pass_on(event: Event | Progress) -> None:
+        if isinstance(event, Progress):
+            if speaks:
+                tell("progress", *event)
+        elif event.shown and event.level >= least and event.topic not in _ONE_PEERS_OWN:
+            tell("event", event.level, event.topic, event.shown)
+
     try:
-        results = run(node)
+        with events.listening(pass_on, alone=True):
+            results = run(node)
     except P2PError as error:
-        handler.tell("error", error.status, error.message, error.hint, error.secondhand)
-        return
-    if results is None:
-        handler.tell("done")
+        tell("error", error.status, error.message, error.hint, error.secondhand)
     else:
-        alone = results.alone and results.alone["accuracy"]
-        handler.tell("done", results.own_rows, alone, results.local_metrics["accuracy"])
+        tell("done", *(Scorecard.of(results, speaks) if results else ()))
 
 
 def _die_with(parent: int) -> None:

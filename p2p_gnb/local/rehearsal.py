@@ -9,9 +9,9 @@ from pathlib import Path
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.keys import Identity, link_key
-from p2p_gnb.federation.terms import Address
+from p2p_gnb.federation.peers import Address
 from p2p_gnb.local.plan import Plan
-from p2p_gnb.node import Node
+from p2p_gnb.site.node import Node
 
 _LOOPBACK = "127.0.0.1"
 _FILES_PER_PEER = 32
@@ -39,7 +39,7 @@ def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
         for peer, identity, port in zip(peers, identities, ports, strict=True):
             data, test = (None, None) if peer.relay else next(sites)
             folders = out / peer.name, state / peer.name
-            nodes.append(Node(federation, identity, data, test, *folders, port=port))
+            nodes.append(Node(federation, plan.study, identity, data, test, *folders, port=port))
         yield nodes
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.schema import Ints
+from p2p_gnb.batch import Ints
 
 
 class Split(NamedTuple):
@@ -30,6 +30,10 @@ class Split(NamedTuple):
             return cls(kind, alpha)
         raise ValueError("is not even, by-class, dirichlet:ALPHA or column:NAME")
 
+    @property
+    def is_by_class(self) -> bool:
+        return self.kind in ("by-class", "dirichlet")
+
     def owners(self, labels: Ints, classes: int, peers: int, seed: int) -> Ints:
         """Return each row's peer. With one seed, training and test rows are skewed alike."""
         rng = np.random.default_rng(seed)
@@ -37,7 +41,7 @@ class Split(NamedTuple):
         order = rng.permutation(len(labels))
         owners = np.empty(len(labels), np.int64)
         owners[order] = np.arange(len(labels)) % peers
-        if self.kind == "even":
+        if not self.is_by_class:
             return owners
         for label in range(classes):
             rows = order[labels[order] == label]

@@ -1,11 +1,12 @@
 """Running nodes as threads, for Python callers: it needs no main guard, and suits notebooks."""
 
+import contextvars
 import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-from p2p_gnb.node import Node, run
-from p2p_gnb.results.report import Results
+from p2p_gnb.site.node import Node, run
+from p2p_gnb.site.sitting import Results
 
 
 def run_all(nodes: Sequence[Node]) -> Results:
@@ -13,7 +14,8 @@ def run_all(nodes: Sequence[Node]) -> Results:
     stop = threading.Event()
     with ThreadPoolExecutor(len(nodes)) as pool:
         try:
-            running = [pool.submit(run, node._replace(cancelled=stop.is_set)) for node in nodes]
+            stoppable = (node._replace(cancelled=stop.is_set) for node in nodes)
+            running = [pool.submit(contextvars.copy_context().run, run, node) for node in stoppable]
             first = wait(running, return_when=FIRST_EXCEPTION).done
         finally:
             stop.set()

@@ -1,1 +1,1 @@
-"""What a run leaves on disk: its result folder, and the site's lasting state."""
+"""What a run leaves in its result folder, and the commands' ways of reading it back."""

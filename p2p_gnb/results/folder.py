@@ -1,28 +1,37 @@
-"""A result folder. An earlier run's files are moved aside, and only once there are new ones."""
+"""A result folder. An earlier run's files are moved aside, and only once there are new ones.
+
+The receipt is written first, unsigned. It tells a restarted peer that the files are its own run's,
+and a later run which files to move.
+"""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
+from p2p_gnb.evaluation.predictor import METRICS, MODEL
 from p2p_gnb.results import receipt
-from p2p_gnb.results.receipt import Receipt
+from p2p_gnb.results.receipt import MODEL_FILES, Receipt
+from p2p_gnb.sodium import sha256
+from p2p_gnb.text import listed
 
-MODEL, METRICS = receipt.SIGNED_FILES
-LOCAL_METRICS = "local-metrics.json"
 REPORT = "report.html"
 LOG = "node.log"
-_RESULTS = (MODEL, METRICS, LOCAL_METRICS, REPORT, receipt.NAME)
+
+_LOCAL = "local-"
+RESERVED_NAMES = (*MODEL_FILES, _LOCAL + METRICS, REPORT, LOG, receipt.NAME)
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.path, self.claimed = path, False
-        with files.explained("create the folder", path):
-            path.mkdir(parents=True, exist_ok=True)
+        self.path = path
+        self._run: RunFiles | None = None
+        _create(path)
 
     def write(self, name: str, data: bytes) -> None:
+        _create((self.path / name).parent)
         files.write(self.path / name, data)
 
     def start_log(self, resuming: bool) -> Path:
@@ -30,28 +39,91 @@ class Folder:
             self.set_aside([LOG])
         return self.path / LOG
 
-    def claim(self, unsigned: Receipt) -> None:
-        """Make this the folder of a run. Its receipt marks it so, should the peer be restarted."""
-        self.claimed = True
-        try:
-            if Receipt.load(self.path).run == unsigned.run:
-                return
-        except InputError:
-            pass
-        self.set_aside(_RESULTS)
-        self.write(receipt.NAME, unsigned.dump())
+    def begin(self, run: bytes, members: Mapping[str, bytes]) -> "RunFiles":
+        self._run = RunFiles(self, run, members)
+        return self._run
+
+    def remark_after_failure(self) -> str:
+        """Say whose the results here are, since a person might take them for complete."""
+        if self._run and (kept := [str(self.path / name) for name in self._run.digests]):
+            were, are = ("were", "are") if kept[1:] else ("was", "is")
+            return f"{listed(kept, 4)} {were} summed before this, and {are} kept"
+        if (self.path / MODEL).exists():
+            return f"{self.path / MODEL} is an earlier run's"
+        if (self.path / receipt.NAME).exists():
+            return f"the results in {self.path} are an earlier run's"
+        return ""
 
     def set_aside(self, names: Iterable[str]) -> None:
-        """Move files to previous/TIME/, where TIME is when their run wrote its model."""
-        present = [self.path / name for name in names if (self.path / name).exists()]
-        if not present:
+        """Move files to previous/TIME/, where TIME is when their run wrote its results."""
+        if not (present := [name for name in dict.fromkeys(names) if (self.path / name).exists()]):
             return
         with files.explained("move earlier results in", self.path):
-            dated = self.path / MODEL if (self.path / MODEL).exists() else present[0]
+            dated = next(
+                p for n in (MODEL, receipt.NAME, *present) if (p := self.path / n).exists()
+            )
             stamp = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime(dated.stat().st_mtime))
             target, tries = self.path / "previous" / stamp, 1
-            while any((target / path.name).exists() for path in present):
+            while any((target / name).exists() for name in present):
                 target, tries = target.with_name(f"{stamp}-{tries + 1}"), tries + 1
-            target.mkdir(parents=True, exist_ok=True)
-            for path in present:
-                path.rename(target / path.name)
+            for name in present:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.path / name).rename(target / name)
+        for emptied in {(self.path / name).parent for name in present} - {self.path}:
+            with suppress(OSError):  # it holds a person's own files too
+                emptied.rmdir()
+
+
+def _create(path: Path) -> None:
+    with files.explained("create the folder", path):
+        path.mkdir(parents=True, exist_ok=True)
+
+
+class RunFiles:
+    """One run's files. Each named analysis has a folder of its own."""
+
+    def __init__(self, folder: Folder, run: bytes, members: Mapping[str, bytes]) -> None:
+        self.digests: dict[str, bytes] = {}
+        self._folder, self._receipt = folder, Receipt(run, members, self.digests, {})
+        self._listed: set[str] = set()  # those that a later run would move
+
+    def keep(self, analysis: str, name: str, data: bytes) -> str:
+        """Write a file that every member signs, and return its digest."""
+        path, digest = f"{analysis}/{name}" if analysis else name, sha256(data)
+        self.digests[path] = bytes.fromhex(digest)
+        self._make_room_for([path])
+        self._folder.write(path, data)
+        return digest
+
+    def keep_local(self, analysis: str, name: str, data: bytes) -> None:
+        self._folder.write(str(Path(analysis, _LOCAL + name)), data)
+
+    def sign(self, signatures: Mapping[str, bytes]) -> Receipt:
+        self._make_room_for([])
+        signed = self._receipt._replace(signatures=signatures)
+        self._folder.write(receipt.NAME, signed.dump())
+        return signed
+
+    def _make_room_for(self, paths: list[str]) -> None:
+        earlier = [] if self._listed else self._earlier_files()
+        if new := [*earlier, *self._with_local(p for p in paths if p not in self._listed)]:
+            self._folder.set_aside(sorted(new, key=lambda name: name == receipt.NAME))
+            self._folder.write(receipt.NAME, self._receipt.dump())
+            self._listed.update(paths)
+
+    def _earlier_files(self) -> list[str]:
+        """Return another run's files, or none if this run is being resumed."""
+        self._listed, named = {*MODEL_FILES}, []
+        with suppress(InputError):
+            found = Receipt.load(self._folder.path)
+            if found.run == self._receipt.run:
+                self._listed.update(found.digests)
+                return []
+            named = [*found.digests]
+        return [*self._with_local([*MODEL_FILES, *named]), REPORT, receipt.NAME]
+
+    @staticmethod
+    def _with_local(paths: Iterable[str]) -> list[str]:
+        return [
+            str(p) for path in map(Path, paths) for p in (path, path.with_name(_LOCAL + path.name))
+        ]

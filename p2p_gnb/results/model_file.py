@@ -1,45 +1,40 @@
-"""`model.json`: the schema and a model's parameters as plain JSON."""
+"""Reading `model.json`, of any kind."""
 
 from pathlib import Path
 
 from p2p_gnb import files
+from p2p_gnb.analyses.kinds import KINDS
+from p2p_gnb.analyses.learner import Learner
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.document import Element
-from p2p_gnb.federation.schema_section import plain_schema, read_schema
-from p2p_gnb.learning.logistic import Logistic
-from p2p_gnb.learning.model import Model, Parameters
-from p2p_gnb.learning.naive_bayes import NaiveBayes
-from p2p_gnb.results.folder import MODEL
+from p2p_gnb.evaluation.predictor import FORMAT, MODEL, Parameters, Predictor
+from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.schema_section import read_schema
+from p2p_gnb.json_text import parse_json
+from p2p_gnb.text import listed
 
-FORMAT = 1
-_KINDS: dict[str, type[NaiveBayes | Logistic]] = {
-    kind.kind: kind for kind in (NaiveBayes, Logistic)
-}
 _HINT = "use the model.json that a run wrote, unedited"
 
 
-def dump(model: Model) -> bytes:
-    schema = model.schema
-    head = {"format": FORMAT, "classes": schema.classes, "schema": plain_schema(schema)}
-    return files.to_json(head | model.parameters())
-
-
-def load(path: Path) -> Model:
+def load(path: Path) -> Predictor:
     """`path` is the file, or the result folder that holds it."""
-    path = path / MODEL if path.is_dir() else path
+    if path.is_dir():
+        if not (path / MODEL).exists() and (inner := sorted(path.glob(f"*/{MODEL}"))):
+            choices = listed([str(found.parent) for found in inner])
+            raise InputError(f"{path} has no {MODEL} of its own", f"give one of {choices}")
+        path /= MODEL
     return parse(files.read(path, files.MAX_RESULT_BYTES), str(path))
 
 
-def parse(data: bytes, path: str) -> Model:
-    content = files.parse_json(data, path, "model", FORMAT)
-    kind = _KINDS.get(str(content.get("kind")))
-    if kind is None or "schema" not in content:
+def parse(data: bytes, path: str) -> Predictor:
+    content = parse_json(data, path, "model", FORMAT)
+    kind = KINDS.get(str(content.get("kind")))
+    if kind is None or not issubclass(kind, Learner) or "schema" not in content:
         raise InputError(f"{path} is not a model of a kind that this release knows", _HINT)
     try:
         schema = read_schema(Element.of(content["schema"], "schema", path))
-        if content.get("classes") != schema.classes:
+        if not schema.label or schema.outcomes or content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
-        return kind.from_parameters(schema, Parameters(content))
+        return kind.load(schema, Parameters(content))
     except InputError as error:
         raise InputError(error.message, _HINT) from None
     except (ValueError, RecursionError) as error:

@@ -8,11 +8,12 @@ from typing import IO, Any
 
 import numpy as np
 
+from p2p_gnb.batch import NO_LABEL
 from p2p_gnb.errors import InputError
-from p2p_gnb.learning.metrics import of_confusion
-from p2p_gnb.learning.model import Model, log_probabilities
-from p2p_gnb.learning.scores import tally_confusion
-from p2p_gnb.schema import NO_LABEL
+from p2p_gnb.evaluation.counts import tally_confusion
+from p2p_gnb.evaluation.metrics import of_confusion
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
 
@@ -34,7 +35,9 @@ def inert(text: str) -> str:
     return f"'{text}" if runs and not _NUMBER.fullmatch(text.strip()) else text
 
 
-def write(model: Model, table: SourceTable, keep: Sequence[str], out: IO[bytes]) -> dict[str, Any]:
+def write(
+    model: Predictor, table: SourceTable, keep: Sequence[str], out: IO[bytes]
+) -> dict[str, Any]:
     """Write a row for each input row, and return the metrics of those that have a label."""
     names = model.schema.class_names
     header = [*keep, "prediction", *(f"p_{name}" for name in names)]

@@ -1,22 +1,26 @@
 """`receipt.json`: every member's signature on the digests of the shared result files."""
 
 import base64
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError, VerificationError
+from p2p_gnb.evaluation.predictor import METRICS, MODEL
 from p2p_gnb.federation.keys import format_key, parse_key
-from p2p_gnb.federation.terms import Federation
-from p2p_gnb.ring import records
-from p2p_gnb.ring.records import Digest, Finish, members_digest
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.json_text import to_json
+from p2p_gnb.ring.protocol import records
+from p2p_gnb.ring.protocol.records import Finish, members_digest
 from p2p_gnb.sodium import sha256
 from p2p_gnb.text import listed, printable
 
-FORMAT = 1
+FORMAT = 2  # format 1 signs a lone model's two files, and is still written for those
 NAME = "receipt.json"
-SIGNED_FILES = ("model.json", "metrics.json")
+MODEL_FILES = (MODEL, METRICS)
+_PATH = re.compile(r"(\w[\w .-]*/)?\w[\w.-]*")  # in the folder, or in an analysis's
 _HINT = "take a fresh copy of the folder from a member of the run"
 
 
@@ -32,11 +36,15 @@ class Receipt(NamedTuple):
     def unsigned(self) -> list[str]:
         return [name for name in self.members if name not in self.signatures]
 
+    @property
+    def is_of_one_model(self) -> bool:
+        return self.digests.keys() <= {*MODEL_FILES}
+
     def dump(self) -> bytes:
         members = [{"name": n, "public_key": format_key(key)} for n, key in self.members.items()]
-        return files.to_json(
+        return to_json(
             {
-                "format": FORMAT,
+                "format": 1 if self.is_of_one_model else FORMAT,
                 "run": self.run.hex(),
                 "complete": not self.unsigned,
                 "members": members,
@@ -58,6 +66,8 @@ class Receipt(NamedTuple):
             )
             members_digest(members)  # a name that cannot be encoded fails here
             if len(members) != len(content["members"]) or not members:
+                raise ValueError
+            if not all(map(_PATH.fullmatch, receipt.digests)):
                 raise ValueError
         except (LookupError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder / NAME} is damaged", _HINT) from None
@@ -94,20 +104,25 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
 
 
 def _check_files(folder: Path, receipt: Receipt) -> None:
-    for name in SIGNED_FILES:
-        if (
-            sha256(files.read(folder / name, files.MAX_RESULT_BYTES))
-            != receipt.digests.get(name, b"").hex()
-        ):
+    for name, digest in receipt.digests.items():
+        if sha256(files.read(folder / name, files.MAX_RESULT_BYTES)) != digest.hex():
             raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
+    # A person would take these for the run's too. A folder with a receipt is another run's.
+    inner = [] if receipt.digests and receipt.is_of_one_model else sorted(folder.glob("*/"))
+    for place in (folder, *(each for each in inner if not (each / NAME).exists())):
+        for path in (place / name for name in MODEL_FILES):
+            if path.exists() and path.relative_to(folder).as_posix() not in receipt.digests:
+                raise VerificationError(f"{path} is not among the files that were signed", _HINT)
 
 
 def _check_signatures(receipt: Receipt) -> None:
-    digests = tuple(Digest(name, receipt.digests[name]) for name in SIGNED_FILES)
-    expected = Finish(receipt.run, members_digest(receipt.members), digests)
+    expected = receipt.run, members_digest(receipt.members), receipt.digests
     for name, raw in receipt.signatures.items():
         try:
-            valid = records.decode(raw, {receipt.members[name]: name}).body == expected
+            body = records.decode(raw, {receipt.members[name]: name}).body
+            valid = (
+                isinstance(body, Finish) and (body.run, body.members, dict(body.files)) == expected
+            )
         except (KeyError, ValueError):
             valid = False
         if not valid:

@@ -1,21 +1,19 @@
 """Telling a person what the links and the wait look like from here."""
 
-import logging
-
-from p2p_gnb.federation.terms import Federation
-from p2p_gnb.ring.batching import moment_s
-from p2p_gnb.ring.dial import Dial
-from p2p_gnb.ring.links import Links
-from p2p_gnb.ring.outcomes import Waiting
-from p2p_gnb.ring.records import differences
-from p2p_gnb.ring.voice import patience_s
+from p2p_gnb import events
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.ring.protocol.batching import moment_s
+from p2p_gnb.ring.protocol.outcomes import Waiting
+from p2p_gnb.ring.protocol.records import differences
+from p2p_gnb.ring.protocol.signer import patience_s
+from p2p_gnb.ring.transport.dial import Dial
+from p2p_gnb.ring.transport.links import Links
 from p2p_gnb.text import duration
 
 _QUIET_S = 1.0  # shorter waits are not worth a line
 _REPEAT_S = 60.0
 _MAX_LINES = 8
-
-log = logging.getLogger(__name__)
 
 
 def diagnose(links: Links, dial: Dial) -> tuple[str, str] | None:
@@ -61,16 +59,16 @@ class Commentary:
             self._what, self._repeat_at = waiting.what, now + _REPEAT_S
             left_s = max(1, round(waiting.deadline - now))
             left = duration(left_s if left_s < 120 else 60 * round(left_s / 60))
-            log.info("waiting for %s; %s left", waiting.what, left, extra={"event": "waiting"})
-        lines = [(logging.WARNING, remark) for remark in waiting.remarks[:_MAX_LINES]]
+            events.info(Topic.WAITING, f"waiting for {waiting.what}; {left} left")
+        lines = [(events.warn, remark) for remark in waiting.remarks[:_MAX_LINES]]
         lines += [
-            (logging.INFO, f"{seen}: {cure}")
+            (events.info, f"{seen}: {cure}")
             for seen, cure in self.findings()
             if seen not in waiting.remarks
         ]
-        for level, line in lines:
+        for tell, line in lines:
             if line not in self._said:
-                log.log(level, "%s", line)
+                tell(Topic.RING, line)
         self._said = {line for _, line in lines}
 
     def findings(self) -> list[tuple[str, str]]:

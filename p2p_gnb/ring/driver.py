@@ -4,7 +4,6 @@ It has its own thread so that a peer which is busy computing still forwards for 
 """
 
 import contextvars
-import logging
 import queue
 import socket
 import threading
@@ -14,24 +13,24 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Self, TypeVar
 
+from p2p_gnb import events
 from p2p_gnb.errors import FederationError, InputError, P2PError
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.federation.terms import Federation
-from p2p_gnb.ring import masks
+from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.diagnosis import Commentary
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.links import Down, Link, Links, Up
-from p2p_gnb.ring.machine import Machine
-from p2p_gnb.ring.masks import Block
-from p2p_gnb.ring.muster import Consent
-from p2p_gnb.ring.outcomes import Abandoned, Finished, Left, Outcome, Roster, Summed
-from p2p_gnb.ring.records import Digest
+from p2p_gnb.ring.protocol import masks
+from p2p_gnb.ring.protocol.gathering import Consent
+from p2p_gnb.ring.protocol.machine import Machine
+from p2p_gnb.ring.protocol.masks import Segment
+from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Roster, Summed
+from p2p_gnb.ring.protocol.records import Digest
+from p2p_gnb.ring.transport.links import Down, Link, Links, Up
 
 T = TypeVar("T")
 
 _TICK_S = 0.2
-
-log = logging.getLogger(__name__)
 
 
 class RunAbandoned(Exception):
@@ -71,9 +70,12 @@ class Ring:
             target=contextvars.copy_context().run, args=[self._serve], name="ring", daemon=True
         )
         if self._machine.resumed:
-            log.info("resuming the run in the journal", extra={"event": "resumed"})
+            events.info(Topic.RESUMED, "resuming the run in the journal")
         elif journal.unfinished:
-            log.info("the data or peers.yaml changed since the unfinished run, so this one is new")
+            events.info(
+                Topic.RING,
+                "the data or peers.yaml changed since the unfinished run, so this one is new",
+            )
 
     def __enter__(self) -> Self:
         self.replayable = self._machine.replayable
@@ -85,18 +87,19 @@ class Ring:
         self._members = len(roster.members)
         return roster
 
-    def sum(self, name: str, blocks: Sequence[Block]) -> list[list[int]]:
-        """Return the members' total, which is the same at each. While `replayable` is above zero
-        the total comes from the journal, and the values given here are not used."""
-        vector, before = masks.pack(blocks), self._machine.sum_bytes
+    def sum(self, name: str, segments: Sequence[Segment], premise: str = "") -> list[list[int]]:
+        """Return the members' total, which is the same at each.
+
+        Members that give another `name` or `premise` get an error in place of a total. While
+        `replayable` is above zero the total comes from the journal, and these values are unused.
+        """
+        vector, before = masks.pack(segments), self._machine.sum_bytes
         self.replayable = max(0, self.replayable - 1)
-        self._request(lambda now: self._machine.add(name, vector, now))
+        self._request(lambda now: self._machine.add(name, vector, now, premise))
         total = self._await(Summed).total
         sent = self._machine.sum_bytes - before
-        log.debug(
-            "summed %s; sent %d bytes", name.partition(":")[0], sent, extra={"event": "summed"}
-        )
-        return masks.unpack(total, blocks, self._members)
+        events.debug(Topic.SUMMED, f"summed {name}; sent {sent} bytes")
+        return masks.unpack(total, segments, self._members)
 
     def finish(self, digests: Mapping[str, bytes]) -> dict[str, bytes]:
         """Sign the results' digests, and return the members' signed records by name."""
@@ -125,7 +128,7 @@ class Ring:
             self._thread.join()
             self._bell.close()
             self._ringer.close()
-            log.debug("sent %d bytes in all", self._links.bytes_sent, extra={"event": "left"})
+            events.debug(Topic.LEFT, f"sent {self._links.bytes_sent} bytes in all")
 
     def _now(self) -> float:
         return self._epoch + time.monotonic()
@@ -167,10 +170,10 @@ class Ring:
             self._commentary.restart()
         for event in self._links.turn(now):
             if isinstance(event, Up):
-                log.debug("linked with %s", event.link.peer, extra={"event": "link"})
+                events.debug(Topic.LINK, f"linked with {event.link.peer}")
                 machine.link_up(event.link, event.link.peer)
             elif isinstance(event, Down):
-                log.debug("the link with %s is down", event.link.peer, extra={"event": "link"})
+                events.debug(Topic.LINK, f"the link with {event.link.peer} is down")
                 machine.link_down(event.link)
             else:
                 machine.receive(event.link, event.message, now)

@@ -7,22 +7,20 @@ made from it left, and it is dropped. Any other damage discards the run: the pee
 what it had already added.
 """
 
-import logging
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from p2p_gnb import files
-from p2p_gnb.ring import codec
-from p2p_gnb.ring.machine import Saved
-from p2p_gnb.ring.voice import Begin, Note
+from p2p_gnb import events, files
+from p2p_gnb.events import Topic
+from p2p_gnb.ring.protocol import codec
+from p2p_gnb.ring.protocol.machine import Saved
+from p2p_gnb.ring.protocol.signer import Begin, Note
 from p2p_gnb.sodium import derive
 
 MAGIC = b"p2p-gnb journal 1\n"
 _HEAD_BYTES = 24
-
-log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -37,9 +35,12 @@ class Journal:
         try:
             self.saved, self._size = _parse(data)
         except codec.Malformed:
-            log.warning("the journal %s is damaged, so this peer starts afresh", path)
+            events.warn(Topic.RING, f"the journal {path} is damaged, so this peer starts afresh")
         if self.unfinished and age_s > expiry_s:
-            log.info("the unfinished run in the journal has expired, so this peer starts afresh")
+            events.info(
+                Topic.RING,
+                "the unfinished run in the journal has expired, so this peer starts afresh",
+            )
             self.saved = Saved(Begin(self.saved.begin.number))
 
     @property

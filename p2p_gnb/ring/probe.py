@@ -1,18 +1,17 @@
 """Trying every link without joining: only greetings are exchanged, so no run is disturbed."""
 
-import logging
 import socket
 import time
 from typing import NamedTuple
 
+from p2p_gnb import events
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.federation.terms import Federation, Peer
+from p2p_gnb.federation.peers import Federation, Peer
 from p2p_gnb.ring.diagnosis import diagnose
-from p2p_gnb.ring.dial import Trouble
-from p2p_gnb.ring.links import Links
+from p2p_gnb.ring.transport.dial import Trouble
+from p2p_gnb.ring.transport.links import Links
 from p2p_gnb.text import duration, listed
-
-log = logging.getLogger(__name__)
 
 
 class Probe(NamedTuple):
@@ -45,8 +44,9 @@ def probe(
                 break
             if not told and now > start + 1:
                 told = True
-                log.info(
-                    "trying for up to %s; waiting for %s", duration(longest_s), listed(awaited)
+                events.info(
+                    Topic.WAITING,
+                    f"trying for up to {duration(longest_s)}; waiting for {listed(awaited)}",
                 )
             links.wait(now, 0.2)
         probes = []

@@ -4,9 +4,11 @@
 and if none shows one they are refused.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from p2p_gnb.text import normalise
 
@@ -15,10 +17,10 @@ NA_NORMALISED = frozenset(map(normalise, NA_SPELLINGS))
 
 POINT, COMMA = ".", ","
 UNKNOWN = ""
-PROBABLY_POINT = "~"  # nothing shows it, but `1.234` between commas is no thousand
+PROBABLY_POINT = "~"  # no cell shows the mark, but `1.234` is to be read as a decimal
 MARKS = (POINT, COMMA)
 
-_DECISIVE = 100  # a lead in votes
+_DECISIVE = 100  # stop looking once this many more cells show one mark than the other
 
 # Not NFKC, which would read 10² as 102.
 _ASCII = str.maketrans("０１２３４５６７８９．，＋－−\xa0\u202f\u2009’", "0123456789.,+--   '")
@@ -31,6 +33,19 @@ _NUMBER = {
     )
     for mark, other in (MARKS, MARKS[::-1])
 }
+
+
+def as_text(value: Any) -> str:
+    """Return a typed value as the text that a CSV export would hold."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        if math.isnan(value):
+            return ""
+        return str(int(value)) if value.is_integer() and abs(value) < 1e16 else repr(float(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None else str(value)
 
 
 def _tidy(cell: str) -> str:
@@ -70,7 +85,8 @@ class Evidence:
             if abs(self._votes[True, POINT] - self._votes[True, COMMA]) > _DECISIVE:
                 return
             if not (both := _TWO_WAYS.fullmatch(text)):
-                # A mark that is there outranks one that grouping implies: 10.100.100.100 is no sum.
+                # A cell that holds a decimal mark outranks one that only groups its digits, since
+                # an address such as 10.100.100.100 looks grouped too.
                 self._votes.update((m in text, m) for m in MARKS if _NUMBER[m].fullmatch(text))
             elif self.doubtful is None and (both[1], self._presumed) != (POINT, PROBABLY_POINT):
                 self.doubtful = cell

@@ -4,7 +4,6 @@ Workers read and summarise with the same code as a node. Rows stay on the worker
 position comes from its file, so nothing depends on how many workers there are.
 """
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -13,10 +12,12 @@ from functools import reduce
 from operator import add, itemgetter
 from typing import Any
 
-from p2p_gnb import extras
+from p2p_gnb import events, extras
+from p2p_gnb.batch import Batch, M
 from p2p_gnb.errors import InputError, P2PError
-from p2p_gnb.schema import Batch, M, Schema
-from p2p_gnb.tables import progress, sources
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions, Source
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import Table
@@ -24,8 +25,6 @@ from p2p_gnb.text import duration
 
 _CONNECT_S = 10
 _POLL_S = 2
-
-log = logging.getLogger(__name__)
 
 
 class Cluster:
@@ -63,7 +62,8 @@ class Cluster:
                     idle_since = None
                 elif idle_since is None:
                     idle_since = time.monotonic()
-                    log.info("waiting for the Dask cluster at %s to have a worker", self._address)
+                    awaited = f"the Dask cluster at {self._address} to have a worker"
+                    events.info(Topic.TABLES, f"waiting for {awaited}")
                 elif time.monotonic() > idle_since + self._patience_s:
                     problem = f"the Dask cluster had no worker for {duration(self._patience_s)}"
                     raise InputError(problem, "start its workers, and run again")
@@ -74,7 +74,7 @@ class Cluster:
         def results(count: int) -> Iterator[Any]:
             while futures:
                 yield self.result(futures.pop(0))
-                progress.report(name, count - len(futures), count)
+                events.progress(name, count - len(futures), count)
 
         return reduce(add, results(len(futures)))
 
@@ -107,29 +107,29 @@ class _Files(Table):
         super().__init__(name, schema)
         self._cluster, self._sources = cluster, found
 
-    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "_Kept"]:
+    def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "_Kept"]:
         cluster = self._cluster
-        sifted = [
-            cluster.submit(_sift_file, number, source, self.schema, summarise)
+        scanned = [
+            cluster.submit(_scan_file, number, source, self.schema, summarise)
             for number, source in enumerate(self._sources)
         ]
-        total: M = cluster.merged(self.name, [cluster.submit(itemgetter(0), f) for f in sifted])
-        return total, _Kept(cluster, self.name, self.schema, sifted)
+        total: M = cluster.merged(self.name, [cluster.submit(itemgetter(0), f) for f in scanned])
+        return total, _Kept(cluster, self.name, self.schema, scanned)
 
 
 class _Kept:
     """Rows held on the workers. If one is lost, Dask reads its files again."""
 
-    def __init__(self, cluster: Cluster, name: str, schema: Schema, sifted: list[Any]) -> None:
-        self._cluster, self._name, self._schema, self._sifted = cluster, name, schema, sifted
+    def __init__(self, cluster: Cluster, name: str, schema: Schema, scanned: list[Any]) -> None:
+        self._cluster, self._name, self._schema, self._scanned = cluster, name, schema, scanned
 
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
-        futures = [self._cluster.submit(_reduce_kept, f, summarise) for f in self._sifted]
+        futures = [self._cluster.submit(_reduce_kept, f, summarise) for f in self._scanned]
         total: M = self._cluster.merged(self._name, futures)
         return total
 
 
-def _sift_file(
+def _scan_file(
     number: int, source: Source, schema: Schema, summarise: Callable[[Batch], tuple[M, Batch]]
 ) -> tuple[M, list[Batch]]:
     total, nothing = summarise(Batch.empty(schema))
@@ -141,5 +141,5 @@ def _sift_file(
     return total, kept
 
 
-def _reduce_kept(sifted: tuple[Any, list[Batch]], summarise: Callable[[Batch], M]) -> M:
-    return reduce(add, map(summarise, sifted[1]))
+def _reduce_kept(scanned: tuple[Any, list[Batch]], summarise: Callable[[Batch], M]) -> M:
+    return reduce(add, map(summarise, scanned[1]))

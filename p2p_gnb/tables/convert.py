@@ -1,28 +1,24 @@
 """Checking chunks of cells against the schema. The one place where a cell becomes a value."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
+from p2p_gnb import events
+from p2p_gnb.batch import NO_LABEL, Batch, Floats, Ints
 from p2p_gnb.errors import InputError
-from p2p_gnb.schema import (
-    MAX_MAGNITUDE,
-    NO_LABEL,
-    Batch,
-    Column,
-    Floats,
-    Ints,
-    Lookup,
-    Schema,
-    code,
-)
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema
 from p2p_gnb.tables import cells, header, numbers
 from p2p_gnb.tables.grid import Chunk, Grid
 from p2p_gnb.tables.numbers import cell_error
+from p2p_gnb.tables.spellings import Lookup, code
 from p2p_gnb.text import listed, nearest, quoted
 
-log = logging.getLogger(__name__)
+
+def gap_codes(schema: Schema, column: Column) -> frozenset[str]:
+    """The cells that mark a gap in a column, as `code` spells them."""
+    return cells.NA_NORMALISED | set(map(code, column.missing + schema.missing))
 
 
 class Converter:
@@ -30,22 +26,22 @@ class Converter:
 
     def __init__(self, schema: Schema, grid: Grid, predicting: bool = False) -> None:
         self._schema, self._header, self._predicting = schema, grid.header, predicting
-        self._columns = columns = (*schema.features, schema.label)
+        self._columns = columns = schema.with_label
         self._places = header.locate(grid, columns, schema.label if predicting else None)
         self._lookups = {i: Lookup.of(c.categories) for i, c in enumerate(columns) if c.categories}
-        words = {column.missing for column in columns}
-        self._gaps = {w: cells.NA_NORMALISED | set(map(code, w + schema.missing)) for w in words}
+        words = {column.missing: column for column in columns}
+        self._gaps = {w: gap_codes(schema, column) for w, column in words.items()}
         self._gap_numbers = {w: _numbers_in(w + schema.missing) for w in words}
         self._warned: set[str] = set()
-        self.has_labels = self._places[-1] >= 0
-        self.numbers = [self._places[i] for i in schema.numeric]
+        self.has_labels = bool(schema.label) and self._places[-1] >= 0
+        self.numbers = [self._places[i] for i, c in enumerate(columns) if not c.categories]
         self.texts = [self._places[i] for i in self._lookups if self._places[i] >= 0]
 
     def __call__(self, chunk: Chunk) -> Batch:
         """The batch's positions count from the start of the chunk."""
-        values = np.empty((len(self._schema.features), chunk.rows))
+        values = np.empty((len(self._schema.columns), chunk.rows))
         mark = numbers.decimal_mark(chunk, self.numbers, self._header)
-        for i, column in enumerate(self._schema.features):
+        for i, column in enumerate(self._schema.columns):
             if column.categories:
                 codes = self._codes(i, chunk)
                 values[i] = np.where(codes < 0, np.nan, codes)
@@ -102,7 +98,7 @@ class Converter:
                 if not self._predicting:
                     raise error
                 self._warned.add(column.name)
-                log.warning("%s; such cells count as missing", error.message)
+                events.warn(Topic.TABLES, f"{error.message}; such cells count as missing", "")
         return codes.take(coded.codes)
 
     def _unlisted(self, column: Column, cell: str, place: str) -> InputError:

@@ -6,7 +6,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from p2p_gnb.schema import Column, Floats, Schema
+from p2p_gnb import events
+from p2p_gnb.batch import Floats
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Column, Schema
 
 MAX_COLUMNS = 20_000
 MAX_CELL_CHARACTERS = 131_072  # the csv module's own limit
@@ -53,7 +56,7 @@ class Grid(Protocol):
         """Yield the rows in order, as pieces of work that any thread may do."""
 
 
-class Sought(NamedTuple):
+class Expected(NamedTuple):
     """What the caller expects of a table, which helps to find its header and its encoding."""
 
     columns: tuple[Column, ...] = ()
@@ -61,8 +64,8 @@ class Sought(NamedTuple):
     sampling: bool = False  # only the first chunk is wanted, so let it be small
 
     @classmethod
-    def by(cls, schema: Schema) -> "Sought":
-        return cls((schema.label, *schema.features), schema.missing)
+    def by(cls, schema: Schema) -> "Expected":
+        return cls(schema.with_label, schema.missing)
 
     def words(self) -> Iterator[str]:
         yield from self.missing
@@ -76,7 +79,11 @@ class Source(Protocol):
     @property
     def name(self) -> str: ...
 
-    def open(self, sought: Sought) -> Grid: ...
+    def open(self, expected: Expected) -> Grid: ...
+
+
+def tell_detected(name: str, facts: Iterable[str]) -> None:
+    events.info(Topic.DETECTED, f"{name}: {', '.join(filter(None, facts))}")
 
 
 class ReadOptions(NamedTuple):

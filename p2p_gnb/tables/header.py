@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.schema import Column, Lookup
+from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables.grid import Grid
+from p2p_gnb.tables.spellings import Lookup
 from p2p_gnb.text import listed, nearest, quoted
 
 

@@ -5,17 +5,23 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.schema import Column, Lookup
+from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables import cells
-from p2p_gnb.tables.blocks import Row
-from p2p_gnb.tables.grid import MAX_COLUMNS, Sought
+from p2p_gnb.tables.grid import MAX_COLUMNS, Expected
 from p2p_gnb.tables.header import lookup_of
+from p2p_gnb.tables.spellings import Lookup
 
 HEAD_ROWS = 100  # the table must start within these
 
 
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+
+
 class Layout(NamedTuple):
-    """`fit` ranks rival readings of one file. `header_line` is 0 if the file has no header."""
+    """Of the ways to read a file, the highest `fit` wins. `header_line` is 0 if there is none."""
 
     header: list[str]
     header_line: int
@@ -32,29 +38,37 @@ class Layout(NamedTuple):
         return f"no header, data from {unit} {self.first_line}"
 
 
+def is_blank(cells: Iterable[str]) -> bool:
+    return not "".join(cells).strip()
+
+
 def filled_width(row: Sequence[str]) -> int:
     """The number of cells up to the last that is not blank."""
     return next((i for i in range(len(row), 0, -1) if row[i - 1].strip()), 0)
 
 
-def find(rows: Iterable[Row], sought: Sought, columns: Sequence[str], name: str) -> Layout | None:
+def find(
+    rows: Iterable[Row], expected: Expected, columns: Sequence[str], name: str
+) -> Layout | None:
     """`rows` are the first that are not blank. `columns` are given if there is no header."""
-    found = _without_header([*rows], sought, columns, name) if columns else _header(rows, sought)
+    found = (
+        _without_header([*rows], expected, columns, name) if columns else _header(rows, expected)
+    )
     if found and len(found.header) > MAX_COLUMNS:
         problem = f"{name} has {len(found.header):,} columns, and the limit is {MAX_COLUMNS:,}"
         raise InputError(problem, "export only the columns that the schema uses")
     return found
 
 
-def _header(rows: Iterable[Row], sought: Sought) -> Layout | None:
-    """The header is the row with the most of the names sought; then the widest, then the first."""
-    lookup, best = lookup_of(sought.columns), None
+def _header(rows: Iterable[Row], expected: Expected) -> Layout | None:
+    """The header is the row with the most expected names; then the widest, then the first."""
+    lookup, best = lookup_of(expected.columns), None
     for row, after in pairwise(_then_none(rows)):
         assert row
         names = len({lookup.find(cell) for cell in row.cells} - {None})
         filled = sum(bool(cell.strip()) for cell in row.cells)
         # The label may be absent, when predicting.
-        sure = filled > 1 and names >= max(1, len(sought.columns) - 1)
+        sure = filled > 1 and names >= max(1, len(expected.columns) - 1)
         sure = sure and (after is None or filled_width(after.cells) <= filled_width(row.cells))
         if best is None or (names, filled) > best.fit:
             best = Layout(row.cells, row.line, row.last_line + 1, (names, filled), sure)
@@ -69,12 +83,12 @@ def _then_none(rows: Iterable[Row]) -> Iterable[Row | None]:
 
 
 def _without_header(
-    rows: list[Row], sought: Sought, columns: Sequence[str], name: str
+    rows: list[Row], expected: Expected, columns: Sequence[str], name: str
 ) -> Layout | None:
     width, given = len(columns), lookup_of([Column(column) for column in columns])
     fit = sum(filled_width(row.cells) <= width <= len(row.cells) for row in rows)
-    values = Lookup.of([category for column in sought.columns for category in column.categories])
-    knows_values = any(column.categories for column in sought.columns)
+    values = Lookup.of([category for column in expected.columns for category in column.categories])
+    knows_values = any(column.categories for column in expected.columns)
     for row in rows:
         filled = [cell for cell in row.cells if cell.strip()]
         places = [given.find(cell) for cell in row.cells[:width]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from p2p_gnb.batch import Floats
 from p2p_gnb.errors import InputError
-from p2p_gnb.schema import Floats
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.grid import Chunk
 from p2p_gnb.text import quoted

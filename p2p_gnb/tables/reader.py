@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from p2p_gnb.schema import Batch, Column, Schema
+from p2p_gnb.batch import Batch
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables import header
 from p2p_gnb.tables.convert import Converter
-from p2p_gnb.tables.grid import Chunk, Coded, Sought, Source
+from p2p_gnb.tables.grid import Chunk, Coded, Expected, Source
 from p2p_gnb.tables.table import StreamedTable
 from p2p_gnb.tables.threads import MAX_THREADS, cores, in_order
 
@@ -39,9 +40,9 @@ class SourceTable(StreamedTable):
             yield batch._replace(positions=batch.positions + first), texts
 
     def _work(self, keep: Sequence[str]) -> Iterator[Callable[[], tuple[int, Batch, list[Coded]]]]:
-        known = {column.name: column for column in (self.schema.label, *self.schema.features)}
+        known = {column.name: column for column in self.schema.with_label}
         for number, source in enumerate(self._sources, self._first_source):
-            grid = source.open(Sought.by(self.schema))
+            grid = source.open(Expected.by(self.schema))
             convert = Converter(self.schema, grid, self._predicting)
             kept = [header.locate(grid, [known.get(name, Column(name))])[0] for name in keep]
             numbers = [place for place in convert.numbers if place not in kept]

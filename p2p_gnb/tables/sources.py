@@ -1,17 +1,15 @@
 """From what a user typed to the sources it names. A file's format is told by its content."""
 
 import glob
-import logging
 import os
 from pathlib import Path
 
-from p2p_gnb import files
+from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables.delimited import TextSource
+from p2p_gnb.events import Topic
 from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.tables.text.delimited import TextSource
 from p2p_gnb.text import listed
-
-log = logging.getLogger(__name__)
 
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -25,7 +23,7 @@ def is_url(location: str) -> bool:
 def find(location: str, options: ReadOptions) -> list[Source]:
     """`location` is a file, a folder, a glob or a database's URL."""
     if is_url(location):
-        from p2p_gnb.tables import sql
+        from p2p_gnb.tables.formats import sql
 
         return [sql.source(location, options)]
     if options.query:
@@ -56,7 +54,9 @@ def _tables_in(folder: Path) -> list[Path]:
         found += [Path(parent, name) for name in names if name[0] not in "._"]
     tables = sorted(p for p in found if p.name.lower().removesuffix(".gz").endswith(_SUFFIXES))
     if others := sorted(path.name for path in {*found} - {*tables}):
-        log.warning("%s: not reading %s; a glob can name any files", folder, listed(others, 4))
+        events.warn(
+            Topic.TABLES, f"{folder}: not reading {listed(others, 4)}; a glob can name any files"
+        )
     return tables
 
 
@@ -67,11 +67,11 @@ def _file(path: Path, options: ReadOptions) -> Source:
         with path.open("rb") as file:
             start = file.read(8)
     if start.startswith(b"PAR1\x15"):
-        from p2p_gnb.tables.parquet import ParquetSource
+        from p2p_gnb.tables.formats.parquet import ParquetSource
 
         return ParquetSource(path, options)
     if start.startswith(_WORKBOOKS):
-        from p2p_gnb.tables.workbook import WorkbookSource
+        from p2p_gnb.tables.formats.workbook import WorkbookSource
 
         return WorkbookSource(path, options)
     if start.startswith(_OTHER_ARCHIVES):

@@ -13,7 +13,8 @@ from typing import IO
 import numpy as np
 
 from p2p_gnb import files
-from p2p_gnb.schema import Batch, M, Rows, Schema
+from p2p_gnb.batch import Batch, M, Rows
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.tables.threads import in_order
 
 _MEMORY_BYTES = 32 << 20
@@ -25,7 +26,7 @@ class Table(ABC):
         self.name, self.schema = name, schema
 
     @abstractmethod
-    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Rows]:
+    def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Rows]:
         """Return the sum over all batches of what `summarise` gives, and the rows that it keeps.
 
         Going over those again costs no parsing.
@@ -41,9 +42,9 @@ class StreamedTable(Table):
     def batches(self) -> Iterator[Batch]: ...
 
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
-        return self.sift(lambda batch: (summarise(batch), Batch.empty(self.schema)))[0]
+        return self.scan(lambda batch: (summarise(batch), Batch.empty(self.schema)))[0]
 
-    def sift(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "Spool"]:
+    def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "Spool"]:
         total, kept = None, Spool(self.name, self.schema)
         kept.threads = self.threads
         work = (partial(summarise, batch) for batch in self.batches())
@@ -59,7 +60,7 @@ class MemoryTable(StreamedTable):
         self._rows = rows
 
     def batches(self) -> Iterator[Batch]:
-        step = max(256, _BATCH_CELLS // len(self.schema.features))
+        step = max(256, _BATCH_CELLS // len(self.schema.columns))
         for start in range(0, self._rows.rows, step):
             yield self._rows.take(np.arange(start, min(start + step, self._rows.rows)))
 
@@ -95,10 +96,10 @@ class Spool(StreamedTable):
 
     def batches(self) -> Iterator[Batch]:
         yield from self._held
-        features, offset = len(self.schema.features), 0
+        columns, offset = len(self.schema.columns), 0
         for rows in self._spilled_rows:
             assert self._file
-            data = os.pread(self._file.fileno(), 8 * rows * (features + 2), offset)
+            data = os.pread(self._file.fileno(), 8 * rows * (columns + 2), offset)
             offset += len(data)
-            words = np.frombuffer(data, np.int64).reshape(features + 2, rows)
+            words = np.frombuffer(data, np.int64).reshape(columns + 2, rows)
             yield Batch(words[:-2].view(np.float64), words[-2], words[-1])

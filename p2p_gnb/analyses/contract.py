@@ -1,0 +1,108 @@
+"""What an analysis is, what it may ask of the cohort, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self, TypeVar
+
+from p2p_gnb.batch import Floats
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.element import Fields
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.settings import given
+from p2p_gnb.sections import Section
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.statistic import Statistic
+
+T = TypeVar("T")
+
+
+class Cohort(Protocol):
+    """All members' rows as one. Every member must make the same calls, in the same order."""
+
+    @property
+    def folds(self) -> int:
+        """How many there are; 0 without cross-validation."""
+
+    @property
+    def guarantee(self) -> dict[str, float] | None:
+        """The run's `epsilon` and `delta`, for a result to record; None if totals are exact."""
+
+    def total(self, name: str, statistic: Statistic[T]) -> T:
+        """Sum a statistic over the members, as the declared release of that name."""
+
+    def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
+        """Sum each fold's own statistic, all in one sum. Each must add up over batches."""
+
+    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
+        """Have one member work out `size` floats from the totals, and give all the same bits."""
+
+    def without(self, fold: int) -> "Cohort":
+        """The same cohort, less the training rows of one fold."""
+
+    def alone(self) -> "Cohort":
+        """This site's rows alone. Its totals are exact, and nothing is sent."""
+
+    def keep(self, name: str, data: bytes) -> None:
+        """Save a shared file now, in case the run is cut short. Later sums are bound to it."""
+
+    def tell(self, topic: Topic, text: str) -> None:
+        """Report progress."""
+
+    def warn(self, text: str) -> None:
+        """Raise a caution, on the terminal and in the report."""
+
+
+class Result(ABC):
+    """The methods that describe it are called after the run, so nobody waits for them."""
+
+    @abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """Files that are the same at every member, who all sign them."""
+
+    def local_files(self) -> dict[str, bytes]:
+        """Files of this site's own figures. Each is written as `local-NAME`."""
+        return {}
+
+    @abstractmethod
+    def sections(self) -> Iterable[Section]: ...
+
+    def figures(self) -> dict[str, str]:
+        """A few figures by title, to set beside those of a study's other analyses."""
+        return {}
+
+    def local_figures(self) -> dict[str, str]:
+        """The like at this site alone, which `local` shows for each peer."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Analysis(ABC):
+    """A subclass's fields are its keys in `peers.yaml`.
+
+    `schema` has just the columns that it uses, and its statistics are given rows of that schema.
+    If it `explains` an outcome, that is the schema's label, and rows without it are left out.
+    """
+
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    explains: ClassVar[bool] = False
+
+    schema: Schema
+
+    @classmethod
+    def parse(cls, fields: Fields, schema: Schema) -> Self:
+        """Read the keys that were given. An element's `error` names its line."""
+        return cls(schema)
+
+    def settings(self) -> dict[str, Any]:
+        """Its keys as plain data, with the defaults spelt out. All peers must agree on these."""
+        return given(vars(self) | {"schema": None})
+
+    @abstractmethod
+    def releases(self) -> list[Release]:
+        """Declare its sums. The cohort refuses any other, and tells people of these."""
+
+    @abstractmethod
+    def run(self, cohort: Cohort) -> Result:
+        """Raise FederationError if the totals allow no result."""

@@ -1,0 +1,101 @@
+"""Logistic regression with scikit-learn's L2 penalty, by summed gradients or averaged models."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from p2p_gnb.analyses import pooled, rounds
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.logistic.model import LogisticModel
+from p2p_gnb.analyses.logistic.sections import sections
+from p2p_gnb.federation.element import Fields
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats import optimisers
+from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.moments import Moments
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import parse_duration
+
+MAX_ROUNDS = 10_000
+MAX_COEFFICIENTS = 400_000
+
+
+@dataclass(frozen=True)
+class Logistic(Learner):
+    kind, title = LogisticModel.kind, "Logistic regression"
+
+    C: float = 1.0
+    averaging: str = "gradients"
+    tol: float = 1e-10
+    max_rounds: int = 1000
+    max_time: float | None = None  # in seconds
+
+    load = staticmethod(LogisticModel.from_parameters)
+
+    @classmethod
+    def parse(cls, fields: Fields, schema: Schema) -> Self:
+        averaging = cls.averaging
+        if "averaging" in fields:
+            averaging = fields["averaging"].choice(["gradients", "models"])
+        tol = 1e-5 if averaging == "models" else cls.tol
+        if (count := len(schema.class_names) * _terms(schema)) > MAX_COEFFICIENTS:
+            raise fields["kind"].error(
+                f"this model would have {count:,} coefficients, and the limit is "
+                f"{MAX_COEFFICIENTS:,}",
+                "use fewer classes, features or categories",
+            )
+        return cls(
+            schema,
+            fields["C"].number(1e-9, 1e9) if "C" in fields else cls.C,
+            averaging,
+            fields["tol"].number(0, 1) if "tol" in fields else tol,
+            fields["max_rounds"].integer(1, MAX_ROUNDS)
+            if "max_rounds" in fields
+            else cls.max_rounds,
+            fields["max_time"].parsed(parse_duration) if "max_time" in fields else None,
+        )
+
+    def fit_releases(self) -> list[Release]:
+        parameters = len(self.schema.class_names) * (_terms(self.schema) + 1)
+        reveals = "each round's loss, and its gradient and curvature or averaged model"
+        size = optimisers.largest_contribution(parameters)
+        return [
+            pooled.release(self.schema),
+            Release(rounds.NAME, (reveals,), size, self.max_rounds),
+        ]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        summary = pooled.summary(cohort, self.schema)
+        design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
+        loss = LogLoss(design, np.flatnonzero(summary.rows), rows, self.C)
+        optimiser: optimisers.Optimiser = optimisers.Gradients(loss, self.tol)
+        if self.averaging == "models":
+            own = cohort.alone().total(pooled.NAME, Moments(self.schema))
+            optimiser = optimisers.Models(loss, self.tol, math.fsum(own.rows) / rows)
+        best, history = rounds.minimise(
+            cohort, optimiser, loss.penalty, self.max_rounds, self.max_time
+        )
+        weights = np.zeros((len(summary.rows), loss.shape[1]))
+        weights[loss.free] = best.reshape(loss.shape)
+        model = LogisticModel(design, summary.rows, weights, history)
+        return Fit(model, rows, _cautions(model, summary), sections(model), history.converged)
+
+
+def _terms(schema: Schema) -> int:
+    return sum(len(feature.categories) or 1 for feature in schema.features)
+
+
+def _cautions(model: LogisticModel, summary: Summary) -> Iterator[str]:
+    yield from pooled.cautions(model.schema, summary)
+    if not model.history.converged:
+        limit = model.history.stopped_by
+        yield (
+            f"training stopped at {limit} before it had converged: "
+            f"raise its `{limit}` in peers.yaml, or lower its `C`"
+        )

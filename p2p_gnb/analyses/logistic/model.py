@@ -1,0 +1,72 @@
+"""A fitted logistic regression."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from p2p_gnb.analyses.rounds import History
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.predictor import Parameters
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.design import Design
+
+
+class LogisticModel:
+    """`weights` is (classes, inputs of the design), with the intercepts last."""
+
+    kind = "logistic"
+
+    def __init__(
+        self, design: Design, class_count: Floats, weights: Floats, history: History
+    ) -> None:
+        self.schema, self.design = design.schema, design
+        self.weights, self.history = weights, history
+        self.class_count, self.class_prior = class_count, class_count / class_count.sum()
+
+    @classmethod
+    def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
+        read = stored.numbers
+        classes, numeric = len(schema.class_names), len(schema.numeric)
+        design = Design(schema, read("mean", numeric), read("scale", numeric, least=1e-200))
+        if not (class_count := read("class_count", classes, least=0)).any():
+            raise ValueError("class_count is all zero")
+        losses = read("losses", int(read("rounds", least=0))).tolist()
+        weights = read("weights", classes, design.starts[-1] + 1)
+        return cls(design, class_count, weights, History(losses, stored.text("stopped_by")))
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            "class_count": self.class_count.tolist(),
+            "mean": self.design.mean.tolist(),
+            "scale": self.design.scale.tolist(),
+            "weights": self.weights.tolist(),
+            "rounds": len(self.history.losses),
+            "stopped_by": self.history.stopped_by,
+            "losses": self.history.losses,
+        }
+
+    def coefficients(self) -> tuple[Floats, Floats]:
+        """Return (classes, terms) in the features' own units, and the intercepts."""
+        coef, numeric = self.weights[:, :-1].copy(), self.design.starts[self.schema.numeric]
+        coef[:, numeric] /= self.design.scale
+        return coef, self.weights[:, -1] - coef[:, numeric] @ self.design.mean
+
+    def attributes(self) -> dict[str, Any]:
+        first = int(len(self.weights) == 2)  # of two classes, scikit-learn keeps the second
+        coef, intercept = self.coefficients()
+        return {
+            "class_count_": self.class_count,
+            "coef_": coef[first:],
+            "intercept_": intercept[first:],
+            "n_iter_": len(self.history.losses),
+        }
+
+    def equivalent(self) -> None:
+        return None
+
+    def scores(self, values: Floats) -> Floats:
+        scores = np.empty((len(self.weights), values.shape[1]))
+        for rows, inputs in self.design.slices(values):
+            scores[:, rows] = self.weights @ inputs
+        scores[self.class_count == 0] = -np.inf
+        return scores

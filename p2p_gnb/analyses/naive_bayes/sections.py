@@ -1,0 +1,77 @@
+"""Naive Bayes's own section: how the features differ between the classes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.sections import MAX_SERIES, Axis, Cell, Chart, Charts, Section, Series, Table
+from p2p_gnb.stats.summary import Summary
+
+_MAX_NUMERIC = 12
+_MAX_CATEGORICAL = 6
+_MAX_CATEGORIES = 10
+_STEPS = np.linspace(-3.5, 3.5, 29)  # standard deviations
+
+
+def sections(schema: Schema, summary: Summary) -> Iterator[Section]:
+    classes = np.sort(np.argsort(-summary.rows, kind="stable")[:MAX_SERIES])
+    names = [schema.class_names[label] for label in classes]
+    shares = summary.rows / summary.rows.sum()
+    between = shares @ np.square(summary.mean - shares @ summary.mean)
+    varied = np.flatnonzero(summary.overall_variance > 0)
+    ranked = varied[np.argsort(-between[varied] / summary.overall_variance[varied], kind="stable")]
+    numeric = schema.numeric
+    bells = [
+        _bells(schema.features[numeric[i]], summary, classes, i) for i in ranked[:_MAX_NUMERIC]
+    ]
+    counted = sorted(
+        zip(schema.categorical, summary.categories, strict=True),
+        key=lambda pair: -_unevenness(pair[1]),
+    )
+    tables = [
+        _shares(schema.features[i], names, counts[classes])
+        for i, counts in counted[:_MAX_CATEGORICAL]
+    ]
+    lead = "From all sites' training rows, with the most telling features first."
+    if bells:
+        lead += " A bell shows a class's mean and spread, not its true shape."
+    if (shown := len(bells) + len(tables)) < len(schema.features):
+        lead += f" These are {shown} of {len(schema.features):,} features."
+    charts = [Charts([*filter(None, bells)], names)] if bells else []
+    yield Section("features", "What sets the classes apart", lead, [*charts, *tables])
+
+
+def _bells(feature: Column, summary: Summary, classes: Ints, index: int) -> Chart | None:
+    # A class that is nearly constant would be a spike that flattens all the others.
+    least = max(
+        np.sqrt(summary.overall_variance[index]) / 6, abs(summary.overall_mean[index]) * 1e-12
+    )
+    series = []
+    for style, label in enumerate(classes):
+        if summary.known[label, index]:
+            spread = max(np.sqrt(summary.variance[label, index]), least)
+            x = summary.mean[label, index] + spread * _STEPS
+            series.append(Series(style, x, np.exp(-0.5 * _STEPS**2) / spread))
+    if not series:
+        return None
+    xs, ys = np.array([s.x for s in series]), np.array([s.y for s in series])
+    axes = Axis("", xs.min(), xs.max()), Axis(None, 0, ys.max())
+    return Chart(feature.name, *axes, series, 120, filled=True)
+
+
+def _unevenness(counts: Floats) -> float:
+    """How far the classes' shares of the categories are from the overall ones."""
+    total = max(counts.sum(), 1)
+    return float(np.abs(counts - np.outer(counts.sum(axis=1), counts.sum(axis=0)) / total).sum())
+
+
+def _shares(feature: Column, names: list[str], counts: Floats) -> Table:
+    common = np.sort(np.argsort(-counts.sum(axis=0), kind="stable")[:_MAX_CATEGORIES])
+    shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[:, common]
+    rows: list[list[str | Cell]] = [
+        [name, *(Cell(f"{share:.0%}", shade=share) for share in row)]
+        for name, row in zip(names, shares, strict=True)
+    ]
+    return Table([feature.name, *(feature.categories[i].name for i in common)], rows, "heat")

@@ -1,0 +1,54 @@
+"""The sum that classifiers start from: each class's counts, means and variances."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.errors import FederationError
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.moments import Moments
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import listed, quoted
+
+NAME = "statistics"
+
+
+def release(schema: Schema) -> Release:
+    reveals = ["the number of rows in each class"]
+    reveals += ["each class's count, mean and variance of each number"] * bool(schema.numeric)
+    reveals += ["how often each category occurs in each class"] * bool(schema.categorical)
+    moments = Moments(schema)
+    return Release(NAME, tuple(reveals), moments.size, budget=1, statistic=moments)
+
+
+def summary(cohort: Cohort, schema: Schema) -> Summary:
+    found = cohort.total(NAME, Moments(schema))
+    if not found.rows.any():
+        hint = "check the tables, and `evaluation` in peers.yaml"
+        raise FederationError("there are too few rows to train on", hint)
+    return found
+
+
+def cautions(schema: Schema, summary: Summary) -> Iterator[str]:
+    """What a person should know about the pooled rows before trusting a model made from them."""
+    classes = np.array([quoted(name) for name in schema.class_names], object)
+    features = np.array([quoted(schema.features[i].name) for i in schema.numeric], object)
+    seen, measured = summary.rows > 0, summary.known.any(axis=0)
+    if (faint := summary.rows < 10 * summary.noise_rows).any():
+        yield (
+            f"the noise, of about {summary.noise_rows:,.0f} rows, is large beside class "
+            f"{listed([*classes[faint]])}: more rows, fewer features or a larger privacy.epsilon "
+            "would help"
+        )
+    if not seen.all():
+        yield f"no site trains on class {listed([*classes[~seen]])}: its probability is 0"
+    if not measured.all():
+        yield f"no site has a value of {listed([*features[~measured]])}, so the model ignores it"
+    gaps = np.argwhere((summary.known == 0) & seen[:, None] & measured)
+    if len(gaps):
+        cells = [f"{features[feature]} in class {classes[label]}" for label, feature in gaps]
+        yield f"no site has a value of {listed(cells)}: its pooled mean and variance stand in"
+    if not schema.categorical and not summary.overall_variance.any():
+        yield "every feature is constant, so the probabilities are just the priors"

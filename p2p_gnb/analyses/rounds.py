@@ -1,0 +1,85 @@
+"""Iterative training: each round sums the members' parts at a point, and moves the point.
+
+Floating point differs between CPUs, so one member makes each move, and decides when to stop.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.batch import Floats, Rows
+from p2p_gnb.events import Topic
+from p2p_gnb.sections import Axis, Chart, Charts, Section, Series
+from p2p_gnb.stats.optimisers import Optimiser
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.tally import Part, Tally, fixed
+from p2p_gnb.text import counted
+
+NAME = "round"
+
+_FRACTION_BITS = 56
+_WIDTH = 14
+_REASONS = ("", "tol", "max_rounds", "max_time")
+
+
+class History(NamedTuple):
+    """The objective at each round, and the setting that ended them."""
+
+    losses: list[float]
+    stopped_by: str
+
+    @property
+    def converged(self) -> bool:
+        return self.stopped_by == "tol"
+
+    def section(self) -> Section:
+        losses, count = self.losses, len(self.losses)
+        axes = Axis("Round", 0, max(count, 5)), Axis("Loss", 0, 1.05 * losses[0] or 1)
+        series = [Series(0, range(1, count + 1), losses)]
+        chart = Chart("Loss by round", *axes, series, 200, dots=count <= 40)
+        ending = "converged" if self.converged else f"stopped at {self.stopped_by}"
+        lead = f"Training {ending} after {counted(count, 'round')}, at a loss of {min(losses):.4f}."
+        return Section("rounds", "Training", lead, [Charts([chart])])
+
+
+@dataclass(frozen=True)
+class _Contribution(Statistic[Floats]):
+    optimiser: Optimiser
+    point: Floats
+
+    def tally(self, rows: Rows) -> Tally:
+        own = self.optimiser.contribute(self.point, rows)
+        return Tally(x=Part(fixed(own, _FRACTION_BITS), _WIDTH))
+
+    def read(self, total: Tally, noise: float) -> Floats:
+        return np.asarray(np.ldexp(total["x"].astype(float), -_FRACTION_BITS), float)
+
+
+def minimise(
+    cohort: Cohort, optimiser: Optimiser, penalty: Floats, max_rounds: int, max_time_s: float | None
+) -> tuple[Floats, History]:
+    """Return the best parameters. The analysis must declare a release called NAME."""
+    point, losses, elapsed_s, reason = optimiser.start, list[float](), 0.0, ""
+
+    def move(total: Floats, began: float) -> Floats:
+        """Return the reason to stop, the time so far (which a restart must keep) and the point."""
+        following, so_far_s = optimiser.improve(point, losses[-1], total), time.monotonic() - began
+        ends = following is None, len(losses) >= max_rounds, so_far_s >= (max_time_s or math.inf)
+        stop = 1 + ends.index(True) if any(ends) else 0
+        chosen = optimiser.best if following is None or stop else following
+        return np.concatenate([[stop, so_far_s], chosen, np.zeros(len(point) - len(chosen))])
+
+    while not reason:
+        began = time.monotonic() - elapsed_s
+        total = cohort.total(NAME, _Contribution(optimiser, point))
+        losses.append(float(total[0]) + math.fsum(penalty * np.square(point[: len(penalty)])) / 2)
+        cohort.tell(Topic.ROUND, f"round {len(losses)}: loss {losses[-1]:.10f}")
+        moved = cohort.agree(2 + len(point), partial(move, total, began))
+        reason, elapsed_s, point = _REASONS[int(moved[0])], moved[1], moved[2:]
+    cohort.tell(Topic.MODEL, f"stopped at {reason} after {counted(len(losses), 'round')}")
+    return point[: len(penalty)], History(losses, reason)

@@ -1,0 +1,91 @@
+"""A run from Python: its settings, its folder, what it prints, and which model it gives."""
+
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from p2p_gnb import events
+from p2p_gnb.analyses.learner import Learner, Tested
+from p2p_gnb.errors import InputError
+from p2p_gnb.events import Event, Level, Progress, Topic
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.element import Element
+from p2p_gnb.site.sitting import Results
+from p2p_gnb.site.study import Study
+from p2p_gnb.tables.formats import frames
+from p2p_gnb.tables.formats.frames import ArraySource
+from p2p_gnb.text import printable
+
+PathLike = str | os.PathLike[str]
+Settings = PathLike | Mapping[str, Any]
+Labelled = tuple[Any, Any]
+
+_ABOUT_WAITING = (Topic.WAITING, Topic.RESUMED, Topic.RING)
+
+
+def config_of(settings: Settings) -> Config:
+    if isinstance(settings, Mapping):
+        return Config(Element.of(dict(settings), "config", "config"))
+    return Config.load(Path(settings))
+
+
+def first_model(study: Study) -> str:
+    """The analysis that Python returns. In a study, the others are left in the result folder."""
+    for name, analysis in study.analyses.items():
+        if isinstance(analysis, Learner):
+            return name
+    raise InputError("no analysis here fits a model", "run this file with `p2p-gnb node`")
+
+
+def require_folder(study: Study, out: PathLike | None) -> None:
+    if len(study.analyses) > 1 and out is None:
+        raise InputError(
+            "a study has several results, and only its first model is returned",
+            "give out=FOLDER to keep them all",
+        )
+
+
+def tested(study: Study, results: Results) -> Tested:
+    if (name := first_model(study)) in results.failed:
+        raise results.failed[name]
+    found = results.finished[name]
+    assert isinstance(found, Tested)
+    return found
+
+
+def source(name: str, rows: Labelled, study: Study | None) -> ArraySource:
+    """`y` is the outcome of the first model. X needs only those others that an analysis uses."""
+    if study is None:
+        return frames.labelled(name, rows, None)
+    schema, outcome = study.schema, study.analyses[first_model(study)].schema.label
+    unused = [c for c in (schema.label, *schema.outcomes) if c and c not in study.outcomes]
+    return frames.labelled(name, rows, schema._replace(label=outcome), unused)
+
+
+@contextmanager
+def folder(out: PathLike | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="p2p-gnb-") as scratch:
+        yield Path(scratch if out is None else out)
+
+
+@contextmanager
+def telling() -> Iterator[list[str]]:
+    """Print what a wait is for as it happens. Yields the warnings, to be raised at the end."""
+    cautions: list[str] = []
+
+    def listen(event: Event | Progress) -> None:
+        if isinstance(event, Event) and event.shown:
+            if event.topic in _ABOUT_WAITING:
+                print(f"p2p-gnb: {printable(event.shown)}", file=sys.stderr)
+            elif event.level >= Level.WARNING:
+                cautions.append(event.shown)
+
+    with events.listening(listen):
+        yield cautions
+    for caution in dict.fromkeys(cautions):
+        warnings.warn(caution, stacklevel=4)

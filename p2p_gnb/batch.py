@@ -1,0 +1,68 @@
+"""Rows that fit a schema, as arrays: what tables give, and what statistics are made from."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p_gnb.federation.schema import Schema
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+NO_LABEL = -1
+
+
+class Batch(NamedTuple):
+    """Checked rows.
+
+    `values` is (columns, rows), so that each column is contiguous. It holds a category as its
+    index, and a missing cell as NaN. `labels` holds class indices or NO_LABEL, and `positions`
+    each row's place in its table.
+    """
+
+    values: Floats
+    labels: Ints
+    positions: Ints
+
+    @classmethod
+    def empty(cls, schema: Schema) -> "Batch":
+        none = np.empty(0, np.int64)
+        return cls(np.empty((len(schema.columns), 0)), none, none)
+
+    @classmethod
+    def join(cls, batches: Iterable["Batch"]) -> "Batch":
+        return cls(*(np.concatenate(arrays, axis=-1) for arrays in zip(*batches, strict=True)))
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    def reduce(self, summarise: Callable[["Batch"], "M"]) -> "M":
+        """A batch can stand for a site's `Rows`."""
+        return summarise(self)
+
+    def take(self, rows: NDArray[Any]) -> "Batch":
+        """Select rows by index or by mask."""
+        if rows.dtype == bool:
+            if rows.all():
+                return self
+            rows = np.flatnonzero(rows)
+        return Batch(self.values.take(rows, axis=1), self.labels[rows], self.positions[rows])
+
+
+class Mergeable(Protocol):
+    """What a batch can be summarised as."""
+
+    def __add__(self, other: Self, /) -> Self: ...
+
+
+M = TypeVar("M", bound=Mergeable)
+
+
+class Rows(Protocol):
+    """A site's rows, wherever they are."""
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        """Return the sum of `summarise` over all batches."""

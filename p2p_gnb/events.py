@@ -1,0 +1,121 @@
+"""What a run tells people as it goes. Listeners put it on a screen, or in `node.log`.
+
+Listeners belong to the current context, so peers that run as threads of one process each have
+their own, and a program's `logging` is left as it was.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import IntEnum, StrEnum, auto
+from typing import NamedTuple
+
+
+class Level(IntEnum):
+    """Numbered as in `logging`."""
+
+    DEBUG = 10
+    INFO = 20
+    WARNING = 30
+    ERROR = 40
+
+
+class Topic(StrEnum):
+    """What an event is about. The log names it."""
+
+    START = auto()
+    DETECTED = auto()
+    READ = auto()
+    WAITING = auto()
+    RESUMED = auto()
+    JOINED = auto()
+    RESTART = auto()
+    ANALYSIS = auto()
+    ROUND = auto()
+    MODEL = auto()
+    METRICS = auto()
+    SIGNED = auto()
+    DONE = auto()
+    FAILED = auto()
+    INTERRUPTED = auto()
+    LINK = auto()
+    SUMMED = auto()
+    LEFT = auto()
+    # Anything else, by where it comes from.
+    NODE = auto()
+    SITE = auto()
+    TABLES = auto()
+    RING = auto()
+
+
+class Event(NamedTuple):
+    """`shown` is the text for this site's screen, and `logged` for its log. Either may be empty.
+
+    People share logs, so `logged` must quote no cell and none of the site's own figures.
+    """
+
+    level: Level
+    topic: Topic
+    shown: str
+    logged: str
+
+
+class Progress(NamedTuple):
+    """How much of a table has been read."""
+
+    name: str
+    fraction: float
+
+
+Listener = Callable[[Event | Progress], None]
+
+_listeners = ContextVar[tuple[Listener, ...]]("listeners", default=())
+
+
+@contextmanager
+def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
+    """If `alone`, the listeners that are already there hear nothing meanwhile."""
+    token = _listeners.set((listener,) if alone else (*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def muting(topic: Topic | None) -> Iterator[None]:
+    outer = _listeners.get()
+
+    def pass_on(event: Event | Progress) -> None:
+        if not isinstance(event, Event) or event.topic != topic:
+            for listener in outer:
+                listener(event)
+
+    with listening(pass_on, alone=True):
+        yield
+
+
+def emit(event: Event | Progress) -> None:
+    listeners = _listeners.get()
+    for listener in listeners:
+        listener(event)
+    if not listeners and isinstance(event, Event) and event.level >= Level.WARNING:
+        import logging
+
+        logging.getLogger("p2p_gnb").log(event.level, "%s", event.shown)
+
+
+def debug(topic: Topic, text: str) -> None:
+    emit(Event(Level.DEBUG, topic, "", text))
+
+
+def info(topic: Topic, text: str, logged: str | None = None) -> None:
+    emit(Event(Level.INFO, topic, text, text if logged is None else logged))
+
+
+def warn(topic: Topic, text: str, logged: str | None = None) -> None:
+    emit(Event(Level.WARNING, topic, text, text if logged is None else logged))
+
+
+def progress(name: str, done: float, total: float) -> None:
+    emit(Progress(name, done / max(total, done, 1)))

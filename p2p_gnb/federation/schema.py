@@ -1,0 +1,78 @@
+"""The columns that all sites share."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+MAX_MAGNITUDE = 3.5e38  # every float32 fits; the slots of an exact sum are sized from this
+MAX_FEATURES = 10_000
+MAX_OUTCOMES = 100
+MAX_CLASSES = 500
+MAX_CATEGORIES = 2_000
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class Category(NamedTuple):
+    """A class, or one category of a feature. `values` are the other cells that mean it."""
+
+    name: str
+    values: tuple[str, ...] = ()
+
+
+class Column(NamedTuple):
+    """A feature, an outcome or the label. It holds numbers unless it has categories.
+
+    Categories are in the order of `sort_categories`. If the file had another, they are `reordered`.
+    """
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    categories: tuple[Category, ...] = ()
+    bounds: tuple[float, float] | None = None
+    reordered: bool = False
+
+
+class Schema(NamedTuple):
+    """The label's categories are the classes. `outcomes` are further columns to explain."""
+
+    label: Column | None
+    features: tuple[Column, ...]
+    missing: tuple[str, ...] = ()
+    outcomes: tuple[Column, ...] = ()
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        """All but the label, in the order of a batch's values."""
+        return self.features + self.outcomes
+
+    @property
+    def with_label(self) -> tuple[Column, ...]:
+        return (*self.columns, self.label) if self.label else self.columns
+
+    @property
+    def class_names(self) -> list[str]:
+        return [category.name for category in self.label.categories] if self.label else []
+
+    @property
+    def classes(self) -> list[int] | list[str]:
+        return _typed(self.class_names)
+
+    @property
+    def numeric(self) -> list[int]:
+        return [i for i, feature in enumerate(self.features) if not feature.categories]
+
+    @property
+    def categorical(self) -> list[int]:
+        return [i for i, feature in enumerate(self.features) if feature.categories]
+
+
+def _typed(names: list[str]) -> list[int] | list[str]:
+    return [int(name) for name in names] if all(map(_INTEGER.fullmatch, names)) else names
+
+
+def sort_categories(categories: Sequence[Category]) -> tuple[Category, ...]:
+    """Sort as scikit-learn sorts classes: as integers if all are, otherwise as text."""
+    keys: Sequence[Any] = _typed([category.name for category in categories])
+    return tuple(categories[i] for i in sorted(range(len(keys)), key=keys.__getitem__))

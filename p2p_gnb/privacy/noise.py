@@ -1,0 +1,83 @@
+"""Distributed discrete Gaussian noise, with OpenDP's exact sampler and its accounting.
+
+Each of m members adds 1/(m-1) of the variance that the guarantee needs, so that the others' draws
+still suffice against a member who knows its own. docs/threat-model.md has the argument.
+"""
+
+import math
+from bisect import bisect_left
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from p2p_gnb import extras
+from p2p_gnb.federation.settings import Privacy
+from p2p_gnb.stats.tally import Tally
+
+# A sum of discrete Gaussians is not quite one. From this scale up, the difference in the bound
+# (Kairouz, Liu and Steinke 2021) is below 1e-50, which the margin covers with float rounding.
+LEAST_SCALE = 4.0
+MARGIN = 1 + 1e-9
+
+
+def require() -> None:
+    extras.require("dp", "opendp", "privacy.epsilon")
+
+
+def _gaussian(scale: float) -> Any:
+    require()
+    # Not opendp.prelude, which imports scikit-learn.
+    from opendp import domains, measurements, metrics, mod
+
+    mod.enable_features("contrib")
+    space = domains.vector_domain(domains.atom_domain(T="i64")), metrics.l2_distance(T="f64")
+    return measurements.make_gaussian(*space, scale)
+
+
+@cache
+def multiplier(epsilon: float, delta: float) -> float:
+    """The least scale that makes a vector of sensitivity 1 (epsilon, delta)-private.
+
+    It is taken from a coarse grid, since the model depends on it and must be the same everywhere.
+    """
+    require()
+    from opendp import combinators
+
+    def suffices(step: int) -> bool:
+        curve = combinators.make_zCDP_to_approxDP(_gaussian(_on_grid(step)))
+        return bool(combinators.make_fix_delta(curve, delta).map(1.0)[0] <= epsilon)
+
+    return _on_grid(bisect_left(range(40 << 10), True, key=suffices))
+
+
+def _on_grid(step: int) -> float:
+    octave, within = divmod(step, 1 << 10)
+    return math.ldexp(1 + within / (1 << 10), octave - 8)
+
+
+class Noise(NamedTuple):
+    """The noise of one sum. `scale` is each member's standard deviation."""
+
+    scale: float
+    members: int
+
+    @classmethod
+    def calibrated(
+        cls, privacy: Privacy, share: float, sensitivity: float, members: int
+    ) -> "Noise":
+        """`share` is this sum's share of the run's budget, in zero-concentrated privacy."""
+        assert privacy.epsilon
+        needed = (
+            MARGIN * multiplier(privacy.epsilon, privacy.delta) * sensitivity / math.sqrt(share)
+        )
+        return cls(max(needed / math.sqrt(members - 1), LEAST_SCALE), members)
+
+    @property
+    def in_total(self) -> float:
+        return self.scale * math.sqrt(self.members)
+
+    def added_to(self, own: Tally) -> Tally:
+        # Drawn on zeros and added here, as OpenDP's own sum would saturate at 64 bits.
+        sample = _gaussian(self.scale)
+        return own.map(lambda v: v + np.array(sample([0] * v.size), object).reshape(v.shape))

@@ -1,0 +1,1 @@
+"""Drawing results' sections: as `report.html`, and as text for the terminal."""

@@ -1,0 +1,48 @@
+"""A run's analyses as a reader meets them: each by itself, and side by side."""
+
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from p2p_gnb.sections import Content, Lines, Medium, Section, Table
+from p2p_gnb.text import counted, quoted
+
+
+class Chapter(NamedTuple):
+    """One analysis. A lone model has no `name`, and one with a `failure` has no sections."""
+
+    name: str
+    title: str
+    outcome: str
+    features: int
+    cautions: Sequence[str]
+    figures: Mapping[str, str] = MappingProxyType({})
+    sections: Sequence[Section] = ()
+    failure: str = ""
+    hint: str = ""
+
+    @property
+    def subject(self) -> str:
+        return f"{self.title} for {quoted(self.outcome)}" if self.outcome else self.title
+
+    @property
+    def summary(self) -> str:
+        return f"{self.subject}, with {counted(self.features, 'feature')}"
+
+
+def side_by_side(chapters: Sequence[Chapter]) -> Section:
+    """Analyses share a table if they have the same outcome and the same kinds of figure."""
+    groups: dict[tuple[str, tuple[str, ...]], list[Chapter]] = {}
+    for chapter in chapters:
+        if chapter.figures:
+            groups.setdefault((chapter.outcome, (*chapter.figures,)), []).append(chapter)
+    content: list[Content] = [
+        Table(
+            [f"For {quoted(outcome)}" if outcome else "Analysis", "Kind", "Features", *titles],
+            [[c.name, c.title, f"{c.features:,}", *c.figures.values()] for c in group],
+        )
+        for (outcome, titles), group in groups.items()
+    ]
+    if failures := [chapter.failure for chapter in chapters if chapter.failure]:
+        content.append(Lines(failures))
+    return Section("side-by-side", "Side by side", "", content, Medium.BOTH)

@@ -1,0 +1,94 @@
+"""Small SVG line charts, drawn without a plotting library so that a report costs milliseconds."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from p2p_gnb.report.markup import Markup, tag
+from p2p_gnb.sections import Axis, Chart
+
+# Okabe and Ito's colours, which survive colour blindness; dashes take over in grey print.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_DASHES = ("none", "60 30")
+
+
+_WIDTH = 300
+
+
+def _ticks(axis: Axis) -> list[float]:
+    if axis.title is None:
+        return []
+    rough = (axis.high - axis.low) / 5.01
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * n for n in (1, 2, 5, 10) if power * n >= rough)
+    first, last = math.ceil(axis.low / step), math.floor(axis.high / step + 1e-9)
+    return [i * step for i in range(first, last + 1)]
+
+
+def _placed(axis: Axis, values: ArrayLike, start: int, end: int) -> list[int]:
+    shares = (np.asarray(values, float) - axis.low) / (axis.high - axis.low)
+    shares = np.minimum(np.maximum(shares, 0), 1)
+    return list((start + shares * (end - start) + 0.5).astype(int).tolist())
+
+
+def _stroke(style: int) -> dict[str, str]:
+    dash, colour = divmod(style, len(COLOURS))
+    return {"stroke": COLOURS[colour], "stroke_dasharray": _DASHES[dash]}
+
+
+def legend(names: Sequence[str]) -> Markup:
+    keys = (
+        tag("svg", tag("path", d="M0 50h220", **_stroke(i)), viewBox="0 0 220 100")
+        for i in range(len(names))
+    )
+    return tag("ul.legend", [tag("li", key, name) for key, name in zip(keys, names, strict=True)])
+
+
+def drawn(chart: Chart) -> Markup:
+    title, x, y, height = chart.title, chart.x, chart.y, chart.height
+    left, right, top = 44 if y.title else 12, _WIDTH - 12, 8
+    bottom = height - (40 if x.title else 22)
+    parts = [tag("path.axis", d=f"M{left} {bottom}H{right}")]
+    ticks = _ticks(x)
+    for text, at in zip(_labels(ticks), _placed(x, ticks, left, right), strict=True):
+        parts += [
+            tag("path.grid", d=f"M{at} {top}V{bottom}"),
+            tag("text", text, x=at, y=bottom + 15),
+        ]
+    ticks = _ticks(y)
+    for text, at in zip(_labels(ticks), _placed(y, ticks, bottom, top), strict=True):
+        parts += [
+            tag("path.grid", d=f"M{left} {at}H{right}"),
+            tag("text.end", text, x=left - 6, y=at + 4),
+        ]
+    parts.append(tag("text.title", x.title or "", x=(left + right) / 2, y=height - 6))
+    parts.append(
+        tag("text.title", y.title or "", transform=f"translate(11 {bottom / 2}) rotate(-90)")
+    )
+    if chart.diagonal:
+        parts.append(tag("path.chance", d=f"M{left} {bottom}L{right} {top}"))
+    for style, xs, ys in chart.series:
+        # In tenths of a pixel, since integers are much quicker to print than floats.
+        across, up = _placed(x, xs, 10 * left, 10 * right), _placed(y, ys, 10 * bottom, 10 * top)
+        points = [*dict.fromkeys(zip(across, up, strict=True))]
+        stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
+        fill = stroke["stroke"] if chart.filled else "none"
+        parts.append(tag("polyline", points=path, fill=fill, **stroke))
+        if chart.dots:
+            parts += [
+                tag("circle", cx=a / 10, cy=b / 10, r=2.5, fill=stroke["stroke"]) for a, b in points
+            ]
+    picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title)
+    return tag("figure", tag("figcaption", title), picture)
+
+
+def _labels(ticks: list[float]) -> list[str]:
+    """Use as few digits as tell the ticks apart, and fewer ticks if that is many."""
+    for digits in range(4, 18):
+        labels = [f"{tick:.{digits}g}" for tick in ticks]
+        if len({*labels}) == len(labels):
+            break
+    crowded = max(map(len, labels), default=0) > 8
+    return ["" if crowded and i % 2 else label for i, label in enumerate(labels)]

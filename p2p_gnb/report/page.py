@@ -1,0 +1,132 @@
+"""`report.html`: a run for a person to read. One file, with no script and no outside request."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from p2p_gnb.federation.keys import format_key
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.report import html
+from p2p_gnb.report.chapters import Chapter, side_by_side
+from p2p_gnb.report.markup import Markup, join, tag
+from p2p_gnb.results.log import LogLine
+from p2p_gnb.results.receipt import Receipt
+from p2p_gnb.sections import Cell, Lines, Section, Table
+from p2p_gnb.text import listed
+
+_HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+"""
+_SPREAD = Markup("<!-- spread -->")
+_MAX_STEPS = 24
+_MAX_SPREAD_CLASSES = 16
+
+
+class Run(NamedTuple):
+    """What the page says of the run itself, as seen at `site`."""
+
+    federation: Federation
+    site: str
+    receipt: Receipt
+    released: Sequence[str]
+    steps: Sequence[LogLine]
+
+
+def render(run: Run, chapters: Sequence[Chapter]) -> bytes:
+    first, members = chapters[0], listed([*run.receipt.members], 6)
+    if first.name:
+        title, about = "A study", f"{listed([c.name for c in chapters])}, worked out by {members}. "
+        analyses = [html.of_sections([side_by_side(chapters)]), *map(_article, chapters)]
+    else:
+        title = f"A model of {first.outcome}" if first.outcome else first.title
+        about = f"{first.subject}, trained by {members}. "
+        analyses = [_cautions(first.cautions), html.of_sections(first.sections)]
+    title = run.federation.name or title
+    released = Section("privacy", "What this run released", "", [Lines(run.released)])
+    body = [
+        tag("header", tag("h1", title), tag("p.lead", about, _badges(run.receipt, chapters))),
+        analyses,
+        _SPREAD,
+        html.of_sections([released, _members(run), _timeline(run)]),
+        tag(
+            "footer",
+            f"Run {run.receipt.run.hex()[:8]}, as seen at {run.site}. To check its files: ",
+            tag("code", "p2p-gnb verify DIR --config peers.yaml"),
+        ),
+    ]
+    style = Markup(Path(__file__).with_name("report.css").read_text())
+    return join(Markup(_HEAD), tag("title", title), tag("style", style), tag("body", body)).encode()
+
+
+def _badges(receipt: Receipt, chapters: Sequence[Chapter]) -> Markup:
+    signed = tag("span.badge.good", f"signed by all {len(receipt.members)} sites", id="receipt")
+    if receipt.unsigned:
+        late = f"receipt incomplete: {listed(receipt.unsigned)} did not sign"
+        signed = tag("span.badge.bad", late, id="receipt")
+    failed = listed([chapter.name for chapter in chapters if chapter.failure])
+    return join(signed, [" ", tag("span.badge.bad", f"no result for {failed}")] if failed else "")
+
+
+def _article(chapter: Chapter) -> Markup:
+    prefix = f"{chapter.name.replace(' ', '+')}/"
+    failure = [f"The analysis {chapter.failure}", chapter.hint] if chapter.failure else []
+    return tag(
+        "article",
+        tag("h2", chapter.name),
+        tag("p.lead", f"{chapter.summary}."),
+        _cautions([*chapter.cautions, *filter(None, failure)]),
+        html.of_sections(chapter.sections, prefix),
+        id=prefix,
+    )
+
+
+def _cautions(cautions: Sequence[str]) -> Markup:
+    sentences = [tag("li", f"{text[0].upper()}{text[1:]}.") for text in cautions]
+    return tag("ul.cautions", sentences) if sentences else join()
+
+
+def _members(run: Run) -> Section:
+    rows: list[list[str | Cell]] = []
+    for peer in run.federation.peers:
+        part = "signed the results" if peer.name in run.receipt.signatures else "did not sign"
+        part = part if peer.name in run.receipt.members else "relay" if peer.relay else "absent"
+        rows.append([peer.name, part, Cell(format_key(peer.public_key), code=True)])
+    lead = "A site's signature says that it holds exactly these results."
+    return Section(
+        "members", "Who took part", lead, [Table(["Peer", "Part", "Key"], rows, "words")]
+    )
+
+
+def _timeline(run: Run) -> Section:
+    steps = [*run.steps]
+    if len(steps) > _MAX_STEPS:
+        del steps[_MAX_STEPS // 2 : -_MAX_STEPS // 2]
+    times = [datetime.fromisoformat(step.time) for step in steps]
+    rows = [
+        [f"{(time - times[0]).total_seconds():,.2f} s", step.text]
+        for time, step in zip(times, steps, strict=True)
+    ]
+    began = f"{run.site} started on {times[0]:%Y-%m-%d at %H:%M:%S} UTC." if times else ""
+    return Section("timeline", "Timeline", began, [Table(["After", "Event"], rows, "words")])
+
+
+def with_spread(page: bytes, classes: Sequence[str], rows: Mapping[str, Sequence[int]]) -> bytes:
+    """Add each peer's training rows by class, which only a local rehearsal can know."""
+    most = max(1, *(count for counts in rows.values() for count in counts))
+    lines: list[list[str | Cell]] = [
+        [
+            name,
+            *(Cell(f"{n:,}", shade=n / most) for n in counts[:_MAX_SPREAD_CLASSES]),
+            f"{sum(counts):,}",
+        ]
+        for name, counts in rows.items()
+    ]
+    spread = Section(
+        "spread",
+        "How the classes were spread",
+        "Training rows at each peer. In a real federation no site would see this table.",
+        [Table(["Peer", *classes[:_MAX_SPREAD_CLASSES], "All"], lines, "heat")],
+    )
+    return page.replace(_SPREAD.encode(), html.of_sections([spread]).encode())

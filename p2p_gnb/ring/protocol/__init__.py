@@ -1,0 +1,1 @@
+"""The protocol, with no I/O: `machine` takes messages and the time, and returns actions."""

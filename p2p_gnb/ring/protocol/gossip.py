@@ -1,0 +1,227 @@
+"""Gossip: hold the latest record of each slot, and pass each on until every link has it.
+
+New records are pushed at once. Each end of a link also asks, when it comes up and now and then,
+what the other holds, and sends what is missing. So a lost message, a late start and a reconnect
+are one case.
+"""
+
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from p2p_gnb.federation.peers import MAX_PEERS, Federation
+from p2p_gnb.ring.protocol import codec, records
+from p2p_gnb.ring.protocol.batching import Batching
+from p2p_gnb.ring.protocol.records import (
+    HEADER_BYTES,
+    KINDS,
+    SLOT_BYTES,
+    B,
+    Body,
+    Finish,
+    Lap,
+    Record,
+    Stop,
+    Total,
+)
+
+LinkId = Hashable
+
+_MESSAGE_BYTES = 1 << 20  # a message is closed once it passes this
+_LEAVING_RETRY_S = 0.05
+
+
+class Message(NamedTuple):
+    """What crosses a link.
+
+    `ask` numbers a request for the other end's inventory. `answer` is the request that
+    `inventory`, the headers of all records held, replies to. Zero means none.
+    """
+
+    records: tuple[bytes, ...] = ()
+    ask: int = 0
+    answer: int = 0
+    inventory: bytes = b""
+
+
+class Send(NamedTuple):
+    link: LinkId
+    data: bytes
+
+
+class _Link:
+    def __init__(self, peer: str, retry_s: float) -> None:
+        self.peer = peer
+        self.holds: dict[bytes, bytes] = {}  # slot -> stamp that the far end has shown
+        self.sent: dict[bytes, tuple[bytes, int]] = {}  # slot -> stamp in flight, asks before it
+        self.due: dict[bytes, None] = {}  # slots to consider sending, in order of arrival
+        self.asked = self.answered = self.to_answer = 0
+        self.ask_at, self.retry_s = 0.0, retry_s  # a new link is asked often at first
+
+
+class Gossip:
+    def __init__(self, federation: Federation, me: str, interval_s: float) -> None:
+        self.names = {peer.public_key: peer.name for peer in federation.peers}
+        self.latest: dict[str, bytes] = {}  # author -> highest stamp in any slot
+        self.arrivals = dict.fromkeys(KINDS, 0)
+        self.sum_bytes = 0  # of the laps and totals sent
+        self._me = me
+        self._forwarders = {peer.name for peer in federation.peers if peer.address}
+        self._interval_s, self._batching = interval_s, Batching(federation, me, interval_s)
+        self._by_kind: dict[type, dict[str, Record[Any]]] = {kind: {} for kind in KINDS}
+        self._by_slot: dict[bytes, Record[Body]] = {}
+        self._stamps: dict[bytes, bytes] = {}  # outlives a dropped lap, so that none resends it
+        self._links: dict[LinkId, _Link] = {}
+        self._farewell: dict[bytes, bytes] = {}
+        self._unheard: Record[Body] | None = None  # own Finish or Stop, until a link has it
+
+    def held(self, kind: type[B]) -> dict[str, Record[B]]:
+        """The latest record of a kind from each author."""
+        return self._by_kind[kind]
+
+    @property
+    def neighbours(self) -> set[str]:
+        return {link.peer for link in self._links.values()}
+
+    def link_up(self, link_id: LinkId, peer: str) -> None:
+        self._links[link_id] = _Link(peer, self._interval_s / 8)
+
+    def link_down(self, link_id: LinkId) -> None:
+        if self._links.pop(link_id, None):
+            for lap in self.held(Lap).values():  # it may need another way round
+                self._offer(lap.slot)
+
+    def receive(self, link_id: LinkId, data: bytes) -> list[Record[Body]]:
+        """Take in a message, and return the records that were new."""
+        link = self._links.get(link_id)
+        try:
+            message = codec.decode(Message, data)
+        except codec.Malformed:
+            return []
+        if link is None:
+            return []
+        fresh = []
+        for raw in message.records:
+            slot, stamp = raw[:SLOT_BYTES], raw[SLOT_BYTES:HEADER_BYTES]
+            if stamp > self._stamps.get(slot, b""):
+                with suppress(codec.Malformed):
+                    fresh.append(records.decode(raw, self.names))
+                    self.publish(fresh[-1])
+            if stamp == self._stamps.get(slot):
+                link.holds[slot] = stamp
+        link.to_answer = max(link.to_answer, message.ask)
+        if message.answer and message.answer >= link.answered:
+            self._compare(link, message)
+        if (word := self._unheard) and link.holds.get(word.slot, b"") >= word.stamp:
+            self._unheard = None
+        return fresh
+
+    def _compare(self, link: _Link, message: Message) -> None:
+        inventory = message.inventory[: MAX_PEERS * len(KINDS) * HEADER_BYTES]
+        link.answered = message.answer
+        link.holds = {
+            inventory[at : at + SLOT_BYTES]: inventory[at + SLOT_BYTES : at + HEADER_BYTES]
+            for at in range(0, len(inventory), HEADER_BYTES)
+        }
+        # Anything sent before the ask is in the inventory, or lost. The rest may be on its way.
+        link.sent = {slot: sent for slot, sent in link.sent.items() if sent[1] >= message.answer}
+        link.due = dict.fromkeys(self._by_slot)
+
+    def publish(self, record: Record[Body]) -> None:
+        slot, stamp = record.slot, record.stamp
+        if stamp <= self._stamps.get(slot, b""):
+            return
+        self._stamps[slot] = stamp
+        self.arrivals[type(record.body)] += 1
+        self._by_slot[slot] = self._by_kind[type(record.body)][record.author] = record
+        self.latest[record.author] = max(stamp, self.latest.get(record.author, b""))
+        self._offer(slot)
+        if isinstance(record.body, Finish | Stop) and record.author == self._me:
+            self._unheard = record
+        elif isinstance(record.body, Lap | Total):
+            self._drop_superseded_laps(record.body.run)
+
+    def _offer(self, slot: bytes) -> None:
+        for link in self._links.values():
+            link.due[slot] = None
+
+    def _drop_superseded_laps(self, run: bytes) -> None:
+        laps = [lap for lap in self.held(Lap).values() if lap.body.run == run]
+        totals = [total.body for total in self.held(Total).values() if total.body.run == run]
+        furthest = max(
+            [(lap.body.step, lap.body.position) for lap in laps]
+            + [(total.step, MAX_PEERS) for total in totals]
+        )
+        for lap in laps:
+            if (lap.body.step, lap.body.position) < furthest:
+                del self._by_slot[lap.slot], self._by_kind[Lap][lap.author]
+
+    def flush(self, now: float) -> Iterator[Send]:
+        for link_id, link in self._links.items():
+            batch: list[bytes] = []
+            size = 0
+            for raw in self._missing(link, self._batching.held_back(self._by_kind, link.peer, now)):
+                batch.append(raw)
+                if (size := size + len(raw)) > _MESSAGE_BYTES:
+                    yield Send(link_id, codec.encode(Message(tuple(batch))))
+                    batch, size = [], 0
+            message = Message(tuple(batch))
+            if now >= link.ask_at:
+                link.asked += 1
+                link.ask_at = now + link.retry_s
+                link.retry_s = min(link.retry_s * 1.5, self._interval_s)
+                message = message._replace(ask=link.asked)
+            if link.to_answer:
+                message = message._replace(answer=link.to_answer, inventory=self._inventory())
+                link.to_answer = 0
+            if any(message):
+                yield Send(link_id, codec.encode(message))
+
+    def _missing(self, link: _Link, held_back: set[type]) -> Iterator[bytes]:
+        if not link.answered:
+            return
+        due, link.due = link.due, {}
+        for slot in due:
+            record = self._by_slot.get(slot)
+            if record is None:
+                continue
+            if type(record.body) in held_back:
+                link.due[slot] = None
+                continue
+            stamp = record.stamp
+            has = stamp <= link.holds.get(slot, b"") or stamp == link.sent.get(slot, (b"",))[0]
+            if not has and self._is_on_route(record, link):
+                link.sent[slot] = stamp, link.asked
+                self.sum_bytes += len(record.raw) * isinstance(record.body, Lap | Total)
+                yield record.raw
+
+    def _is_on_route(self, record: Record[Body], link: _Link) -> bool:
+        """A lap is for one member: it goes straight there if it can, and otherwise all round."""
+        if not isinstance(record.body, Lap):
+            return True
+        target = self.names.get(record.body.to)
+        if target == self._me or target in self.neighbours:
+            return link.peer == target
+        return link.peer in self._forwarders
+
+    def _inventory(self) -> bytes:
+        return b"".join([slot + stamp for slot, stamp in self._stamps.items()])
+
+    def start_leaving(self) -> None:
+        """From now on, `is_handed_over` tells whether each link has every Finish and Stop."""
+        last_words = (r for r in self._by_slot.values() if isinstance(r.body, Finish | Stop))
+        self._farewell = {record.slot: record.stamp for record in last_words}
+        for link in self._links.values():
+            link.ask_at, link.retry_s = 0.0, _LEAVING_RETRY_S
+
+    def is_handed_over(self) -> bool:
+        return self._unheard is None and all(
+            link.holds.get(slot, b"") >= stamp
+            for link in self._links.values()
+            for slot, stamp in self._farewell.items()
+        )
+
+    def goodbyes(self) -> list[Send]:
+        """A last inventory for each link, since its next question will go unanswered."""
+        last = codec.encode(Message(answer=2**62, inventory=self._inventory()))
+        return [Send(link_id, last) for link_id in self._links]

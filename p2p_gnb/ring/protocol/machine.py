@@ -1,0 +1,195 @@
+"""The protocol as a plain object: messages, requests and the time go in; actions come out.
+
+    Gathering --roster--> Run: sum, sum, ... finish --> leaving --> left
+        ^                  |                               ^
+        +---- abandoned ---+          any error or expiry -+
+
+A relay has one phase of its own in place of the first two.
+
+Inputs only change what is held. `step` then acts on it, so what a peer does next is a function
+of its records and the time, and never of the order in which they came.
+"""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from p2p_gnb.errors import FederationError, P2PError
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.ring.protocol import records
+from p2p_gnb.ring.protocol.gathering import Consent, Gathering
+from p2p_gnb.ring.protocol.gossip import LinkId, Send
+from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Waiting
+from p2p_gnb.ring.protocol.records import Digest, Proposal, Record, Stop
+from p2p_gnb.ring.protocol.relay import Relay
+from p2p_gnb.ring.protocol.run import Run
+from p2p_gnb.ring.protocol.signer import Begin, Entropy, Note, Signer
+from p2p_gnb.sodium import derive
+from p2p_gnb.text import duration
+
+
+class Actions(NamedTuple):
+    """To be carried out in this order: nothing may leave before the writes are on disk."""
+
+    writes: list[Begin | Note]
+    sends: list[Send]
+    outcomes: list[Outcome]
+
+
+class Saved(NamedTuple):
+    """The contents of the journal."""
+
+    begin: Begin = Begin(0)
+    notes: Sequence[Note] = ()
+
+
+class Machine:
+    def __init__(
+        self,
+        federation: Federation,
+        identity: Identity,
+        rows_digest: bytes,
+        saved: Saved,
+        now: float,
+        consent: Consent = lambda members: None,
+        entropy: Entropy = os.urandom,
+    ) -> None:
+        """`now` is in seconds since 1970, and must never run backwards."""
+        signer = self._signer = Signer(federation, identity, entropy)
+        self._gossip, self._consent = signer.gossip, consent
+        sections = (section.value for section in signer.sections)
+        protocol = records.PROTOCOL.to_bytes(4)  # a run is never resumed under another
+        self._inputs = derive("inputs", protocol, identity.public_key, rows_digest, *sections)
+        self._outcomes: list[Outcome] = []
+        self._error: P2PError | None = None
+        self._leave_by: float | None = None
+        relay = federation.peer_with(identity.public_key).relay
+        self._phase: Gathering | Run | Relay | None
+        self._phase = Relay(signer, now) if relay else Gathering(signer, consent, now)
+        self._last_number = 0
+        self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs
+        if self.resumed:
+            self._resume(saved)
+        else:
+            signer.begin(saved.begin.number, self._inputs, now)
+
+    def _resume(self, saved: Saved) -> None:
+        noted = [records.decode(note.raw, self._gossip.names) for note in saved.notes]
+        self._signer.resume(saved.begin, noted)
+        for note, record in zip(saved.notes, noted, strict=True):
+            if note.accepted and isinstance(record.body, Proposal):
+                proposal = Record(
+                    record.author, record.number, record.body, record.digest, note.raw
+                )
+                self._join(Run(self._signer, proposal, noted))
+
+    def link_up(self, link: LinkId, peer: str) -> None:
+        self._gossip.link_up(link, peer)
+
+    def link_down(self, link: LinkId) -> None:
+        self._gossip.link_down(link)
+
+    def receive(self, link: LinkId, data: bytes, now: float) -> None:
+        name = self._signer.name
+        mine = self._gossip.latest[name]
+        fresh = self._gossip.receive(link, data)
+        twins = [record for record in fresh if record.author == name and record.stamp > mine]
+        if twins and self._phase:
+            # A newer process holds this key. Leave without signing anything more.
+            self._last_number = max(record.number for record in twins)
+            self._error = FederationError(
+                f"another process has joined with the key of {name}, or this one's state was lost",
+                "run one node for each key; if there is no other, start this one again",
+            )
+            self._leave(now, 0)
+
+    def add(self, name: str, vector: bytes, now: float, premise: str = "") -> None:
+        """Add to the run's next sum. Summed or Abandoned follows."""
+        if isinstance(self._phase, Run):
+            self._phase.add(name, vector, now, premise)
+
+    def finish(self, files: tuple[Digest, ...], now: float) -> None:
+        """Sign the digests of the results. Finished follows."""
+        if isinstance(self._phase, Run):
+            self._phase.finish(files, now)
+
+    def leave(self, error: P2PError | None, now: float) -> None:
+        """End the run for good, telling the others of any error. Left follows."""
+        phase, patience_s = self._phase, self._signer.patience_s
+        if phase is None:
+            return
+        if error is None:
+            self._leave(now, 4 * patience_s)
+            return
+        run = phase.roster.run if isinstance(phase, Run) else phase.considering
+        self._signer.say(Stop(run, error.status, error.logged[:900]))
+        self._error = error
+        self._leave(now, patience_s if self._gossip.neighbours else 0)
+
+    def _leave(self, now: float, linger_s: float) -> None:
+        self._phase, self._leave_by = None, now + linger_s
+        self._gossip.start_leaving()
+        if self._error:
+            self._erase()
+
+    def _erase(self) -> None:
+        self._signer.writes.append(Begin(max(self._last_number, self._signer.number)))
+
+    @property
+    def replayable(self) -> int:
+        return self._phase.replayable if isinstance(self._phase, Run) else 0
+
+    @property
+    def sum_bytes(self) -> int:
+        return self._gossip.sum_bytes
+
+    def waiting(self) -> Waiting | None:
+        return self._phase.waiting() if self._phase else None
+
+    def step(self, now: float) -> Actions:
+        try:
+            self._advance(now)
+        except P2PError as error:
+            self.leave(error, now)
+        sends = list(self._gossip.flush(now))
+        if self._leave_by is not None and (now >= self._leave_by or self._gossip.is_handed_over()):
+            self._leave_by = None
+            sends += self._gossip.goodbyes()
+            if not self._error:  # kept until now, so that a restart could resend the signature
+                self._erase()
+            self._outcomes.append(Left(self._error))
+        actions = Actions(self._signer.writes, sends, self._outcomes)
+        self._signer.writes, self._outcomes = [], []
+        return actions
+
+    def _advance(self, now: float) -> None:
+        phase, signer = self._phase, self._signer
+        if isinstance(phase, Gathering):
+            if proposal := phase.advance(now):
+                signer.accept(proposal)
+                self._join(Run(signer, proposal))
+        elif phase and (outcome := phase.advance(now)):
+            self._outcomes.append(outcome)
+            if isinstance(outcome, Abandoned):
+                signer.begin(signer.number, self._inputs, now)
+                self._phase = Gathering(signer, self._consent, now)
+                self._advance(now)
+            elif isinstance(outcome, Finished):
+                return
+        if self._phase and now >= self._phase.deadline and (waiting := self._phase.waiting()):
+            raise _expiry(waiting, signer.federation)
+
+    def _join(self, run: Run) -> None:
+        self._phase = run
+        self._outcomes.append(run.roster)
+
+
+def _expiry(waiting: Waiting, federation: Federation) -> FederationError:
+    message = f"gave up after waiting {duration(federation.timeout_s)} for {waiting.what}"
+    hint = "agree on a time with them and start again, or wait longer with --timeout"
+    if waiting.files_differ:
+        hint = "send one peers.yaml to every site, and start again"
+    elif federation.quorum:
+        hint += "; a quorum may also have gone ahead before this site came"
+    return FederationError("; ".join([message, *waiting.remarks[:8]]), hint)

@@ -1,0 +1,96 @@
+"""Vectors as one big integer, and the pairwise masks that hide them.
+
+Each pair of members shares a key. For each sum, the earlier of the two adds a stream drawn from
+it and the later subtracts the same, so the masks cancel in the total and nowhere before it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nacl import bindings
+from nacl.exceptions import CryptoError
+
+from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.ring.protocol.records import MAX_VECTOR_BYTES
+from p2p_gnb.sodium import derive, stream
+
+_HEADROOM_BITS = 9  # a sign, and the carries of 256 members
+
+
+class Segment(NamedTuple):
+    """Signed integers that each take `width` bytes of a vector."""
+
+    values: Sequence[int]
+    width: int
+
+    @property
+    def bias(self) -> int:
+        """Added to each value so that none is negative, and no carry crosses into the next."""
+        return 1 << (8 * self.width - _HEADROOM_BITS)
+
+
+def pack(segments: Sequence[Segment]) -> bytes:
+    if (
+        size := sum(len(segment.values) * segment.width for segment in segments)
+    ) > MAX_VECTOR_BYTES:
+        raise InputError(
+            f"a sum would take {size >> 20} MiB, and the limit is {MAX_VECTOR_BYTES >> 20}",
+            "use fewer classes, features or folds",
+        )
+    parts = []
+    for segment in segments:
+        (values, width), bias = segment, segment.bias
+        if values and not -bias <= min(values) <= max(values) < bias:
+            raise InputError("a statistic is too large for the sum", "rescale the largest columns")
+        parts += [(value + bias).to_bytes(width, "little") for value in values]
+    return b"".join(parts)
+
+
+def unpack(total: bytes, like: Sequence[Segment], members: int) -> list[list[int]]:
+    """Split the sum of `members` packed vectors into the shape of `like`."""
+    sums, start, read = [], 0, int.from_bytes
+    for segment in like:
+        width, offset = segment.width, members * segment.bias
+        end = start + len(segment.values) * width
+        sums.append(
+            [read(total[i : i + width], "little") - offset for i in range(start, end, width)]
+        )
+        start = end
+    return sums
+
+
+class RunSecret:
+    """The secret drawn at a hello, and the keys it shares with other members' run keys."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._shared: dict[bytes, bytes] = {}
+        self.run_key = bindings.crypto_scalarmult_base(secret)
+
+    def shared_with(self, run_key: bytes) -> bytes:
+        if run_key not in self._shared:
+            try:
+                if len(run_key) != len(self.run_key):  # libsodium would read past a short one
+                    raise CryptoError
+                self._shared[run_key] = bindings.crypto_box_beforenm(run_key, self._secret)
+            except CryptoError:
+                raise FederationError(
+                    "a peer's run key is unusable", "install one release at every site"
+                ) from None
+        return self._shared[run_key]
+
+
+def masked(vector: bytes, shared_keys: Sequence[bytes], position: int, context: bytes) -> int:
+    """Add to the vector of the member at `position` one mask for each other member."""
+    value = int.from_bytes(vector, "little")
+    for other, key in enumerate(shared_keys):
+        if other != position:
+            mask = int.from_bytes(stream(derive("mask", key, context), len(vector)), "little")
+            value = value + mask if position < other else value - mask
+    return value
+
+
+def add(running: bytes, value: int) -> bytes:
+    """Add with carries, modulo the vector's size."""
+    total = (int.from_bytes(running, "little") + value) & ((1 << 8 * len(running)) - 1)
+    return total.to_bytes(len(running), "little")

@@ -1,0 +1,1 @@
+"""Authenticated, encrypted links between peers, over ZeroMQ."""

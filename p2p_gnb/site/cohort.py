@@ -1,0 +1,144 @@
+"""The cohort that an analysis is given: this site's rows, and through the gate everyone's."""
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self, TypeVar
+
+from p2p_gnb import events
+from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.events import Topic
+from p2p_gnb.results.folder import RunFiles
+from p2p_gnb.site.data import SiteData
+from p2p_gnb.site.first_pass import Wanted
+from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
+from p2p_gnb.site.holdout import Holdout, fold_count
+from p2p_gnb.site.members import Members
+from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats.release import Release, Side
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.tally import Tally
+
+T = TypeVar("T")
+
+
+class SiteCohort:
+    """Meets `analyses.contract.Cohort`. A view is a shallow copy, so all share what is cached."""
+
+    def __init__(
+        self, study: Study, name: str, data: SiteData, members: Members, files: RunFiles
+    ) -> None:
+        analysis = study.analyses[name]
+        self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
+        self.cautions: list[str] = []
+        self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
+        self._releases = {release.name: release for release in analysis.releases()}
+        self._evaluation = study.evaluation
+        self._selection = Selection(study.schema, analysis.schema)
+        self._gate: Gate | None = Gate(study, name, members, self.warn)
+        self._without: int | None = None
+        self._first_totals: dict[tuple[str, bool], Totals] = {}
+        self._own_by_fold: dict[str, tuple[Statistics, Tally]] = {}
+
+    def without(self, fold: int) -> Self:
+        view = copy.copy(self)
+        view._without = range(self.folds)[fold]
+        return view
+
+    def alone(self) -> Self:
+        view = copy.copy(self)
+        view._gate = view.guarantee = None
+        return view
+
+    def total(self, name: str, statistic: Statistic[T]) -> T:
+        release = self._declared(name, [statistic])
+        without = self._without if release.side == Side.TRAINING else None
+        if release.statistic:
+            totals = self._from_first_pass(release, statistic)
+            total, folds = totals.whole, len(totals.folds)
+            if without is not None:
+                total, folds = total - totals.folds[without], folds - 1
+        else:
+            rows = self._data.view(release.side, self._selection, without)
+            totals = self._add(release, without, [statistic], lambda s: _stack(s[0].tally(rows)))
+            (total,), folds = totals.folds, 1
+        found: T = totals.statistics[0].read(total, totals.noise * math.sqrt(folds))
+        return found
+
+    def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
+        release = self._declared(name, statistics)
+        totals = self._add(release, None, statistics, partial(self._by_fold, release))
+        pairs = zip(totals.statistics, totals.folds, strict=True)
+        return [statistic.read(total, totals.noise) for statistic, total in pairs]
+
+    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
+        return self._gate.agree(size, compute) if self._gate else compute()
+
+    def _declared(self, name: str, statistics: Statistics) -> Release:
+        if (release := self._releases.get(name)) is None:
+            raise undeclared(f"a sum of {name}")
+        if release.statistic and any(each != release.statistic for each in statistics):
+            raise undeclared(f"another statistic as {name}")
+        return release
+
+    def _add(
+        self, release: Release, without: int | None, statistics: Statistics, tallier: Tallier
+    ) -> Totals:
+        if self._gate:
+            return self._gate.add(release, without, statistics, tallier)
+        return Totals(statistics, tallier(statistics))
+
+    def _from_first_pass(self, release: Release, statistic: Statistic[T]) -> Totals:
+        """One sum holds every fold's total, so it serves all the views."""
+
+        def tallied(forms: Statistics) -> Tally:
+            return self._data.tallied(Wanted(self._schema, release.side, forms[0]))
+
+        if (key := (release.name, self._gate is None)) not in self._first_totals:
+            statistics = [statistic] * fold_count(self._evaluation, release.side)
+            self._first_totals[key] = self._add(release, None, statistics, tallied)
+        return self._first_totals[key]
+
+    def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
+        """The latest is kept, since a site wants its own figures beside the members'."""
+        earlier, tally = self._own_by_fold.get(release.name, ((), Tally()))
+        if not earlier or not all(map(operator.is_, statistics, earlier)):
+            rows = self._data.view(release.side, self._selection)
+            tally = rows.reduce(
+                partial(_tally_folds, Holdout(self._evaluation), release.side, statistics)
+            )
+            self._own_by_fold[release.name] = statistics, tally
+        return tally
+
+    def keep(self, name: str, data: bytes) -> None:
+        if self._gate:
+            self._gate.bind(self._files.keep(self._name, name, data))
+
+    def tell(self, topic: Topic, text: str) -> None:
+        if self._gate is None:
+            return
+        if self._without is None:
+            events.info(topic, self._about(text))
+        else:  # every fold's rounds would flood the screen
+            tell = events.debug if topic == Topic.ROUND else events.info
+            tell(topic, self._about(f"without fold {self._without + 1}, {text}"))
+
+    def warn(self, text: str) -> None:
+        if self._gate:
+            self.cautions.append(text)
+            events.warn(Topic.MODEL, self._about(text))
+
+    def _about(self, text: str) -> str:
+        return f"{self._name}: {text}" if self._name else text
+
+
+def _stack(tally: Tally) -> Tally:
+    return Tally.stack([tally])
+
+
+def _tally_folds(holdout: Holdout, side: Side, statistics: Statistics, batch: Batch) -> Tally:
+    folds = zip(statistics, holdout.by_fold(side, batch), strict=True)
+    return Tally.stack([statistic.tally(fold) for statistic, fold in folds])

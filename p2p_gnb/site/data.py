@@ -1,0 +1,162 @@
+"""A site's tables, read once before it joins: every row checked, tallied and, if need be, kept."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+from p2p_gnb import events
+from p2p_gnb.batch import Batch, M, Rows
+from p2p_gnb.errors import InputError
+from p2p_gnb.events import Topic
+from p2p_gnb.privacy import noise
+from p2p_gnb.privacy.fingerprint import Fingerprint
+from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, clipped_features
+from p2p_gnb.site.holdout import Holdout
+from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.study import Study
+from p2p_gnb.sodium import derive
+from p2p_gnb.stats.release import Side
+from p2p_gnb.stats.tally import Tally
+from p2p_gnb.tables.table import Table
+from p2p_gnb.text import counted, listed, quoted
+
+
+class _Kept(NamedTuple):
+    rows: Rows
+    holdout: Holdout
+
+
+class View(NamedTuple):
+    """One side of the kept rows, less any one fold, as an analysis sees them."""
+
+    kept: _Kept
+    side: Side
+    selection: Selection
+    without: int | None = None
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        rows, holdout = self.kept
+        return rows.reduce(partial(_in_view, holdout, *self[1:], summarise))
+
+
+def _in_view(
+    holdout: Holdout,
+    side: Side,
+    selection: Selection,
+    without: int | None,
+    summarise: Callable[[Batch], M],
+    batch: Batch,
+) -> M:
+    return summarise(selection(holdout.without(without, holdout.side(side, batch))))
+
+
+class SiteData(NamedTuple):
+    """`row_sets` names each set of rows that the members learn a total of, for the ledger.
+
+    `class_rows` are the training rows in each class of the first analysis.
+    """
+
+    wanted: list[Wanted]
+    tallies: list[Tally]
+    data: _Kept
+    test: _Kept
+    row_sets: dict[str, Fingerprint]
+    class_rows: list[int]
+
+    @property
+    def digest(self) -> bytes:
+        return derive("rows", *(rows.to_bytes() for rows in self.row_sets.values()))
+
+    def tallied(self, wanted: Wanted) -> Tally:
+        """Return what the first pass found, with a leading axis of folds."""
+        return self.tallies[self.wanted.index(wanted)]
+
+    def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
+        return View(self.test if side == Side.TEST else self.data, side, selection, without)
+
+
+def read(
+    study: Study,
+    data: Table,
+    test: Table | None,
+    key: bytes,
+    coins: bytes,
+    also: Sequence[Wanted] = (),
+) -> SiteData:
+    """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
+    evaluation, private = study.evaluation, bool(study.privacy.epsilon)
+    if test and evaluation.folds:
+        raise InputError(
+            "peers.yaml asks for folds, as a study does by default, and they test on the training "
+            "rows themselves",
+            "leave out the test table, or set `evaluation: {holdout: 0.3}` at every site",
+        )
+    if private:
+        noise.require()
+    wanted, keeps_all = _plan(study, also)
+
+    def scan(table: Table, share: float) -> tuple[Findings, _Kept]:
+        holdout = Holdout(evaluation._replace(holdout=share), coins if private else b"")
+        findings, rows = table.scan(FirstPass(study, wanted, holdout, key, keeps_all))
+        _warn_of(table, findings.counts, study)
+        return findings, _Kept(rows, holdout)
+
+    findings, kept = scan(data, 0 if test else evaluation.holdout)
+    kept_for_testing = kept
+    if test:
+        more, kept_for_testing = scan(test, 1)
+        findings += more
+    sets = _row_sets(study, findings)
+    training, testing = sets["training rows"].rows, sets.get("test rows", sets["rows"]).rows
+    events.info(
+        Topic.READ,
+        f"read {data.name}: {counted(training, 'row')} to train on and {testing:,} to test on",
+        f"read and checked {data.name}",
+    )
+    class_rows = findings.counts["by_class"].tolist()
+    return SiteData(wanted, findings.tallies, kept, kept_for_testing, sets, class_rows)
+
+
+def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
+    """Return what to tally at once, and whether any later sum needs more than the test rows."""
+    wanted, keeps_all = [*also], False
+    for analysis in study.analyses.values():
+        for release in analysis.releases():
+            if statistic := release.statistic:
+                # The exact form serves the site's own comparisons, even in a private run.
+                forms = [statistic, statistic.bounded()] if study.privacy.epsilon else [statistic]
+                wanted += [Wanted(analysis.schema, release.side, form) for form in forms]
+            else:
+                keeps_all |= release.side != Side.TEST
+    return [each for i, each in enumerate(wanted) if each not in wanted[:i]], keeps_all
+
+
+def _row_sets(study: Study, findings: Findings) -> dict[str, Fingerprint]:
+    named: dict[str, Fingerprint] = {}
+    for outcome, (*folds, held_out) in zip(study.outcomes, findings.fingerprints, strict=True):
+        training = reduce(Fingerprint.merged, folds)
+        sets = {"training rows": training, "rows": training.merged(held_out)}
+        by_fold = {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
+        sets |= by_fold if folds[1:] else {"test rows": held_out}
+        having = f" with {quoted(outcome.name, 1000)}" if outcome else " with any outcome or none"
+        named |= {name + (having if named else ""): rows for name, rows in sets.items()}
+    return named
+
+
+def _warn_of(table: Table, counts: Tally, study: Study) -> None:
+    for outcome, rows in zip(study.outcomes, counts["left_out"], strict=True):
+        if outcome and rows:
+            lacking = "a label" if study.outcomes == [study.schema.label] else quoted(outcome.name)
+            only = ", from its analyses" if study.outcomes[1:] else ""
+            events.warn(
+                Topic.SITE,
+                f"{table.name}: left out {counted(rows, 'row')} without {lacking}{only}",
+                f"{table.name}: left out rows without {lacking}{only}",
+            )
+    if (clipped := counts["clipped"]).any():
+        names = [study.schema.features[i].name for i in clipped_features(study)]
+        where = [f"{n:,} of {quoted(name)}" for name, n in zip(names, clipped, strict=True) if n]
+        values = counted(clipped.sum(), "value")
+        events.warn(
+            Topic.SITE, f"{table.name}: clipped {values} to the bounds: {listed(where)}", ""
+        )

@@ -1,0 +1,104 @@
+"""What each batch comes to as a site's tables are read. This may run wherever the rows are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import add
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Batch, Ints
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter
+from p2p_gnb.site.holdout import Holdout
+from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats.release import Side
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.tally import Part, Tally
+
+
+class Wanted(NamedTuple):
+    """A statistic to tally for each fold, on one side of the rows, as rows of `schema`."""
+
+    schema: Schema
+    side: Side
+    statistic: Statistic[Any]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Only `tallies`, one for each statistic wanted, ever leave the site.
+
+    `fingerprints` has, for each of the study's outcomes, those of each fold of the training rows
+    and then that of the rows held out. `counts` are for the site's own messages.
+    """
+
+    tallies: list[Tally]
+    fingerprints: list[list[Fingerprint]]
+    counts: Tally
+
+    def __add__(self, other: "Findings") -> "Findings":
+        pairs = zip(self.fingerprints, other.fingerprints, strict=True)
+        return Findings(
+            [*map(add, self.tallies, other.tallies)],
+            [[*map(Fingerprint.merged, *pair)] for pair in pairs],
+            self.counts + other.counts,
+        )
+
+
+class FirstPass:
+    """Returns a batch's findings, and its rows to keep: the test rows, or all that are used."""
+
+    def __init__(
+        self, study: Study, wanted: Sequence[Wanted], holdout: Holdout, key: bytes, keeps_all: bool
+    ) -> None:
+        schema = study.schema
+        self._holdout, self._keeps_all = holdout, keeps_all
+        self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
+        self._sides = {Side.TRAINING, *(w.side for w in wanted)}
+        self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
+        self._classes = len(first.categories) if (first := study.outcomes[0]) else 0
+        self._fingerprint = Fingerprinter(schema, key)
+        self._bounded = [(i, schema.features[i].bounds) for i in clipped_features(study)]
+
+    def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
+        holdout = self._holdout
+        uses = np.array([outcome.uses(batch) for outcome in self._outcomes])
+        rows = holdout.placed(batch.take(np.logical_or.reduce(uses)))
+        sides = {side: holdout.side(side, rows) for side in Side}
+        folds = {side: holdout.by_fold(side, sides[side]) for side in self._sides}
+        tallies = [
+            Tally.stack([statistic.tally(select(fold)) for fold in folds[side]])
+            for select, side, statistic in self._wanted
+        ]
+        held_out = rows.take(np.empty(0, np.intp)) if holdout.evaluation.folds else sides[Side.TEST]
+        fingerprints = [
+            [self._fingerprint(b.take(outcome.uses(b))) for b in (*folds[Side.TRAINING], held_out)]
+            for outcome in self._outcomes
+        ]
+        labels = self._outcomes[0].labels(sides[Side.TRAINING])
+        counts = Tally(
+            left_out=Part((~uses).sum(axis=1)),
+            by_class=Part(np.bincount(labels + 1, minlength=self._classes + 1)[1:]),
+            clipped=Part(self._clipped(sides[Side.TRAINING])),
+        )
+        return Findings(tallies, fingerprints, counts), rows if self._keeps_all else sides[
+            Side.TEST
+        ]
+
+    def _clipped(self, batch: Batch) -> Ints:
+        outside = [
+            np.count_nonzero((batch.values[i] < ends[0]) | (batch.values[i] > ends[1]))
+            for i, ends in self._bounded
+            if ends
+        ]
+        return np.array(outside, np.int64)
+
+
+def clipped_features(study: Study) -> list[int]:
+    """The features that a private run clips to their bounds."""
+    if not study.privacy.epsilon:
+        return []
+    used = {feature for analysis in study.analyses.values() for feature in analysis.schema.features}
+    return [i for i in study.schema.numeric if study.schema.features[i] in used]

@@ -1,0 +1,132 @@
+"""The gate: all that an analysis sends leaves through here, so each guard is applied once.
+
+A sum must have been declared, and keep within its declaration. It then gets noise if the run is
+private, and otherwise is checked for counts that are too small.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.errors import PrivacyError
+from p2p_gnb.privacy import budget, small_counts
+from p2p_gnb.privacy.noise import Noise
+from p2p_gnb.site.members import Members
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.tally import Part, Tally
+
+Statistics = Sequence[Statistic[Any]]
+Tallier = Callable[[Statistics], Tally]
+"""Gives this site's part of each statistic, stacked."""
+
+_FLOAT_BYTES = 10  # the 64 bits of a float, and the room that any sum needs
+
+
+class Totals:
+    """A sum's total for each fold, with the statistics that can read them."""
+
+    def __init__(self, statistics: Statistics, stacked: Tally, noise: float = 0.0) -> None:
+        self.statistics, self.folds, self.noise = statistics, stacked.unstack(), noise
+        self._stacked = stacked
+
+    @cached_property
+    def whole(self) -> Tally:
+        return self._stacked.total()
+
+
+def undeclared(what: str) -> PrivacyError:
+    return PrivacyError(
+        f"the analysis asked for {what}, which it did not declare, so that was not sent",
+        "this is a bug in the analysis: its `releases` must list every sum",
+    )
+
+
+class Gate:
+    """For one analysis in one run."""
+
+    def __init__(
+        self, study: Study, name: str, members: Members, warn: Callable[[str], None]
+    ) -> None:
+        self._study, self._members, self._warn = study, members, warn
+        self._releases, self._suffix = study.releases(name), f" for {name}" if name else ""
+        self._no_rows = Batch.empty(study.analyses[name].schema)
+        self._sums = Counter[tuple[str, int | None]]()
+        self._premise = self._latest = ""
+
+    def bind(self, digest: str) -> None:
+        """Let later sums succeed only among members that have bound the same digests."""
+        self._premise += digest
+
+    def add(
+        self, release: Release, without: int | None, statistics: Statistics, tallier: Tallier
+    ) -> Totals:
+        if all(release.name != each.name for each in self._releases):  # withheld, to save budget
+            return Totals(statistics, self._blank(statistics))
+        name = self._latest = self._next_name(release, without)
+        add = self._add_with_noise if self._study.privacy.epsilon else self._add_exactly
+        return add(name, release, statistics, partial(_within, release, tallier))
+
+    def _next_name(self, release: Release, without: int | None) -> str:
+        self._sums[release.name, without] += 1
+        if (number := self._sums[release.name, without]) > release.times:
+            raise undeclared(f"sum number {number} of {release.name}")
+        name = f"{release.name} {number}" if release.times > 1 else release.name
+        return name + ("" if without is None else f" without fold {without + 1}") + self._suffix
+
+    def _blank(self, statistics: Statistics) -> Tally:
+        return Tally.stack([statistic.tally(self._no_rows) for statistic in statistics])
+
+    def _add_exactly(
+        self, name: str, release: Release, statistics: Statistics, tallier: Tallier
+    ) -> Totals:
+        own, blank = cache(partial(tallier, statistics)), partial(self._blank, statistics)
+        least, counts = self._study.privacy.min_count, statistics[0].counts
+        if least and counts:  # these go first, so that every member can refuse alike
+            own_counts, no_counts = lambda: own().only(counts), lambda: blank().only(counts)
+            people = self._members.sum(f"counts in {name}", self._premise, own_counts, no_counts)
+            small_counts.refuse(statistics, people, least)
+        total = self._members.sum(name, self._premise, own, blank)
+        if counts and not least and (caution := small_counts.caution(statistics, total)):
+            self._warn(caution)
+        return Totals(statistics, total)
+
+    def _add_with_noise(
+        self, name: str, release: Release, statistics: Statistics, tallier: Tallier
+    ) -> Totals:
+        study, forms = self._study, [statistic.bounded() for statistic in statistics]
+        sensitivities = [form.sensitivity() or 0 for form in forms]
+        if not all(sensitivities):
+            raise undeclared(f"a sum of {release.name} that cannot take noise")
+        folds = study.evaluation.folds or 0
+        share = budget.of_one_sum(release, self._releases, len(study.analyses), folds)
+        # A row is in one fold only, so it moves one of the stacked tallies.
+        noise = Noise.calibrated(study.privacy, share, max(sensitivities), self._members.size)
+        own, blank = lambda: noise.added_to(tallier(forms)), partial(self._blank, forms)
+        return Totals(forms, self._members.sum(name, self._premise, own, blank), noise.in_total)
+
+    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
+        """The first member adds the bits of its floats, and the others add zero."""
+        latest, self._latest = self._latest, ""
+        if not latest:
+            raise undeclared("an update that follows no total")
+        blank = partial(_as_bits, np.zeros(size))
+        own = (lambda: _as_bits(compute().reshape(size))) if self._members.leads else blank
+        # Computed even after a restart, since an optimiser keeps state from one to the next.
+        total = self._members.sum(f"the update after {latest}", self._premise, own, blank, True)
+        return total["x"].astype(np.int64).view(float)
+
+
+def _within(release: Release, tallier: Tallier, statistics: Statistics) -> Tally:
+    if (own := tallier(statistics)).size > release.size * len(statistics):
+        raise undeclared(f"a sum of {release.name} with more than {release.size:,} numbers")
+    return own
+
+
+def _as_bits(floats: Floats) -> Tally:
+    return Tally(x=Part(floats.astype(float).view(np.int64).astype(object), _FLOAT_BYTES))

@@ -1,0 +1,55 @@
+"""Which rows train, which are tested on, and which fold each is in."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Batch, Ints
+from p2p_gnb.federation.settings import Evaluation
+from p2p_gnb.stats import draws
+from p2p_gnb.stats.release import Side
+
+
+def fold_count(evaluation: Evaluation, side: Side) -> int:
+    """Rows that are not cross-validated are a single fold."""
+    return 1 if side == Side.ALL else evaluation.folds or 1
+
+
+class Holdout(NamedTuple):
+    """Divides one table's rows by their positions.
+
+    A table that is given for testing has a `holdout` of 1. A private run has secret `coins`.
+    """
+
+    evaluation: Evaluation
+    coins: bytes = b""
+
+    def placed(self, batch: Batch) -> Batch:
+        """Call once, as the rows are read."""
+        if not self.coins:
+            return batch
+        # By known positions, one more row would move all later ones in or out of the holdout.
+        return batch._replace(positions=draws.secret_positions(self.coins, batch.positions))
+
+    def side(self, side: Side, batch: Batch) -> Batch:
+        holdout, seed, folds = self.evaluation
+        if folds:  # each row is tested by the model of the other folds
+            return batch
+        if holdout in (0, 1) or side == Side.ALL:
+            held_out = np.full(batch.rows, holdout == 1)
+        else:
+            held_out = draws.seeded(seed, batch.positions) < holdout
+        return batch.take(held_out if side == Side.TEST else ~held_out)
+
+    def by_fold(self, side: Side, batch: Batch) -> list[Batch]:
+        if (count := fold_count(self.evaluation, side)) == 1:
+            return [batch]
+        folds = self._folds(batch)
+        return [batch.take(folds == fold) for fold in range(count)]
+
+    def without(self, fold: int | None, batch: Batch) -> Batch:
+        return batch if fold is None else batch.take(self._folds(batch) != fold)
+
+    def _folds(self, batch: Batch) -> Ints:
+        drawn = draws.seeded(self.evaluation.seed, batch.positions)
+        return (drawn * (self.evaluation.folds or 1)).astype(np.int64)

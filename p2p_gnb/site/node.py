@@ -1,0 +1,179 @@
+"""One peer's run, top to bottom: read, join, analyse, sign, report."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from p2p_gnb import events, files
+from p2p_gnb.errors import InputError, P2PError
+from p2p_gnb.events import Event, Level, Topic
+from p2p_gnb.federation.keys import Identity
+from p2p_gnb.federation.peers import Address, Federation, Peer
+from p2p_gnb.privacy.guard import Guard
+from p2p_gnb.privacy.ledger import Ledger, RowSet
+from p2p_gnb.report import page
+from p2p_gnb.results.folder import REPORT, Folder
+from p2p_gnb.results.log import recording
+from p2p_gnb.ring.driver import Ring, RunAbandoned
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.transport import sockets
+from p2p_gnb.site import data, sitting, state
+from p2p_gnb.site.data import SiteData
+from p2p_gnb.site.first_pass import Wanted
+from p2p_gnb.site.sitting import Results
+from p2p_gnb.site.study import Study
+from p2p_gnb.tables.table import Table
+from p2p_gnb.text import listed
+
+
+def _never() -> bool:
+    return False
+
+
+class Node(NamedTuple):
+    """Everything one peer is given. `port` is its own port, if that is already open."""
+
+    federation: Federation
+    study: Study
+    identity: Identity
+    data: Table | None
+    test: Table | None
+    out: Path
+    state: Path | None = None
+    bind: Address | None = None
+    allow_difference: bool = False
+    port: socket.socket | None = None
+    cancelled: Callable[[], bool] = _never
+
+    @property
+    def peer(self) -> Peer:
+        return self.federation.peer_with(self.identity.public_key)
+
+    @property
+    def state_folder(self) -> Path:
+        return self.state or state.default_folder(self.identity.public_key)
+
+    def own_table(self) -> Table | None:
+        """Return the site's table, or None for a relay."""
+        peer = self.peer
+        if peer.relay and (self.data or self.test):
+            raise InputError(
+                f"{peer.name} is a relay, which has no data", "leave out --data and --test"
+            )
+        if not peer.relay and self.data is None:
+            raise InputError(f"{peer.name} needs its table", "give it with --data")
+        return self.data
+
+    def read(self, table: Table, coins: bytes = b"", also: Sequence[Wanted] = ()) -> SiteData:
+        key = self.identity.subkey("rows")
+        return data.read(self.study, table, self.test, key, coins or os.urandom(32), also)
+
+    def guard(self, ledger: Ledger, own: SiteData) -> Guard:
+        key, study = self.identity.subkey("ledger"), self.study
+        sets = {name: RowSet.of(fingerprint, key) for name, fingerprint in own.row_sets.items()}
+        return Guard(
+            ledger, self.federation, study.schema, study.privacy, sets, self.allow_difference
+        )
+
+    def listen(self) -> socket.socket | None:
+        if self.bind and not self.peer.address:
+            raise InputError(
+                f"{self.peer.name} has no address in peers.yaml, so it only dials out",
+                "leave out --bind, or list an address",
+            )
+        return self.port or (self.peer.address and sockets.listen(self.peer.address, self.bind))
+
+
+def run(node: Node) -> Results | None:
+    """Take part in one run. A relay has no results."""
+    federation, peer, table = node.federation, node.peer, node.own_table()
+    with ExitStack() as stack:
+        stack.enter_context(state.locked(node.state_folder))
+        ledger = state.ledger(node.state_folder)
+        if not ledger.path.exists():
+            ledger.save()
+        journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
+        folder = Folder(node.out)
+        steps = stack.enter_context(recording(peer.name, folder.start_log(journal.unfinished)))
+        stack.enter_context(_logging_the_end(folder))
+        _announce(node)
+        if port := node.listen():  # first, since a port in use should not wait for a long read
+            stack.callback(port.close)
+        connect = partial(Ring, federation, node.identity, port, journal, cancelled=node.cancelled)
+        if table is None:
+            with connect(b"") as ring:
+                ring.relay()
+            events.info(Topic.DONE, "the sites have finished their run")
+            return None
+        own = _read(node, table, journal.unfinished)
+        guard = node.guard(ledger, own)
+        with connect(own.digest, guard.judge) as ring:
+            results = _take_part(ring, node, own, guard, folder)
+            released = node.study.disclosure([*results.receipt.members])
+            about = page.Run(federation, peer.name, results.receipt, released, steps)
+            folder.write(REPORT, page.render(about, results.chapters))
+        events.info(Topic.DONE, f"the results are in {folder.path}")
+        return results
+
+
+def _read(node: Node, table: Table, resuming: bool) -> SiteData:
+    """A private run draws its holdout by coins, which are kept so that it can be resumed."""
+    if not node.study.privacy.epsilon:
+        return node.read(table)
+    path = node.state_folder / state.COINS
+    if resuming and path.exists():
+        kept = files.read(path, 64)
+        if (own := node.read(table, kept[:32])).digest == kept[32:]:
+            return own
+    own = node.read(table, coins := os.urandom(32))
+    files.write(path, coins + own.digest, 0o600)
+    return own
+
+
+def _take_part(ring: Ring, node: Node, own: SiteData, guard: Guard, folder: Folder) -> Results:
+    while True:
+        roster = ring.join()
+        run_id, names = roster.run.hex()[:8], [*roster.members]
+        events.info(Topic.JOINED, f"run {run_id} has begun with {listed(names)}")
+        if absent := [peer.name for peer in node.federation.sites if peer.name not in names]:
+            events.warn(Topic.NODE, f"a quorum is going ahead without {listed(absent)}")
+        for exposure in guard.record(roster.run, roster.members)[:1]:
+            events.warn(Topic.NODE, f"by your consent: {exposure}", "consented to a difference")
+        try:
+            return sitting.run(ring, roster, node.study, own, folder)
+        except RunAbandoned as reason:
+            events.warn(Topic.RESTART, f"{reason}, so the run starts again")
+
+
+def _announce(node: Node) -> None:
+    peer, study, size = node.peer, node.study, len(node.federation.peers)
+    where = f"listed at {peer.address}" if peer.address else "dialling out only"
+    events.info(Topic.START, f"starting as {peer.name}, one of {size} peers, {where}")
+    if len(node.federation.sites) == 2:
+        text = "with two sites, each can subtract its own part and see the other's statistics"
+        events.warn(Topic.NODE, text)
+    if study.privacy.epsilon and study.privacy.min_count:
+        text = "min_count is ignored with epsilon: the check itself would reveal exact counts"
+        events.warn(Topic.NODE, text)
+    if any(len(study.releases(name)) < len(a.releases()) for name, a in study.analyses.items()):
+        events.info(Topic.NODE, "with epsilon and a holdout of 0, no global metrics are released")
+
+
+@contextmanager
+def _logging_the_end(folder: Folder) -> Iterator[None]:
+    """The command line prints errors itself, so these go to the log file alone."""
+    try:
+        yield
+    except P2PError as error:
+        if remark := folder.remark_after_failure():
+            events.warn(Topic.NODE, remark)
+        hint = f" ({error.hint})" if error.hint and error.logged == error.message else ""
+        events.emit(Event(Level.ERROR, Topic.FAILED, "", error.logged + hint))
+        raise
+    except KeyboardInterrupt:
+        events.emit(Event(Level.WARNING, Topic.INTERRUPTED, "", "interrupted"))
+        raise

@@ -1,0 +1,29 @@
+"""Rows of the whole schema, as rows of the part of it that one analysis uses."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p_gnb.batch import NO_LABEL, Batch, Ints
+from p2p_gnb.federation.schema import Schema
+
+
+class Selection:
+    def __init__(self, whole: Schema, part: Schema) -> None:
+        places = {column.name: place for place, column in enumerate(whole.columns)}
+        self._explains = part.label is not None
+        self._outcome = places.get(part.label.name) if part.label else None
+        self._columns = [places[column.name] for column in part.columns]
+        self._is_all = part.columns == whole.columns
+
+    def labels(self, batch: Batch) -> Ints:
+        if self._outcome is None:
+            return batch.labels if self._explains else np.full(batch.rows, NO_LABEL)
+        return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=NO_LABEL), np.int64)
+
+    def uses(self, batch: Batch) -> NDArray[np.bool_]:
+        """Mark the rows that have the outcome; all, if there is none to explain."""
+        return self.labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
+
+    def __call__(self, batch: Batch) -> Batch:
+        values = batch.values if self._is_all else batch.values[self._columns]
+        return Batch(values, self.labels(batch), batch.positions).take(self.uses(batch))

@@ -1,0 +1,56 @@
+"""A site's state folder: private, and used by one process at a time."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from p2p_gnb import files
+from p2p_gnb.errors import InputError
+from p2p_gnb.privacy.ledger import Ledger
+
+JOURNAL = "journal"
+LEDGER = "ledger.json"
+COINS = "coins"
+
+
+def default_folder(public_key: bytes) -> Path:
+    """One for each key, so that no change of name or file starts a site's history afresh."""
+    base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(base) / "p2p-gnb" / public_key[:8].hex()
+
+
+def ledger(folder: Path) -> Ledger:
+    # A ledger is written before any journal, so a journal without one means that it was lost.
+    return Ledger(folder / LEDGER, must_exist=(folder / JOURNAL).exists())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder. The system lets go when the process ends, however it ends."""
+    with files.explained("use the state folder", folder):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        with files.explained("lock the state folder", folder):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"a node is already running with this key or state folder ({folder})",
+                    "let that one finish, or stop it",
+                ) from None
+        yield
+    finally:
+        os.close(lock)
+
+
+def is_locked(folder: Path) -> bool:
+    if not (folder / "lock").exists():
+        return False
+    try:
+        with locked(folder):
+            return False
+    except InputError:
+        return True

@@ -1,0 +1,57 @@
+"""The design matrix of a linear model."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.summary import Summary
+
+_SLICE_CELLS = 1 << 19
+
+
+class Design(NamedTuple):
+    """Raw rows as inputs: a standardised number, or a column for each category, in schema order.
+
+    A missing number takes the pooled mean, and a missing category sets none of its columns.
+    """
+
+    schema: Schema
+    mean: Floats
+    scale: Floats
+
+    @classmethod
+    def of(cls, schema: Schema, summary: Summary) -> "Design":
+        variance = summary.overall_variance
+        return cls(schema, summary.overall_mean, np.where(variance > 0, np.sqrt(variance), 1.0))
+
+    @property
+    def starts(self) -> Ints:
+        """Each feature's first input. The last input, after these, is the constant 1."""
+        return np.cumsum([0, *(len(f.categories) or 1 for f in self.schema.features)])
+
+    @property
+    def terms(self) -> list[str]:
+        """A name for each input but the constant, such as `age` or `cp=2`."""
+        return [
+            term
+            for f in self.schema.features
+            for term in [f"{f.name}={category.name}" for category in f.categories] or [f.name]
+        ]
+
+    def slices(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Yield (inputs, rows) a few rows at a time, since categories can make it very wide."""
+        starts, numeric, categorical = self.starts, self.schema.numeric, self.schema.categorical
+        step = max(16, _SLICE_CELLS // starts[-1])
+        for first in range(0, values.shape[1], step):
+            rows = slice(first, first + step)
+            x = values[:, rows]
+            inputs = np.zeros((starts[-1] + 1, x.shape[1]))
+            numbers = (x[numeric] - self.mean[:, None]) / self.scale[:, None]
+            inputs[starts[numeric]], inputs[-1] = np.where(np.isnan(numbers), 0, numbers), 1
+            for feature in categorical:
+                known = np.flatnonzero(~np.isnan(x[feature]))
+                inputs[starts[feature] + x[feature, known].astype(np.intp), known] = 1
+            yield rows, inputs

@@ -1,0 +1,118 @@
+"""Exact counts, means and variances for each class and feature.
+
+Floats would not do: sums of x and x squared cancel to noise on a column of timestamps. So each
+batch is summed about a shift c near its values, where float64 is accurate, and then expanded in
+integers:  sum(x) = n c + sum(x - c),  sum(x^2) = n c^2 + 2 c sum(x - c) + sum((x - c)^2).
+Division comes last, and rounds once.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from p2p_gnb.batch import Batch, Floats, Ints, Rows
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.bounded import BoundedMoments
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.summary import Summary, count_categories, split_categories
+from p2p_gnb.stats.tally import Part, Tally, fixed
+from p2p_gnb.text import quoted
+
+FRACTION_BITS = 192
+# Fraction bits, 129 for a value's magnitude, 47 for the rows and 9 for the sum over members.
+_SUM_BYTES = 48
+_SQUARE_BYTES = 88
+
+
+@dataclass(frozen=True)
+class Moments(Statistic[Summary]):
+    schema: Schema
+
+    counts = ("rows", "known")
+
+    @property
+    def size(self) -> int:
+        schema = self.schema
+        categories = sum(len(feature.categories) for feature in schema.features)
+        return len(schema.class_names) * (1 + 3 * len(schema.numeric) + categories)
+
+    def tally(self, rows: Rows) -> Tally:
+        return rows.reduce(partial(tally_moments, self.schema))
+
+    def read(self, total: Tally, noise: float) -> Summary:
+        return summarise(self.schema, total)
+
+    def name_cells(self, marked: Tally) -> list[str]:
+        schema, whole = self.schema, marked["rows"]
+        classes = [f"class {quoted(name)}" for name in schema.class_names]
+        features = [schema.features[i].name for i in schema.numeric]
+        return [classes[label] for label in np.flatnonzero(whole)] + [
+            f"{quoted(features[feature])} in {classes[label]}"
+            for label, feature in np.argwhere(marked["known"] & ~whole[:, None])
+        ]
+
+    def bounded(self) -> BoundedMoments:
+        return BoundedMoments(self.schema)
+
+
+def tally_moments(schema: Schema, batch: Batch) -> Tally:
+    """Summarise labelled rows. A missing cell counts for nothing."""
+    numeric = schema.numeric
+    values = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
+    rows = np.bincount(batch.labels, minlength=len(schema.class_names))
+    known = np.zeros((len(rows), len(numeric)), np.int64)
+    sums, squares = np.zeros((2, *known.shape), object)
+    for label in np.flatnonzero(rows):
+        of_class = values.take(np.flatnonzero(batch.labels == label), axis=1)
+        known[label], sums[label], squares[label] = _exact_sums(of_class)
+    return Tally(
+        rows=Part(rows),
+        known=Part(known),
+        sums=Part(sums, _SUM_BYTES),
+        squares=Part(squares, _SQUARE_BYTES),
+        categories=Part(count_categories(schema, batch)),
+    )
+
+
+def _exact_sums(x: Floats) -> tuple[Ints, NDArray[Any], NDArray[Any]]:
+    """Overwrites `x`, which is (features, rows): NumPy sums a contiguous axis pairwise."""
+    count, total = np.full(len(x), x.shape[1]), x.sum(axis=1)
+    gaps = np.isnan(x) if np.isnan(total).any() else None
+    if gaps is not None:
+        x[gaps] = 0
+        count, total = count - gaps.sum(axis=1), x.sum(axis=1)
+    shift = total / np.maximum(count, 1)
+    x -= shift[:, None]
+    if gaps is not None:
+        x[gaps] = 0
+    first = fixed(x.sum(axis=1), FRACTION_BITS)
+    second = fixed(np.square(x, out=x).sum(axis=1), 2 * FRACTION_BITS)
+    c = fixed(shift, FRACTION_BITS)
+    sums = count.astype(object) * c + first
+    return count, sums, c * (sums + first) + second
+
+
+def summarise(schema: Schema, total: Tally) -> Summary:
+    """A class with no value of a feature takes the feature's overall mean and variance."""
+    known, sums, squares = total["known"], total["sums"], total["squares"]
+    mean, variance = _divide(known, sums, squares)
+    overall_mean, overall_variance = _divide(known.sum(0), sums.sum(0), squares.sum(0))
+    return Summary(
+        total["rows"].astype(float),
+        known.astype(float),
+        np.where(known > 0, mean, overall_mean),
+        np.where(known > 0, variance, overall_variance),
+        overall_mean,
+        overall_variance,
+        split_categories(schema, total["categories"].astype(float)),
+    )
+
+
+def _divide(count: Ints, sums: NDArray[Any], squares: NDArray[Any]) -> tuple[Floats, Floats]:
+    n = np.maximum(count, 1).astype(object)
+    scale = n << FRACTION_BITS
+    variance = ((n * squares - sums * sums) / (scale * scale)).astype(float)
+    return (sums / scale).astype(float), np.maximum(variance, 0.0)

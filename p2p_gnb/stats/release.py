@@ -1,0 +1,26 @@
+"""A release: a sum that an analysis declares before the run."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from p2p_gnb.stats.statistic import Statistic
+
+
+class Side(Enum):
+    """Which of a site's rows a sum is over."""
+
+    ALL = auto()  # of --data
+    TRAINING = auto()
+    TEST = auto()
+
+
+class Release(NamedTuple):
+    name: str
+    reveals: tuple[str, ...]  # phrases that follow "the members learn"
+    size: int  # the most numbers in one tally
+    times: int = 1  # how often one fit may sum it
+    budget: float = 0.0  # its weight among the analysis's releases; with none, epsilon is refused
+    side: Side = Side.ALL
+    # If it is known beforehand and adds up over batches, it is tallied as the tables are read.
+    # One sum then serves every fold, and no rows need be kept for it.
+    statistic: Statistic[Any] | None = None

@@ -1,0 +1,1 @@
+"""Drafting a schema from what a table's columns hold."""

@@ -1,0 +1,1 @@
+"""Sources whose cells have types: Parquet, workbooks, databases and frames."""

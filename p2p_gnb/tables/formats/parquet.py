@@ -1,0 +1,57 @@
+"""Parquet files, streamed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from p2p_gnb import events
+from p2p_gnb.errors import InputError
+from p2p_gnb.tables import cells
+from p2p_gnb.tables.formats.arrow import row_namer, to_chunk
+from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
+
+_CHUNK_CELLS = 1 << 19
+
+
+class ParquetSource:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.name = self.header_place = str(path)
+        self.header: list[str] = []
+        self._decimal = options.decimal or cells.PROBABLY_POINT
+
+    def open(self, expected: Expected) -> "ParquetSource":
+        with self._file() as file:
+            self.header = file.schema_arrow.names
+        tell_detected(self.name, ["Parquet"])
+        return self
+
+    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        places, done = [*numbers, *texts], 0
+        names = [self.header[place] for place in places]
+        with self._file() as file:
+            size = max(64, _CHUNK_CELLS // len(places))
+            for batch in file.iter_batches(size, columns=names, use_threads=False):
+                batch.validate(full=True)
+                place = row_namer(self.name, done)
+                yield partial(to_chunk, batch.select(names), places, numbers, place, self._decimal)
+                done += batch.num_rows
+                events.progress(self.name, done, file.metadata.num_rows)
+
+    @contextmanager
+    def _file(self) -> Iterator[parquet.ParquetFile]:
+        try:
+            # Buffered, or a whole row group would be held at once.
+            options = {
+                "buffer_size": 1 << 16,
+                "pre_buffer": False,
+                "page_checksum_verification": True,
+            }
+            with parquet.ParquetFile(self.name, **options) as file:
+                yield file
+        except (pa.ArrowException, OSError, UnicodeError, KeyError):
+            problem = f"{self.name} is a damaged or incomplete Parquet file"
+            raise InputError(problem, "copy or export it again") from None

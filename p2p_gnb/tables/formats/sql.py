@@ -1,0 +1,167 @@
+"""A query on PostgreSQL or SQLite, streamed through ADBC on a read-only connection."""
+
+import importlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from p2p_gnb import extras
+from p2p_gnb.errors import InputError
+from p2p_gnb.tables import cells
+from p2p_gnb.tables.formats.arrow import is_number, row_namer, to_chunk
+from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
+
+_POSTGRESQL = re.compile(r"postgres(?:ql)?://(?:[^@/?#:]*(?::([^@/?#]*))?@)?([^@?]*)(?:\?([^@]*))?")
+_SQLITE = "sqlite:///"
+_BATCH_BYTES = 4 << 20
+
+
+def source(url: str, options: ReadOptions) -> "_Query":
+    # No message here may quote the URL, which can hold a password.
+    if not url.startswith(_SQLITE) and not _POSTGRESQL.fullmatch(url):
+        raise InputError(
+            "this URL is not postgresql://USER@HOST/DATABASE or sqlite:///FILE",
+            "put any password in ~/.pgpass or PGPASSWORD, or percent-encode its punctuation",
+        )
+    if not options.query:
+        raise InputError(
+            "a database is read only as --data of `node` or `check`, with --query",
+            'add, for instance, --query "SELECT * FROM patients ORDER BY id"',
+        )
+    return (_Sqlite if url.startswith(_SQLITE) else _Postgresql)(url, options)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+class _Query(ABC):
+    driver: str
+    name: str
+    uri: str
+    secrets: Sequence[str] = ()
+    preamble: Sequence[str] = ()
+    batching: dict[str, str]
+
+    def __init__(self, options: ReadOptions) -> None:
+        extras.require("sql", self.driver, "reading a database")
+        self.header: list[str] = []
+        self.header_place = f"{self.name}, --query"
+        # On lines of its own, in case it ends in a comment.
+        self.rows = f"(\n{(options.query or '').strip().rstrip(';')}\n) AS given"
+        self.decimal = options.decimal or cells.PROBABLY_POINT
+
+    def open(self, expected: Expected) -> "_Query":
+        with self.reading(f"SELECT * FROM {self.rows} LIMIT 0") as reader:
+            self.fields, self.header = reader.schema, reader.schema.names
+        tell_detected(self.name, [f"a query with {len(self.header)} columns"])
+        return self
+
+    @abstractmethod
+    def chunks(
+        self, numbers: Sequence[int], texts: Sequence[int]
+    ) -> Iterator[Callable[[], Chunk]]: ...
+
+    @contextmanager
+    def reading(self, sql: str) -> Iterator[Any]:
+        import adbc_driver_manager as adbc
+
+        try:
+            with (
+                importlib.import_module(self.driver).connect(self.uri) as database,
+                adbc.AdbcConnection(database) as connection,
+                adbc.AdbcStatement(connection) as statement,
+            ):
+                for setting in self.preamble:
+                    statement.set_sql_query(setting)
+                    statement.execute_update()
+                statement.set_options(**self.batching)
+                statement.set_sql_query(sql)
+                with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
+                    yield reader
+        except (adbc.Error, pa.ArrowException, OSError) as error:
+            said = re.split(r"\n+(?:LINE|Query was|query:)", str(error), flags=re.IGNORECASE)[0]
+            for secret in filter(None, self.secrets):
+                said = said.replace(secret, "***")
+            problem = f"cannot read {self.name}"  # the database's own words may quote a cell
+            hint = "check the URL, the password and the query"
+            raise InputError(f"{problem}: {' '.join(said.split())}", hint, problem) from None
+
+
+class _Postgresql(_Query):
+    driver = "adbc_driver_postgresql"
+    preamble = ("SET default_transaction_read_only = on",)
+
+    def __init__(self, url: str, options: ReadOptions) -> None:
+        match = _POSTGRESQL.fullmatch(url)
+        assert match
+        password, place, parameters = match.groups("")
+        given = [password, *re.findall(r"password=([^&]*)", parameters)]
+        self.name, self.uri, self.secrets = (
+            f"postgresql://{place}",
+            url,
+            [*given, *map(unquote, given)],
+        )
+        self.batching = {"adbc.postgresql.batch_size_hint_bytes": str(_BATCH_BYTES)}
+        super().__init__(options)
+
+    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        columns = [_quoted(self.header[i]) + self._cast(self.fields[i]) for i in numbers]
+        columns += [f"{_quoted(self.header[i])}::text" for i in texts]
+        with self.reading(f"SELECT {', '.join(columns)} FROM {self.rows}") as reader:
+            done = 0
+            for batch in reader:
+                place = row_namer(self.name, done)
+                yield partial(to_chunk, batch, [*numbers, *texts], numbers, place, self.decimal)
+                done += batch.num_rows
+
+    @staticmethod
+    def _cast(field: Any) -> str:
+        if b"numeric" in (field.metadata or {}).values():
+            return "::float8"
+        if field.type == pa.float32():  # 0.1 as it would be exported, not 0.100000001
+            return "::text::float8"
+        return "" if is_number(field.type) else "::text"
+
+
+class _Sqlite(_Query):
+    driver = "adbc_driver_sqlite"
+
+    def __init__(self, url: str, options: ReadOptions) -> None:
+        self.name, self.uri = url, f"{Path(url.removeprefix(_SQLITE)).absolute().as_uri()}?mode=ro"
+        self.batching = {"adbc.sqlite.query.batch_rows": "8192"}
+        super().__init__(options)
+
+    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        # Any cell may hold any type, and ADBC fixes a column's from its first rows. So each number
+        # is fetched as a real beside any text, under a first row that only sets the types.
+        names = [_quoted(self.header[i]) for i in (*numbers, *texts)]
+        real = [
+            f"CASE WHEN typeof({n}) IN ('integer', 'real') THEN {n} * 1.0 END"
+            for n in names[: len(numbers)]
+        ]
+        text = [
+            f"CASE WHEN typeof({n}) IN ('text', 'blob') THEN CAST({n} AS TEXT) END"
+            for n in names[: len(numbers)]
+        ]
+        text += [f"CAST({name} AS TEXT)" for name in names[len(numbers) :]]
+        types = ", ".join(["0.5"] * len(real) + ["''"] * len(text))
+        sql = f"SELECT {types} UNION ALL SELECT {', '.join(real + text)} FROM {self.rows}"
+        with self.reading(sql) as reader:
+            done = -1
+            for batch in reader:
+                rows, place = (
+                    batch.slice(1) if done < 0 else batch,
+                    row_namer(self.name, max(done, 0)),
+                )
+                yield partial(
+                    to_chunk, rows, [*numbers, *numbers, *texts], numbers, place, self.decimal
+                )
+                done += batch.num_rows

@@ -1,0 +1,180 @@
+"""Delimited text as a grid.
+
+Each block goes to pyarrow, which is quick but says little. A block that is at all unusual, or that
+pyarrow refuses, goes to the csv module, which reads it or names the line.
+"""
+
+import codecs
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.tables import cells, layout
+from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, tell_detected
+from p2p_gnb.tables.layout import Row
+from p2p_gnb.tables.text import blocks, dialect, encodings
+from p2p_gnb.tables.text.blocks import Block
+from p2p_gnb.tables.text.lines import Lines
+from p2p_gnb.text import counted
+
+SMALL_BYTES = 1 << 15  # less than this is read sooner than pyarrow is imported
+_SAMPLE_BYTES = 1 << 17
+_THREE_DIGITS = re.compile(rb"\.[0-9]{3}(?![0-9])")
+
+
+def _is_plain(column: list[str], mark: str) -> bool:
+    known = [cell for cell in column if cell.strip() not in cells.NA_SPELLINGS]
+    return cells.to_plain_numbers(known, mark) is not None
+
+
+class TextSource:
+    def __init__(self, path: Path, options: ReadOptions) -> None:
+        self.name, self.path, self.options = str(path), path, options
+
+    def open(self, expected: Expected) -> "TextGrid":
+        return TextGrid(self, expected)
+
+
+class TextGrid:
+    def __init__(self, source: TextSource, expected: Expected) -> None:
+        self._name, self._expected = source.name, expected
+        self._lines = Lines(source.path, source.options.encoding, expected)
+        self._decimal = source.options.decimal
+        self._dialect = dialect.detect(self._head(), source.name, source.options, expected)
+        self.header = self._dialect.layout.header
+        self.header_place = self._dialect.layout.place(source.name, "line")
+
+    def _head(self) -> bytes:
+        head = b""
+        for piece in self._lines.pieces(1 << 16):
+            head += piece
+            if len(head) > 1 << 15 and head.count(b"\n") > 10:
+                break
+        return head
+
+    def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
+        decimal = self._decimal or self._find_decimal(numbers)
+        self._tell(decimal)
+        # One column that pyarrow cannot read as numbers should not slow all the others.
+        mark, sample = cells.COMMA if decimal == cells.COMMA else cells.POINT, self._dialect.sample
+        odd = {i for i in numbers if not _is_plain([row[i] for row in sample], mark)}
+        numbers, texts = [i for i in numbers if i not in odd], [*texts, *odd]
+        for block in self._blocks():
+            yield partial(self._chunk, block, numbers, texts, decimal)
+
+    def _find_decimal(self, numbers: Sequence[int]) -> str:
+        commas = self._dialect.delimiter == ","
+        evidence = cells.Evidence(cells.PROBABLY_POINT if commas else cells.UNKNOWN)
+        evidence.weigh(row[i] for row in self._dialect.sample for i in numbers)
+        if evidence.mark in cells.MARKS or (commas and evidence.doubtful is None):
+            return evidence.mark
+        for block in self._blocks():
+            evidence.weigh({row.cells[i] for row in self._rows(block) for i in numbers})
+            if evidence.mark in cells.MARKS or evidence.doubtful is None:
+                break
+        return evidence.mark
+
+    def _tell(self, decimal: str) -> None:
+        encoding, mark = self._lines.encoding or encodings.UTF8, self._dialect.delimiter
+        facts = [
+            "gzip" if self._lines.compressed else "",
+            encodings.NAMES.get(encoding, encoding.upper()),
+            f"separated by {dialect.DELIMITERS.get(mark, repr(mark))}",
+            {cells.POINT: "decimal points", cells.COMMA: "decimal commas"}.get(decimal, ""),
+            self._dialect.layout.fact("line"),
+        ]
+        tell_detected(self._name, facts)
+
+    def _blocks(self) -> Iterator[Block]:
+        # Wide tables get larger blocks, since much of the cost of one is by the column.
+        size = min(max(len(self.header) << 12, 1 << 20), 8 << 20)
+        pieces = self._lines.pieces(_SAMPLE_BYTES if self._expected.sampling else size)
+        return blocks.cut(
+            self._below_header(pieces), self._dialect.delimiter, self._dialect.layout.first_line
+        )
+
+    def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        above = self._dialect.layout.first_line - 1
+        for piece in pieces:
+            yield blocks.skip_lines(piece, above) if above else piece
+            above = above and max(0, above - blocks.count_lines(piece))
+
+    def _chunk(
+        self, block: Block, numbers: Sequence[int], texts: Sequence[int], decimal: str
+    ) -> Chunk:
+        def place(row: int) -> str:
+            return f"{self._name}, line {next(itertools.islice(self._rows(block), row, None)).line}"
+
+        quick = block.plain and len(block.data) > SMALL_BYTES
+        quick = quick and not block.data.startswith(codecs.BOM_UTF8)  # pyarrow would drop it
+        quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
+        if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
+            return chunk
+        rows = [row.cells for row in self._rows(block)]
+        coded = {at: Coded.of([row[at] for row in rows]) for at in (*numbers, *texts)}
+        return Chunk(len(rows), {}, coded, place, decimal)
+
+    def _rows(self, block: Block) -> Iterator[Row]:
+        width = len(self.header)
+        expected = "the header has" if self._dialect.layout.header_line else "--columns names"
+        for row in blocks.split(block, self._dialect.delimiter, self._name):
+            if layout.is_blank(row.cells):
+                continue
+            if not self._dialect.fits(row.cells):
+                found = counted(len(row.cells), "cell")
+                raise InputError(
+                    f"{self._name}, line {row.line}: this row has {found}, and {expected} {width}",
+                    f"put quotes round any cell that holds {self._dialect.delimiter!r}, "
+                    "and remove notes and totals below the table",
+                )
+            yield row
+
+    def _quickly(
+        self,
+        block: Block,
+        numbers: Sequence[int],
+        texts: Sequence[int],
+        decimal: str,
+        place: Callable[[int], str],
+    ) -> Chunk | None:
+        import pyarrow as pa
+        from pyarrow import csv
+
+        from p2p_gnb.tables.formats.arrow import to_chunk
+
+        delimiter, width = self._dialect.delimiter, self._dialect.row_width
+        types = dict.fromkeys(map(str, numbers), pa.float64())
+        types |= dict.fromkeys(map(str, texts), pa.dictionary(pa.int32(), pa.string()))
+        types |= dict.fromkeys(map(str, range(len(self.header), width)), pa.null())
+        words = [word for word in self._expected.missing if not re.search("[0-9]", word)]
+        gaps = [*cells.NA_SPELLINGS, *words, "nan", "null", "n/a"]
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(block.data),
+                csv.ReadOptions(
+                    column_names=[*map(str, range(width))],
+                    use_threads=False,
+                    block_size=len(block.data) + 1,
+                ),
+                csv.ParseOptions(delimiter=delimiter),
+                csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=[*types],
+                    null_values=[*gaps, *(f" {gap}" for gap in gaps)],
+                    decimal_point=cells.COMMA if decimal == cells.COMMA else cells.POINT,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        places = [*numbers, *texts]
+        chunk = to_chunk(table.select(range(len(places))), places, numbers, place, decimal)
+        # pyarrow takes a line of empty cells for a row.
+        suspect = all(table.column(i).null_count for i in range(len(numbers))) and all(
+            any(not cell.strip() for cell in coded.cells) for coded in chunk.texts.values()
+        )
+        blank = rf'(?m)^[{re.escape(delimiter)}" \t]+$'.encode()
+        return None if suspect and re.search(blank, block.data) else chunk

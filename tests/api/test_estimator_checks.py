@@ -1,0 +1,62 @@
+"""scikit-learn's own checks of an estimator. Each `fit` in them is a real run of two peers."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.utils.estimator_checks import parametrize_with_checks
+from support import free_port
+
+from p2p_gnb import FederatedClassifier
+from p2p_gnb.federation.keys import Identity, format_key
+from p2p_gnb.tables.cells import as_text
+from p2p_gnb.tables.formats import frames
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+EXCEPTIONS = {
+    "check_estimators_empty_data_messages": "a site may have no rows, and the schema lists classes",
+    "check_n_features_in_after_fitting": "a wrong width is a ValueError, in this package's words",
+    "check_fit2d_1sample": "one site may have one row; the schema made here then has one class",
+    "check_classifiers_regression_target": "the schema lists the classes, and 0.5 may be one",
+    "check_supervised_y_2d": "a column of labels is taken without a warning",
+}
+
+
+class Partnered(FederatedClassifier):
+    """Writes a schema for whatever it is given, and brings a second site, which has no rows."""
+
+    def __init__(self, kind="naive-bayes"):
+        self.kind = kind
+
+    def fit(self, X, y):
+        *features, labels = frames.labelled("X", (X, y), None).columns
+        classes = {*map(as_text, labels.tolist())} - {""}
+        schema = {
+            "label": "y",
+            "classes": [*classes],
+            "features": frames.default_names(len(features)),
+        }
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
+            peers, sites = [], []
+            config = {"peers": peers, "schema": schema, "model": {"kind": self.kind}, "timeout": 20}
+            for name in "ab":
+                identity, key = Identity.generate(), Path(folder, f"{name}.key")
+                identity.save(key)
+                address, public = f"127.0.0.1:{free_port()}", format_key(identity.public_key)
+                peers.append({"name": name, "address": address, "public_key": public})
+                sites.append(FederatedClassifier(config, key, state=Path(folder, name)))
+            partner = pool.submit(sites[1].fit, np.empty((0, len(features))), [])
+            fitted = sites[0].fit(X, y)
+            partner.result()
+        vars(self).update({k: v for k, v in vars(fitted).items() if k not in fitted.get_params()})
+        return self
+
+
+@parametrize_with_checks(
+    [Partnered(), Partnered("logistic")], expected_failed_checks=lambda estimator: EXCEPTIONS
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
