@@ -61,8 +61,7 @@ class Rogue(Above):
         return super().run(cohort)
 
 
-kinds.register(Above)
-kinds.register(Rogue)
+kinds.KINDS |= {"above": f"{__name__}:Above", "rogue": f"{__name__}:Rogue"}
 
 if __name__ == "__main__":
     cli.main()

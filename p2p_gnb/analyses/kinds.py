@@ -1,16 +1,18 @@
 """The kinds of analysis. Nothing else names one."""
 
+from importlib import import_module
+
 from p2p_gnb.analyses.contract import Analysis
-from p2p_gnb.analyses.logistic import Logistic
-from p2p_gnb.analyses.naive_bayes import NaiveBayes
 
-KINDS: dict[str, type[Analysis]] = {}
-DEFAULT = NaiveBayes.kind
-
-
-def register(analysis: type[Analysis]) -> None:
-    KINDS[analysis.kind] = analysis
+# Each is imported only when a file asks for it, so that no kind slows another's start.
+KINDS = {
+    "naive-bayes": "p2p_gnb.analyses.naive_bayes:NaiveBayes",
+    "logistic": "p2p_gnb.analyses.logistic:Logistic",
+}
+DEFAULT = "naive-bayes"
 
 
-register(NaiveBayes)
-register(Logistic)
+def load(kind: str) -> type[Analysis]:
+    module, _, name = KINDS[kind].partition(":")
+    analysis: type[Analysis] = getattr(import_module(module), name)
+    return analysis

@@ -5,7 +5,6 @@ Floating point differs between CPUs, so one member makes each move, and decides 
 
 import math
 import time
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -47,10 +46,9 @@ class History(NamedTuple):
         return Section("rounds", "Training", lead, [Charts([chart])])
 
 
-@dataclass(frozen=True)
 class _Contribution(Statistic[Floats]):
-    optimiser: Optimiser
-    point: Floats
+    def __init__(self, optimiser: Optimiser, point: Floats) -> None:
+        self.optimiser, self.point = optimiser, point
 
     def tally(self, rows: Rows) -> Tally:
         own = self.optimiser.contribute(self.point, rows)

@@ -31,6 +31,7 @@ class _Commands(click.Group):
         gc.disable()
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         gc.freeze()
+        gc.set_threshold(20_000)  # a kind of analysis, and the YAML parser, are imported later
         gc.enable()
         return command
 

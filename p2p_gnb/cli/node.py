@@ -16,7 +16,6 @@ from p2p_gnb.results.folder import REPORT
 from p2p_gnb.site import node
 from p2p_gnb.site.study import agreed
 from p2p_gnb.tables import sources
-from p2p_gnb.tables.cluster import Cluster
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import Table
@@ -66,7 +65,11 @@ def make_node(
     def table(location: str, options: ReadOptions, schema: Schema) -> Table:
         return SourceTable(sources.find(location, options), schema)
 
-    open_table = Cluster(dask, federation.timeout_s).table if dask else table
+    open_table = table
+    if dask:
+        from p2p_gnb.tables.cluster import Cluster
+
+        open_table = Cluster(dask, federation.timeout_s).table
     rows = open_table(data, options, study.schema) if data else None
     tests = open_table(test, options._replace(query=None), study.schema) if test else None
     return node.Node(federation, study, identity, rows, tests, out, state, bind, allow_difference)

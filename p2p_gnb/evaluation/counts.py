@@ -1,7 +1,6 @@
 """A model's scores on test rows as a tally: all that the global metrics are made from."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,11 +22,11 @@ _MOST_LOSS = math.ceil(-math.log(LEAST_PROBABILITY)) * UNIT
 _MOST_SQUARES = 2 * UNIT + 1
 
 
-@dataclass(frozen=True)
 class Confusion(Statistic[Tally]):
     """A predictor's confusion matrix alone."""
 
-    model: Predictor
+    def __init__(self, model: Predictor) -> None:
+        self.model = model
 
     def tally(self, rows: Rows) -> Tally:
         return rows.reduce(self._tally)

@@ -29,7 +29,7 @@ class Address(NamedTuple):
             raise ValueError('is not HOST:PORT, such as clinic.example.org:5555 or "[::1]:5555"')
         try:
             host = str(ipaddress.IPv6Address(match[1])) if match[1] else match[2]
-            host.encode("idna")
+            _encoded(host)
         except ValueError:
             raise ValueError("does not have a valid host") from None
         return cls(host, int(match[3]))
@@ -41,6 +41,10 @@ class Address(NamedTuple):
         return address
 
     @property
+    def to_resolve(self) -> tuple[bytes, int]:
+        return _encoded(self.host), self.port
+
+    @property
     def is_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback
@@ -49,6 +53,10 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _encoded(host: str) -> bytes:
+    return host.encode() if host.isascii() else host.encode("idna")  # a codec that is slow to load
 
 
 class Peer(NamedTuple):

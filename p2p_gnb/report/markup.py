@@ -1,9 +1,11 @@
 """HTML in which text is escaped unless it is already markup."""
 
 from collections.abc import Iterable
-from html import escape
 
 from p2p_gnb.text import printable
+
+# As `html.escape` has them. That module also loads every named entity, which slows a node's start.
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
 
 
 class Markup(str):
@@ -19,7 +21,7 @@ def join(*parts: Nested) -> Markup:
 
 def _rendered(part: Nested) -> str:
     if isinstance(part, str):
-        return part if isinstance(part, Markup) else escape(printable(part))
+        return part if isinstance(part, Markup) else printable(part).translate(_ESCAPES)
     return "".join([_rendered(each) for each in part])
 
 
@@ -28,5 +30,5 @@ def tag(name: str, *children: Nested, **attributes: str | float) -> Markup:
     name, _, classes = name.partition(".")
     start = f'{name} class="{classes.replace(".", " ")}"' if classes else name
     for key, value in attributes.items():
-        start += f' {key.replace("_", "-")}="{escape(value) if isinstance(value, str) else value}"'
+        start += f' {key.replace("_", "-")}="{str(value).translate(_ESCAPES)}"'
     return Markup(f"<{start}>{_rendered(children)}</{name}>")

@@ -11,7 +11,7 @@ from p2p_gnb import events, files
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.text import printable
 
-_LINE = re.compile(r"(\d{4}-\d\d-\d\dT[\d:.]{12}Z) (\w+) +\[([^\]]+)\] ([\w-]+): (.*)")
+_LINE = r"(\d{4}-\d\d-\d\dT[\d:.]{12}Z) (\w+) +\[([^\]]+)\] ([\w-]+): (.*)"
 
 
 class LogLine(NamedTuple):
@@ -23,7 +23,7 @@ class LogLine(NamedTuple):
 
     @classmethod
     def parse(cls, line: str) -> "LogLine | None":
-        match = _LINE.fullmatch(line)
+        match = re.fullmatch(_LINE, line)
         return cls(*match.groups()) if match else None
 
     def __str__(self) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from p2p_gnb import files
-from p2p_gnb.analyses.kinds import KINDS
+from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.learner import Learner
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import FORMAT, MODEL, Parameters, Predictor
@@ -27,7 +27,8 @@ def load(path: Path) -> Predictor:
 
 def parse(data: bytes, path: str) -> Predictor:
     content = parse_json(data, path, "model", FORMAT)
-    kind = KINDS.get(str(content.get("kind")))
+    name = str(content.get("kind"))
+    kind = kinds.load(name) if name in kinds.KINDS else None
     if kind is None or not issubclass(kind, Learner) or "schema" not in content:
         raise InputError(f"{path} is not a model of a kind that this release knows", _HINT)
     try:

@@ -20,7 +20,7 @@ from p2p_gnb.text import listed, printable
 FORMAT = 2  # format 1 signs a lone model's two files, and is still written for those
 NAME = "receipt.json"
 MODEL_FILES = (MODEL, METRICS)
-_PATH = re.compile(r"(\w[\w .-]*/)?\w[\w.-]*")  # in the folder, or in an analysis's
+_PATH = r"(\w[\w .-]*/)?\w[\w.-]*"  # in the folder, or in an analysis's
 _HINT = "take a fresh copy of the folder from a member of the run"
 
 
@@ -67,7 +67,7 @@ class Receipt(NamedTuple):
             members_digest(members)  # a name that cannot be encoded fails here
             if len(members) != len(content["members"]) or not members:
                 raise ValueError
-            if not all(map(_PATH.fullmatch, receipt.digests)):
+            if not all(re.fullmatch(_PATH, name) for name in receipt.digests):
                 raise ValueError
         except (LookupError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder / NAME} is damaged", _HINT) from None

@@ -1,7 +1,6 @@
 """What each batch comes to as a site's tables are read. This may run wherever the rows are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
 
@@ -26,7 +25,6 @@ class Wanted(NamedTuple):
     statistic: Statistic[Any]
 
 
-@dataclass(frozen=True)
 class Findings:
     """Only `tallies`, one for each statistic wanted, ever leave the site.
 
@@ -34,9 +32,10 @@ class Findings:
     and then that of the rows held out. `counts` are for the site's own messages.
     """
 
-    tallies: list[Tally]
-    fingerprints: list[list[Fingerprint]]
-    counts: Tally
+    def __init__(
+        self, tallies: list[Tally], fingerprints: list[list[Fingerprint]], counts: Tally
+    ) -> None:
+        self.tallies, self.fingerprints, self.counts = tallies, fingerprints, counts
 
     def __add__(self, other: "Findings") -> "Findings":
         pairs = zip(self.fingerprints, other.fingerprints, strict=True)

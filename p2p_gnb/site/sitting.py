@@ -1,6 +1,5 @@
 """A study's analyses, one after another on one roster, and then one receipt for them all."""
 
-import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +79,8 @@ def _written(analysis: str, result: Result, files: RunFiles) -> Result:
 
 
 def _bug(raised: Exception) -> P2PError:
+    import traceback
+
     frame = traceback.extract_tb(raised.__traceback__)[-1]
     what = f"{type(raised).__name__} at {Path(frame.filename).name}, line {frame.lineno}"
     hint = "unless memory ran out, this is a bug: please report this message"

@@ -112,7 +112,7 @@ def _parse_name(text: str) -> str:
 
 def _analysis(name: str, entry: Element, schema: Schema) -> Analysis:
     given = entry.get("kind")
-    kind = kinds.KINDS[given.choice(kinds.KINDS) if given else kinds.DEFAULT]
+    kind = kinds.load(given.choice(kinds.KINDS) if given else kinds.DEFAULT)
     keys = [*["name"] * bool(name), "kind", "features", *["outcome"] * kind.explains]
     keys += [field.name for field in dataclasses.fields(kind) if field.name != "schema"]
     called = f"a {kind.kind} {'analysis' if name else 'model'}"

@@ -10,7 +10,7 @@ T = TypeVar("T", covariant=True)
 
 
 class Statistic(ABC, Generic[T]):
-    """Write one as a frozen dataclass: equal ones are tallied once, and any may go to Dask."""
+    """It must pickle, to go to Dask. One that a release names must also compare by value."""
 
     counts: ClassVar[tuple[str, ...]] = ()  # the tally's parts that count people, for min_count
 

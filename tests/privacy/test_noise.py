@@ -213,7 +213,7 @@ def test_a_holdout_of_zero_releases_no_metrics_and_clipping_is_told(start):
 def test_bounds_and_the_extra_are_asked_for(monkeypatch):
     with pytest.raises(InputError, match='epsilon needs bounds for "x0"'):
         federation_in(Sites("a", "b").text + "privacy: {epsilon: 1}")
-    monkeypatch.setattr("p2p_gnb.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r'pip install "\.\[dp\]"'):
         simulate([(IRIS_X, IRIS_Y)] * 2, config=IRIS | {"privacy": {"epsilon": 1}})
 

@@ -124,7 +124,7 @@ class Dial:
 
     def _look_up(self) -> None:
         try:
-            found = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(*self._address.to_resolve, type=socket.SOCK_STREAM)
         except OSError:
             return
         self._hosts = list(dict.fromkeys(str(entry[4][0]) for entry in sorted(found)))

@@ -48,7 +48,7 @@ def listen(own: Address, bind: Address | None = None) -> socket.socket:
             both = socket.has_dualstack_ipv6()
             family = socket.AF_INET6 if both else socket.AF_INET
             return socket.create_server(("", own.port), family=family, dualstack_ipv6=both)
-        found = socket.getaddrinfo(where.host, where.port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(*where.to_resolve, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
         return socket.create_server(address, family=family)
     except OSError as error:

@@ -1,11 +1,11 @@
 """Any text file, compressed or not, as pieces of whole UTF-8 lines that end in line feeds."""
 
 import codecs
-import gzip
 import os
-import zlib
 from collections.abc import Iterable, Iterator
+from io import BufferedIOBase
 from pathlib import Path
+from typing import IO
 
 from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
@@ -17,6 +17,14 @@ from p2p_gnb.tables.text.encodings import UTF8
 MAX_LINE_BYTES = 16 << 20
 
 _ENCODING_HINT = "name the file's encoding with --encoding, or save it as UTF-8"
+
+
+def _unzipped(raw: IO[bytes]) -> tuple[BufferedIOBase, tuple[type[Exception], ...]]:
+    """Return the file's contents, and the errors that mean it is damaged."""
+    import gzip
+    import zlib
+
+    return gzip.GzipFile(fileobj=raw), (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class Lines:
@@ -40,10 +48,8 @@ class Lines:
     def _chunks(self, size: int) -> Iterator[bytes]:
         with files.explained("read", self._path), self._path.open("rb") as raw:
             self.compressed = raw.peek(2)[:2] == b"\x1f\x8b"
-            file, total = (
-                gzip.GzipFile(fileobj=raw) if self.compressed else raw,
-                os.fstat(raw.fileno()).st_size,
-            )
+            file, damage = _unzipped(raw) if self.compressed else (raw, ())
+            total = os.fstat(raw.fileno()).st_size
             try:
                 proven, mark_bytes = encodings.from_start(file.read(4096))
                 file.seek(mark_bytes)
@@ -57,7 +63,7 @@ class Lines:
                     yield decoder.decode(data).encode() if decoder else data
                 if decoder:
                     decoder.decode(b"", final=True)
-            except (EOFError, zlib.error, gzip.BadGzipFile):
+            except damage:
                 problem = f"{self._path} is a damaged or incomplete gzip file"
                 raise InputError(problem, "copy or export it again") from None
             except UnicodeError:
