@@ -112,6 +112,14 @@ def test_a_receipt_with_its_metrics_and_log():
     assert run("logs", SAMPLE).stdout == (SAMPLE / "node.log").read_text()
 
 
+def test_a_studys_receipt():
+    said = run(
+        "verify", SAMPLE.with_name("2"), "--config", SAMPLE.with_name("2") / "peers.yaml"
+    ).stdout
+    assert "one/model.json, one/metrics.json, two/model.json and two/metrics.json" in said
+    assert load_model(SAMPLE.with_name("2") / "two").classes_.tolist() == ["u", "v"]
+
+
 def test_a_state_folder_still_knows_its_rows():
     shutil.copytree(SAMPLE, "site")
     assert Journal(Path("site/journal"), 1).saved.begin.number > 0
@@ -122,7 +130,7 @@ def test_a_state_folder_still_knows_its_rows():
     assert "as few as 1 among the training rows" in run(*check, status=4).stdout
 
 
-def test_the_bytes_of_protocol_1():
+def test_the_bytes_of_the_protocol():
     record = records.sign(Identity(bytes(32)), "ana", 7, 1, records.Passed(b"run", 2))
     assert record.raw[32:-64].hex() == "05" + "0000000000000007" + "00000001" + "92c40372756e02"
     assert record.raw[-8:].hex() == "7070a32800f6bc0f"
