@@ -1,8 +1,11 @@
+import shutil
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
 import hypothesis
 import pytest
+from support import COMMAND, ROOT, run
 
 from p2p_gnb.ring.driver import Ring
 
@@ -20,8 +23,6 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def start():
     """Start commands in the background. Any still running when the test ends are killed."""
-    from support import COMMAND
-
     started = []
 
     def start(*arguments, command=COMMAND, **options):
@@ -59,3 +60,17 @@ def sums(monkeypatch):
 
     monkeypatch.setattr(Ring, "sum", recording)
     return recorded
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("iris")
+    done = run("local", "--dataset", "iris", "--config", ROOT / "peers.yaml", "--out", out)
+    assert "44 of 45" in done.stdout
+    return out
+
+
+@pytest.fixture
+def iris(finished):
+    """The result folder of the example federation."""
+    return Path(shutil.copytree(finished, "out"))

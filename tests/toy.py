@@ -32,6 +32,11 @@ class Fussy(CountAbove):
         return super().tally(rows)
 
 
+class Floating(CountAbove):
+    def of_batch(self, batch):
+        return super().of_batch(batch) / 2
+
+
 class Unbounded(CountAbove):
     def sensitivity(self):
         return None
@@ -48,15 +53,20 @@ class Rogue(Above):
         return cls(schema, act=fields["act"].text())
 
     def run(self, cohort):
-        statistic = CountAbove(self.limit, len(self.schema.features))
+        statistic = CountAbove(self.limit, (*self.schema.numeric,))
         acts = {
             "undeclared": lambda: cohort.total("secrets", statistic),
             "twice": lambda: cohort.total("counts", statistic),
             "wider": lambda: cohort.total("counts", Wider(**vars(statistic))),
             "fussy": lambda: cohort.total("counts", Fussy(**vars(statistic))),
             "unbounded": lambda: cohort.total("counts", Unbounded(**vars(statistic))),
+            "floats": lambda: cohort.total("counts", Floating(**vars(statistic))),
             "agree": lambda: cohort.agree(1, lambda: np.ones(1)),
         }
+        if self.act == "mute":
+            result = super().run(cohort)
+            result.sections = lambda: 1 / 0
+            return result
         acts[self.act]()
         return super().run(cohort)
 

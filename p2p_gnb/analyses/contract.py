@@ -35,13 +35,19 @@ class Cohort(Protocol):
         """Sum each fold's own statistic, all in one sum. Each must add up over batches."""
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
-        """Have one member work out `size` floats from the totals, and give all the same bits."""
+        """Have one member work out `size` floats, and give all the same bits.
+
+        It may follow a sum once, if that declares an `update`. `compute` must use totals alone.
+        """
 
     def without(self, fold: int) -> "Cohort":
         """The same cohort, less the training rows of one fold."""
 
     def alone(self) -> "Cohort":
-        """This site's rows alone. Its totals are exact, and nothing is sent."""
+        """This site's rows alone. Its totals are exact, and nothing is sent.
+
+        They differ between sites, so they must not decide which calls follow.
+        """
 
     def keep(self, name: str, data: bytes) -> None:
         """Save a shared file now, in case the run is cut short. Later sums are bound to it."""
@@ -54,14 +60,14 @@ class Cohort(Protocol):
 
 
 class Result(ABC):
-    """The methods that describe it are called after the run, so nobody waits for them."""
+    """All but `files` are called once the receipt is signed, so that nobody waits for them."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
         """Files that are the same at every member, who all sign them."""
 
     def local_files(self) -> dict[str, bytes]:
-        """Files of this site's own figures. Each is written as `local-NAME`."""
+        """This site's own version of any of `files`. Each is written as `local-NAME`."""
         return {}
 
     @abstractmethod

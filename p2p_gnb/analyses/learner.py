@@ -21,7 +21,6 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.sections import Section, figure
 from p2p_gnb.stats.release import Release, Side
-from p2p_gnb.text import listed
 
 _TESTS = "test counts"
 _TESTS_BUDGET = 0.25  # of the fit's, so a fifth of the whole
@@ -71,19 +70,13 @@ class Learner(Analysis):
         cohort.tell(Topic.MODEL, "wrote the model")
 
         folds = self.fit_folds(cohort)
-        if short := [str(number) for number, fold in enumerate(folds, 1) if not fold.converged]:
-            cohort.warn(f"the model that tests fold {listed(short)} had not converged")
+        if short := sum(not fold.converged for fold in folds):
+            cohort.warn(f"for {short} of the {len(folds)} folds, training had not converged")
         scores = [Scores(fold.model) for fold in folds or [fit]]
         pooled = cohort.totals_by_fold(_TESTS, scores)
-        own = cohort.alone().totals_by_fold(_TESTS, scores)
         cohort.tell(Topic.METRICS, "tested the model")
-        return Tested(
-            self,
-            fit,
-            metrics.of_folds(self.schema, pooled, cohort.guarantee),
-            metrics.of_folds(self.schema, own),
-            cohort.alone(),
-        )
+        found = metrics.of_folds(self.schema, pooled, cohort.guarantee)
+        return Tested(self, fit, found, scores, cohort.alone())
 
     def fit_folds(self, cohort: Cohort) -> list[Fit]:
         """For each fold, a model that has not seen it."""
@@ -94,10 +87,14 @@ class Tested(Result):
     """A predictor, with its metrics on all members' test rows and on this site's."""
 
     def __init__(
-        self, learner: Learner, fit: Fit, pooled: Metrics, own: Metrics, alone: Cohort
+        self, learner: Learner, fit: Fit, pooled: Metrics, scores: list[Scores], alone: Cohort
     ) -> None:
-        self.model, self.metrics, self.local_metrics = fit.model, pooled, own
-        self._learner, self._fit, self._alone = learner, fit, alone
+        self.model, self.metrics = fit.model, pooled
+        self._learner, self._fit, self._scores, self._alone = learner, fit, scores, alone
+
+    @cached_property
+    def local_metrics(self) -> Metrics:
+        return metrics.of_folds(self.model.schema, self._alone.totals_by_fold(_TESTS, self._scores))
 
     def files(self) -> dict[str, bytes]:
         return {METRICS: to_json(self.metrics)}

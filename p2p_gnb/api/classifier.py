@@ -39,7 +39,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     classes_: NDArray[Any]
     _given_names: Sequence[str] = ()  # the features of `fit`, of which a model may use only some
-    _fitted_on_arrays = False
+    _fitted_on_arrays: bool | None = None  # a model file does not say
 
     def __init__(
         self,
@@ -98,10 +98,14 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _scores(self, X: Any) -> Floats:
         check_is_fitted(self)
         schema = self._model.schema
-        source = frames.to_predict(X, schema, self._given_names, self._fitted_on_arrays)
+        arrays = self._has_no_names() if self._fitted_on_arrays is None else self._fitted_on_arrays
+        source = frames.to_predict(X, schema, self._given_names, arrays)
         batches = SourceTable([source], schema, predicting=True).batches()
         scores = [self._model.scores(batch.values) for batch in batches]
         return np.hstack([np.empty((len(self.classes_), 0)), *scores])
+
+    def _has_no_names(self) -> bool:
+        return [*self.feature_names_in_] == frames.default_names(self.n_features_in_)
 
     def predict(self, X: Any) -> NDArray[Any]:
         best = self._scores(X).argmax(axis=0)
@@ -131,7 +135,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         plain = pkgutil.resolve_name(equivalent.path)()
         vars(plain).update(equivalent.attributes)
         plain.classes_, plain.n_features_in_ = self.classes_.copy(), self.n_features_in_
-        if self.feature_names_in_.tolist() != frames.default_names(self.n_features_in_):
+        if not self._has_no_names():
             plain.feature_names_in_ = self.feature_names_in_.copy()
         return plain
 

@@ -1,5 +1,6 @@
 """A run from Python: its settings, its folder, what it prints, and which model it gives."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -76,10 +77,12 @@ def folder(out: PathLike | None) -> Iterator[Path]:
 @contextmanager
 def telling() -> Iterator[list[str]]:
     """Print what a wait is for as it happens. Yields the warnings, to be raised at the end."""
-    cautions: list[str] = []
+    cautions, logger = list[str](), logging.getLogger("p2p_gnb")
 
     def listen(event: Event | Progress) -> None:
         if isinstance(event, Event) and event.shown:
+            if logger.handlers:  # the program has asked for this package's messages
+                logger.log(event.level, "%s", event.shown)
             if event.topic in _ABOUT_WAITING:
                 print(f"p2p-gnb: {printable(event.shown)}", file=sys.stderr)
             elif event.level >= Level.WARNING:

@@ -30,7 +30,7 @@ def command(network: bool, **options: Any) -> None:
             own, contribution = check.read(node, table)
             _show([Finding("the table fits the schema")])
             if contribution:
-                _show_contribution(contribution)
+                _show_contribution(contribution, node.study.qualifier)
             problems += _show([check.of_ledger(node, own)])
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
@@ -44,9 +44,9 @@ def command(network: bool, **options: Any) -> None:
         raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)
 
 
-def _show_contribution(found: check.Contribution) -> None:
+def _show_contribution(found: check.Contribution, qualifier: str) -> None:
     rows = [[name, f"{count:,}"] for name, count in found.rows_by_class.items()]
-    click.echo(f"\n{text.table([['class', 'training rows'], *rows])}\n")
+    click.echo(f"\n{text.table([['class', f'training rows{qualifier}'], *rows])}\n")
     gaps = [[name, f"{count:,}"] for name, count in found.gaps_by_feature.items() if count]
     click.echo(f"{text.table([['feature', 'gaps'], *gaps])}\n" if gaps else "No gaps.\n")
     _show(found.suspicions)

@@ -92,7 +92,7 @@ def command(
     split = None if site else split or Split()
     done = launch(Request(settings, tables, tests, label, split, peers, seed), out)
     printed = next(iter(done.peers.values())).printed
-    click.echo(f"{_spread(done)}\n\n{printed}\n")
+    click.echo(f"{_spread(done)}\n\n{printed}\n" if done.classes else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")
     if error := done.error():
         raise error
@@ -102,9 +102,9 @@ def _spread(done: Rehearsed) -> str:
     """Each peer's training rows, and its own figures, such as its accuracy alone and together."""
     classes = done.classes if len(done.classes) <= MAX_TERMINAL_COLUMNS else []
     titles = [*next(iter(done.peers.values())).figures]
-    lines = [["peer", *["rows"] * bool(done.classes), *classes, *titles]]
+    lines = [["peer", f"rows{done.qualifier}", *classes, *titles]]
     for name, peer in [*done.peers.items()][:_MAX_PEERS_SHOWN]:
-        counts = [*[sum(peer.rows)] * bool(done.classes), *peer.rows[: len(classes)]]
+        counts = [sum(peer.rows), *peer.rows[: len(classes)]]
         lines.append(
             [name, *(f"{n:,}" for n in counts), *(peer.figures.get(t, "") for t in titles)]
         )

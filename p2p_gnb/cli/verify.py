@@ -18,7 +18,7 @@ def command(folder: Path, config: Path | None) -> None:
     """Check a result folder against its receipt, offline."""
     receipt = verify(folder, agreed(Config.load(config))[0] if config else None)
     signers = printable(listed([*receipt.members]))
-    signed = printable(listed([*receipt.digests], len(receipt.digests))) or "that no results came"
+    signed = printable(listed([*receipt.digests], len(receipt.digests)))
     click.echo(f"verified: {signed} of run {receipt.run.hex()[:8]}, signed by {signers}")
     if config:
         click.echo(f"The signers' keys are those in {config}.")

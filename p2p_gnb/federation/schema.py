@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-MAX_MAGNITUDE = 3.5e38  # every float32 fits; the slots of an exact sum are sized from this
+MAX_MAGNITUDE = 3.5e38  # every float32 fits; the slots of a sum of moments are sized from this
 MAX_FEATURES = 10_000
 MAX_OUTCOMES = 100
 MAX_CLASSES = 500

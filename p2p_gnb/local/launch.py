@@ -20,8 +20,9 @@ _PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run a
 
 
 class Rehearsed(NamedTuple):
-    """`classes` are those that the peers' rows are counted by."""
+    """The peers' rows are counted by `classes`; `qualifier` says of which outcome, if need be."""
 
+    qualifier: str
     classes: list[str]
     peers: dict[str, Scorecard]
     report: Path
@@ -62,7 +63,7 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
 
 
 def _run(planned: Plan, out: Path) -> Rehearsed:
-    folder, outcome = Folder(out), planned.study.outcomes[0]
+    folder, outcome = Folder(out), planned.study.main_outcome
     with rehearsal.staged(planned, out) as nodes:
         _write_config(nodes[0].federation, folder)
         events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
@@ -71,7 +72,7 @@ def _run(planned: Plan, out: Path) -> Rehearsed:
     report = files.read(out / next(iter(peers)) / REPORT, files.MAX_RESULT_BYTES)
     spread = {name: peer.rows for name, peer in peers.items()}
     folder.write(REPORT, page.with_spread(report, classes, spread) if classes else report)
-    return Rehearsed(classes, peers, out / REPORT)
+    return Rehearsed(planned.study.qualifier, classes, peers, out / REPORT)
 
 
 def _write_config(federation: Federation, folder: Folder) -> None:

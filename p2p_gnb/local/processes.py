@@ -46,7 +46,10 @@ class Scorecard(NamedTuple):
             for name, result in results.finished.items()
             for title, value in result.local_figures().items()
         }
-        printed, error = text.of_run(results.chapters) if prints else "", results.error()
+        printed, error = (
+            text.of_run(results.chapters, results.overview) if prints else "",
+            results.error(),
+        )
         ending = (error.status, error.message, error.hint) if error else None
         return cls(results.class_rows, figures, printed, ending)
 

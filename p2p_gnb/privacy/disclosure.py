@@ -25,7 +25,9 @@ def describe(
         yield f"{opening}: {totals['']}."
     else:
         yield f"{opening}."
-        yield from (f"For {name}: {phrases}." for name, phrases in totals.items())
+        for phrases in dict.fromkeys(totals.values()):
+            alike = [name for name in totals if totals[name] == phrases]
+            yield f"For {listed(alike, len(alike))}: {phrases}."
     yield "No row leaves its site. Relays and outsiders cannot read the totals."
     if len(members) == 2:
         yield "With two members, each can subtract its own part and see the other's."
@@ -38,16 +40,16 @@ def describe(
             "who is shown the results. Every figure and count is therefore approximate."
         )
         return
-    exact = "The totals are exact, so there is no formal guarantee for individuals"
+    no_guarantee = "The totals are exact, so there is no formal guarantee for individuals"
     if privacy.min_count:
         stopped = "The run" if "" in totals else "An analysis"
         thin = f"a mean over fewer than {privacy.min_count} rows"
-        yield f"{exact}. {stopped} stops before sending {thin}."
+        yield f"{no_guarantee}. {stopped} stops before sending {thin}."
     else:
-        yield f"{exact}, and nothing stops a mean over one or two rows from being released."
+        yield f"{no_guarantee}, and nothing stops a mean over one or two rows from being released."
     if len(outcomes) > 1:
         yield (
             f"The analyses of {listed([*map(quoted, outcomes)])} each use the rows that have that "
             "outcome. The difference of their totals shows the rows that have one and lack "
-            "another, however few."
+            "another, however few, and even if they are all one site's."
         )

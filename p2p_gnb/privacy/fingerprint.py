@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Batch, Ints
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sodium import derive, stream
 from p2p_gnb.stats.draws import Words, scramble
 
@@ -17,7 +17,7 @@ BUCKETS = 256
 
 
 class Fingerprint(NamedTuple):
-    """The rows in each bucket, the sum of their hashes, and the rows in each of `class_names`."""
+    """The rows in each bucket, the sum of their hashes, and the rows in each class."""
 
     counts: Ints
     sums: Words
@@ -34,15 +34,6 @@ class Fingerprint(NamedTuple):
         return self.counts.astype("<i8").tobytes() + self.sums.astype("<u8").tobytes()
 
 
-def _outcomes(schema: Schema) -> list[Column]:
-    return sorted(outcome for outcome in schema.outcomes if outcome.categories)
-
-
-def class_names(schema: Schema) -> list[str]:
-    """The label's classes, and then those of the other outcomes."""
-    return schema.class_names + [c.name for o in _outcomes(schema) for c in o.categories]
-
-
 class Fingerprinter:
     def __init__(self, schema: Schema, key: bytes) -> None:
         # Each column's weight goes by the order of its name, so reordering them changes nothing.
@@ -50,7 +41,6 @@ class Fingerprinter:
         drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
         words = np.frombuffer(drawn, "<u8") | np.uint64(1)
         self._classes = len(schema.classes)
-        self._outcomes = [(names.index(o.name), len(o.categories)) for o in _outcomes(schema)]
         self._label_weight, self._weights = words[0], words[1:][np.argsort(np.argsort(names))]
 
     def __call__(self, batch: Batch) -> Fingerprint:
@@ -62,8 +52,5 @@ class Fingerprinter:
         buckets = (hashes >> np.uint64(56)).astype(np.intp)
         sums = np.zeros(BUCKETS, np.uint64)
         np.add.at(sums, buckets, hashes)
-        classes = [np.bincount(batch.labels + 1, minlength=self._classes + 1)[1:]]
-        for place, size in self._outcomes:
-            codes = batch.values[place]
-            classes.append(np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=size))
-        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, np.concatenate(classes))
+        classes = np.bincount(batch.labels + 1, minlength=self._classes + 1)[1:]  # if there are any
+        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, classes)

@@ -14,7 +14,6 @@ from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import Privacy
-from p2p_gnb.privacy.fingerprint import class_names
 from p2p_gnb.privacy.ledger import Entry, Ledger, RowSet, checksum
 from p2p_gnb.text import counted, listed, quoted
 
@@ -24,7 +23,7 @@ FEW_SITES = 2
 _CONSENT = "if everyone concerned accepts that, run again with --allow-difference"
 
 
-def _what_it_reveals(entry: Entry) -> tuple[object, ...]:
+def _totals_of(entry: Entry) -> tuple[object, ...]:
     return {*entry.members}, bool(entry.epsilon), entry.columns, entry.sets
 
 
@@ -48,9 +47,9 @@ def _difference(entry: Entry, earlier: Entry, schema: Schema, privacy: Privacy) 
         added, removed = _least_changes(rows, old)
         if 0 < (changed := max(added, removed)) < FEW_ROWS:
             return f"a change of as few as {changed} among the {name}"
-        if added and removed:  # then a class's count no longer says how many of its rows changed
+        if added and removed:  # these cancel in a class's count, which then tells nothing
             continue
-        classes = zip(class_names(schema), rows.classes, old.classes, strict=True)
+        classes = zip(schema.class_names, rows.classes, old.classes, strict=True)
         for label, now, then in classes:
             if 0 < abs(now - then) < (privacy.min_count or 0):
                 return (
@@ -68,42 +67,40 @@ def _least_changes(rows: RowSet, old: RowSet) -> tuple[int, int]:
 
 
 class Guard(NamedTuple):
-    """Judges, and then records, this site's part in a run. `sets` are the rows it has totals of."""
+    """Judges, and then records, this site's part in a run.
+
+    `sets` are the rows that it has totals of, for each schema that some analysis uses. Each of
+    those gets an entry, and is judged as a run of that analysis alone would be.
+    """
 
     ledger: Ledger
     federation: Federation
-    schema: Schema
     privacy: Privacy
-    sets: dict[str, RowSet]
+    sets: Mapping[Schema, dict[str, RowSet]]
     consents: bool
 
-    def _entry(self, members: Mapping[str, bytes], run: bytes = b"") -> Entry:
-        federation, privacy = self.federation, self.privacy
-        schema = self.schema
+    def _entry(self, schema: Schema, members: Mapping[str, bytes], run: bytes) -> Entry:
         columns = sorted((f.name, [c.name for c in f.categories]) for f in schema.columns)
-        return Entry(
+        entry = Entry(
             run.hex(),
             time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            federation.name,
+            self.federation.name,
             {format_key(key): name for name, key in members.items()},
-            federation.settings,
-            privacy.epsilon,
-            privacy.delta if privacy.epsilon else None,
+            self.federation.settings,
+            self.privacy.epsilon,
+            self.privacy.delta if self.privacy.epsilon else None,
             [],
-            checksum([columns, schema.class_names, *sorted(o.name for o in schema.outcomes)]),
-            self.sets,
+            checksum([columns, schema.class_names]),
+            self.sets[schema],
         )
+        return entry._replace(consented_to=[*dict.fromkeys(self._exposures(entry, schema))])
 
-    def _exposures(self, entry: Entry) -> Iterator[str]:
-        if any(
-            _what_it_reveals(earlier) == _what_it_reveals(entry) for earlier in self.ledger.entries
-        ):
+    def _exposures(self, entry: Entry, schema: Schema) -> Iterator[str]:
+        if any(_totals_of(earlier) == _totals_of(entry) for earlier in self.ledger.entries):
             return  # whatever it reveals is known already
         for earlier in reversed(self.ledger.entries):
             both_private = entry.epsilon and earlier.epsilon
-            if not both_private and (
-                what := _difference(entry, earlier, self.schema, self.privacy)
-            ):
+            if not both_private and (what := _difference(entry, earlier, schema, self.privacy)):
                 run, day = earlier.run[:8], earlier.time[:10]
                 yield f"set beside run {run} of {day}, this run would reveal {what}"
 
@@ -121,16 +118,16 @@ class Guard(NamedTuple):
                 "lower privacy.epsilon, or have all sites agree on a larger privacy.budget",
                 "its privacy budget does not cover the run",
             )
-        if not self.consents and (exposure := next(self._exposures(self._entry(members)), "")):
-            shared = "set beside an earlier run, it would single out a site or a few rows"
-            raise PrivacyError(exposure, _CONSENT, shared)
+        for schema in [] if self.consents else self.sets:
+            if exposures := self._entry(schema, members, b"").consented_to:
+                shared = "set beside an earlier run, it would single out a site or a few rows"
+                raise PrivacyError(exposures[0], _CONSENT, shared)
 
     def record(self, run: bytes, members: Mapping[str, bytes]) -> list[str]:
         """Call before the first vector leaves. Returns the exposures that were consented to."""
-        if any(entry.run == run.hex() for entry in self.ledger.entries):  # resumed
+        if run.hex() in self.ledger.runs:  # resumed
             return []
-        entry = self._entry(members, run)
-        exposures = [*self._exposures(entry)]
-        self.ledger.entries.append(entry._replace(consented_to=exposures))
+        entries = [self._entry(schema, members, run) for schema in self.sets]
+        self.ledger.entries += entries
         self.ledger.save()
-        return exposures
+        return [exposure for entry in entries for exposure in entry.consented_to]

@@ -32,7 +32,8 @@ class RowSet(NamedTuple):
 class Entry(NamedTuple):
     """`members` maps public keys to names. `epsilon` and `delta` are the cost of a private run.
 
-    Row sets can be compared only between entries with the same `columns`.
+    A study has an entry for each set of columns that it uses. Row sets can be compared only
+    between entries with the same `columns`.
     """
 
     run: str
@@ -87,8 +88,12 @@ class Ledger:
         files.write(self.path, to_json(content), 0o600)
 
     @property
+    def runs(self) -> dict[str, Entry]:
+        return {entry.run: entry for entry in self.entries}
+
+    @property
     def spent(self) -> float:
-        return math.fsum(entry.epsilon or 0 for entry in self.entries)
+        return math.fsum(entry.epsilon or 0 for entry in self.runs.values())
 
 
 def checksum(runs: Any) -> str:

@@ -27,7 +27,7 @@ def refuse(statistics: Sequence[Statistic[Any]], folds: Tally, least: int) -> No
     if small := _find(statistics, folds, least):
         raise PrivacyError(
             f"all sites together have fewer than {least} rows for {listed(small)}, "
-            "so no means or variances were sent",
+            "so nothing but counts was sent",
             "merge the class with another, drop the feature, use fewer folds, or bring in more "
             "rows; `privacy.min_count` sets the limit",
             # Relays see this wording, and must not learn which.

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from p2p_gnb.sections import Content, Lines, Medium, Section, Table
-from p2p_gnb.text import counted, quoted
+from p2p_gnb.sections import Content, Medium, Section, Table
+from p2p_gnb.text import counted, listed, quoted
 
 
 class Chapter(NamedTuple):
@@ -15,6 +15,7 @@ class Chapter(NamedTuple):
     title: str
     outcome: str
     features: int
+    settings: Sequence[str]  # those that are not the defaults
     cautions: Sequence[str]
     figures: Mapping[str, str] = MappingProxyType({})
     sections: Sequence[Section] = ()
@@ -27,10 +28,11 @@ class Chapter(NamedTuple):
 
     @property
     def summary(self) -> str:
-        return f"{self.subject}, with {counted(self.features, 'feature')}"
+        chosen = f" ({', '.join(self.settings)})" if self.settings else ""
+        return f"{self.subject}, with {counted(self.features, 'feature')}{chosen}"
 
 
-def side_by_side(chapters: Sequence[Chapter]) -> Section:
+def side_by_side(chapters: Sequence[Chapter], basis: str) -> Section | None:
     """Analyses share a table if they have the same outcome and the same kinds of figure."""
     groups: dict[tuple[str, tuple[str, ...]], list[Chapter]] = {}
     for chapter in chapters:
@@ -43,6 +45,8 @@ def side_by_side(chapters: Sequence[Chapter]) -> Section:
         )
         for (outcome, titles), group in groups.items()
     ]
-    if failures := [chapter.failure for chapter in chapters if chapter.failure]:
-        content.append(Lines(failures))
-    return Section("side-by-side", "Side by side", "", content, Medium.BOTH)
+    notes = [basis] * bool(groups) + [chapter.failure for chapter in chapters if chapter.failure]
+    if cautioned := [chapter.name for chapter in chapters if chapter.cautions and chapter.figures]:
+        notes.append(f"Read the warnings about {listed(cautioned)} before you compare.")
+    section = Section("side-by-side", "Side by side", "", [*content, *notes], Medium.BOTH)
+    return section if notes else None

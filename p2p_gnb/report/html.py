@@ -7,16 +7,17 @@ from p2p_gnb.report.markup import Markup, join, tag
 from p2p_gnb.sections import Cards, Cell, Charts, Content, Lines, Medium, Section, Table
 
 
-def of_sections(sections: Iterable[Section], prefix: str = "") -> Markup:
-    """Within a study's chapter, anchors take a `prefix` and headings are a level lower."""
-    return join(_section(s, prefix) for s in sections if Medium.PAGE in s.medium)
+def of_sections(sections: Iterable[Section], site: str = "", prefix: str = "") -> Markup:
+    """`site` holds the local ones. Within a study's chapter, anchors take a `prefix`, and
+    headings are a level lower."""
+    return join(_section(s, site, prefix) for s in sections if Medium.PAGE in s.medium)
 
 
-def _section(section: Section, prefix: str) -> Markup:
+def _section(section: Section, site: str, prefix: str) -> Markup:
     content = [_drawn(each, prefix) for each in section.content]
     if not section.title:
         return join(content)
-    badge = [" ", tag("span.badge", "this site's own; never sent")] if section.local else ""
+    badge = [" ", tag("span.badge", f"known only at {site}")] if section.local else ""
     heading = tag("h3" if prefix else "h2", section.title, badge)
     lead = tag("p.lead", section.lead) if section.lead else ""
     return tag("section", heading, lead, content, id=prefix + section.key)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.report import html
-from p2p_gnb.report.chapters import Chapter, side_by_side
+from p2p_gnb.report.chapters import Chapter
 from p2p_gnb.report.markup import Markup, join, tag
 from p2p_gnb.results.log import LogLine
 from p2p_gnb.results.receipt import Receipt
@@ -34,15 +34,16 @@ class Run(NamedTuple):
     steps: Sequence[LogLine]
 
 
-def render(run: Run, chapters: Sequence[Chapter]) -> bytes:
+def render(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> bytes:
     first, members = chapters[0], listed([*run.receipt.members], 6)
     if first.name:
         title, about = "A study", f"{listed([c.name for c in chapters])}, worked out by {members}. "
-        analyses = [html.of_sections([side_by_side(chapters)]), *map(_article, chapters)]
+        analyses = [html.of_sections(filter(None, [overview]))]
+        analyses += [_article(chapter, run.site) for chapter in chapters]
     else:
         title = f"A model of {first.outcome}" if first.outcome else first.title
         about = f"{first.subject}, trained by {members}. "
-        analyses = [_cautions(first.cautions), html.of_sections(first.sections)]
+        analyses = [_cautions(first.cautions), html.of_sections(first.sections, run.site)]
     title = run.federation.name or title
     released = Section("privacy", "What this run released", "", [Lines(run.released)])
     body = [
@@ -69,7 +70,7 @@ def _badges(receipt: Receipt, chapters: Sequence[Chapter]) -> Markup:
     return join(signed, [" ", tag("span.badge.bad", f"no result for {failed}")] if failed else "")
 
 
-def _article(chapter: Chapter) -> Markup:
+def _article(chapter: Chapter, site: str) -> Markup:
     prefix = f"{chapter.name.replace(' ', '+')}/"
     failure = [f"The analysis {chapter.failure}", chapter.hint] if chapter.failure else []
     return tag(
@@ -77,7 +78,7 @@ def _article(chapter: Chapter) -> Markup:
         tag("h2", chapter.name),
         tag("p.lead", f"{chapter.summary}."),
         _cautions([*chapter.cautions, *filter(None, failure)]),
-        html.of_sections(chapter.sections, prefix),
+        html.of_sections(chapter.sections, site, prefix),
         id=prefix,
     )
 

@@ -4,21 +4,21 @@ import textwrap
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from p2p_gnb.report.chapters import Chapter, side_by_side
+from p2p_gnb.report.chapters import Chapter
 from p2p_gnb.sections import Cards, Cell, Charts, Content, Lines, Medium, Section, Table
 from p2p_gnb.text import printable
 
 _WIDTH = 96
 
 
-def of_run(chapters: Sequence[Chapter]) -> str:
-    """What all members share. A study ends with its analyses side by side, where the eye rests."""
+def of_run(chapters: Sequence[Chapter], overview: Section | None) -> str:
+    """What all members have. A study's overview comes last, so that it stays on the screen."""
     parts = []
     for chapter in chapters:
         if text := of_sections(section for section in chapter.sections if not section.local):
             heading = printable(f"== {chapter.name}: {chapter.summary}")
             parts += [heading, text] if chapter.name else [text]
-    if chapters[0].name and (overview := side_by_side(chapters)).content:
+    if overview:
         parts += [f"== {overview.title}", *map(_drawn, overview.content)]
     return "\n\n".join(parts)
 

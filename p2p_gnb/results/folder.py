@@ -85,13 +85,18 @@ class RunFiles:
     def __init__(self, folder: Folder, run: bytes, members: Mapping[str, bytes]) -> None:
         self.digests: dict[str, bytes] = {}
         self._folder, self._receipt = folder, Receipt(run, members, self.digests, {})
-        self._listed: set[str] = set()  # those that a later run would move
+        self._begun = False
+        self._ours = [*MODEL_FILES]  # the files that this run may overwrite
 
     def keep(self, analysis: str, name: str, data: bytes) -> str:
         """Write a file that every member signs, and return its digest."""
         path, digest = f"{analysis}/{name}" if analysis else name, sha256(data)
+        self._begin()
         self.digests[path] = bytes.fromhex(digest)
-        self._make_room_for([path])
+        if path not in self._ours:
+            self._ours.append(path)
+            self._folder.set_aside(_with_local([path]))  # anything already there is someone else's
+            self._folder.write(receipt.NAME, self._receipt.dump())
         self._folder.write(path, data)
         return digest
 
@@ -99,31 +104,25 @@ class RunFiles:
         self._folder.write(str(Path(analysis, _LOCAL + name)), data)
 
     def sign(self, signatures: Mapping[str, bytes]) -> Receipt:
-        self._make_room_for([])
+        self._begin()
         signed = self._receipt._replace(signatures=signatures)
         self._folder.write(receipt.NAME, signed.dump())
         return signed
 
-    def _make_room_for(self, paths: list[str]) -> None:
-        earlier = [] if self._listed else self._earlier_files()
-        if new := [*earlier, *self._with_local(p for p in paths if p not in self._listed)]:
-            self._folder.set_aside(sorted(new, key=lambda name: name == receipt.NAME))
-            self._folder.write(receipt.NAME, self._receipt.dump())
-            self._listed.update(paths)
-
-    def _earlier_files(self) -> list[str]:
-        """Return another run's files, or none if this run is being resumed."""
-        self._listed, named = {*MODEL_FILES}, []
+    def _begin(self) -> None:
+        """Before the first file, move another run's aside."""
+        if self._begun:
+            return
+        self._begun, earlier = True, [*MODEL_FILES]
         with suppress(InputError):
             found = Receipt.load(self._folder.path)
             if found.run == self._receipt.run:
-                self._listed.update(found.digests)
-                return []
-            named = [*found.digests]
-        return [*self._with_local([*MODEL_FILES, *named]), REPORT, receipt.NAME]
+                self._ours += found.digests
+                return
+            earlier += found.digests
+        self._folder.set_aside([*_with_local(earlier), REPORT, receipt.NAME])
+        self._folder.write(receipt.NAME, self._receipt.dump())
 
-    @staticmethod
-    def _with_local(paths: Iterable[str]) -> list[str]:
-        return [
-            str(p) for path in map(Path, paths) for p in (path, path.with_name(_LOCAL + path.name))
-        ]
+
+def _with_local(paths: Iterable[str]) -> list[str]:
+    return [str(p) for path in map(Path, paths) for p in (path, path.with_name(_LOCAL + path.name))]

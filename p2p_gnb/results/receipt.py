@@ -78,6 +78,9 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
     """Check the files against every member's signature, and the members against `federation`."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}", "give the folder that holds receipt.json")
+    if not (folder / NAME).exists() and (folder.absolute().parent / NAME).exists():
+        outer = folder.absolute().parent
+        raise VerificationError(f"{folder} has no receipt of its own", f"for a study, give {outer}")
     if not (folder / NAME).exists() and (inner := min(folder.glob(f"*/{NAME}"), default=None)):
         raise InputError(
             f"{folder} holds several peers' results", f"give one, such as {inner.parent}"
@@ -88,6 +91,8 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
             raise VerificationError(
                 "nobody signed the receipt: the run did not finish", "run again"
             )
+        if not receipt.digests:
+            raise VerificationError("no analysis of that run has a result", "its report says why")
         _check_files(folder, receipt)
     except InputError as error:
         raise VerificationError(error.message, error.hint) from None
@@ -107,8 +112,8 @@ def _check_files(folder: Path, receipt: Receipt) -> None:
     for name, digest in receipt.digests.items():
         if sha256(files.read(folder / name, files.MAX_RESULT_BYTES)) != digest.hex():
             raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
-    # A person would take these for the run's too. A folder with a receipt is another run's.
-    inner = [] if receipt.digests and receipt.is_of_one_model else sorted(folder.glob("*/"))
+    # An unsigned model here would pass for one of the run's, unless it has its own receipt.
+    inner = [] if receipt.is_of_one_model else sorted(folder.glob("*/"))
     for place in (folder, *(each for each in inner if not (each / NAME).exists())):
         for path in (place / name for name in MODEL_FILES):
             if path.exists() and path.relative_to(folder).as_posix() not in receipt.digests:

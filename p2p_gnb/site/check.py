@@ -53,7 +53,7 @@ def of_ledger(node: Node, own: SiteData) -> Finding:
         return Finding(error.message, error.hint, error.status)
     spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
     return Finding(
-        f"the ledger, with {counted(len(ledger.entries), 'earlier run')}{spent}, allows this one"
+        f"the ledger, with {counted(len(ledger.runs), 'earlier run')}{spent}, allows this one"
     )
 
 
@@ -66,8 +66,8 @@ class Contribution(NamedTuple):
 
 
 def read(node: Node, table: Table) -> tuple[SiteData, Contribution | None]:
-    """Read as a run would. The contribution is by the classes of the first outcome, if any."""
-    whole, label = node.study.schema, next(filter(None, node.study.outcomes), None)
+    """Read as a run would. The contribution is by the classes of the main outcome, if any."""
+    whole, label = node.study.schema, node.study.main_outcome
     if label is None:
         return node.read(table), None
     schema = Schema(label, whole.features, whole.missing)

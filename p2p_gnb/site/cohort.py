@@ -63,7 +63,9 @@ class SiteCohort:
                 total, folds = total - totals.folds[without], folds - 1
         else:
             rows = self._data.view(release.side, self._selection, without)
-            totals = self._add(release, without, [statistic], lambda s: _stack(s[0].tally(rows)))
+            totals = self._add(
+                release, without, [statistic], lambda forms: Tally.stack([forms[0].tally(rows)])
+            )
             (total,), folds = totals.folds, 1
         found: T = totals.statistics[0].read(total, totals.noise * math.sqrt(folds))
         return found
@@ -133,10 +135,6 @@ class SiteCohort:
 
     def _about(self, text: str) -> str:
         return f"{self._name}: {text}" if self._name else text
-
-
-def _stack(tally: Tally) -> Tally:
-    return Tally.stack([tally])
 
 
 def _tally_folds(holdout: Holdout, side: Side, statistics: Statistics, batch: Batch) -> Tally:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import combinations
 from typing import NamedTuple
 
 from p2p_gnb import events
-from p2p_gnb.batch import Batch, M, Rows
+from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy import noise
 from p2p_gnb.privacy.fingerprint import Fingerprint
+from p2p_gnb.privacy.guard import FEW_ROWS
 from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, clipped_features
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
@@ -53,19 +56,20 @@ def _in_view(
 class SiteData(NamedTuple):
     """`row_sets` names each set of rows that the members learn a total of, for the ledger.
 
-    `class_rows` are the training rows in each class of the first analysis.
+    `class_rows` are the training rows in each class of the study's main outcome.
     """
 
     wanted: list[Wanted]
     tallies: list[Tally]
     data: _Kept
     test: _Kept
-    row_sets: dict[str, Fingerprint]
+    row_sets: dict[Schema, dict[str, Fingerprint]]
     class_rows: list[int]
 
     @property
     def digest(self) -> bytes:
-        return derive("rows", *(rows.to_bytes() for rows in self.row_sets.values()))
+        sets = (rows for named in self.row_sets.values() for rows in named.values())
+        return derive("rows", *map(Fingerprint.to_bytes, sets))
 
     def tallied(self, wanted: Wanted) -> Tally:
         """Return what the first pass found, with a leading axis of folds."""
@@ -95,8 +99,8 @@ def read(
         noise.require()
     wanted, keeps_all = _plan(study, also)
 
-    def scan(table: Table, share: float) -> tuple[Findings, _Kept]:
-        holdout = Holdout(evaluation._replace(holdout=share), coins if private else b"")
+    def scan(table: Table, held_out: float) -> tuple[Findings, _Kept]:
+        holdout = Holdout(evaluation._replace(holdout=held_out), coins if private else b"")
         findings, rows = table.scan(FirstPass(study, wanted, holdout, key, keeps_all))
         _warn_of(table, findings.counts, study)
         return findings, _Kept(rows, holdout)
@@ -106,13 +110,15 @@ def read(
     if test:
         more, kept_for_testing = scan(test, 1)
         findings += more
-    sets = _row_sets(study, findings)
-    training, testing = sets["training rows"].rows, sets.get("test rows", sets["rows"]).rows
-    events.info(
-        Topic.READ,
-        f"read {data.name}: {counted(training, 'row')} to train on and {testing:,} to test on",
-        f"read and checked {data.name}",
-    )
+    _warn_of_near_twins(study, findings.counts["having_both"])
+    sets = dict(zip(study.schemas, map(_named, findings.fingerprints), strict=True))
+    main = next(named for schema, named in sets.items() if schema.label == study.main_outcome)
+    rows = counted(main["training rows"].rows, "row") + study.qualifier
+    if evaluation.folds:
+        rows += f", in {evaluation.folds} folds"
+    else:
+        rows += f" to train on and {main['test rows'].rows:,} to test on"
+    events.info(Topic.READ, f"read {data.name}: {rows}", f"read and checked {data.name}")
     class_rows = findings.counts["by_class"].tolist()
     return SiteData(wanted, findings.tallies, kept, kept_for_testing, sets, class_rows)
 
@@ -131,16 +137,28 @@ def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
     return [each for i, each in enumerate(wanted) if each not in wanted[:i]], keeps_all
 
 
-def _row_sets(study: Study, findings: Findings) -> dict[str, Fingerprint]:
-    named: dict[str, Fingerprint] = {}
-    for outcome, (*folds, held_out) in zip(study.outcomes, findings.fingerprints, strict=True):
-        training = reduce(Fingerprint.merged, folds)
-        sets = {"training rows": training, "rows": training.merged(held_out)}
-        by_fold = {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
-        sets |= by_fold if folds[1:] else {"test rows": held_out}
-        having = f" with {quoted(outcome.name, 1000)}" if outcome else " with any outcome or none"
-        named |= {name + (having if named else ""): rows for name, rows in sets.items()}
-    return named
+def _named(fingerprints: list[Fingerprint]) -> dict[str, Fingerprint]:
+    *folds, held_out = fingerprints
+    training = reduce(Fingerprint.merged, folds)
+    sets = {"training rows": training, "rows": training.merged(held_out)}
+    by_fold = {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
+    return sets | (by_fold if folds[1:] else {"test rows": held_out})
+
+
+def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
+    """Two analyses' exact totals differ by the rows that only one of them uses."""
+    names = [quoted(outcome.name) if outcome else "no outcome" for outcome in study.outcomes]
+    for i, j in [] if study.privacy.epsilon else combinations(range(len(names)), 2):
+        each = having_both[i, i], having_both[j, j]
+        apart = int(sum(each) - 2 * having_both[i, j])
+        if apart and (apart < FEW_ROWS or not all(each)):
+            rows = counted(apart, "row") if all(each) else "all the rows"
+            text = (
+                f"the analyses of {names[i]} and of {names[j]} differ by {rows} of this site, "
+                "which subtracting their results may reveal, whatever min_count is: "
+                "give both outcomes for the same rows, or use epsilon"
+            )
+            events.warn(Topic.SITE, text, "")
 
 
 def _warn_of(table: Table, counts: Tally, study: Study) -> None:

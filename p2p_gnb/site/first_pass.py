@@ -28,7 +28,7 @@ class Wanted(NamedTuple):
 class Findings:
     """Only `tallies`, one for each statistic wanted, ever leave the site.
 
-    `fingerprints` has, for each of the study's outcomes, those of each fold of the training rows
+    `fingerprints` has, for each of the study's schemas, those of each fold of the training rows
     and then that of the rows held out. `counts` are for the site's own messages.
     """
 
@@ -57,8 +57,8 @@ class FirstPass:
         self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
-        self._classes = len(first.categories) if (first := study.outcomes[0]) else 0
-        self._fingerprint = Fingerprinter(schema, key)
+        self._classes = len(main.categories) if (main := study.main_outcome) else 0
+        self._used = [(Selection(schema, part), Fingerprinter(part, key)) for part in study.schemas]
         self._bounded = [(i, schema.features[i].bounds) for i in clipped_features(study)]
 
     def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
@@ -73,18 +73,18 @@ class FirstPass:
         ]
         held_out = rows.take(np.empty(0, np.intp)) if holdout.evaluation.folds else sides[Side.TEST]
         fingerprints = [
-            [self._fingerprint(b.take(outcome.uses(b))) for b in (*folds[Side.TRAINING], held_out)]
-            for outcome in self._outcomes
+            [fingerprint(select(some)) for some in (*folds[Side.TRAINING], held_out)]
+            for select, fingerprint in self._used
         ]
         labels = self._outcomes[0].labels(sides[Side.TRAINING])
         counts = Tally(
             left_out=Part((~uses).sum(axis=1)),
+            having_both=Part(uses.astype(np.int64) @ uses.T),
             by_class=Part(np.bincount(labels + 1, minlength=self._classes + 1)[1:]),
             clipped=Part(self._clipped(sides[Side.TRAINING])),
         )
-        return Findings(tallies, fingerprints, counts), rows if self._keeps_all else sides[
-            Side.TEST
-        ]
+        kept = rows if self._keeps_all else sides[Side.TEST]
+        return Findings(tallies, fingerprints, counts), kept
 
     def _clipped(self, batch: Batch) -> Ints:
         outside = [

@@ -20,6 +20,7 @@ from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.text import counted
 
 Statistics = Sequence[Statistic[Any]]
 Tallier = Callable[[Statistics], Tally]
@@ -57,7 +58,8 @@ class Gate:
         self._releases, self._suffix = study.releases(name), f" for {name}" if name else ""
         self._no_rows = Batch.empty(study.analyses[name].schema)
         self._sums = Counter[tuple[str, int | None]]()
-        self._premise = self._latest = ""
+        self._premise = ""  # the digests of the files that the analysis has kept so far
+        self._latest, self._may_agree = "", 0
 
     def bind(self, digest: str) -> None:
         """Let later sums succeed only among members that have bound the same digests."""
@@ -66,9 +68,11 @@ class Gate:
     def add(
         self, release: Release, without: int | None, statistics: Statistics, tallier: Tallier
     ) -> Totals:
-        if all(release.name != each.name for each in self._releases):  # withheld, to save budget
+        if all(release.name != each.name for each in self._releases):
+            # The study withholds it (`budget.released`), so it reads as if there were no rows.
             return Totals(statistics, self._blank(statistics))
-        name = self._latest = self._next_name(release, without)
+        name = self._next_name(release, without)
+        self._latest, self._may_agree = name, release.update
         add = self._add_with_noise if self._study.privacy.epsilon else self._add_exactly
         return add(name, release, statistics, partial(_within, release, tallier))
 
@@ -112,19 +116,22 @@ class Gate:
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         """The first member adds the bits of its floats, and the others add zero."""
-        latest, self._latest = self._latest, ""
-        if not latest:
-            raise undeclared("an update that follows no total")
+        most, self._may_agree = self._may_agree, 0
+        if not 0 < size <= most:
+            raise undeclared(f"an update of {counted(size, 'number')}")
         blank = partial(_as_bits, np.zeros(size))
         own = (lambda: _as_bits(compute().reshape(size))) if self._members.leads else blank
         # Computed even after a restart, since an optimiser keeps state from one to the next.
-        total = self._members.sum(f"the update after {latest}", self._premise, own, blank, True)
+        name = f"the update after {self._latest}"
+        total = self._members.sum(name, self._premise, own, blank, even_if_replayed=True)
         return total["x"].astype(np.int64).view(float)
 
 
 def _within(release: Release, tallier: Tallier, statistics: Statistics) -> Tally:
     if (own := tallier(statistics)).size > release.size * len(statistics):
         raise undeclared(f"a sum of {release.name} with more than {release.size:,} numbers")
+    if any(part.values.dtype.kind not in "iuO" for part in own.parts.values()):
+        raise TypeError("a tally holds integers; `fixed` makes them from floats")
     return own
 
 

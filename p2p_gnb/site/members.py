@@ -11,6 +11,9 @@ from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import listed
 
+# These are no fault of an analysis. The node stops, and keeps its journal for the next start.
+RESUMABLE = InputError, MemoryError, OSError
+
 _FAILURES_BYTES = MAX_PEERS // 8 + 2  # a bit for each member, and the room that any sum needs
 
 
@@ -31,18 +34,20 @@ class Members:
     ) -> Tally:
         """Return the total of every member's `own` tally. `blank` gives any tally of that layout.
 
+        The sum succeeds only among members with the same `premise` and layout.
         If `own` fails at any member, all raise an error at this same sum, and so stay in step.
         A total that the journal holds from before a restart needs no `own`.
         """
         failure = None
         try:
             tally = own() if even_if_replayed or not self._ring.replayable else blank()
-        except InputError:  # such as a full disk, which the site can mend and then resume
+        except RESUMABLE:
             raise
         except Exception as error:
             tally, failure = blank(), error
         segments = [Segment(*part) for part in tally.flatten()]
-        if failure:  # zeros would show the others' total, and later ones this site's by subtraction
+        if failure:
+            # Zeros would give a total without this site, to subtract from a later one with it.
             segments = [*map(_random, segments)]
         segments.append(Segment([bool(failure) << self._position], _FAILURES_BYTES))
         layout = [(key, part.values.shape, part.width) for key, part in tally.parts.items()]

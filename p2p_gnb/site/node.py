@@ -73,11 +73,12 @@ class Node(NamedTuple):
         return data.read(self.study, table, self.test, key, coins or os.urandom(32), also)
 
     def guard(self, ledger: Ledger, own: SiteData) -> Guard:
-        key, study = self.identity.subkey("ledger"), self.study
-        sets = {name: RowSet.of(fingerprint, key) for name, fingerprint in own.row_sets.items()}
-        return Guard(
-            ledger, self.federation, study.schema, study.privacy, sets, self.allow_difference
-        )
+        key = self.identity.subkey("ledger")
+        sets = {
+            schema: {name: RowSet.of(fingerprint, key) for name, fingerprint in named.items()}
+            for schema, named in own.row_sets.items()
+        }
+        return Guard(ledger, self.federation, self.study.privacy, sets, self.allow_difference)
 
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:
@@ -115,7 +116,7 @@ def run(node: Node) -> Results | None:
             results = _take_part(ring, node, own, guard, folder)
             released = node.study.disclosure([*results.receipt.members])
             about = page.Run(federation, peer.name, results.receipt, released, steps)
-            folder.write(REPORT, page.render(about, results.chapters))
+            folder.write(REPORT, page.render(about, results.chapters, results.overview))
         events.info(Topic.DONE, f"the results are in {folder.path}")
         return results
 

@@ -1,20 +1,23 @@
 """A study's analyses, one after another on one roster, and then one receipt for them all."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from p2p_gnb import events
 from p2p_gnb.analyses.contract import Result
-from p2p_gnb.errors import InputError, P2PError, PrivacyError, error_for
+from p2p_gnb.errors import P2PError, PrivacyError, error_for
 from p2p_gnb.events import Topic
-from p2p_gnb.report.chapters import Chapter
+from p2p_gnb.report.chapters import Chapter, side_by_side
 from p2p_gnb.results.folder import Folder, RunFiles
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.ring.protocol.outcomes import Roster
+from p2p_gnb.sections import Section
 from p2p_gnb.site.cohort import SiteCohort
 from p2p_gnb.site.data import SiteData
-from p2p_gnb.site.members import Members
+from p2p_gnb.site.members import RESUMABLE, Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import listed
 
@@ -25,6 +28,7 @@ class Results(NamedTuple):
     finished: dict[str, Result]
     failed: dict[str, P2PError]
     chapters: list[Chapter]
+    overview: Section | None  # of a study
     class_rows: list[int]
     receipt: Receipt
 
@@ -35,7 +39,7 @@ class Results(NamedTuple):
         first = min(self.failed.values(), key=lambda error: error.status)
         message = f"there is no result for {listed([*self.failed])}"
         if self.finished:
-            message += f"; that of {listed([*self.finished])} is written"
+            message += f", but {listed([*self.finished])} finished"
         return error_for(first.status)(message, first.hint)
 
 
@@ -43,39 +47,54 @@ def run(ring: Ring, roster: Roster, study: Study, data: SiteData, folder: Folder
     members, files = Members(ring, roster), folder.begin(roster.run, roster.members)
     cohorts = {name: SiteCohort(study, name, data, members, files) for name in study.analyses}
     finished, failed = dict[str, Result](), dict[str, P2PError]()
-    for number, (name, analysis) in enumerate(study.analyses.items(), 1):
-        if name:
-            events.info(Topic.ANALYSIS, f"{name}: analysis {number} of {len(study.analyses)}")
+
+    @contextmanager
+    def going_on_after(name: str) -> Iterator[None]:
         try:
-            finished[name] = _written(name, analysis.run(cohorts[name]), files)
+            yield
         except Exception as raised:
-            if members.lost or isinstance(raised, InputError):
+            if members.lost or isinstance(raised, RESUMABLE):
                 raise
             error = failed[name] = raised if isinstance(raised, P2PError) else _bug(raised)
             if study.is_one_model:
                 raise error from error.__cause__
+            finished.pop(name, None)
             told = f"{name} {_verdict(error)}"
             events.warn(Topic.ANALYSIS, f"{told}: {error.message}", f"{told}: {error.logged}")
 
+    for number, (name, analysis) in enumerate(study.analyses.items(), 1):
+        if name:
+            events.info(Topic.ANALYSIS, f"{name}: analysis {number} of {len(study.analyses)}")
+        with going_on_after(name):
+            finished[name] = analysis.run(cohorts[name])
+            for file, content in finished[name].files().items():
+                files.keep(name, file, content)
+    receipt = _signed(ring, files)
+
+    chapters = {name: _chapter(study, name, cohort.cautions) for name, cohort in cohorts.items()}
+    for name, result in [*finished.items()]:
+        with going_on_after(name):
+            for file, content in result.local_files().items():
+                files.keep_local(name, file, content)
+            described = chapters[name]._replace(figures=result.figures())
+            chapters[name] = described._replace(sections=[*result.sections()])
+    for name, error in failed.items():
+        failure = f"{name} {_verdict(error)}: {error.message}"
+        if kept := [path for path in files.digests if path.startswith(f"{name}/")]:
+            failure += f" ({listed(kept)} had already been written)"
+        chapters[name] = chapters[name]._replace(failure=failure, hint=error.hint)
+    overview = None if study.is_one_model else side_by_side([*chapters.values()], _basis(study))
+    return Results(finished, failed, [*chapters.values()], overview, data.class_rows, receipt)
+
+
+def _signed(ring: Ring, files: RunFiles) -> Receipt:
     receipt = files.sign(ring.finish(files.digests))
     if receipt.unsigned:
         late = listed(receipt.unsigned)
         events.warn(Topic.NODE, f"the receipt is incomplete: {late} did not sign in time")
     else:
         events.info(Topic.SIGNED, "every member has signed the receipt")
-    chapters = [
-        _chapter(study, name, cohort.cautions, finished.get(name), failed.get(name))
-        for name, cohort in cohorts.items()
-    ]
-    return Results(finished, failed, chapters, data.class_rows, receipt)
-
-
-def _written(analysis: str, result: Result, files: RunFiles) -> Result:
-    for name, content in result.files().items():
-        files.keep(analysis, name, content)
-    for name, content in result.local_files().items():
-        files.keep_local(analysis, name, content)
-    return result
+    return receipt
 
 
 def _bug(raised: Exception) -> P2PError:
@@ -83,7 +102,7 @@ def _bug(raised: Exception) -> P2PError:
 
     frame = traceback.extract_tb(raised.__traceback__)[-1]
     what = f"{type(raised).__name__} at {Path(frame.filename).name}, line {frame.lineno}"
-    hint = "unless memory ran out, this is a bug: please report this message"
+    hint = "this is a bug: please report this message"
     error = P2PError(f"{what}: {raised}", hint, what)  # its own words might quote a cell
     error.__cause__ = raised
     return error
@@ -93,13 +112,23 @@ def _verdict(error: P2PError) -> str:
     return "was refused" if isinstance(error, PrivacyError) else "failed"
 
 
-def _chapter(
-    study: Study, name: str, cautions: list[str], result: Result | None, error: P2PError | None
-) -> Chapter:
+def _chapter(study: Study, name: str, cautions: list[str]) -> Chapter:
     analysis = study.analyses[name]
     label, features = analysis.schema.label, len(analysis.schema.features)
-    chapter = Chapter(name, analysis.title, label.name if label else "", features, cautions)
-    if result is not None:
-        return chapter._replace(figures=result.figures(), sections=[*result.sections()])
-    assert error
-    return chapter._replace(failure=f"{name} {_verdict(error)}: {error.message}", hint=error.hint)
+    chosen = [
+        f"{k}: {v}" for k, v in analysis.settings().items() if v != getattr(type(analysis), k, None)
+    ]
+    return Chapter(name, analysis.title, label.name if label else "", features, chosen, cautions)
+
+
+def _basis(study: Study) -> str:
+    """What the models' figures rest on."""
+    folds, epsilon = study.evaluation.folds, study.privacy.epsilon
+    text = f"Cross-validated in {folds} folds" if folds else "On the test rows"
+    text += " of all sites together."
+    if epsilon:
+        text += (
+            f" Every figure and count holds noise, since the analyses share epsilon {epsilon:g}. "
+            "With few rows, a difference between models may be nothing else."
+        )
+    return text

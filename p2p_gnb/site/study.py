@@ -44,9 +44,26 @@ class Study(NamedTuple):
         return "" in self.analyses
 
     @property
+    def schemas(self) -> list[Schema]:
+        """The different parts of the schema that the analyses use."""
+        return [*dict.fromkeys(analysis.schema for analysis in self.analyses.values())]
+
+    @property
     def outcomes(self) -> list[Column | None]:
-        """The columns that are explained, in order. None stands for analyses of every row."""
-        return [*dict.fromkeys(analysis.schema.label for analysis in self.analyses.values())]
+        """The columns that are explained, the label first. None is for analyses of every row."""
+        explained = dict.fromkeys(analysis.schema.label for analysis in self.analyses.values())
+        return sorted(explained, key=lambda column: (not column, column != self.schema.label))
+
+    @property
+    def main_outcome(self) -> Column | None:
+        """The one that a site's rows are counted by."""
+        return self.outcomes[0]
+
+    @property
+    def qualifier(self) -> str:
+        """Follows the word "rows" in those counts, unless the label is all that there is."""
+        main = self.main_outcome
+        return f" with {quoted(main.name)}" if main and self.outcomes != [self.schema.label] else ""
 
     def releases(self, name: str) -> list[Release]:
         return budget.released(self.analyses[name].releases(), self.evaluation, self.privacy)
@@ -89,13 +106,13 @@ def _entries(config: Config) -> Iterator[tuple[str, Element]]:
         return
     if model:
         raise study.error("there are both a model and a study", "move the model into the study")
-    if not 1 <= len(study.items()) <= MAX_ANALYSES:
-        raise study.error(f"a study must have from 1 to {MAX_ANALYSES} analyses")
+    form = f"write each as `- {{name: NAME, kind: KIND}}`; the kinds are {listed([*kinds.KINDS])}"
+    if not isinstance(study.value, list) or not 1 <= len(study.value) <= MAX_ANALYSES:
+        raise study.error(f"a study must be a list of 1 to {MAX_ANALYSES} analyses", form)
     seen = set()
     for entry in study.items():
         if not (kind := entry.get("kind")):
-            hint = f"write each as `- {{name: NAME, kind: KIND}}`, with {listed([*kinds.KINDS])}"
-            raise entry.error("this analysis has no kind", f"{hint} to choose from")
+            raise entry.error("this analysis has no kind", form)
         naming = entry.get("name") or kind._replace(value=kind.choice(kinds.KINDS))
         name = naming.parsed(_parse_name)
         if normalise(name) in seen:
@@ -107,6 +124,8 @@ def _entries(config: Config) -> Iterator[tuple[str, Element]]:
 def _parse_name(text: str) -> str:
     if text.lower() in RESERVED_NAMES:
         raise ValueError("is reserved")
+    if len(text.encode()) > 255:
+        raise ValueError("is too long for a folder's name")
     return parse_name(trimmed(text))
 
 

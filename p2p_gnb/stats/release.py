@@ -19,6 +19,7 @@ class Release(NamedTuple):
     reveals: tuple[str, ...]  # phrases that follow "the members learn"
     size: int  # the most numbers in one tally
     times: int = 1  # how often one fit may sum it
+    update: int = 0  # the most floats that `agree` may pass on after each sum
     budget: float = 0.0  # its weight among the analysis's releases; with none, epsilon is refused
     side: Side = Side.ALL
     # If it is known beforehand and adds up over batches, it is tallied as the tables are read.

@@ -68,7 +68,7 @@ def test_it_inherits_min_count_and_noise():
         ("undeclared", "a sum of secrets, which it did not declare", 0),
         ("twice", "sum number 2 of counts, which it did not declare", 1),
         ("wider", "a sum of counts with more than 4 numbers", 1),
-        ("agree", "an update that follows no total", 0),
+        ("agree", "an update of 1 number, which it did not declare", 0),
     ],
 )
 def test_what_was_not_declared_is_refused_and_the_study_goes_on(start, act, message, sums):
@@ -78,6 +78,18 @@ def test_what_was_not_declared_is_refused_and_the_study_goes_on(start, act, mess
     assert Path("ana/node.log").read_text().count(" for bad; sent") == sums
     assert read_json("ana/bayes/model.json")["class_count"] == [50, 50, 50]
     assert not Path("ana/bad").exists()
+
+
+@pytest.mark.parametrize(
+    ("act", "message"), [("floats", "holds integers"), ("mute", "ZeroDivision")]
+)
+def test_a_bug_in_one_analysis_loses_neither_the_others_nor_the_report(start, act, message):
+    study = f"study: [{{name: bad, kind: rogue, act: {act}}}, {BAYES}]\n"
+    assert all(
+        message in said for said in federate(start, Sites("ana", "ben", settings=study), 1, 1)
+    )
+    assert 'id="bayes/accuracy"' in Path("ana/report.html").read_text()
+    assert "bayes/metrics.json" in run("verify", "ana").stdout
 
 
 def test_a_statistic_that_cannot_take_noise_is_not_sent_in_a_private_run():

@@ -116,7 +116,7 @@ def test_folds_work_with_either_averaging_and_one_that_stops_short_is_named():
     assert averaged["log_loss"] == pytest.approx(exact["log_loss"], abs=0.01)
     with pytest.warns(UserWarning) as warned:
         cross_validated(max_rounds=2)
-    assert "tests fold 1, 2 and 3 had not converged" in str(warned[-1].message)
+    assert "for 3 of the 3 folds, training had not converged" in str(warned[-1].message)
 
 
 @pytest.mark.parametrize("y", [IRIS_Y, IRIS_Y // 2])

@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,8 @@ def test_a_model_fitted_on_arrays_takes_a_frame():
         model.predict(FRAME.iloc[:, :3])
     with pytest.raises(InputError, match='no column "a"'):
         simulate(thirds(FRAME)).predict(named)
+    with pytest.raises(InputError, match='no column "x2"'):
+        model.predict(named.iloc[:, ::-1].rename(columns={"x2": "id"}))
 
 
 def test_a_model_of_some_features_takes_the_arrays_that_fit_took_or_its_own():
@@ -123,9 +126,11 @@ def test_a_study_returns_its_first_model_and_leaves_the_rest_in_a_folder():
 
 
 def test_the_packages_logger_is_left_as_it_was_found(monkeypatch):
-    logger, handler = logging.getLogger("p2p_gnb"), logging.NullHandler()
+    logger, handler = logging.getLogger("p2p_gnb"), BufferingHandler(99)
     monkeypatch.setattr(logger, "handlers", [handler])
-    model = simulate(thirds(IRIS_X))
+    with pytest.warns(UserWarning, match="with two sites"):
+        model = simulate([(IRIS_X, IRIS_Y)] * 2)
+    assert "with two sites" in handler.buffer[0].getMessage()
     assert (logger.level, logger.propagate, logger.handlers) == (logging.NOTSET, True, [handler])
     assert isinstance(model, FederatedClassifier) and isinstance(model, FederatedGaussianNB)
 

@@ -66,6 +66,19 @@ def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start)
     assert "did not finish" in run("verify", "ana", status=1).stderr
 
 
+def test_a_node_that_runs_out_of_memory_can_resume(start):
+    sites = Sites("ana", "ben")
+    short = "from p2p_gnb import cli; from p2p_gnb.evaluation import counts\n"
+    short += "counts.tally_scores = lambda *a: bytes(1 << 60); cli.main()"
+    ana, ben = (
+        start(*sites.node("ana")),
+        start(*sites.node("ben"), command=[sys.executable, "-c", short]),
+    )
+    assert "MemoryError" in ben.communicate()[1]
+    assert "resuming" in run(*sites.node("ben")).stderr
+    assert "starts again" not in finish(ana)
+
+
 def test_one_key_started_twice(start):
     sites = Sites("ana", "ben", "cleo", dial_out=["ben"])
     ana, first = start(*sites.node("ana")), start(*sites.node("ben"))

@@ -173,7 +173,7 @@ def ward():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(IRIS_X).add_prefix("x").assign(y=IRIS_Y, days=rng.integers(99, size=150))
     frame["died"] = np.where(IRIS_X[:, 1] + rng.normal(0, 0.3, 150) > 3, "yes", "no")
-    return frame.assign(y=frame.y.mask(frame.index % 7 == 0), died=frame.died.mask(frame.days < 9))
+    return frame.assign(y=frame.y.mask(frame.index % 7 == 0), died=frame.died.mask(frame.days < 30))
 
 
 def test_each_analysis_has_its_own_features_outcome_and_rows():
@@ -205,7 +205,52 @@ def test_the_ledger_sees_a_change_in_any_outcome(start):
     frame.loc[7, "died"] = "yes" if frame.died[7] == "no" else "no"  # a row without a label
     frame.to_csv("ana.csv", index=False)
     said = run(*sites.node("ana", command="check"), status=4).stdout
-    assert 'as few as 1 among the training rows with "died"' in said
+    assert "as few as 1 among the training rows" in said
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ("", ""),
+        ("study:\n", "study:\n  - {name: new, kind: naive-bayes, outcome: died}\n"),
+        ("outcomes: [days,", "outcomes: ["),
+    ],
+    ids=["the same study", "another outcome first", "another schema"],
+)
+def test_other_columns_do_not_hide_one_more_row_from_the_ledger(start, change):
+    sites, frame = Sites("ana", "ben"), ward()
+    write("peers.yaml", sites.peers + WARD)
+    for name in sites.names:
+        frame[:-1].to_csv(f"{name}.csv", index=False)
+    for node in [start(*sites.node(name)) for name in sites.names]:
+        finish(node)
+    write("peers.yaml", sites.peers + WARD.replace(*change))
+    assert "with 1 earlier run, allows" in run(*sites.node("ana", command="check")).stdout
+    frame.assign(days=frame.days + 30, x1=frame.x1 + 1, died=frame.died[:-1]).to_csv("ana.csv")
+    assert "as few as 1 among" in run(*sites.node("ana", command="check"), status=4).stdout
+
+
+@pytest.mark.parametrize(
+    ("lacking", "rows"), [(0, ""), (1, "1 row"), (10, ""), (150, "all the rows")]
+)
+def test_a_site_is_warned_if_two_outcomes_single_out_its_rows(lacking, rows):
+    sites, frame = Sites("ana", "ben"), ward().assign(y=IRIS_Y, died="no")
+    write("peers.yaml", sites.peers + WARD)
+    frame.assign(died=frame.died[lacking:]).to_csv("ana.csv", index=False)
+    said = run(*sites.node("ana", command="check")).stderr
+    assert re.findall('of "y" and of "died" differ by (.*) of this site', said) == [rows] * bool(
+        rows
+    )
+
+
+def test_a_private_study_costs_its_epsilon_once_and_says_that_its_figures_are_noisy(start):
+    study = "study: [{kind: naive-bayes}, {name: b, kind: naive-bayes, features: [x0]}]\n"
+    sites = Sites("ana", "ben", settings=study + "privacy: {epsilon: 1, budget: 2}")
+    bounded = [{"name": f"x{i}", "bounds": [0, 8]} for i in range(4)]
+    write("peers.yaml", sites.text.replace("[x0, x1, x2, x3]", str(bounded)))
+    for node in [start(*sites.node(name)) for name in sites.names]:
+        assert "holds noise" in node.communicate()[0].partition("== Side by side")[2]
+    assert "1 earlier run and epsilon 1 spent" in run(*sites.node("ana", command="check")).stdout
 
 
 def test_a_refused_analysis_stops_no_other(start):
@@ -222,7 +267,7 @@ study:
         write_rows(f"{name}.csv", x[sites.rows(name)], IRIS_Y[sites.rows(name)])
     for node in [start(*sites.node(name)) for name in sites.names]:
         printed, said = node.communicate()
-        assert node.returncode == 4 and "no result for thin; that of first and last is" in said
+        assert node.returncode == 4 and "no result for thin, but first and last finished" in said
         assert [row[0] for row in side_by_side(printed)[1:]] == ["first", "last"]
         assert 'thin was refused: all sites together have fewer than 3 rows for "x3"' in printed
     assert "summed statistics for thin" not in run("logs", ".").stdout
@@ -239,6 +284,7 @@ def test_a_study_in_which_everything_fails_still_has_a_report():
     done = run("local", "--data", table, "--config", config, status=3)
     assert "small failed: there are too few rows to train on" in done.stdout
     assert "no result for wide, small and death" in Path("results/report.html").read_text()
+    assert "no analysis" in run("verify", "results/peer-1", status=1).stderr
 
 
 @pytest.mark.parametrize("step", range(9, 100, 11))

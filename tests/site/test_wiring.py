@@ -5,6 +5,7 @@ Noise comes from the operating system, so each bound on it is about six standard
 
 import hashlib
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -131,23 +132,49 @@ cli.main()
         assert "the members disagree about statistics" in finish(node, status=3)
 
 
-# Each sum's parts, as (bytes of a number, numbers). To change one, raise PROTOCOL.
+# Each sum's parts, as name:bytes of a number*numbers. To change one, raise PROTOCOL.
 LAYOUTS = {
     2: {
-        "counts in statistics": [(7, 2), (7, 2), (34, 1)],
-        "statistics": [(7, 2), (7, 2), (48, 2), (88, 2), (7, 6), (34, 1)],
-        "round": [(14, 21), (34, 1)],
-        "the update after round": [(10, 7), (34, 1)],
-        "test counts": [(7, 4), (7, 4096), (12, 2), (7, 40), (12, 20), (34, 1)],
+        "counts in statistics": "rows:7*2 known:7*2",
+        "statistics": "rows:7*2 known:7*2 sums:48*2 squares:88*2 categories:7*6",
+        "round": "x:14*21",
+        "the update after round": "x:10*7",
+        "test counts": "confusion:7*4 histogram:7*4096 losses:12*2 "
+        "calibration:7*40 predicted:12*20",
     },
 }
+PRIVATE_LAYOUTS = {
+    2: {
+        "statistics": "rows:13*2 numbers:13*6 categories:13*6",
+        "test counts": "confusion:13*4 histogram:13*128 losses:13*2",
+    },
+}
+
+
+def layouts(sums):
+    """Less the last part, which says who failed."""
+    assert all((sent.widths[-1], sent.total[-1]) == (34, [0]) for sent in sums)
+    return {
+        sent.name: " ".join(
+            f"{name}:{sent.widths[i]}*{len(sent.own[i])}"
+            for i, name in enumerate(re.findall(r"'(\w+)'", sent.premise))
+        )
+        for sent in sums
+    }
+
+
+def test_a_private_runs_sums_are_laid_out_as_this_protocol_has_them(sums):
+    schema = TINY | {"features": [{"name": "x", "bounds": [0, 9]}, TINY["features"][1]]}
+    simulate(
+        TINY_SITES, config={"schema": schema, "privacy": {"epsilon": 1}, "evaluation": {"seed": 0}}
+    )
+    assert layouts(sums) == PRIVATE_LAYOUTS[PROTOCOL]
 
 
 def test_the_sums_are_laid_out_as_this_protocol_has_them(sums):
     config = {"schema": TINY, "model": {"kind": "logistic", "max_rounds": 1}}
     simulate(TINY_SITES, config=config | {"privacy": {"min_count": 2}})
-    found = {sent.name: [*zip(sent.widths, map(len, sent.own), strict=True)] for sent in sums}
-    assert found == LAYOUTS[PROTOCOL]
+    assert layouts(sums) == LAYOUTS[PROTOCOL]
     rows, known, firsts, seconds = [2, 3], [2, 2], [4 << 192, 16 << 192], [10 << 384, 130 << 384]
     assert named(sums, "counts")[0].total[:2] == [rows, known]
     categories = [2, 0, 0, 0, 1, 2]

@@ -67,7 +67,7 @@ class Logistic(Learner):
         size = optimisers.largest_contribution(parameters)
         return [
             pooled.release(self.schema),
-            Release(rounds.NAME, (reveals,), size, self.max_rounds),
+            Release(rounds.NAME, (reveals,), size, self.max_rounds, update=parameters + 3),
         ]
 
     def fit(self, cohort: Cohort) -> Fit:

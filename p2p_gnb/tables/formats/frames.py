@@ -1,6 +1,5 @@
 """Arrays and data frames as sources."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from numbers import Real
@@ -98,14 +97,12 @@ def labelled(
 def to_predict(X: Any, schema: Schema, given: Sequence[str], from_arrays: bool) -> ArraySource:
     """An array has the model's features, or all those `given` in fitting it.
 
-    So does a frame, if the model was fitted on arrays and the frame's names say nothing.
+    So does a frame, if the model was fitted on arrays and the frame has none of its names.
     """
     names = [feature.name for feature in schema.features]
     orders = [order for order in (given, names) if order]
     source, lookup = _source("X", X, orders), lookup_of(schema.features)
-    matched = len({lookup.find(text) for text in source.header} - {None})
-    made_up = all(re.fullmatch("x[0-9]+", name) for name in names)
-    if matched < len(names) if made_up else from_arrays and not matched:
+    if from_arrays and all(lookup.find(text) is None for text in source.header):
         source.header = [*next((o for o in orders if len(o) == len(source.header)), source.header)]
     return source
 
