@@ -30,5 +30,6 @@ def tag(name: str, *children: Nested, **attributes: str | float) -> Markup:
     name, _, classes = name.partition(".")
     start = f'{name} class="{classes.replace(".", " ")}"' if classes else name
     for key, value in attributes.items():
-        start += f' {key.replace("_", "-")}="{str(value).translate(_ESCAPES)}"'
+        text = value.translate(_ESCAPES) if isinstance(value, str) else value
+        start += f' {key.replace("_", "-")}="{text}"'
     return Markup(f"<{start}>{_rendered(children)}</{name}>")

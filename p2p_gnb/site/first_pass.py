@@ -65,7 +65,7 @@ class FirstPass:
         holdout = self._holdout
         uses = np.array([outcome.uses(batch) for outcome in self._outcomes])
         rows = holdout.placed(batch.take(np.logical_or.reduce(uses)))
-        sides = {side: holdout.side(side, rows) for side in Side}
+        sides = {side: holdout.side(side, rows) for side in {*self._sides, Side.TEST}}
         folds = {side: holdout.by_fold(side, sides[side]) for side in self._sides}
         tallies = [
             Tally.stack([statistic.tally(select(fold)) for fold in folds[side]])

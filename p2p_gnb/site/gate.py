@@ -121,8 +121,8 @@ class Gate:
             raise undeclared(f"an update of {counted(size, 'number')}")
         blank = partial(_as_bits, np.zeros(size))
         own = (lambda: _as_bits(compute().reshape(size))) if self._members.leads else blank
-        # Computed even after a restart, since an optimiser keeps state from one to the next.
         name = f"the update after {self._latest}"
+        # Computed even after a restart, since an optimiser keeps state from one to the next.
         total = self._members.sum(name, self._premise, own, blank, even_if_replayed=True)
         return total["x"].astype(np.int64).view(float)
 
