@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from p2p_gnb.federation.schema import Schema
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
+# Spelt out, since `numpy.typing` builds its documentation on import, at every node's start.
+Array = np.ndarray[Any, np.dtype[Any]]
+Floats = np.ndarray[Any, np.dtype[np.float64]]
+Ints = np.ndarray[Any, np.dtype[np.int64]]
 
 NO_LABEL = -1
 
@@ -43,7 +44,7 @@ class Batch(NamedTuple):
         """A batch can stand for a site's `Rows`."""
         return summarise(self)
 
-    def take(self, rows: NDArray[Any]) -> "Batch":
+    def take(self, rows: Array) -> "Batch":
         """Select rows by index or by mask."""
         if rows.dtype == bool:
             if rows.all():

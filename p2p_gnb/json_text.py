@@ -41,6 +41,6 @@ def to_json(content: Any) -> bytes:
             return "{\n" + ",\n".join(items) + f"\n{indent}}}"
         if isinstance(value, list) and value and isinstance(value[0], dict | list):
             return "[\n" + ",\n".join(inner + lines(item, inner) for item in value) + f"\n{indent}]"
-        return encode(value)
+        return str(value) if type(value) is int else encode(value)  # far quicker for a count
 
     return (lines(content, "") + "\n").encode()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import Flag, auto
 from typing import Literal, NamedTuple
 
-from numpy.typing import ArrayLike
+from p2p_gnb.batch import Array
 
 MAX_SERIES = 14  # that can be told apart in one chart
 MAX_TERMINAL_COLUMNS = 12
@@ -35,8 +35,8 @@ class Series(NamedTuple):
     """`style` is the series' place in the legend."""
 
     style: int
-    x: ArrayLike
-    y: ArrayLike
+    x: Sequence[float] | Array
+    y: Sequence[float] | Array
 
 
 class Axis(NamedTuple):

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from p2p_gnb.api import running
 from p2p_gnb.api.running import Labelled, PathLike, Settings
-from p2p_gnb.batch import NO_LABEL, Batch, Floats
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import Predictor
@@ -37,7 +36,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     __module__ = "p2p_gnb.estimator"  # pickles name it, so it must stay when the code moves
 
-    classes_: NDArray[Any]
+    classes_: Array
     _given_names: Sequence[str] = ()  # the features of `fit`, of which a model may use only some
     _fitted_on_arrays: bool | None = None  # a model file does not say
 
@@ -107,7 +106,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _has_no_names(self) -> bool:
         return [*self.feature_names_in_] == frames.default_names(self.n_features_in_)
 
-    def predict(self, X: Any) -> NDArray[Any]:
+    def predict(self, X: Any) -> Array:
         best = self._scores(X).argmax(axis=0)
         return np.asarray(self.classes_[best])
 

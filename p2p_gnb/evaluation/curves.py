@@ -5,9 +5,8 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from p2p_gnb.batch import Ints
+from p2p_gnb.batch import Array, Ints
 from p2p_gnb.evaluation.counts import UNIT
 
 
@@ -41,7 +40,7 @@ def ranking(histogram: Ints) -> dict[str, Any] | None:
     }
 
 
-def calibration(counts: Ints, predicted: NDArray[Any]) -> dict[str, Any]:
+def calibration(counts: Ints, predicted: Array) -> dict[str, Any]:
     """For each tenth of probability that has rows: what the model said, and what was so."""
     rows = counts.sum(axis=0)
     used = rows > 0
@@ -52,5 +51,5 @@ def calibration(counts: Ints, predicted: NDArray[Any]) -> dict[str, Any]:
     }
 
 
-def _rounded(shares: NDArray[Any]) -> list[float]:
+def _rounded(shares: Array) -> list[float]:
     return list((np.rint(shares * 1e6) / 1e6).tolist())

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from p2p_gnb.batch import Array
 from p2p_gnb.report.markup import Markup, tag
 from p2p_gnb.sections import Axis, Chart
 
@@ -27,7 +27,7 @@ def _ticks(axis: Axis) -> list[float]:
     return [i * step for i in range(first, last + 1)]
 
 
-def _placed(axis: Axis, values: ArrayLike, start: int, end: int) -> list[int]:
+def _placed(axis: Axis, values: Sequence[float] | Array, start: int, end: int) -> list[int]:
     shares = (np.asarray(values, float) - axis.low) / (axis.high - axis.low)
     shares = np.minimum(np.maximum(shares, 0), 1)
     return list((start + shares * (end - start) + 0.5).astype(int).tolist())

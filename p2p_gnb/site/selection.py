@@ -1,9 +1,8 @@
 """Rows of the whole schema, as rows of the part of it that one analysis uses."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from p2p_gnb.batch import NO_LABEL, Batch, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
 from p2p_gnb.federation.schema import Schema
 
 
@@ -20,7 +19,7 @@ class Selection:
             return batch.labels if self._explains else np.full(batch.rows, NO_LABEL)
         return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=NO_LABEL), np.int64)
 
-    def uses(self, batch: Batch) -> NDArray[np.bool_]:
+    def uses(self, batch: Batch) -> Array:
         """Mark the rows that have the outcome; all, if there is none to explain."""
         return self.labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
 

@@ -1,12 +1,13 @@
 """Numbers in [0, 1) that depend only on a seed and a row's position, however the rows are read."""
 
+from typing import Any
+
 import numpy as np
-from numpy.typing import NDArray
 
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.sodium import derive, stream
 
-Words = NDArray[np.uint64]
+Words = np.ndarray[Any, np.dtype[np.uint64]]
 
 _PAGE = 1 << 13
 

@@ -8,12 +8,10 @@ Division comes last, and rounds once.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from p2p_gnb.batch import Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.bounded import BoundedMoments
 from p2p_gnb.stats.statistic import Statistic
@@ -77,7 +75,7 @@ def tally_moments(schema: Schema, batch: Batch) -> Tally:
     )
 
 
-def _exact_sums(x: Floats) -> tuple[Ints, NDArray[Any], NDArray[Any]]:
+def _exact_sums(x: Floats) -> tuple[Ints, Array, Array]:
     """Overwrites `x`, which is (features, rows): NumPy sums a contiguous axis pairwise."""
     count, total = np.full(len(x), x.shape[1]), x.sum(axis=1)
     gaps = np.isnan(x) if np.isnan(total).any() else None
@@ -111,7 +109,7 @@ def summarise(schema: Schema, total: Tally) -> Summary:
     )
 
 
-def _divide(count: Ints, sums: NDArray[Any], squares: NDArray[Any]) -> tuple[Floats, Floats]:
+def _divide(count: Ints, sums: Array, squares: Array) -> tuple[Floats, Floats]:
     n = np.maximum(count, 1).astype(object)
     scale = n << FRACTION_BITS
     variance = ((n * squares - sums * sums) / (scale * scale)).astype(float)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+
+from p2p_gnb.batch import Array
 
 COUNT_BYTES = 7  # up to 2**47 rows a site
 
@@ -13,7 +14,7 @@ COUNT_BYTES = 7  # up to 2**47 rows a site
 class Part(NamedTuple):
     """`values` are int64, or Python integers where `width`, their size in bytes, is above 8."""
 
-    values: NDArray[Any]
+    values: Array
     width: int = COUNT_BYTES
 
 
@@ -21,7 +22,7 @@ class Tally:
     def __init__(self, **parts: Part) -> None:
         self.parts = parts
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __getitem__(self, name: str) -> Array:
         return self.parts[name].values
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -51,7 +52,7 @@ class Tally:
         """Add up along the first axis."""
         return self.map(lambda values: values.sum(axis=0))
 
-    def map(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Tally":
+    def map(self, change: Callable[[Array], Array]) -> "Tally":
         return Tally(**{k: Part(change(p.values), p.width) for k, p in self.parts.items()})
 
     def flatten(self) -> list[tuple[list[int], int]]:
@@ -70,6 +71,6 @@ class Tally:
 _to_int = np.frompyfunc(int, 1, 1)
 
 
-def fixed(values: NDArray[Any], fraction_bits: int) -> NDArray[Any]:
+def fixed(values: Array, fraction_bits: int) -> Array:
     """Return floats as Python integers in units of 2**-fraction_bits."""
     return np.asarray(_to_int(np.ldexp(values, fraction_bits)), object)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from p2p_gnb import events
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Array, Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema
 
@@ -19,7 +18,7 @@ class Coded(NamedTuple):
     """A column of text, as its distinct cells and each row's index into them."""
 
     cells: list[str]
-    codes: NDArray[np.integer]
+    codes: Array
 
     @classmethod
     def of(cls, column: Iterable[str]) -> "Coded":

@@ -6,9 +6,8 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from p2p_gnb.batch import NO_LABEL, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables.cells import PROBABLY_POINT, as_text
@@ -24,7 +23,7 @@ _CHUNK_CELLS = 1 << 20
 class ArraySource:
     """Named columns of equal length, in memory. It is its own grid."""
 
-    def __init__(self, name: str, header: Sequence[str], columns: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, name: str, header: Sequence[str], columns: Sequence[Array]) -> None:
         self.name = self.header_place = name
         self.header, self.columns = [*header], columns
 
@@ -117,7 +116,7 @@ def class_indices(y: Any, rows: int, schema: Schema) -> Ints:
     return np.array([other if i is None else i for i, other in found], np.int64).take(coded.codes)
 
 
-def _labels(name: str, y: Any, rows: int) -> NDArray[Any]:
+def _labels(name: str, y: Any, rows: int) -> Array:
     if y is None:
         raise InputError("y should be a 1d array of labels, not None", "give one for each row")
     labels = _array(y)
@@ -130,7 +129,7 @@ def _labels(name: str, y: Any, rows: int) -> NDArray[Any]:
     return labels
 
 
-def _columns(name: str, X: Any) -> list[NDArray[Any]]:
+def _columns(name: str, X: Any) -> list[Array]:
     if (names := names_of(X)) is not None:
         if hasattr(X, "iloc"):  # by position, so that a repeated name is reported as one
             return [_array(X.iloc[:, i]) for i in range(len(names))]
@@ -144,7 +143,7 @@ def _columns(name: str, X: Any) -> list[NDArray[Any]]:
     return [*array.T]
 
 
-def _array(values: Any) -> NDArray[Any]:
+def _array(values: Any) -> Array:
     if isinstance(values, list | tuple):
         array = np.array(values, object)  # NumPy would make text of the numbers beside any text
     elif hasattr(values, "isna") and np.asarray(values).dtype == object:
