@@ -119,7 +119,7 @@ def read(
     else:
         rows += f" to train on and {main['test rows'].rows:,} to test on"
     events.info(Topic.READ, f"read {data.name}: {rows}", f"read and checked {data.name}")
-    class_rows = findings.counts["by_class"].tolist()
+    class_rows = main["training rows"].classes.tolist()
     return SiteData(wanted, findings.tallies, kept, kept_for_testing, sets, class_rows)
 
 

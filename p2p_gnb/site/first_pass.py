@@ -57,7 +57,6 @@ class FirstPass:
         self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
-        self._classes = len(main.categories) if (main := study.main_outcome) else 0
         self._used = [(Selection(schema, part), Fingerprinter(part, key)) for part in study.schemas]
         self._bounded = [(i, schema.features[i].bounds) for i in clipped_features(study)]
 
@@ -76,11 +75,10 @@ class FirstPass:
             [fingerprint(select(some)) for some in (*folds[Side.TRAINING], held_out)]
             for select, fingerprint in self._used
         ]
-        labels = self._outcomes[0].labels(sides[Side.TRAINING])
+        both = np.array([[np.count_nonzero(one & other) for other in uses] for one in uses])
         counts = Tally(
-            left_out=Part((~uses).sum(axis=1)),
-            having_both=Part(uses.astype(np.int64) @ uses.T),
-            by_class=Part(np.bincount(labels + 1, minlength=self._classes + 1)[1:]),
+            left_out=Part(batch.rows - both.diagonal()),
+            having_both=Part(both),
             clipped=Part(self._clipped(sides[Side.TRAINING])),
         )
         kept = rows if self._keeps_all else sides[Side.TEST]

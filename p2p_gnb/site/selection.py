@@ -14,15 +14,16 @@ class Selection:
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
 
-    def labels(self, batch: Batch) -> Ints:
+    def _labels(self, batch: Batch) -> Ints:
         if self._outcome is None:
             return batch.labels if self._explains else np.full(batch.rows, NO_LABEL)
         return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=NO_LABEL), np.int64)
 
     def uses(self, batch: Batch) -> Array:
         """Mark the rows that have the outcome; all, if there is none to explain."""
-        return self.labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
+        return self._labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
 
     def __call__(self, batch: Batch) -> Batch:
         values = batch.values if self._is_all else batch.values[self._columns]
-        return Batch(values, self.labels(batch), batch.positions).take(self.uses(batch))
+        rows = Batch(values, self._labels(batch), batch.positions)
+        return rows.take(rows.labels > NO_LABEL) if self._explains else rows

@@ -30,9 +30,8 @@ class Segment(NamedTuple):
 
 
 def pack(segments: Sequence[Segment]) -> bytes:
-    if (
-        size := sum(len(segment.values) * segment.width for segment in segments)
-    ) > MAX_VECTOR_BYTES:
+    size = sum(len(segment.values) * segment.width for segment in segments)
+    if size > MAX_VECTOR_BYTES:
         raise InputError(
             f"a sum would take {size >> 20} MiB, and the limit is {MAX_VECTOR_BYTES >> 20}",
             "use fewer classes, features or folds",
