@@ -41,6 +41,10 @@ class FederationError(P2PError):
     status = 3
 
 
+class RunLost(FederationError):
+    """The ring can make no more sums in this run."""
+
+
 class PrivacyError(P2PError):
     """A run was refused because its totals would expose someone."""
 

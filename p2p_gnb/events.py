@@ -83,11 +83,11 @@ def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def muting(topic: Topic | None) -> Iterator[None]:
+def muting(*topics: Topic | None) -> Iterator[None]:
     outer = _listeners.get()
 
     def pass_on(event: Event | Progress) -> None:
-        if not isinstance(event, Event) or event.topic != topic:
+        if not isinstance(event, Event) or event.topic not in topics:
             for listener in outer:
                 listener(event)
 

@@ -5,4 +5,5 @@ source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 ensure_venv test
 cd "$root"
 "$venv/bin/python" -m compileall -q p2p_gnb  # once, not in each of the many processes started
+export OPENBLAS_NUM_THREADS=1  # many peers at once would each start a thread for every core
 exec "$venv/bin/python" -m pytest --numprocesses 3 "$@"

@@ -39,6 +39,7 @@ def start():
 
 
 class Sent(NamedTuple):
+    member: int
     name: str
     premise: str
     widths: list[int]
@@ -54,7 +55,9 @@ def sums(monkeypatch):
     def recording(ring, name, parts, premise):
         total = real(ring, name, parts, premise)
         recorded.append(
-            Sent(name, premise, [p.width for p in parts], [p.values for p in parts], total)
+            Sent(
+                id(ring), name, premise, [p.width for p in parts], [p.values for p in parts], total
+            )
         )
         return total
 

@@ -24,6 +24,7 @@ from support import (
     read_json,
     run,
     wait_for_log,
+    write,
     write_rows,
 )
 
@@ -51,10 +52,10 @@ cli.main()
 
 STUDY = """
 evaluation: {folds: 2}
-privacy: {min_count: 12}
+privacy: {min_count: 6}
 study:
   - {name: bayes, kind: naive-bayes, features: [x0, x1]}
-  - {name: thin, kind: naive-bayes}
+  - {name: thin, kind: naive-bayes, outcome: rare}
   - {name: rounds, kind: logistic, features: [x2], max_rounds: 3}
 """
 
@@ -68,14 +69,16 @@ def kill_and_restart(seed, step=None):
 
 
 def kill_in_a_study(step):
-    """One analysis is refused, and the others must end as if nobody had been killed."""
+    """One analysis is refused, and the others must end, on mended rows, as if nobody was killed."""
     sites, x = Sites(*NAMES[:3], settings=STUDY + "timeout: 8s\n"), IRIS_X.copy()
-    x[5:50, 3] = float("nan")
+    rare = "x2], outcomes: [{name: rare, aliases: [x3], categories: [0.0, 1.0]}]"
+    write("peers.yaml", sites.text.replace("x2, x3]", rare))
+    x[5:50, 1], x[:, 3] = float("nan"), IRIS_X[:, 0] > 7.5
     tables = [write_rows(f"{n}.csv", x[sites.rows(n)], IRIS_Y[sites.rows(n)]) for n in sites.names]
     ending = _with_a_kill(sites, step, step, 4)
     run("local", *each("--site", tables), "--config", "peers.yaml", status=4)
     unbroken = read_json("results/ana/receipt.json")["digests"]
-    assert len(unbroken) == 4
+    assert len(unbroken) == 5
     for name in sites.names:
         digests = {file: sha256(Path(name, file).read_bytes()).hexdigest() for file in unbroken}
         assert read_json(name, "receipt.json")["digests"] == digests == unbroken

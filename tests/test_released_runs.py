@@ -15,7 +15,7 @@ from p2p_gnb.federation.keys import Identity
 
 RUNS = ROOT / "tests/samples/1/runs"
 NAMES = ("ana", "ben", "cleo")
-EXACT = ("bayes-holdout", "bayes-folds", "gradients", "models")
+EXACT = ("bayes-folds", "gradients", "models")
 
 
 def node(case, name, command="node"):
@@ -47,7 +47,16 @@ def test_the_same_files_give_the_same_model_metrics_and_printed_figures(start, c
         assert leaves(read_json("ana", name)) == pytest.approx(then, abs=1e-9)
 
 
-@pytest.mark.parametrize("case", [*EXACT, "private"])
+def test_with_min_count_only_the_curves_differ(start):
+    for each in [start(*node("bayes-holdout", name)) for name in NAMES]:
+        finish(each)
+    assert Path("ana/model.json").read_bytes() == (RUNS / "bayes-holdout/model.json").read_bytes()
+    now, then = (read_json(folder, "metrics.json") for folder in ("ana", RUNS / "bayes-holdout"))
+    for key in ("confusion_matrix", "log_loss", "brier", "intervals"):
+        assert leaves(now[key]) == pytest.approx(leaves(then[key]), abs=1e-9)
+
+
+@pytest.mark.parametrize("case", [*EXACT, "bayes-holdout", "private"])
 def test_its_results_verify_and_load(case):
     said = run("verify", RUNS / case, "--config", RUNS / case / "peers.yaml").stdout
     assert "model.json and metrics.json" in said and "ana, ben and cleo" in said

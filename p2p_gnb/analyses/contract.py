@@ -52,11 +52,11 @@ class Cohort(Protocol):
     def keep(self, name: str, data: bytes) -> None:
         """Save a shared file now, in case the run is cut short. Later sums are bound to it."""
 
-    def tell(self, topic: Topic, text: str) -> None:
-        """Report progress."""
+    def tell(self, topic: Topic, text: str, figures: str = "") -> None:
+        """Report progress. `figures` are shown after it, but kept out of the log."""
 
     def warn(self, text: str) -> None:
-        """Raise a caution, on the terminal and in the report."""
+        """Raise a caution, on the terminal and in the report. The log says only that it was."""
 
 
 class Result(ABC):

@@ -11,7 +11,7 @@ from operator import add
 from typing import NamedTuple
 
 from p2p_gnb.analyses.contract import Analysis, Cohort, Result
-from p2p_gnb.errors import FederationError
+from p2p_gnb.errors import FederationError, RunLost
 from p2p_gnb.evaluation import brief, metrics, predictor, sections
 from p2p_gnb.evaluation.counts import Confusion, Scores
 from p2p_gnb.evaluation.metrics import Metrics
@@ -34,6 +34,7 @@ class Fit(NamedTuple):
     cautions: Iterable[str] = ()
     sections: Iterable[Section] = ()
     converged: bool = True
+    cut_short: RunLost | None = None  # if so, the model is the best so far, and says that it is
 
 
 class Learner(Analysis):
@@ -64,6 +65,10 @@ class Learner(Analysis):
 
     def run(self, cohort: Cohort) -> "Tested":
         fit = self.fit(cohort)
+        if fit.cut_short:
+            cohort.keep(MODEL, predictor.dump(fit.model))
+            cohort.warn("the model is unfinished: it is the best point that the rounds had reached")
+            raise fit.cut_short
         for caution in fit.cautions:
             cohort.warn(caution)
         cohort.keep(MODEL, predictor.dump(fit.model))
@@ -80,7 +85,12 @@ class Learner(Analysis):
 
     def fit_folds(self, cohort: Cohort) -> list[Fit]:
         """For each fold, a model that has not seen it."""
-        return [self.fit(cohort.without(fold)) for fold in range(cohort.folds)]
+        fits = []
+        for fold in range(cohort.folds):
+            fits.append(self.fit(cohort.without(fold)))
+            if error := fits[-1].cut_short:
+                raise error
+        return fits
 
 
 class Tested(Result):

@@ -12,6 +12,7 @@ import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.batch import Floats, Rows
+from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.sections import Axis, Chart, Charts, Section, Series
 from p2p_gnb.stats.optimisers import Optimiser
@@ -20,6 +21,7 @@ from p2p_gnb.stats.tally import Part, Tally, fixed
 from p2p_gnb.text import counted
 
 NAME = "round"
+UNFINISHED = "unfinished"
 
 _FRACTION_BITS = 56
 _WIDTH = 14
@@ -27,10 +29,11 @@ _REASONS = ("", "tol", "max_rounds", "max_time")
 
 
 class History(NamedTuple):
-    """The objective at each round, and the setting that ended them."""
+    """The objective at each round, and the setting that ended them, or else the run's error."""
 
     losses: list[float]
     stopped_by: str
+    cut_short: RunLost | None = None
 
     @property
     def converged(self) -> bool:
@@ -72,12 +75,19 @@ def minimise(
         chosen = optimiser.best if following is None or stop else following
         return np.concatenate([[stop, so_far_s], chosen, np.zeros(len(point) - len(chosen))])
 
-    while not reason:
-        began = time.monotonic() - elapsed_s
-        total = cohort.total(NAME, _Contribution(optimiser, point))
-        losses.append(float(total[0]) + math.fsum(penalty * np.square(point[: len(penalty)])) / 2)
-        cohort.tell(Topic.ROUND, f"round {len(losses)}: loss {losses[-1]:.10f}")
-        moved = cohort.agree(2 + len(point), partial(move, total, began))
-        reason, elapsed_s, point = _REASONS[int(moved[0])], moved[1], moved[2:]
+    best = point[: len(penalty)]  # only the first member's optimiser follows the rounds
+    try:
+        while not reason:
+            began, tried = time.monotonic() - elapsed_s, point[: len(penalty)]
+            total = cohort.total(NAME, _Contribution(optimiser, point))
+            losses.append(float(total[0]) + math.fsum(penalty * np.square(tried)) / 2)
+            best = tried if losses[-1] == min(losses) else best
+            cohort.tell(Topic.ROUND, f"round {len(losses)}", f"loss {losses[-1]:.10f}")
+            moved = cohort.agree(2 + len(point), partial(move, total, began))
+            reason, elapsed_s, point = _REASONS[int(moved[0])], moved[1], moved[2:]
+    except RunLost as error:
+        if not losses:
+            raise
+        return best, History(losses, UNFINISHED, error)
     cohort.tell(Topic.MODEL, f"stopped at {reason} after {counted(len(losses), 'round')}")
     return point[: len(penalty)], History(losses, reason)

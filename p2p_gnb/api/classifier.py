@@ -18,6 +18,7 @@ from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
+from p2p_gnb.site.consent import Consent
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study, agreed
 from p2p_gnb.stats.losses import log_probabilities
@@ -65,14 +66,16 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         schema = study.schema
         data = SourceTable([running.source("X", (X, y), study)], schema)
         test: Table | None = None
+        tests = eval_set is not None or config.has("evaluation") or bool(study.evaluation.folds)
         if eval_set is not None:
             test = SourceTable([running.source("eval_set", eval_set, study)], schema)
-        elif not config.has("evaluation") and not study.evaluation.folds:
+        elif not tests:
             test = MemoryTable("", schema, Batch.empty(schema))
         state = None if self.state is None else Path(self.state)
+        consent = Consent(to_all=bool(self.allow_difference))
         with running.folder(self.out) as out, running.telling():
             peer = node.Node(federation, study, identity, data, test, out, state)
-            results = node.run(peer._replace(allow_difference=self.allow_difference))
+            results = node.run(peer._replace(consent=consent, tests=tests))
         assert results
         return self._adopt_results(study, results, X)
 

@@ -31,7 +31,7 @@ def command(network: bool, **options: Any) -> None:
             _show([Finding("the table fits the schema")])
             if contribution:
                 _show_contribution(contribution, node.study.qualifier)
-            problems += _show([check.of_ledger(node, own)])
+            problems += _show(check.of_cells(node, own)) + _show(check.of_ledger(node, own))
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
     if network:

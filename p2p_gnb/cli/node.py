@@ -12,8 +12,9 @@ from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.peers import Address
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.report import text
-from p2p_gnb.results.folder import REPORT
+from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT
 from p2p_gnb.site import node
+from p2p_gnb.site.consent import Consent
 from p2p_gnb.site.study import agreed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
@@ -35,8 +36,9 @@ node_options = together(
     click.option("--bind", type=ADDRESS, help="Where to listen, if not on the listed port."),
     click.option("--timeout", type=DURATION, help="How long to wait for others, such as 30m."),
     click.option(
-        "--allow-difference", is_flag=True, help="Consent to a run that the ledger would refuse."
+        "--allow", multiple=True, metavar="CODE", help="Consent to the objection with this code."
     ),
+    click.option("--allow-difference", is_flag=True, help="Consent to every objection."),
     click.option("--query", metavar="SQL", help="The rows to read, if --data is a database's URL."),
     click.option("--dask", metavar="ADDRESS", help="Read the files on this Dask cluster."),
     read_options,
@@ -52,6 +54,7 @@ def make_node(
     state: Path | None,
     bind: Address | None,
     timeout: float | None,
+    allow: tuple[str, ...],
     allow_difference: bool,
     dask: str | None,
     **reading: Any,
@@ -72,7 +75,8 @@ def make_node(
         open_table = Cluster(dask, federation.timeout_s).table
     rows = open_table(data, options, study.schema) if data else None
     tests = open_table(test, options._replace(query=None), study.schema) if test else None
-    return node.Node(federation, study, identity, rows, tests, out, state, bind, allow_difference)
+    consent = Consent((*(code.strip("[] ").lower() for code in allow),), allow_difference)
+    return node.Node(federation, study, identity, rows, tests, out, state, bind, consent)
 
 
 @click.command("node")
@@ -90,5 +94,6 @@ def command(**options: Any) -> None:
         click.echo(line)
     click.echo(f"Members: {listed([*results.receipt.members], 20)}")
     click.echo(f"Report: {options['out'] / REPORT}")
+    click.echo(f"To publish, with nothing of this site's own: {options['out'] / PUBLIC_REPORT}")
     if error := results.error():
         raise error

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.stats.bounded import ONE, wide
-from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally
 
 UNIT = 1 << 30  # of a row's loss or probability
@@ -43,13 +43,85 @@ class Scores(Confusion):
 
     @staticmethod
     def size(classes: int) -> int:
-        return classes * (classes + 2 * curve_bins(classes) + 3 * CALIBRATION_BINS) + 2
+        """In the largest of its forms, which is the binned."""
+        return classes * (classes + 6 * curve_bins(classes)) + 2
 
     def _tally(self, batch: Batch) -> Tally:
         return tally_scores(self.model.scores(batch.values), batch.labels, self.model.class_prior)
 
     def bounded(self) -> "BoundedScores":
         return BoundedScores(self.model)
+
+    def binned(self) -> "BinnedScores":
+        return BinnedScores(self.model)
+
+
+class BinnedScores(Confusion, Binned[Tally]):
+    """Curves and calibration from one set of bins, since two would differ by a few rows.
+
+    A class's line runs over the rows that are predicted otherwise, and then those predicted as it.
+    Of two classes, the first's line would only mirror the second's, which also gives the confusion.
+    """
+
+    rows = "test rows"
+
+    def _tally(self, batch: Batch) -> Tally:
+        scores, labels = self.model.scores(batch.values), batch.labels
+        classes, bins = len(scores), curve_bins(len(scores))
+        probability, position = _binned(scores, self.model.class_prior)
+        lines = np.arange(classes)[:, None][classes == 2 :]
+        position = position[classes == 2 :] + bins * (scores.argmax(axis=0) == lines)
+        by_truth = _count(position, lines == labels, 2 * bins).reshape(-1, 2, 2, bins)
+        predicted = _predicted(position, probability[classes == 2 :], 2 * bins)
+        return Tally(
+            **({} if classes == 2 else tally_confusion(scores, labels).parts),
+            others=Part(by_truth[:, 0]),
+            own=Part(by_truth[:, 1]),
+            predicted=Part(predicted.reshape(-1, 2, bins), _SUM_BYTES),
+            losses=_losses(probability, labels),
+        )
+
+    def people(self, tally: Tally) -> Ints:
+        return np.asarray(tally["others"] + tally["own"])
+
+    def merged(self, tally: Tally, merging: Merging) -> Tally:
+        parts = tally.parts | tally.only(["others", "own", "predicted"]).map(merging.applied).parts
+        if "confusion" in parts:
+            confusion, few = tally["confusion"].copy(), merging.few[:, 1]
+            commonest = merging.people[:, 1].sum(axis=1).argmax()
+            moved, confusion[:, few] = confusion[:, few].sum(axis=1), 0
+            confusion[:, commonest] += moved
+            parts["confusion"] = Part(confusion)
+        return Tally(**parts)
+
+    def caution(self, merging: Merging) -> str:
+        sides = merging.people.sum(axis=-1), merging.applied(merging.people).sum(axis=-1)
+        if merging.few[:, 1].any() if len(merging.few) > 1 else (sides[0] != sides[1]).any():
+            return (
+                "few test rows were predicted as some class, so some count as predicted otherwise"
+            )
+        return ""
+
+    def read(self, total: Tally, noise: float) -> Tally:
+        """Return what `Scores` gives. A bin goes to the tenth that its mean probability is in."""
+        by_truth, predicted = np.stack([total["others"], total["own"]], axis=1), total["predicted"]
+        confusion = total["confusion"] if len(by_truth) > 1 else by_truth[0].sum(axis=-1)
+        if len(by_truth) == 1:
+            rest = by_truth.sum(axis=1).astype(object) * UNIT - predicted
+            by_truth = np.concatenate([by_truth[:, ::-1, ::-1, ::-1], by_truth])
+            predicted = np.concatenate([rest[:, ::-1, ::-1], predicted])
+        rows = np.maximum(by_truth.sum(axis=1), 1).astype(object)
+        tenths = np.clip(predicted * CALIBRATION_BINS // (rows * UNIT), 0, CALIBRATION_BINS - 1)
+        within = [tenths == tenth for tenth in range(CALIBRATION_BINS)]
+        calibration = [(by_truth * marks[:, None]).sum(axis=(2, 3)) for marks in within]
+        by_tenth = [(predicted * marks).sum(axis=(1, 2)) for marks in within]
+        return Tally(
+            confusion=Part(confusion),
+            histogram=Part(by_truth.sum(axis=2)),
+            losses=total.parts["losses"],
+            calibration=Part(np.stack(calibration, axis=-1)),
+            predicted=Part(np.stack(by_tenth, axis=-1), _SUM_BYTES),
+        )
 
 
 class BoundedScores(Scores):
@@ -100,30 +172,43 @@ def tally_confusion(scores: Floats, labels: Ints) -> Tally:
 
 def tally_scores(scores: Floats, labels: Ints, priors: Floats) -> Tally:
     """`histogram` and `calibration` are (classes, is of that class or not, bins)."""
-    (classes, rows), bins = scores.shape, curve_bins(len(scores))
+    probability, position = _binned(scores, priors)
+    is_true = np.arange(len(scores))[:, None] == labels
+    decile = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    return Tally(
+        **tally_confusion(scores, labels).parts,
+        histogram=Part(_count(position, is_true, curve_bins(len(scores)))),
+        losses=_losses(probability, labels),
+        calibration=Part(_count(decile, is_true, CALIBRATION_BINS)),
+        predicted=Part(_predicted(decile, probability, CALIBRATION_BINS), _SUM_BYTES),
+    )
+
+
+def _binned(scores: Floats, priors: Floats) -> tuple[Floats, Ints]:
+    """Return each class's probability for each row, and the bin of its log-odds."""
+    bins = curve_bins(len(scores))
     probability, log_odds = _probabilities_and_log_odds(scores)
     priors = np.clip(priors, 1e-9, 1 - 1e-9)
     log_odds -= np.log(priors / (1 - priors))[:, None]  # a weak model's rows crowd at the prior
-    is_true = np.arange(classes)[:, None] == labels
     # Naive Bayes gives log-odds of 1e9 on wide tables and 0.1 on weak ones. Compressed twice,
     # bins are under 0.02 wide near zero and still a fraction of their value far out.
     squeezed = np.arcsinh(np.arcsinh(2 * np.clip(log_odds, -1e12, 1e12).astype(np.float32)))
-    position = np.clip((squeezed / _REACH + 1) * (bins / 2), 0, bins - 1).astype(np.int64)
-    decile = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
+    return probability, np.clip((squeezed / _REACH + 1) * (bins / 2), 0, bins - 1).astype(np.int64)
 
-    given = np.clip(probability[labels, np.arange(rows)], LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
+
+def _losses(probability: Floats, labels: Ints) -> Part:
+    is_true, rows = np.arange(len(probability))[:, None] == labels, np.arange(len(labels))
+    given = np.clip(probability[labels, rows], LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
     losses = -np.log(given), np.square(probability - is_true).sum(axis=0)
-    loss_sums = [int(np.rint(loss * UNIT).astype(np.int64).sum()) for loss in losses]
-    class_and_decile = (np.arange(classes)[:, None] * CALIBRATION_BINS + decile).ravel()
-    predicted = np.bincount(class_and_decile, probability.ravel(), classes * CALIBRATION_BINS)
-    predicted_units = np.rint(predicted * UNIT).astype(np.int64).astype(object)
-    return Tally(
-        **tally_confusion(scores, labels).parts,
-        histogram=Part(_count(position, is_true, bins)),
-        losses=Part(np.array(loss_sums, object), _SUM_BYTES),
-        calibration=Part(_count(decile, is_true, CALIBRATION_BINS)),
-        predicted=Part(predicted_units.reshape(classes, CALIBRATION_BINS), _SUM_BYTES),
-    )
+    sums = [int(np.rint(loss * UNIT).astype(np.int64).sum()) for loss in losses]
+    return Part(np.array(sums, object), _SUM_BYTES)
+
+
+def _predicted(position: Ints, probability: Floats, bins: int) -> Array:
+    """Return the sum of each class's probabilities in each of its bins."""
+    cells = np.arange(len(position))[:, None] * bins + position
+    sums = np.bincount(cells.ravel(), probability.ravel(), len(position) * bins)
+    return np.rint(sums * UNIT).astype(np.int64).astype(object).reshape(-1, bins)
 
 
 def _count(position: Ints, is_true: Ints, bins: int) -> Ints:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.keys import format_key
+from p2p_gnb.federation.settings import SHARED
 from p2p_gnb.sodium import derive
 
 MIN_MEMBERS = 2
@@ -84,6 +85,12 @@ class Federation(NamedTuple):
     def sites(self) -> list[Peer]:
         """The peers that hold data."""
         return [peer for peer in self.peers if not peer.relay]
+
+    @property
+    def losses_borne(self) -> int:
+        """How often a run may start again without a member, which shows that member's totals."""
+        shared = self.settings.get("privacy", {}).get("site_totals") == SHARED
+        return len(self.sites) - self.quorum if shared and self.quorum else 0
 
     def section_digests(self) -> dict[str, bytes]:
         """Digest what all peers must agree on. Layout, addresses and the timeout may differ."""

@@ -6,6 +6,7 @@ from p2p_gnb.federation.element import Element
 
 MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
+HIDDEN, SHARED = "hidden", "shared"
 
 
 class Evaluation(NamedTuple):
@@ -24,6 +25,11 @@ class Privacy(NamedTuple):
     epsilon: float | None = None
     delta: float = 1e-6
     budget: float | None = None
+    site_totals: str = HIDDEN
+
+    @property
+    def shares_site_totals(self) -> bool:
+        return self.site_totals == SHARED
 
     @property
     def guarantee(self) -> dict[str, float] | None:
@@ -31,7 +37,9 @@ class Privacy(NamedTuple):
         return {"epsilon": self.epsilon, "delta": self.delta} if self.epsilon else None
 
     def plain(self) -> dict[str, Any]:
-        return given(self._asdict() | ({} if self.epsilon else {"delta": None}))
+        entries = self._asdict() | ({} if self.epsilon else {"delta": None})
+        # The default is left out, so that a file without the key keeps its digest.
+        return given(entries | ({} if self.shares_site_totals else {"site_totals": None}))
 
 
 def given(entries: dict[str, Any]) -> dict[str, Any]:
@@ -56,6 +64,8 @@ def read_evaluation(element: Element, default: Evaluation) -> Evaluation:
 def read_privacy(element: Element) -> Privacy:
     fields = element.fields(*Privacy._fields)
     privacy = Privacy(fields["min_count"].integer(1, 10**9) if "min_count" in fields else None)
+    if "site_totals" in fields:
+        privacy = privacy._replace(site_totals=fields["site_totals"].choice([HIDDEN, SHARED]))
     if "epsilon" not in fields:
         for key in fields.keys() & {"delta", "budget"}:
             raise fields[key].error(f"{key} means nothing without epsilon", "add `epsilon: 1.0`")

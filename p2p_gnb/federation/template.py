@@ -18,7 +18,7 @@ _EVALUATIONS = {
 }
 _TAIL = """
 privacy:
-  min_count: 3    # stop rather than release a mean over fewer rows than this
+  min_count: 3    # no total may describe fewer of the other sites' people than this
 
 timeout: 10m      # how long to wait for the others, at each wait
 

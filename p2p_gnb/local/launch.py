@@ -12,7 +12,7 @@ from p2p_gnb.local import plan, processes, rehearsal
 from p2p_gnb.local.plan import Plan, Request
 from p2p_gnb.local.processes import Scorecard
 from p2p_gnb.report import page
-from p2p_gnb.results.folder import REPORT, Folder
+from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT, Folder
 from p2p_gnb.text import counted, listed, quoted
 
 _CONFIG = "peers.yaml"
@@ -69,7 +69,11 @@ def _run(planned: Plan, out: Path) -> Rehearsed:
         events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
         peers = processes.run_all(nodes)
     classes = [category.name for category in outcome.categories] if outcome else []
-    report = files.read(out / next(iter(peers)) / REPORT, files.MAX_RESULT_BYTES)
+    first = out / next(iter(peers))
+    report, public = (
+        files.read(first / n, files.MAX_RESULT_BYTES) for n in (REPORT, PUBLIC_REPORT)
+    )
+    folder.write(PUBLIC_REPORT, public)
     spread = {name: peer.rows for name, peer in peers.items()}
     folder.write(REPORT, page.with_spread(report, classes, spread) if classes else report)
     return Rehearsed(planned.study.qualifier, classes, peers, out / REPORT)
@@ -79,5 +83,5 @@ def _write_config(federation: Federation, folder: Folder) -> None:
     path = folder.path / _CONFIG
     if path.is_file() and not path.read_bytes().startswith(_PREFACE.encode()):
         raise InputError(f"{path} is yours, and would be replaced", "choose another --out folder")
-    folder.set_aside([_CONFIG, REPORT])
+    folder.set_aside([_CONFIG, REPORT, PUBLIC_REPORT])
     folder.write(_CONFIG, (_PREFACE + to_yaml(federation)).encode())

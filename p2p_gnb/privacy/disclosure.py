@@ -6,6 +6,13 @@ from p2p_gnb.federation.settings import Privacy
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import listed, quoted
 
+_OPENING_WITH_NOISE = "They also learn who declines the run, and who cannot work out a sum."
+_OPENING = (
+    "They also learn how many rows are in each class and category, are gaps, or are 0, 1 or 2 in "
+    "a number; how many sites have rows; who has changed only a few rows since an earlier run, "
+    "declines this one, or cannot work out a sum."
+)
+
 
 def describe(
     releases: Mapping[str, Sequence[Release]],
@@ -13,8 +20,12 @@ def describe(
     folds: bool,
     privacy: Privacy,
     members: Sequence[str],
+    shown: Sequence[str],
 ) -> Iterator[str]:
-    """`releases` are by the name of their analysis, and `outcomes` are the columns explained."""
+    """`releases` are by the name of their analysis, and `outcomes` are the columns explained.
+
+    `shown` are the ways in which a run has found that a site's own totals can be told.
+    """
     opening = f"The members ({listed(members)}) learn totals over all of them"
     opening += ", for each fold" * folds
     totals = {
@@ -28,28 +39,45 @@ def describe(
         for phrases in dict.fromkeys(totals.values()):
             alike = [name for name in totals if totals[name] == phrases]
             yield f"For {listed(alike, len(alike))}: {phrases}."
+    yield _OPENING_WITH_NOISE if privacy.epsilon else _OPENING
     yield "No row leaves its site. Relays and outsiders cannot read the totals."
-    if len(members) == 2:
-        yield "With two members, each can subtract its own part and see the other's."
-    else:
-        yield "A site's own part stays hidden unless all the other members pool what they know."
+    yield _of_sites(privacy, len(members), shown)
     if privacy.epsilon:
         yield (
             f"Noise makes all of this differentially private for each row, with epsilon "
             f"{privacy.epsilon:g} and delta {privacy.delta:g}, against any one member and anyone "
-            "who is shown the results. Every figure and count is therefore approximate."
+            "who is shown the shared results, whose every figure and count is therefore "
+            "approximate. What a site's own report marks as known only there is exact, and is "
+            "not covered."
         )
         return
     no_guarantee = "The totals are exact, so there is no formal guarantee for individuals"
-    if privacy.min_count:
-        stopped = "The run" if "" in totals else "An analysis"
-        thin = f"a mean over fewer than {privacy.min_count} rows"
-        yield f"{no_guarantee}. {stopped} stops before sending {thin}."
-    else:
-        yield f"{no_guarantee}, and nothing stops a mean over one or two rows from being released."
+    if least := privacy.min_count:
+        whose = "at any one site" if privacy.shares_site_totals else "besides any member's own"
+        yield (
+            f"{no_guarantee}. Counts of people go first, however small. Then no value is summed "
+            f"over fewer than {least} rows {whose}: thin categories, gaps and bins are merged, and "
+            "a thin class is refused. Fewer can still show in several totals combined, in a pair "
+            "of categories, or over many rounds."
+        )
+        return
+    yield f"{no_guarantee}, and nothing stops a total over one or two rows from being released."
     if len(outcomes) > 1:
         yield (
             f"The analyses of {listed([*map(quoted, outcomes)])} each use the rows that have that "
             "outcome. The difference of their totals shows the rows that have one and lack "
             "another, however few, and even if they are all one site's."
         )
+
+
+def _of_sites(privacy: Privacy, members: int, shown: Sequence[str]) -> str:
+    if members == 2:
+        return "With two members, each can subtract its own part and see the other's."
+    if privacy.shares_site_totals:
+        return "The members have agreed that they may learn each site's own totals."
+    if shown:
+        return f"Not every site's own part is hidden: {'; '.join(shown)}."
+    return (
+        "A site's own part is masked, unless all the other members pool what they know. It shows "
+        "wherever that site alone has a class, a category or values of a column."
+    )

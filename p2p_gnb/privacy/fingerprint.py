@@ -2,8 +2,12 @@
 
 Each row is hashed by its content into one of 256 buckets, whatever its place in the file. The row
 hash is built for speed: it only has to tell honest files apart. Only keyed digests are stored.
+
+That is of no use between runs that read other columns. So rows are also dealt by their position
+into 32 *slots*, with a count for each class and a tag for each column.
 """
 
+import base64
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +18,16 @@ from p2p_gnb.sodium import derive, stream
 from p2p_gnb.stats.draws import Words, scramble
 
 BUCKETS = 256
+SLOTS = 32
+TAG_CHARACTERS = 4
 
 
 class Fingerprint(NamedTuple):
-    """The rows in each bucket, the sum of their hashes, and the rows in each class."""
+    """The rows in each bucket, the sum of their hashes, and each class's in each slot."""
 
     counts: Ints
     sums: Words
-    classes: Ints
+    slots: Ints
 
     def merged(self, other: "Fingerprint") -> "Fingerprint":
         return Fingerprint(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
@@ -40,7 +46,7 @@ class Fingerprinter:
         names = [feature.name for feature in schema.columns]
         drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
         words = np.frombuffer(drawn, "<u8") | np.uint64(1)
-        self._classes = len(schema.classes)
+        self._classes = len(schema.classes) or 1
         self._label_weight, self._weights = words[0], words[1:][np.argsort(np.argsort(names))]
 
     def __call__(self, batch: Batch) -> Fingerprint:
@@ -52,5 +58,27 @@ class Fingerprinter:
         buckets = (hashes >> np.uint64(56)).astype(np.intp)
         sums = np.zeros(BUCKETS, np.uint64)
         np.add.at(sums, buckets, hashes)
-        classes = np.bincount(batch.labels + 1, minlength=self._classes + 1)[1:]  # if there are any
-        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, classes)
+        cells = np.maximum(batch.labels, 0) * SLOTS + (batch.positions & SLOTS - 1)
+        slots = np.bincount(cells, minlength=self._classes * SLOTS).reshape(-1, SLOTS)
+        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, slots)
+
+
+def column_sums(batch: Batch) -> Words:
+    """Return (columns, slots): the bits of the values, added up."""
+    bits, slots = batch.values.view(np.uint64), batch.positions & SLOTS - 1
+    sums, whole = np.zeros((len(bits), SLOTS), np.uint64), batch.rows // SLOTS * SLOTS
+    if whole and (slots[SLOTS:whole] == slots[: whole - SLOTS]).all():  # as in most files
+        rounds = bits[:, :whole].reshape(len(bits), -1, SLOTS).sum(axis=1)
+        bits, slots = np.hstack([rounds, bits[:, whole:]]), np.r_[slots[:SLOTS], slots[whole:]]
+    order = np.argsort(slots.astype(np.uint8), kind="stable")
+    used, starts = np.unique(slots[order], return_index=True)
+    if batch.rows:
+        sums[:, used] = np.add.reduceat(bits.take(order, axis=1), starts, axis=1)
+    return sums
+
+
+def tags(name: str, sums: Words, key: bytes) -> str:
+    """Return a few characters for each slot of a column, which change if any of its values does."""
+    secrets = np.frombuffer(stream(derive("tags", key, name.encode()), 8 * SLOTS), "<u8")
+    mixed = scramble(sums + secrets).astype("<u8").view(np.uint8).reshape(SLOTS, 8)
+    return base64.b64encode(mixed[:, : TAG_CHARACTERS * 3 // 4].tobytes()).decode()

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,29 +12,35 @@ from p2p_gnb.json_text import TooNew, to_json
 from p2p_gnb.privacy.fingerprint import Fingerprint
 from p2p_gnb.sodium import derive, sha256, short_digest
 
-FORMAT = 1
+FORMAT = 2
+ROUNDING = 1 + 1e-9  # by which a sum of epsilons may pass a budget
+SITE, ABSENT, ROWS, BUDGET = "site", "absent", "rows", "budget"  # the kinds of exposure
 
 
 class RowSet(NamedTuple):
-    """For each bucket of a fingerprint, a count and a keyed digest; and the rows in each class."""
+    """For each bucket of a fingerprint, a count and a keyed digest; and the rows in each class, in
+    all and, if that is known, in each slot."""
 
     counts: list[int]
     digests: list[str]
     classes: list[int]
+    slots: list[list[int]]
 
     @classmethod
     def of(cls, fingerprint: Fingerprint, key: bytes) -> "RowSet":
         drawn = derive("ledger", key)
         sums = fingerprint.sums.tolist()
         digests = [short_digest(drawn, s.to_bytes(8)).hex() if s else "" for s in sums]
-        return cls(fingerprint.counts.tolist(), digests, fingerprint.classes.tolist())
+        slots = fingerprint.slots
+        return cls(fingerprint.counts.tolist(), digests, slots.sum(axis=1).tolist(), slots.tolist())
 
 
 class Entry(NamedTuple):
     """`members` maps public keys to names. `epsilon` and `delta` are the cost of a private run.
 
-    A study has an entry for each set of columns that it uses. Row sets can be compared only
-    between entries with the same `columns`.
+    A study has an entry for each set of columns that it uses, of which `columns` is a digest.
+    `features` maps their names to their tags, and `sums` names the releases that were made of them.
+    `settled` has the kind and the earlier run of each exposure that this run was allowed.
     """
 
     run: str
@@ -46,6 +53,15 @@ class Entry(NamedTuple):
     consented_to: list[str]
     columns: str
     sets: dict[str, RowSet]
+    outcome: str
+    classes: list[str]
+    features: dict[str, str]
+    sums: list[str]
+    settled: list[list[str]]
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        return dict(self.settings.get("privacy", {}))
 
 
 class Ledger:
@@ -72,9 +88,10 @@ class Ledger:
         try:
             if content["checksum"] != checksum(content["runs"]):
                 raise ValueError
+            runs = content["runs"] if content["format"] > 1 else _from_format_1(content["runs"])
             return [
                 Entry(**run | {"sets": {name: RowSet(**s) for name, s in run["sets"].items()}})
-                for run in content["runs"]
+                for run in runs
             ]
         except (KeyError, TypeError, ValueError):
             raise self._damaged("is damaged or was edited") from None
@@ -94,6 +111,35 @@ class Ledger:
     @property
     def spent(self) -> float:
         return math.fsum(entry.epsilon or 0 for entry in self.runs.values())
+
+    @property
+    def budget(self) -> float | None:
+        """The least that any run has set, since the last that was allowed to go beyond it."""
+        standing, spent = math.inf, 0.0
+        for entry in self.runs.values():
+            spent += entry.epsilon or 0
+            if budget := entry.privacy.get("budget"):
+                standing = budget if spent > standing * ROUNDING else min(standing, budget)
+        return standing if standing < math.inf else None
+
+
+def _from_format_1(runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """It had one model a run and no slots, and a consent covered every earlier run."""
+
+    def name(column: Any) -> str:
+        return str(column["name"] if isinstance(column, dict) else column)
+
+    for number, run in enumerate(runs):
+        schema, model = run["settings"]["schema"], run["settings"].get("model", {})
+        earlier = runs[:number] if run["consented_to"] else []
+        yield run | {
+            "sets": {key: rows | {"slots": []} for key, rows in run["sets"].items()},
+            "outcome": name(schema.get("label", "")),
+            "classes": [*schema.get("classes", [])],
+            "features": dict.fromkeys(map(name, schema["features"]), ""),
+            "sums": ["statistics", *["round"] * (model.get("kind") == "logistic"), "test counts"],
+            "settled": [[kind, each["run"]] for each in earlier for kind in (SITE, ABSENT, ROWS)],
+        }
 
 
 def checksum(runs: Any) -> str:

@@ -17,6 +17,7 @@ class Chapter(NamedTuple):
     features: int
     settings: Sequence[str]  # those that are not the defaults
     cautions: Sequence[str]
+    guarded: Sequence[str] = ()  # all that `min_count` changed
     figures: Mapping[str, str] = MappingProxyType({})
     sections: Sequence[Section] = ()
     failure: str = ""
@@ -25,6 +26,12 @@ class Chapter(NamedTuple):
     @property
     def subject(self) -> str:
         return f"{self.title} for {quoted(self.outcome)}" if self.outcome else self.title
+
+    def for_publishing(self) -> "Chapter":
+        """Without this site's own figures, or its own account of a failure."""
+        failure = self.failure and f"{self.name} has no result"
+        shared = [section for section in self.sections if not section.local]
+        return self._replace(sections=shared, failure=failure, hint="")
 
     @property
     def summary(self) -> str:

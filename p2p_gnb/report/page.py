@@ -10,6 +10,7 @@ from p2p_gnb.federation.peers import Federation
 from p2p_gnb.report import html
 from p2p_gnb.report.chapters import Chapter
 from p2p_gnb.report.markup import Markup, join, tag
+from p2p_gnb.results.folder import PUBLIC_REPORT
 from p2p_gnb.results.log import LogLine
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.sections import Cell, Lines, Section, Table
@@ -25,13 +26,23 @@ _MAX_SPREAD_CLASSES = 16
 
 
 class Run(NamedTuple):
-    """What the page says of the run itself, as seen at `site`."""
+    """What the page says of the run itself, as seen at `site`, if any."""
 
     federation: Federation
     site: str
     receipt: Receipt
     released: Sequence[str]
     steps: Sequence[LogLine]
+
+
+def for_publishing(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> bytes:
+    """Only what every member has: nothing of this site's own rows, name or clock."""
+    shared = [chapter.for_publishing() for chapter in chapters]
+    if overview:
+        failures = {old.failure: new.failure for old, new in zip(chapters, shared, strict=True)}
+        content = [failures.get(c, c) if isinstance(c, str) else c for c in overview.content]
+        overview = overview._replace(content=content)
+    return render(run._replace(site="", steps=()), shared, overview)
 
 
 def render(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> bytes:
@@ -43,17 +54,18 @@ def render(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> b
     else:
         title = f"A model of {first.outcome}" if first.outcome else first.title
         about = f"{first.subject}, trained by {members}. "
-        analyses = [_cautions(first.cautions), html.of_sections(first.sections, run.site)]
+        analyses = [_cautions(first.cautions), html.of_sections(_sections(first), run.site)]
     title = run.federation.name or title
     released = Section("privacy", "What this run released", "", [Lines(run.released)])
+    seen = f", as seen at {run.site}. To publish it, use {PUBLIC_REPORT}" if run.site else ""
     body = [
         tag("header", tag("h1", title), tag("p.lead", about, _badges(run.receipt, chapters))),
         analyses,
         _SPREAD,
-        html.of_sections([released, _members(run), _timeline(run)]),
+        html.of_sections([released, _members(run), *([_timeline(run)] if run.site else [])]),
         tag(
             "footer",
-            f"Run {run.receipt.run.hex()[:8]}, as seen at {run.site}. To check its files: ",
+            f"Run {run.receipt.run.hex()[:8]}{seen}. To check its files: ",
             tag("code", "p2p-gnb verify DIR --config peers.yaml"),
         ),
     ]
@@ -78,14 +90,23 @@ def _article(chapter: Chapter, site: str) -> Markup:
         tag("h2", chapter.name),
         tag("p.lead", f"{chapter.summary}."),
         _cautions([*chapter.cautions, *filter(None, failure)]),
-        html.of_sections(chapter.sections, site, prefix),
+        html.of_sections(_sections(chapter), site, prefix),
         id=prefix,
     )
 
 
+def _sections(chapter: Chapter) -> list[Section]:
+    guarded = Section("guarded", "What the guard changed", "", [Lines(_sentences(chapter.guarded))])
+    return [*chapter.sections, *([guarded] if chapter.guarded and not chapter.failure else [])]
+
+
 def _cautions(cautions: Sequence[str]) -> Markup:
-    sentences = [tag("li", f"{text[0].upper()}{text[1:]}.") for text in cautions]
+    sentences = [tag("li", sentence) for sentence in _sentences(cautions)]
     return tag("ul.cautions", sentences) if sentences else join()
+
+
+def _sentences(texts: Sequence[str]) -> list[str]:
+    return [f"{text[0].upper()}{text[1:]}." for text in texts]
 
 
 def _members(run: Run) -> Section:

@@ -12,16 +12,17 @@ from pathlib import Path
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import METRICS, MODEL
-from p2p_gnb.results import receipt
+from p2p_gnb.results import receipt, settings_file
 from p2p_gnb.results.receipt import MODEL_FILES, Receipt
 from p2p_gnb.sodium import sha256
 from p2p_gnb.text import listed
 
-REPORT = "report.html"
+REPORT, PUBLIC_REPORT = "report.html", "public-report.html"
 LOG = "node.log"
 
 _LOCAL = "local-"
-RESERVED_NAMES = (*MODEL_FILES, _LOCAL + METRICS, REPORT, LOG, receipt.NAME)
+_OF_A_RUN = REPORT, PUBLIC_REPORT, settings_file.NAME, receipt.NAME
+RESERVED_NAMES = (*MODEL_FILES, _LOCAL + METRICS, LOG, *_OF_A_RUN)
 
 
 class Folder:
@@ -120,7 +121,7 @@ class RunFiles:
                 self._ours += found.digests
                 return
             earlier += found.digests
-        self._folder.set_aside([*_with_local(earlier), REPORT, receipt.NAME])
+        self._folder.set_aside([*_with_local(earlier), *_OF_A_RUN])
         self._folder.write(receipt.NAME, self._receipt.dump())
 
 

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from p2p_gnb import files
+from p2p_gnb import events, files
 from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.learner import Learner
+from p2p_gnb.analyses.rounds import UNFINISHED
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import FORMAT, MODEL, Parameters, Predictor
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema_section import read_schema
 from p2p_gnb.json_text import parse_json
@@ -31,6 +33,8 @@ def parse(data: bytes, path: str) -> Predictor:
     kind = kinds.load(name) if name in kinds.KINDS else None
     if kind is None or not issubclass(kind, Learner) or "schema" not in content:
         raise InputError(f"{path} is not a model of a kind that this release knows", _HINT)
+    if content.get("stopped_by") == UNFINISHED:
+        events.warn(Topic.MODEL, f"{path} is unfinished: its run was lost during the training")
     try:
         schema = read_schema(Element.of(content["schema"], "schema", path))
         if not schema.label or schema.outcomes or content.get("classes") != schema.classes:

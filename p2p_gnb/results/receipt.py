@@ -12,12 +12,13 @@ from p2p_gnb.evaluation.predictor import METRICS, MODEL
 from p2p_gnb.federation.keys import format_key, parse_key
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.json_text import to_json
+from p2p_gnb.results import settings_file
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.records import Finish, members_digest
 from p2p_gnb.sodium import sha256
 from p2p_gnb.text import listed, printable
 
-FORMAT = 2  # format 1 signs a lone model's two files, and is still written for those
+FORMAT = 2  # format 1 signs a lone model's two files, and no settings
 NAME = "receipt.json"
 MODEL_FILES = (MODEL, METRICS)
 _PATH = r"(\w[\w .-]*/)?\w[\w.-]*"  # in the folder, or in an analysis's
@@ -37,14 +38,19 @@ class Receipt(NamedTuple):
         return [name for name in self.members if name not in self.signatures]
 
     @property
+    def results(self) -> list[str]:
+        """The signed files but the settings."""
+        return [name for name in self.digests if name != settings_file.NAME]
+
+    @property
     def is_of_one_model(self) -> bool:
-        return self.digests.keys() <= {*MODEL_FILES}
+        return {*self.results} <= {*MODEL_FILES}
 
     def dump(self) -> bytes:
         members = [{"name": n, "public_key": format_key(key)} for n, key in self.members.items()]
         return to_json(
             {
-                "format": 1 if self.is_of_one_model else FORMAT,
+                "format": FORMAT,
                 "run": self.run.hex(),
                 "complete": not self.unsigned,
                 "members": members,
@@ -75,7 +81,7 @@ class Receipt(NamedTuple):
 
 
 def verify(folder: Path, federation: Federation | None = None) -> Receipt:
-    """Check the files against every member's signature, and the members against `federation`."""
+    """Check the files against every member's signature, and the rest against `federation`."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}", "give the folder that holds receipt.json")
     if not (folder / NAME).exists() and (folder.absolute().parent / NAME).exists():
@@ -91,7 +97,7 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
             raise VerificationError(
                 "nobody signed the receipt: the run did not finish", "run again"
             )
-        if not receipt.digests:
+        if not receipt.results:
             raise VerificationError("no analysis of that run has a result", "its report says why")
         _check_files(folder, receipt)
     except InputError as error:
@@ -99,6 +105,8 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
     _check_signatures(receipt)
     if federation:
         _check_members(receipt, federation)
+        if settings_file.NAME in receipt.digests:
+            _check_settings(folder, federation)
     if receipt.unsigned:
         raise VerificationError(
             f"the receipt is incomplete: the files match the signatures present, "
@@ -133,6 +141,14 @@ def _check_signatures(receipt: Receipt) -> None:
         if not valid:
             problem = f"the signature of {printable(name)} does not fit this receipt"
             raise VerificationError(problem, _HINT)
+
+
+def _check_settings(folder: Path, federation: Federation) -> None:
+    if sections := settings_file.differences(folder, federation):
+        raise VerificationError(
+            f"the run was made under other settings: peers.yaml differs in {listed(sections)}",
+            f"{folder / settings_file.NAME} has those that were signed",
+        )
 
 
 def _check_members(receipt: Receipt, federation: Federation) -> None:

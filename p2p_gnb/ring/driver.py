@@ -21,7 +21,6 @@ from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.diagnosis import Commentary
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol import masks
-from p2p_gnb.ring.protocol.gathering import Consent
 from p2p_gnb.ring.protocol.machine import Machine
 from p2p_gnb.ring.protocol.masks import Segment
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Roster, Summed
@@ -51,14 +50,11 @@ class Ring:
         port: socket.socket | None,
         journal: Journal,
         rows_digest: bytes,
-        consent: Consent = lambda members: None,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         self._epoch = time.time() - time.monotonic()
         self._journal, self._cancelled = journal, cancelled
-        self._machine = Machine(
-            federation, identity, rows_digest, journal.saved, self._now(), consent
-        )
+        self._machine = Machine(federation, identity, rows_digest, journal.saved, self._now())
         self._links = Links(federation, identity, port)
         self._commentary = Commentary(self._links, federation)
         self._requests: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()

@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 from p2p_gnb.errors import FederationError, InputError, PrivacyError
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.privacy import cells
+from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import state
+from p2p_gnb.site.consent import how_to_allow
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.first_pass import Wanted
+from p2p_gnb.site.groups import groups_of
 from p2p_gnb.site.node import Node
+from p2p_gnb.site.site_totals import LEAST_SITES
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.summary import Summary
@@ -44,17 +49,58 @@ def _is_writable(folder: Path) -> bool:
     return existing.is_dir() and os.access(existing, os.W_OK)
 
 
-def of_ledger(node: Node, own: SiteData) -> Finding:
-    """Judge a run of all the sites, as the ledger would."""
-    ledger, federation = state.ledger(node.state_folder), node.federation
-    try:
-        node.guard(ledger, own).judge({peer.name: peer.public_key for peer in federation.sites})
-    except PrivacyError as error:
-        return Finding(error.message, error.hint, error.status)
-    spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
-    return Finding(
-        f"the ledger, with {counted(len(ledger.runs), 'earlier run')}{spent}, allows this one"
-    )
+def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
+    """Judge a run of all the sites, as far as one site can."""
+    ledger, sites = state.ledger(node.state_folder), node.federation.sites
+    guard = node.guard(ledger, own, {peer.name: peer.public_key for peer in sites})
+    doubts, status = guard.doubts(), PrivacyError.status
+    # Where rows are only divided anew, the other sites' are too, and nearly always hide them.
+    changed = {each.code for each in guard.of_rows(d for d in doubts if not guard.is_resplit(d))}
+    certain, of_rows = [*guard.of_absent(), *guard.of_budget()], guard.of_rows(doubts)
+    findings = [Finding(e.message, e.hint, status) for e in filter(None, [guard.overspending()])]
+    for objection in (*certain, *of_rows):
+        text, hint = str(objection), how_to_allow([objection])
+        if objection in of_rows:
+            hint = f"the run judges this over all sites, and goes on if others hide it; {hint}"
+        if node.consent.covers(objection):
+            findings.append(Finding(f"by your consent: {text}"))
+        else:
+            serious = objection in certain or objection.code in changed
+            findings.append(Finding(text, hint, status * serious))
+    yield from findings
+    if newcomers := listed([*guard.newcomers()]):
+        text = f"beside an earlier run, this one would reveal the statistics of {newcomers}"
+        yield Finding(text, f"the run tells {newcomers}, and goes on only with consent from there")
+    if unused := listed(node.consent.unused([*certain, *of_rows])):
+        yield Finding(
+            f"no objection here has the code {unused}", "only a run can show a `site-` one"
+        )
+    if not any(finding.status for finding in findings):
+        spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
+        earlier = counted(len(ledger.runs), "earlier run")
+        yield Finding(f"the ledger, with {earlier}{spent}, allows this one")
+
+
+def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:
+    """What this site's own counts already say of the census."""
+    study, limit = node.study, Limit.of(node.study.privacy)
+    if study.privacy.epsilon:
+        return
+    training, tested = own.sizes(study.main_outcome)
+    if not training or (not tested and study.evaluation.holdout):
+        rows = "test rows" if training else "rows"
+        outcome = (
+            "min_count refuses the run" if limit and not limit.within_site else "all are warned"
+        )
+        hint = f"if fewer than {LEAST_SITES} sites have any, {outcome}"
+        yield Finding(f"this site has no {rows}{study.qualifier}", hint)
+    if limit and limit.within_site:
+        for group, counts in zip(groups_of(study), own.cells, strict=True):
+            small = cells.name_classes(group.schema, is_thin(counts["rows"], limit.least))
+            if small and not group.outcomes[1:]:
+                text = f"this site has fewer than {limit.least} rows for {listed(small)}"
+                hint = "with `site_totals: shared`, min_count holds within each site"
+                yield Finding(text, hint, PrivacyError.status)
 
 
 class Contribution(NamedTuple):
@@ -73,7 +119,9 @@ def read(node: Node, table: Table) -> tuple[SiteData, Contribution | None]:
     schema = Schema(label, whole.features, whole.missing)
     wanted = Wanted(schema, Side.TRAINING, Moments(schema))
     own = node.read(table, also=[wanted])
-    return own, _contribution(schema, summarise(schema, own.tallied(wanted).total()))
+    tallied = own.tallied(wanted)
+    assert tallied
+    return own, _contribution(schema, summarise(schema, tallied.total()))
 
 
 def _contribution(schema: Schema, summary: Summary) -> Contribution:
@@ -91,7 +139,10 @@ def _contribution(schema: Schema, summary: Summary) -> Contribution:
                 Finding(f"{quoted(name)} is missing in every row", "was it exported?")
             )
         elif count > 1 and is_constant:
-            hint = "if that value marks a gap, list it under `missing` in peers.yaml"
+            hint = (
+                "if that value marks a gap, list it under `missing` in peers.yaml; if it marks "
+                "this site, it shows this site's own totals"
+            )
             suspicions.append(Finding(f"{quoted(name)} is constant: the same in every row", hint))
     by_class = dict(zip(schema.class_names, map(int, summary.rows), strict=True))
     return Contribution(by_class, gaps, suspicions)

@@ -10,14 +10,14 @@ from typing import Self, TypeVar
 from p2p_gnb import events
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import MAX_FEATURES
 from p2p_gnb.results.folder import RunFiles
-from p2p_gnb.site.data import SiteData
+from p2p_gnb.site.census import WARNED, Census
 from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.holdout import Holdout, fold_count
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.selection import Selection
-from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
@@ -28,17 +28,17 @@ T = TypeVar("T")
 class SiteCohort:
     """Meets `analyses.contract.Cohort`. A view is a shallow copy, so all share what is cached."""
 
-    def __init__(
-        self, study: Study, name: str, data: SiteData, members: Members, files: RunFiles
-    ) -> None:
+    def __init__(self, census: Census, name: str, members: Members, files: RunFiles) -> None:
+        study, data = census.study, census.data
         analysis = study.analyses[name]
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
-        self.cautions: list[str] = []
+        self.cautions = [*census.cautions[name], *census.mended(analysis.schema)]
+        self.guarded = census.mended(analysis.schema, MAX_FEATURES)  # all that min_count changed
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
-        self._evaluation = study.evaluation
+        self._evaluation, self._limited = study.evaluation, bool(study.privacy.min_count)
         self._selection = Selection(study.schema, analysis.schema)
-        self._gate: Gate | None = Gate(study, name, members, self.warn)
+        self._gate: Gate | None = Gate(study, name, members, self._note)
         self._without: int | None = None
         self._first_totals: dict[tuple[str, bool], Totals] = {}
         self._own_by_fold: dict[str, tuple[Statistics, Tally]] = {}
@@ -51,6 +51,7 @@ class SiteCohort:
     def alone(self) -> Self:
         view = copy.copy(self)
         view._gate = view.guarantee = None
+        view._data = self._data._replace(mend=None)
         return view
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
@@ -97,7 +98,8 @@ class SiteCohort:
         """One sum holds every fold's total, so it serves all the views."""
 
         def tallied(forms: Statistics) -> Tally:
-            return self._data.tallied(Wanted(self._schema, release.side, forms[0]))
+            found = self._data.tallied(Wanted(self._schema, release.side, forms[0]))
+            return found or self._tally_folds(release.side, forms)
 
         if (key := (release.name, self._gate is None)) not in self._first_totals:
             statistics = [statistic] * fold_count(self._evaluation, release.side)
@@ -108,30 +110,40 @@ class SiteCohort:
         """The latest is kept, since a site wants its own figures beside the members'."""
         earlier, tally = self._own_by_fold.get(release.name, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
-            rows = self._data.view(release.side, self._selection)
-            tally = rows.reduce(
-                partial(_tally_folds, Holdout(self._evaluation), release.side, statistics)
-            )
+            tally = self._tally_folds(release.side, statistics)
             self._own_by_fold[release.name] = statistics, tally
         return tally
+
+    def _tally_folds(self, side: Side, statistics: Statistics) -> Tally:
+        each_batch = partial(_tally_folds, Holdout(self._evaluation), side, statistics)
+        return self._data.view(side, self._selection).reduce(each_batch)
 
     def keep(self, name: str, data: bytes) -> None:
         if self._gate:
             self._gate.bind(self._files.keep(self._name, name, data))
 
-    def tell(self, topic: Topic, text: str) -> None:
+    def tell(self, topic: Topic, text: str, figures: str = "") -> None:
         if self._gate is None:
             return
-        if self._without is None:
-            events.info(topic, self._about(text))
-        else:  # every fold's rounds would flood the screen
-            tell = events.debug if topic == Topic.ROUND else events.info
-            tell(topic, self._about(f"without fold {self._without + 1}, {text}"))
+        fold = "" if self._without is None else f"without fold {self._without + 1}, "
+        text = self._about(fold + text)
+        if fold and topic == Topic.ROUND:  # every fold's rounds would flood the screen
+            events.debug(topic, text)
+        else:
+            events.info(topic, f"{text}: {figures}" if figures else text, text)
 
     def warn(self, text: str) -> None:
         if self._gate:
             self.cautions.append(text)
-            events.warn(Topic.MODEL, self._about(text))
+            events.warn(Topic.MODEL, self._about(text), self._about(WARNED))
+
+    def _note(self, text: str, serious: bool) -> None:
+        """Pass on what the gate did to a sum, or found in one."""
+        self.guarded += [text] if self._limited else []
+        if serious:
+            self.warn(text)
+        else:
+            events.info(Topic.MODEL, self._about(text))
 
     def _about(self, text: str) -> str:
         return f"{self._name}: {text}" if self._name else text

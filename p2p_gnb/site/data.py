@@ -9,19 +9,23 @@ from p2p_gnb import events
 from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Schema
-from p2p_gnb.privacy import noise
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.privacy import mending, noise
+from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
-from p2p_gnb.privacy.guard import FEW_ROWS
-from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, clipped_features
+from p2p_gnb.site.first_pass import Findings, FirstPass, Ranges, Wanted, clipped_features
+from p2p_gnb.site.groups import Counting
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.sodium import derive
+from p2p_gnb.stats.draws import Words
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
+
+Mending = Callable[[Batch], Batch]
 
 
 class _Kept(NamedTuple):
@@ -36,6 +40,7 @@ class View(NamedTuple):
     side: Side
     selection: Selection
     without: int | None = None
+    mend: Mending | None = None
 
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
         rows, holdout = self.kept
@@ -47,36 +52,82 @@ def _in_view(
     side: Side,
     selection: Selection,
     without: int | None,
+    mend: Mending | None,
     summarise: Callable[[Batch], M],
     batch: Batch,
 ) -> M:
-    return summarise(selection(holdout.without(without, holdout.side(side, batch))))
+    batch = holdout.without(without, holdout.side(side, batch))
+    return summarise(selection(mend(batch) if mend else batch))
+
+
+def _counted(counting: Counting, mend: Mending, batch: Batch) -> Tally:
+    return counting(mend(batch))
 
 
 class SiteData(NamedTuple):
     """`row_sets` names each set of rows that the members learn a total of, for the ledger.
 
-    `class_rows` are the training rows in each class of the study's main outcome.
+    `cells` are the census's counts, for each of its groups. Unless all rows have been kept,
+    `again` reads them once more.
     """
 
+    study: Study
     wanted: list[Wanted]
     tallies: list[Tally]
     data: _Kept
     test: _Kept
     row_sets: dict[Schema, dict[str, Fingerprint]]
-    class_rows: list[int]
+    column_sums: Words
+    cells: list[Tally]
+    ranges: Ranges
+    again: "Callable[[], SiteData] | None"
+    mend: Mending | None = None
+
+    @property
+    def class_rows(self) -> list[int]:
+        """The training rows in each class of the study's main outcome, if it has one."""
+        outcome = self.study.main_outcome
+        return self._sets(outcome)["training rows"].slots.sum(axis=1).tolist() if outcome else []
+
+    def sizes(self, outcome: Column | None) -> tuple[int, int]:
+        """How many rows with an outcome are trained on, and tested on."""
+        sets = self._sets(outcome)
+        return sets["training rows"].rows, sets.get("test rows", sets["rows"]).rows
+
+    def _sets(self, outcome: Column | None) -> dict[str, Fingerprint]:
+        return next(sets for schema, sets in self.row_sets.items() if schema.label == outcome)
 
     @property
     def digest(self) -> bytes:
         sets = (rows for named in self.row_sets.values() for rows in named.values())
         return derive("rows", *map(Fingerprint.to_bytes, sets))
 
-    def tallied(self, wanted: Wanted) -> Tally:
-        """Return what the first pass found, with a leading axis of folds."""
-        return self.tallies[self.wanted.index(wanted)]
+    def tallied(self, wanted: Wanted) -> Tally | None:
+        """Return what the first pass found, with a leading axis of folds, if it still holds."""
+        holds = wanted in self.wanted and not self.mend
+        return self.tallies[self.wanted.index(wanted)] if holds else None
 
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
-        return View(self.test if side == Side.TEST else self.data, side, selection, without)
+        if side == Side.TEST:  # never mended: a model is tested on rows as it will meet them
+            return View(self.test, side, selection, without)
+        return View(self.data, side, selection, without, self.mend)
+
+    def whole(self) -> "SiteData":
+        """Return the same with all its rows kept."""
+        if self.again is None:
+            return self
+        events.info(Topic.READ, "reading the rows again, for min_count")
+        with events.muting(Topic.READ, Topic.SITE, Topic.DETECTED, Topic.TABLES):
+            found = self.again()
+        if found.digest != self.digest:
+            raise InputError("this site's table changed during the run", "start the node again")
+        return found
+
+    def mended(self, mends: Sequence[mending.Mend]) -> "SiteData":
+        whole, mend = self.whole(), partial(mending.apply, self.study.schema, (*mends,))
+        rows, holdout = whole.data
+        cells = rows.reduce(partial(_counted, Counting.of(self.study, holdout), mend))
+        return whole._replace(cells=cells.split(), mend=mend)
 
 
 def read(
@@ -86,6 +137,7 @@ def read(
     key: bytes,
     coins: bytes,
     also: Sequence[Wanted] = (),
+    keeping_all: bool = False,
 ) -> SiteData:
     """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
     evaluation, private = study.evaluation, bool(study.privacy.epsilon)
@@ -97,7 +149,8 @@ def read(
         )
     if private:
         noise.require()
-    wanted, keeps_all = _plan(study, also)
+    wanted, needs_all = _plan(study, also)
+    keeps_all = keeping_all or needs_all
 
     def scan(table: Table, held_out: float) -> tuple[Findings, _Kept]:
         holdout = Holdout(evaluation._replace(holdout=held_out), coins if private else b"")
@@ -112,15 +165,17 @@ def read(
         findings += more
     _warn_of_near_twins(study, findings.counts["having_both"])
     sets = dict(zip(study.schemas, map(_named, findings.fingerprints), strict=True))
-    main = next(named for schema, named in sets.items() if schema.label == study.main_outcome)
-    rows = counted(main["training rows"].rows, "row") + study.qualifier
+    again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
+    of_cells = findings.counts["column_sums"], findings.cells.split(), findings.ranges
+    own = SiteData(study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again)
+    training, tested = own.sizes(study.main_outcome)
+    rows = counted(training, "row") + study.qualifier
     if evaluation.folds:
         rows += f", in {evaluation.folds} folds"
     else:
-        rows += f" to train on and {main['test rows'].rows:,} to test on"
+        rows += f" to train on and {tested:,} to test on"
     events.info(Topic.READ, f"read {data.name}: {rows}", f"read and checked {data.name}")
-    class_rows = main["training rows"].classes.tolist()
-    return SiteData(wanted, findings.tallies, kept, kept_for_testing, sets, class_rows)
+    return own
 
 
 def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
@@ -153,10 +208,12 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
         apart = int(sum(each) - 2 * having_both[i, j])
         if apart and (apart < FEW_ROWS or not all(each)):
             rows = counted(apart, "row") if all(each) else "all the rows"
+            risk = "which subtracting their results may reveal"
+            if study.privacy.min_count:
+                risk = "so min_count will refuse one unless they differ enough at other sites too"
             text = (
                 f"the analyses of {names[i]} and of {names[j]} differ by {rows} of this site, "
-                "which subtracting their results may reveal, whatever min_count is: "
-                "give both outcomes for the same rows, or use epsilon"
+                f"{risk}: give both outcomes for the same rows, or use epsilon"
             )
             events.warn(Topic.SITE, text, "")
 

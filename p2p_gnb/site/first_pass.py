@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints
+from p2p_gnb.batch import Batch, Floats, Ints
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter
+from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter, column_sums
+from p2p_gnb.site.groups import Counting
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
@@ -25,22 +26,51 @@ class Wanted(NamedTuple):
     statistic: Statistic[Any]
 
 
+class Ranges(NamedTuple):
+    """Each feature's least and greatest value; of one that varies, perhaps only in some rows."""
+
+    low: Floats
+    high: Floats
+
+    @classmethod
+    def of(cls, values: Floats) -> "Ranges":
+        found = cls._exactly(values[:, :64])  # which settles most columns
+        if (steady := np.flatnonzero(found.low >= found.high)).size:
+            found.low[steady], found.high[steady] = cls._exactly(values[steady])
+        return found
+
+    @classmethod
+    def _exactly(cls, x: Floats) -> "Ranges":
+        return cls(np.fmin.reduce(x, 1, initial=np.inf), np.fmax.reduce(x, 1, initial=-np.inf))
+
+    def merged(self, other: "Ranges") -> "Ranges":
+        return Ranges(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+
 class Findings:
-    """Only `tallies`, one for each statistic wanted, ever leave the site.
+    """`tallies` has one for each statistic wanted, and `cells` are for the census.
 
     `fingerprints` has, for each of the study's schemas, those of each fold of the training rows
-    and then that of the rows held out. `counts` are for the site's own messages.
+    and then that of the rows held out. `counts` are for the site's own messages and ledger.
     """
 
     def __init__(
-        self, tallies: list[Tally], fingerprints: list[list[Fingerprint]], counts: Tally
+        self,
+        tallies: list[Tally],
+        cells: Tally,
+        ranges: Ranges,
+        fingerprints: list[list[Fingerprint]],
+        counts: Tally,
     ) -> None:
-        self.tallies, self.fingerprints, self.counts = tallies, fingerprints, counts
+        self.tallies, self.cells, self.ranges = tallies, cells, ranges
+        self.fingerprints, self.counts = fingerprints, counts
 
     def __add__(self, other: "Findings") -> "Findings":
         pairs = zip(self.fingerprints, other.fingerprints, strict=True)
         return Findings(
             [*map(add, self.tallies, other.tallies)],
+            self.cells + other.cells,
+            self.ranges.merged(other.ranges),
             [[*map(Fingerprint.merged, *pair)] for pair in pairs],
             self.counts + other.counts,
         )
@@ -54,6 +84,7 @@ class FirstPass:
     ) -> None:
         schema = study.schema
         self._holdout, self._keeps_all = holdout, keeps_all
+        self._counting, self._features = Counting.of(study, holdout), len(schema.features)
         self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
@@ -80,9 +111,12 @@ class FirstPass:
             left_out=Part(batch.rows - both.diagonal()),
             having_both=Part(both),
             clipped=Part(self._clipped(sides[Side.TRAINING])),
+            column_sums=Part(column_sums(rows)),
         )
+        cells = self._counting(rows, folds[Side.TRAINING])
+        ranges = Ranges.of(sides[Side.TRAINING].values[: self._features])
         kept = rows if self._keeps_all else sides[Side.TEST]
-        return Findings(tallies, fingerprints, counts), kept
+        return Findings(tallies, cells, ranges, fingerprints, counts), kept
 
     def _clipped(self, batch: Batch) -> Ints:
         outside = [

@@ -1,7 +1,8 @@
 """The gate: all that an analysis sends leaves through here, so each guard is applied once.
 
 A sum must have been declared, and keep within its declaration. It then gets noise if the run is
-private, and otherwise is checked for counts that are too small.
+private. With `min_count`, the census has already mended the rows; any cells of the sum's own making
+are counted first, and merged or refused if they are thin.
 """
 
 from collections import Counter
@@ -13,13 +14,15 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy import budget, small_counts
+from p2p_gnb.privacy import budget, thin
+from p2p_gnb.privacy.bins import Ballot
 from p2p_gnb.privacy.noise import Noise
+from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.statistic import Statistic
-from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.stats.statistic import Binned, Merging, Statistic
+from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import counted
 
 Statistics = Sequence[Statistic[Any]]
@@ -52,9 +55,11 @@ class Gate:
     """For one analysis in one run."""
 
     def __init__(
-        self, study: Study, name: str, members: Members, warn: Callable[[str], None]
+        self, study: Study, name: str, members: Members, note: Callable[[str, bool], None]
     ) -> None:
-        self._study, self._members, self._warn = study, members, warn
+        """`note` is told what a guard did or found, and whether that calls for a warning."""
+        self._study, self._members, self._note = study, members, note
+        self._limit = Limit.of(study.privacy)
         self._releases, self._suffix = study.releases(name), f" for {name}" if name else ""
         self._no_rows = Batch.empty(study.analyses[name].schema)
         self._sums = Counter[tuple[str, int | None]]()
@@ -73,8 +78,12 @@ class Gate:
             return Totals(statistics, self._blank(statistics))
         name = self._next_name(release, without)
         self._latest, self._may_agree = name, release.update
-        add = self._add_with_noise if self._study.privacy.epsilon else self._add_exactly
-        return add(name, release, statistics, partial(_within, release, tallier))
+        tallier = partial(_within, release, tallier)
+        if self._study.privacy.epsilon:
+            return self._add_with_noise(name, release, statistics, tallier)
+        if self._limit and (forms := [*filter(None, (each.binned() for each in statistics))]):
+            return self._add_merged(name, forms, tallier, self._limit)
+        return self._add_exactly(name, statistics, tallier)
 
     def _next_name(self, release: Release, without: int | None) -> str:
         self._sums[release.name, without] += 1
@@ -86,19 +95,55 @@ class Gate:
     def _blank(self, statistics: Statistics) -> Tally:
         return Tally.stack([statistic.tally(self._no_rows) for statistic in statistics])
 
-    def _add_exactly(
-        self, name: str, release: Release, statistics: Statistics, tallier: Tallier
-    ) -> Totals:
+    def _sum(self, name: str, own: Callable[[], Tally], blank: Callable[[], Tally]) -> Tally:
+        return self._members.sum(name, self._premise, own, blank)
+
+    def _add_exactly(self, name: str, statistics: Statistics, tallier: Tallier) -> Totals:
         own, blank = cache(partial(tallier, statistics)), partial(self._blank, statistics)
-        least, counts = self._study.privacy.min_count, statistics[0].counts
-        if least and counts:  # these go first, so that every member can refuse alike
-            own_counts, no_counts = lambda: own().only(counts), lambda: blank().only(counts)
-            people = self._members.sum(f"counts in {name}", self._premise, own_counts, no_counts)
-            small_counts.refuse(statistics, people, least)
-        total = self._members.sum(name, self._premise, own, blank)
-        if counts and not least and (caution := small_counts.caution(statistics, total)):
-            self._warn(caution)
+        limit, parts = self._limit, statistics[0].counts
+        if limit and parts:  # these go first, so that every member can refuse alike
+            mine, none = lambda: own().only(parts), lambda: blank().only(parts)
+            people = self._sum(f"counts in {name}", mine, none)
+
+            def marks() -> Tally:
+                return counts(**{part: limit.marks(own()[part], people[part]) for part in parts})
+
+            marked = self._sum(f"the thin cells in {name}", marks, none)
+            if small := [part for part in parts if marked[part].any()]:
+                raise limit.refusal(small, "bring in more rows")
+        total = self._sum(name, own, blank)
+        if not limit and (small := [p for p in parts if is_thin(total[p], USUAL_LEAST).any()]):
+            self._note(thin.caution(small), True)
         return Totals(statistics, total)
+
+    def _add_merged(
+        self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier, limit: Limit
+    ) -> Totals:
+        own, blank = cache(partial(tallier, forms)), partial(self._blank, forms)
+        form, because = forms[0], f"for min_count {limit.least},"
+
+        def people(tally: Callable[[], Tally]) -> Tally:
+            return counts(people=[*map(form.people, tally().unstack())])
+
+        def vetoes() -> Tally:
+            return counts(no=ballot.vetoes(limit.watched(people(own)["people"], everyone)))
+
+        def merged() -> Tally:
+            return Tally.stack([*map(form.merged, own().unstack(), mergings)])
+
+        mine, none = partial(people, own), partial(people, blank)
+        everyone = self._sum(f"counts in {name}", mine, none)["people"]
+        ballot = Ballot(everyone, limit.least)
+        vetoed = self._sum(f"the thin bins in {name}", vetoes, lambda: counts(no=[0] * ballot.size))
+        if (into := ballot.outcome(vetoed["no"])) is None:
+            self._note(f"{because} the {form.rows} are too few to give any figure of", True)
+            return Totals(forms, blank())
+        mergings = [*map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)]
+        if everyone.any():
+            self._note(f"{because} thin bins of {form.rows} were merged with neighbours", False)
+        for text in dict.fromkeys(filter(None, map(form.caution, mergings))):
+            self._note(f"{because} {text}", True)
+        return Totals(forms, self._sum(name, merged, blank))
 
     def _add_with_noise(
         self, name: str, release: Release, statistics: Statistics, tallier: Tallier
@@ -112,7 +157,7 @@ class Gate:
         # A row is in one fold only, so it moves one of the stacked tallies.
         noise = Noise.calibrated(study.privacy, share, max(sensitivities), self._members.size)
         own, blank = lambda: noise.added_to(tallier(forms)), partial(self._blank, forms)
-        return Totals(forms, self._members.sum(name, self._premise, own, blank), noise.in_total)
+        return Totals(forms, self._sum(name, own, blank), noise.in_total)
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         """The first member adds the bits of its floats, and the others add zero."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.errors import FederationError, InputError, RunLost
 from p2p_gnb.federation.peers import MAX_PEERS
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.ring.protocol.masks import Segment
@@ -21,8 +21,12 @@ class Members:
     """Once the ring itself has raised an error, the run is `lost`."""
 
     def __init__(self, ring: Ring, roster: Roster) -> None:
-        self._ring, self._names, self._position = ring, [*roster.members], roster.position
+        self._ring, self.names, self.position = ring, [*roster.members], roster.position
         self.size, self.leads, self.lost = len(roster.members), roster.position == 0, False
+
+    def count(self, name: str, own: Tally) -> Tally:
+        """Return the total of a tally that is already at hand."""
+        return self.sum(name, "", lambda: own, lambda: own)
 
     def sum(
         self,
@@ -49,18 +53,21 @@ class Members:
         if failure:
             # Zeros would give a total without this site, to subtract from a later one with it.
             segments = [*map(_random, segments)]
-        segments.append(Segment([bool(failure) << self._position], _FAILURES_BYTES))
+        segments.append(Segment([bool(failure) << self.position], _FAILURES_BYTES))
         layout = [(key, part.values.shape, part.width) for key, part in tally.parts.items()]
         try:
             *totals, (failures,) = self._ring.sum(name, segments, f"{premise} {layout}")
-        except BaseException:
+        except BaseException as error:
             self.lost = True
+            if isinstance(error, FederationError):
+                lost = RunLost(*error.args)
+                raise (lost.as_secondhand() if error.secondhand else lost) from None
             raise
         if not failures:
             return tally.refilled(totals)
         if failure:
             raise failure
-        who = listed([member for i, member in enumerate(self._names) if failures >> i & 1])
+        who = listed([member for i, member in enumerate(self.names) if failures >> i & 1])
         hint = f"ask {who}, whose screen says why"
         raise FederationError(f"{who} could not add to the sum of {name}", hint).as_secondhand()
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,20 @@ from p2p_gnb.events import Event, Level, Topic
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.privacy.guard import Guard
-from p2p_gnb.privacy.ledger import Ledger, RowSet
+from p2p_gnb.privacy.ledger import Ledger
+from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.report import page
-from p2p_gnb.results.folder import REPORT, Folder
+from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT, Folder
 from p2p_gnb.results.log import recording
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.transport import sockets
-from p2p_gnb.site import data, sitting, state
+from p2p_gnb.site import census, consent, data, sitting, state
+from p2p_gnb.site.census import Census
+from p2p_gnb.site.consent import Consent
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.first_pass import Wanted
+from p2p_gnb.site.members import Members
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.table import Table
@@ -35,7 +39,10 @@ def _never() -> bool:
 
 
 class Node(NamedTuple):
-    """Everything one peer is given. `port` is its own port, if that is already open."""
+    """Everything one peer is given. `port` is its own port, if that is already open.
+
+    A site that is told to train on every row `tests` nothing, whatever the holdout.
+    """
 
     federation: Federation
     study: Study
@@ -45,7 +52,8 @@ class Node(NamedTuple):
     out: Path
     state: Path | None = None
     bind: Address | None = None
-    allow_difference: bool = False
+    consent: Consent = Consent()
+    tests: bool = True
     port: socket.socket | None = None
     cancelled: Callable[[], bool] = _never
 
@@ -72,13 +80,11 @@ class Node(NamedTuple):
         key = self.identity.subkey("rows")
         return data.read(self.study, table, self.test, key, coins or os.urandom(32), also)
 
-    def guard(self, ledger: Ledger, own: SiteData) -> Guard:
-        key = self.identity.subkey("ledger")
-        sets = {
-            schema: {name: RowSet.of(fingerprint, key) for name, fingerprint in named.items()}
-            for schema, named in own.row_sets.items()
-        }
-        return Guard(ledger, self.federation, self.study.privacy, sets, self.allow_difference)
+    def guard(
+        self, ledger: Ledger, own: SiteData, members: Mapping[str, bytes], run: bytes = b""
+    ) -> Guard:
+        entries = consent.entries(self.federation, self.identity, own, members, run)
+        return Guard(ledger, entries, self.study.privacy)
 
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:
@@ -111,12 +117,13 @@ def run(node: Node) -> Results | None:
             events.info(Topic.DONE, "the sites have finished their run")
             return None
         own = _read(node, table, journal.unfinished)
-        guard = node.guard(ledger, own)
-        with connect(own.digest, guard.judge) as ring:
-            results = _take_part(ring, node, own, guard, folder)
-            released = node.study.disclosure([*results.receipt.members])
-            about = page.Run(federation, peer.name, results.receipt, released, steps)
+        with connect(own.digest) as ring:
+            results = _take_part(ring, node, own, ledger, folder)
+            about = page.Run(federation, peer.name, results.receipt, results.released, steps)
             folder.write(REPORT, page.render(about, results.chapters, results.overview))
+            folder.write(
+                PUBLIC_REPORT, page.for_publishing(about, results.chapters, results.overview)
+            )
         events.info(Topic.DONE, f"the results are in {folder.path}")
         return results
 
@@ -135,19 +142,31 @@ def _read(node: Node, table: Table, resuming: bool) -> SiteData:
     return own
 
 
-def _take_part(ring: Ring, node: Node, own: SiteData, guard: Guard, folder: Folder) -> Results:
+def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Folder) -> Results:
     while True:
         roster = ring.join()
         run_id, names = roster.run.hex()[:8], [*roster.members]
         events.info(Topic.JOINED, f"run {run_id} has begun with {listed(names)}")
         if absent := [peer.name for peer in node.federation.sites if peer.name not in names]:
             events.warn(Topic.NODE, f"a quorum is going ahead without {listed(absent)}")
-        for exposure in guard.record(roster.run, roster.members)[:1]:
-            events.warn(Topic.NODE, f"by your consent: {exposure}", "consented to a difference")
         try:
-            return sitting.run(ring, roster, node.study, own, folder)
+            members = Members(ring, roster)
+            counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
+            files = folder.begin(roster.run, roster.members)
+            return sitting.run(ring, members, counted, files, node.federation)
         except RunAbandoned as reason:
             events.warn(Topic.RESTART, f"{reason}, so the run starts again")
+
+
+def _open(node: Node, own: SiteData, guard: Guard, members: Members) -> Census:
+    """All that comes before the first value is summed: consent, the census, and the ledger."""
+    study = node.study
+    if not consent.obtain(guard, node.consent, members, Limit.of(study.privacy), node.tests):
+        study = study._replace(evaluation=study.evaluation._replace(holdout=0.0))
+    counted = census.take(study, own, members)
+    going = {each.schema for name, each in study.analyses.items() if name not in counted.refusals}
+    guard.record([schema in going for schema in study.schemas])
+    return counted
 
 
 def _announce(node: Node) -> None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
+from p2p_gnb.federation.schema import Column, Schema
 
 
 class Selection:
@@ -13,17 +13,31 @@ class Selection:
         self._outcome = places.get(part.label.name) if part.label else None
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
+        self._recoded = [
+            (i, _recoding(whole.columns[place], column))
+            for i, (place, column) in enumerate(zip(self._columns, part.columns, strict=True))
+            if column.categories != whole.columns[place].categories
+        ]
 
-    def _labels(self, batch: Batch) -> Ints:
+    def labels(self, batch: Batch) -> Ints:
         if self._outcome is None:
             return batch.labels if self._explains else np.full(batch.rows, NO_LABEL)
         return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=NO_LABEL), np.int64)
 
     def uses(self, batch: Batch) -> Array:
         """Mark the rows that have the outcome; all, if there is none to explain."""
-        return self._labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
+        return self.labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
 
     def __call__(self, batch: Batch) -> Batch:
         values = batch.values if self._is_all else batch.values[self._columns]
-        rows = Batch(values, self._labels(batch), batch.positions)
+        for i, codes in self._recoded:
+            values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
+        rows = Batch(values, self.labels(batch), batch.positions)
         return rows.take(rows.labels > NO_LABEL) if self._explains else rows
+
+
+def _recoding(column: Column, merged: Column) -> Floats:
+    """Return each category's index among the merged ones, and last the same for a gap."""
+    places = {text: i for i, c in enumerate(merged.categories) for text in c.values or [c.name]}
+    spelt = ((c.values or [c.name])[0] for c in column.categories)
+    return np.array([*(places.get(text, np.nan) for text in spelt), np.nan], float)

@@ -9,14 +9,15 @@ from p2p_gnb import events
 from p2p_gnb.analyses.contract import Result
 from p2p_gnb.errors import P2PError, PrivacyError, error_for
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.peers import Federation
 from p2p_gnb.report.chapters import Chapter, side_by_side
-from p2p_gnb.results.folder import Folder, RunFiles
+from p2p_gnb.results import settings_file
+from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.ring.driver import Ring
-from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.sections import Section
+from p2p_gnb.site.census import Census
 from p2p_gnb.site.cohort import SiteCohort
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import RESUMABLE, Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import listed
@@ -31,6 +32,7 @@ class Results(NamedTuple):
     overview: Section | None  # of a study
     class_rows: list[int]
     receipt: Receipt
+    released: list[str]  # in words
 
     def error(self) -> P2PError | None:
         """What the command should end with, if any analysis has no result."""
@@ -43,9 +45,11 @@ class Results(NamedTuple):
         return error_for(first.status)(message, first.hint)
 
 
-def run(ring: Ring, roster: Roster, study: Study, data: SiteData, folder: Folder) -> Results:
-    members, files = Members(ring, roster), folder.begin(roster.run, roster.members)
-    cohorts = {name: SiteCohort(study, name, data, members, files) for name in study.analyses}
+def run(
+    ring: Ring, members: Members, census: Census, files: RunFiles, federation: Federation
+) -> Results:
+    study = census.study
+    cohorts = {name: SiteCohort(census, name, members, files) for name in study.analyses}
     finished, failed = dict[str, Result](), dict[str, P2PError]()
 
     @contextmanager
@@ -66,12 +70,16 @@ def run(ring: Ring, roster: Roster, study: Study, data: SiteData, folder: Folder
         if name:
             events.info(Topic.ANALYSIS, f"{name}: analysis {number} of {len(study.analyses)}")
         with going_on_after(name):
+            if name in census.refusals:
+                raise census.refusals[name]
             finished[name] = analysis.run(cohorts[name])
             for file, content in finished[name].files().items():
                 files.keep(name, file, content)
+    guarded = {name: cohorts[name].guarded for name in finished if cohorts[name].guarded}
+    files.keep("", settings_file.NAME, settings_file.dump(federation, guarded))
     receipt = _signed(ring, files)
 
-    chapters = {name: _chapter(study, name, cohort.cautions) for name, cohort in cohorts.items()}
+    chapters = {name: _chapter(study, name, cohort) for name, cohort in cohorts.items()}
     for name, result in [*finished.items()]:
         with going_on_after(name):
             for file, content in result.local_files().items():
@@ -84,7 +92,8 @@ def run(ring: Ring, roster: Roster, study: Study, data: SiteData, folder: Folder
             failure += f" ({listed(kept)} had already been written)"
         chapters[name] = chapters[name]._replace(failure=failure, hint=error.hint)
     overview = None if study.is_one_model else side_by_side([*chapters.values()], _basis(study))
-    return Results(finished, failed, [*chapters.values()], overview, data.class_rows, receipt)
+    rows, released = census.data.class_rows, study.disclosure(members.names, census.shown)
+    return Results(finished, failed, [*chapters.values()], overview, rows, receipt, released)
 
 
 def _signed(ring: Ring, files: RunFiles) -> Receipt:
@@ -112,13 +121,14 @@ def _verdict(error: P2PError) -> str:
     return "was refused" if isinstance(error, PrivacyError) else "failed"
 
 
-def _chapter(study: Study, name: str, cautions: list[str]) -> Chapter:
+def _chapter(study: Study, name: str, cohort: SiteCohort) -> Chapter:
     analysis = study.analyses[name]
     label, features = analysis.schema.label, len(analysis.schema.features)
     chosen = [
         f"{k}: {v}" for k, v in analysis.settings().items() if v != getattr(type(analysis), k, None)
     ]
-    return Chapter(name, analysis.title, label.name if label else "", features, chosen, cautions)
+    outcome = label.name if label else ""
+    return Chapter(name, analysis.title, outcome, features, chosen, cohort.cautions, cohort.guarded)
 
 
 def _basis(study: Study) -> str:

@@ -68,10 +68,11 @@ class Study(NamedTuple):
     def releases(self, name: str) -> list[Release]:
         return budget.released(self.analyses[name].releases(), self.evaluation, self.privacy)
 
-    def disclosure(self, members: Sequence[str]) -> list[str]:
+    def disclosure(self, members: Sequence[str], shown: Sequence[str] = ()) -> list[str]:
+        """`shown` are the ways, found in a run, in which a site's own totals can be told."""
         releases = {name: self.releases(name) for name in self.analyses}
         outcomes, folds = [o.name for o in self.outcomes if o], bool(self.evaluation.folds)
-        return [*disclosure.describe(releases, outcomes, folds, self.privacy, members)]
+        return [*disclosure.describe(releases, outcomes, folds, self.privacy, members, shown)]
 
     def settings(self) -> dict[str, Any]:
         """The sections of `peers.yaml` that say all this, with every default spelt out."""

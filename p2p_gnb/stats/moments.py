@@ -17,7 +17,6 @@ from p2p_gnb.stats.bounded import BoundedMoments
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.summary import Summary, count_categories, split_categories
 from p2p_gnb.stats.tally import Part, Tally, fixed
-from p2p_gnb.text import quoted
 
 FRACTION_BITS = 192
 # Fraction bits, 129 for a value's magnitude, 47 for the rows and 9 for the sum over members.
@@ -28,8 +27,6 @@ _SQUARE_BYTES = 88
 @dataclass(frozen=True)
 class Moments(Statistic[Summary]):
     schema: Schema
-
-    counts = ("rows", "known")
 
     @property
     def size(self) -> int:
@@ -42,15 +39,6 @@ class Moments(Statistic[Summary]):
 
     def read(self, total: Tally, noise: float) -> Summary:
         return summarise(self.schema, total)
-
-    def name_cells(self, marked: Tally) -> list[str]:
-        schema, whole = self.schema, marked["rows"]
-        classes = [f"class {quoted(name)}" for name in schema.class_names]
-        features = [schema.features[i].name for i in schema.numeric]
-        return [classes[label] for label in np.flatnonzero(whole)] + [
-            f"{quoted(features[feature])} in {classes[label]}"
-            for label, feature in np.argwhere(marked["known"] & ~whole[:, None])
-        ]
 
     def bounded(self) -> BoundedMoments:
         return BoundedMoments(self.schema)

@@ -1,9 +1,11 @@
 """A statistic: what each site works out from its own rows, and what the members' total means."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from p2p_gnb.batch import Rows
+import numpy as np
+
+from p2p_gnb.batch import Array, Ints, Rows
 from p2p_gnb.stats.tally import Tally
 
 T = TypeVar("T", covariant=True)
@@ -12,7 +14,9 @@ T = TypeVar("T", covariant=True)
 class Statistic(ABC, Generic[T]):
     """It must pickle, to go to Dask. One that a release names must also compare by value."""
 
-    counts: ClassVar[tuple[str, ...]] = ()  # the tally's parts that count people, for min_count
+    # The tally's parts that count people in cells of its own making, for min_count to refuse if
+    # thin. Classes, categories and gaps need no mention: the cohort has seen to those.
+    counts: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def tally(self, rows: Rows) -> Tally:
@@ -22,9 +26,9 @@ class Statistic(ABC, Generic[T]):
     def read(self, total: Tally, noise: float) -> T:
         """`noise` is the standard deviation of each number in the total; 0 if it is exact."""
 
-    def name_cells(self, marked: Tally) -> list[str]:
-        """Say whom the marked cells of `counts` cover, for a message."""
-        return [name for name in self.counts if marked[name].any()]
+    def binned(self) -> "Binned[T] | None":
+        """Return the form for min_count, if it has ordered bins that can be merged when thin."""
+        return None
 
     def bounded(self) -> "Statistic[T]":
         """Return the form to add noise to: one that a single row can move only so far."""
@@ -33,3 +37,42 @@ class Statistic(ABC, Generic[T]):
     def sensitivity(self) -> float | None:
         """The most that adding or removing a row moves the tally, as a Euclidean length."""
         return None
+
+
+class Merging(NamedTuple):
+    """`people` are all members', and `few` marks the (lines, stretches) that have too few.
+
+    `into` is (lines, stretches * bins): the bin that each is to be counted in.
+    """
+
+    people: Ints
+    few: Array
+    into: Ints
+
+    def applied(self, values: Array) -> Array:
+        """Merge anything that is laid out as the people are."""
+        merged = np.zeros(self.into.shape, values.dtype)
+        lines = np.arange(len(merged))[:, None]
+        np.add.at(merged, (lines, self.into), values.reshape(merged.shape))
+        return merged.reshape(values.shape)
+
+
+class Binned(Statistic[T]):
+    """Its bins lie in *lines*, each of which holds every row once.
+
+    A line is made of *stretches*, which are joined only if one is thin as a whole.
+    """
+
+    rows: ClassVar[str]  # whose bins they are, for a message
+
+    @abstractmethod
+    def people(self, tally: Tally) -> Ints:
+        """Return the rows in (lines, stretches, bins). These are summed first."""
+
+    @abstractmethod
+    def merged(self, tally: Tally, merging: Merging) -> Tally:
+        """Return what is to be summed: nothing in it may tell merged bins apart."""
+
+    def caution(self, merging: Merging) -> str:
+        """Say what merging has cost, if that is more than detail."""
+        return ""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,6 +48,20 @@ class Tally:
         size = len(next(iter(self.parts.values())).values)
         return [self.map(itemgetter(i)) for i in range(size)]
 
+    @staticmethod
+    def joined(tallies: Sequence["Tally"]) -> "Tally":
+        """Join tallies of any shapes, so that one sum carries them all."""
+        each = enumerate(tallies)
+        return Tally(**{f"{k}_{i}": p for i, tally in each for k, p in tally.parts.items()})
+
+    def split(self) -> list["Tally"]:
+        """The inverse of `joined`."""
+        tallies: dict[str, Tally] = {}
+        for key, part in self.parts.items():
+            name, _, number = key.rpartition("_")
+            tallies.setdefault(number, Tally()).parts[name] = part
+        return [*tallies.values()]
+
     def total(self) -> "Tally":
         """Add up along the first axis."""
         return self.map(lambda values: values.sum(axis=0))
@@ -66,6 +80,11 @@ class Tally:
                 for (name, (values, width)), new in zip(self.parts.items(), flat, strict=True)
             }
         )
+
+
+def counts(**values: Array | Sequence[Any]) -> Tally:
+    """Return a tally of small integers or booleans."""
+    return Tally(**{name: Part(np.array(each, np.int64)) for name, each in values.items()})
 
 
 _to_int = np.frompyfunc(int, 1, 1)

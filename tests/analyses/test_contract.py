@@ -95,7 +95,7 @@ def test_a_bug_in_one_analysis_loses_neither_the_others_nor_the_report(start, ac
 def test_a_statistic_that_cannot_take_noise_is_not_sent_in_a_private_run():
     done = local("model: {kind: rogue, act: unbounded}\nprivacy: {epsilon: 1}")
     assert done.returncode == 4 and "cannot take noise" in done.stderr
-    assert " summed: " not in Path("results/peer-1/node.log").read_text()
+    assert "summed counts" not in Path("results/peer-1/node.log").read_text()
 
 
 def test_a_failure_at_one_site_alone_stops_that_analysis_everywhere_and_no_other(start):
@@ -108,7 +108,7 @@ def test_a_failure_at_one_site_alone_stops_that_analysis_everywhere_and_no_other
     assert "too much" not in Path("ben/node.log").read_text()
     for name in sites.names:
         assert read_json(name, "bayes/model.json")["class_count"] == [51, 50, 50]
-        run("verify", name, "--config", write("plain.yaml", sites.text.replace(study, "")))
+        run("verify", name)
 
 
 def test_a_site_that_fails_does_not_leave_the_others_total_in_view(sums, monkeypatch):

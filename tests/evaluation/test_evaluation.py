@@ -1,5 +1,7 @@
 """Global curves and cross-validation, against scikit-learn on the pooled rows."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -81,7 +83,10 @@ def test_cross_validation_equals_cross_val_predict_in_two_sums(load, tmp_path):
         np.mean((predicted == y)[folds == i]) for i in range(4)
     ]
     np.testing.assert_allclose(model.var_, GaussianNB().fit(x, y).var_, rtol=1e-12)
-    assert (tmp_path / "out/peer-1/node.log").read_text().count(" summed: ") == 2
+    summed = re.findall(
+        "summed: summed (?!the )(.*);", (tmp_path / "out/peer-1/node.log").read_text()
+    )
+    assert summed == ["statistics", "test counts"]  # after the opening, whose names begin "the"
     assert len({path.read_bytes() for path in tmp_path.glob("out/*/metrics.json")}) == 1
 
 

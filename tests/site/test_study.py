@@ -86,7 +86,7 @@ def test_four_hospitals_on_one_machine_and_as_separate_nodes(start):
 
     sites = Sites(*HOSPITALS)
     drafted = run("init", tables[0], "--label", "disease", *BOTH).stdout
-    write("peers.yaml", drafted + sites.peers.partition("\n")[2])
+    write("peers.yaml", drafted.replace("min_count: 3", "") + sites.peers.partition("\n")[2])
     nodes = [start(*sites.node(n, "--data", t)) for n, t in zip(HOSPITALS, tables, strict=True)]
     assert [side_by_side(node.communicate()[0]) for node in nodes] == [shown] * 4
     verified = run("verify", "va", "--config", "peers.yaml").stdout
@@ -108,7 +108,7 @@ def test_one_roster_one_receipt_and_one_report(flowers):
     assert_out_of_fold("results/a/logistic", LOGISTIC, x, y, folds_of(50, 50, 50))
     own = {"model.json", "metrics.json", "local-metrics.json"}
     assert {str(p.relative_to("results/b")) for p in Path("results/b").rglob("*.*")} == {
-        *("node.log", "receipt.json", "report.html"),
+        *("node.log", "receipt.json", "settings.json", "report.html", "public-report.html"),
         *(f"{kind}/{name}" for kind in ("naive-bayes", "logistic") for name in own),
     }
     log, page = Path("results/b/node.log").read_text(), Path("results/report.html").read_text()
@@ -153,7 +153,7 @@ def test_each_run_moves_the_last_aside_whole_and_leaves_a_persons_own_files(flow
     earlier = sorted(Path("results/a/previous").iterdir())
     for folder in (*earlier, "results/a"):
         run("verify", folder)
-    assert [len([*folder.rglob("*.*")]) for folder in earlier] == [9, 6]
+    assert [len([*folder.rglob("*.*")]) for folder in earlier] == [11, 8]
 
 
 WARD = """
@@ -256,20 +256,21 @@ def test_a_private_study_costs_its_epsilon_once_and_says_that_its_figures_are_no
 def test_a_refused_analysis_stops_no_other(start):
     study = """
 privacy: {min_count: 3}
+evaluation: {folds: 2}
 study:
   - {name: first, kind: logistic, features: [x0]}
-  - {name: thin, kind: naive-bayes}
+  - {name: thin, kind: naive-bayes, features: [x3]}
   - {name: last, kind: naive-bayes, features: [x0, x1]}
 """
     sites, x = Sites("ana", "ben", "cleo", settings=study), IRIS_X.copy()
-    x[2:50, 3] = np.nan
+    x[:, 3] = np.arange(150) % 3
     for name in sites.names:
         write_rows(f"{name}.csv", x[sites.rows(name)], IRIS_Y[sites.rows(name)])
     for node in [start(*sites.node(name)) for name in sites.names]:
         printed, said = node.communicate()
         assert node.returncode == 4 and "no result for thin, but first and last finished" in said
         assert [row[0] for row in side_by_side(printed)[1:]] == ["first", "last"]
-        assert 'thin was refused: all sites together have fewer than 3 rows for "x3"' in printed
+        assert 'thin was refused: the values of "x3" set a site apart' in printed
     assert "summed statistics for thin" not in run("logs", ".").stdout
     page = Path("ana/report.html").read_text()
     assert "no result for thin" in page and "thin was refused" in page
@@ -287,7 +288,7 @@ def test_a_study_in_which_everything_fails_still_has_a_report():
     assert "no analysis" in run("verify", "results/peer-1", status=1).stderr
 
 
-@pytest.mark.parametrize("step", range(9, 100, 11))
+@pytest.mark.parametrize("step", range(9, 130, 17))
 def test_a_kill_anywhere_resumes(step):
     assert kill_in_a_study(step) in ("resumed", "had ended")
 

@@ -80,7 +80,7 @@ def test_a_sum_that_is_repeated_for_each_round_and_fold_divides_its_budget():
 def test_a_private_run_that_tests_nothing_spends_all_on_the_model(sums):
     private_run_without_rows(evaluation={"holdout": 0})
     assert noise_in(sums, "statistics") == pytest.approx(one_members_noise(2**0.5, 1), rel=0.055)
-    assert {sent.name for sent in sums} == {"statistics"}
+    assert {sent.name for sent in sums} == {"the roll call", "statistics"}
 
 
 def test_a_private_holdout_is_not_the_one_that_anyone_can_work_out():
@@ -133,9 +133,13 @@ cli.main()
 
 
 # Each sum's parts, as name:bytes of a number*numbers. To change one, raise PROTOCOL.
+ROLL_CALL = "exposed:7*2 doubts:7*2 objecting:7*1 testing:7*1"
+CENSUS = "rows_0:7*2 known_0:7*2 coded_0:7*3 categories_0:7*4 alike_0:7*0"
 LAYOUTS = {
     2: {
-        "counts in statistics": "rows:7*2 known:7*2",
+        "the roll call": ROLL_CALL,
+        "the census": f"{CENSUS} has_rows_1:7*2 varies_1:7*2",
+        "the sites that stand apart": "constants:7*0 columns:7*2 groups:7*1",
         "statistics": "rows:7*2 known:7*2 sums:48*2 squares:88*2 categories:7*6",
         "round": "x:14*21",
         "the update after round": "x:10*7",
@@ -143,8 +147,18 @@ LAYOUTS = {
         "calibration:7*40 predicted:12*20",
     },
 }
+GUARDED_LAYOUTS = {
+    2: {
+        "the thin cells": "rows_0:7*2 known_0:7*2 categories_0:7*4 unusual_0:7*3 gaps_0:7*1 "
+        "alike_0:7*0",
+        "counts in test counts": "people:7*2048",
+        "the thin bins in test counts": "no:7*2",
+        "test counts": "others:7*2048 own:7*2048 predicted:12*2048 losses:12*2",
+    },
+}
 PRIVATE_LAYOUTS = {
     2: {
+        "the roll call": ROLL_CALL,
         "statistics": "rows:13*2 numbers:13*6 categories:13*6",
         "test counts": "confusion:13*4 histogram:13*128 losses:13*2",
     },
@@ -173,10 +187,12 @@ def test_a_private_runs_sums_are_laid_out_as_this_protocol_has_them(sums):
 
 def test_the_sums_are_laid_out_as_this_protocol_has_them(sums):
     config = {"schema": TINY, "model": {"kind": "logistic", "max_rounds": 1}}
-    simulate(TINY_SITES, config=config | {"privacy": {"min_count": 2}})
-    assert layouts(sums) == LAYOUTS[PROTOCOL]
+    simulate(TINY_SITES, config=config | {"privacy": {"min_count": 1, "site_totals": "shared"}})
+    assert layouts(sums) == LAYOUTS[PROTOCOL] | GUARDED_LAYOUTS[PROTOCOL]
+    simulate(TINY_SITES, config=config)
+    assert layouts(sums).items() >= LAYOUTS[PROTOCOL].items()
     rows, known, firsts, seconds = [2, 3], [2, 2], [4 << 192, 16 << 192], [10 << 384, 130 << 384]
-    assert named(sums, "counts")[0].total[:2] == [rows, known]
+    assert named(sums, "the census")[0].total[:2] == [rows, known]
     categories = [2, 0, 0, 0, 1, 2]
     assert named(sums, "statistics")[0].total[:5] == [rows, known, firsts, seconds, categories]
 

@@ -63,11 +63,14 @@ class Logistic(Learner):
 
     def fit_releases(self) -> list[Release]:
         parameters = len(self.schema.class_names) * (_terms(self.schema) + 1)
-        reveals = "each round's loss, and its gradient and curvature or averaged model"
+        reveals = (
+            "each round's loss, and its gradient and curvature or averaged model",
+            "how long the first member has spent on the rounds",
+        )
         size = optimisers.largest_contribution(parameters)
         return [
             pooled.release(self.schema),
-            Release(rounds.NAME, (reveals,), size, self.max_rounds, update=parameters + 3),
+            Release(rounds.NAME, reveals, size, self.max_rounds, update=parameters + 3),
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
@@ -84,7 +87,8 @@ class Logistic(Learner):
         weights = np.zeros((len(summary.rows), loss.shape[1]))
         weights[loss.free] = best.reshape(loss.shape)
         model = LogisticModel(design, summary.rows, weights, history)
-        return Fit(model, rows, _cautions(model, summary), sections(model), history.converged)
+        cautions = _cautions(model, summary)
+        return Fit(model, rows, cautions, sections(model), history.converged, history.cut_short)
 
 
 def _terms(schema: Schema) -> int:

@@ -5,8 +5,6 @@ confirmed. A confirmation names the proposal, so it shows that its author is ali
 does not: it may be left over from an earlier start.
 """
 
-from collections.abc import Callable, Mapping
-
 from p2p_gnb.errors import FederationError, P2PError, PrivacyError
 from p2p_gnb.ring.protocol import peer_state
 from p2p_gnb.ring.protocol.outcomes import Waiting
@@ -28,9 +26,6 @@ from p2p_gnb.ring.protocol.signer import Signer
 from p2p_gnb.sodium import derive, seal
 from p2p_gnb.text import listed, printable
 
-Consent = Callable[[Mapping[str, bytes]], None]
-"""Given a roster's names and keys, raises PrivacyError if this site must not take part."""
-
 _MAX_RENEWALS = 32  # so that not even a peer in a restart loop makes the wait endless
 
 
@@ -47,13 +42,14 @@ def stopped_by(name: str, stop: Stop) -> P2PError:
 
 
 class Gathering:
-    def __init__(self, signer: Signer, consent: Consent, now: float) -> None:
+    def __init__(self, signer: Signer, now: float, awaiting_all: bool = True) -> None:
+        """Unless `awaiting_all`, a quorum goes ahead once the others have had time to answer."""
         federation = signer.federation
-        self.considering = b""  # the run that a Stop from this peer would refer to
-        self._signer, self._gossip, self._consent = signer, signer.gossip, consent
+        self._signer, self._gossip = signer, signer.gossip
         self._sites = {peer.name: peer.public_key for peer in federation.sites}
         self._quorum = federation.quorum or len(self._sites)
-        self._gather_until = self.deadline = now + federation.timeout_s
+        self.deadline = now + federation.timeout_s
+        self._gather_until = self.deadline if awaiting_all else now + 3 * signer.patience_s
         self._awaiting_all = True
         self._renewals = self._arrivals = 0
         self._confirmed_at = now
@@ -172,9 +168,6 @@ class Gathering:
         signer = self._signer
         last = said(self._gossip, Confirmation, signer.name, signer.number)
         if last is None or self._rank(proposal) > rank_confirmed(last):
-            self.considering = proposal.digest
-            self._consent({name: self._sites[name] for name in self._seats[proposal.digest]})
-            self.considering = b""
             signer.say(peer_state.confirmation_of(self._gossip, proposal))
             self._confirmed_at = now
             self._renew(now)

@@ -18,7 +18,7 @@ from p2p_gnb.errors import FederationError, P2PError
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.protocol import records
-from p2p_gnb.ring.protocol.gathering import Consent, Gathering
+from p2p_gnb.ring.protocol.gathering import Gathering
 from p2p_gnb.ring.protocol.gossip import LinkId, Send
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Waiting
 from p2p_gnb.ring.protocol.records import Digest, Proposal, Record, Stop
@@ -52,12 +52,11 @@ class Machine:
         rows_digest: bytes,
         saved: Saved,
         now: float,
-        consent: Consent = lambda members: None,
         entropy: Entropy = os.urandom,
     ) -> None:
         """`now` is in seconds since 1970, and must never run backwards."""
         signer = self._signer = Signer(federation, identity, entropy)
-        self._gossip, self._consent = signer.gossip, consent
+        self._gossip = signer.gossip
         sections = (section.value for section in signer.sections)
         protocol = records.PROTOCOL.to_bytes(4)  # a run is never resumed under another
         self._inputs = derive("inputs", protocol, identity.public_key, rows_digest, *sections)
@@ -66,8 +65,9 @@ class Machine:
         self._leave_by: float | None = None
         relay = federation.peer_with(identity.public_key).relay
         self._phase: Gathering | Run | Relay | None
-        self._phase = Relay(signer, now) if relay else Gathering(signer, consent, now)
+        self._phase = Relay(signer, now) if relay else Gathering(signer, now)
         self._last_number = 0
+        self._losses_left = federation.losses_borne
         self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs
         if self.resumed:
             self._resume(saved)
@@ -122,7 +122,7 @@ class Machine:
         if error is None:
             self._leave(now, 4 * patience_s)
             return
-        run = phase.roster.run if isinstance(phase, Run) else phase.considering
+        run = phase.roster.run if isinstance(phase, Run) else b""
         self._signer.say(Stop(run, error.status, error.logged[:900]))
         self._error = error
         self._leave(now, patience_s if self._gossip.neighbours else 0)
@@ -172,13 +172,22 @@ class Machine:
         elif phase and (outcome := phase.advance(now)):
             self._outcomes.append(outcome)
             if isinstance(outcome, Abandoned):
-                signer.begin(signer.number, self._inputs, now)
-                self._phase = Gathering(signer, self._consent, now)
-                self._advance(now)
+                self._gather_again(now)
             elif isinstance(outcome, Finished):
                 return
-        if self._phase and now >= self._phase.deadline and (waiting := self._phase.waiting()):
-            raise _expiry(waiting, signer.federation)
+        phase = self._phase
+        if phase and now >= phase.deadline and (waiting := phase.waiting()):
+            expiry = _expiry(waiting, signer.federation)
+            if not (isinstance(phase, Run) and phase.can_spare_a_member and self._losses_left):
+                raise expiry
+            self._losses_left -= 1
+            self._outcomes.append(Abandoned(expiry.message))
+            self._gather_again(now, awaiting_all=False)
+
+    def _gather_again(self, now: float, awaiting_all: bool = True) -> None:
+        self._signer.begin(self._signer.number, self._inputs, now)
+        self._phase = Gathering(self._signer, now, awaiting_all)
+        self._advance(now)
 
     def _join(self, run: Run) -> None:
         self._phase = run

@@ -9,8 +9,6 @@ from p2p_gnb.text import listed
 
 
 class Relay:
-    considering = b""
-
     def __init__(self, signer: Signer, now: float) -> None:
         self._signer, self._gossip = signer, signer.gossip
         self._sites = [peer.name for peer in signer.federation.sites]

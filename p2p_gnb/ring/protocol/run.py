@@ -69,6 +69,12 @@ class Run:
         """How many of the coming sums already have their total in the journal."""
         return len(self._totals)
 
+    @property
+    def can_spare_a_member(self) -> bool:
+        """Whether a quorum would be left, and there is still a sum to make."""
+        quorum = self._signer.federation.quorum
+        return bool(self._sum and quorum and len(self._names) > quorum)
+
     def add(self, name: str, vector: bytes, now: float, premise: str) -> None:
         context = derive("sum", self._id, self._step.to_bytes(8), name.encode(), premise.encode())
         fresh = self._step not in self._added

@@ -1,0 +1,170 @@
+"""Emptying thin cells, by changing the few values in them before any is summed.
+
+All members learn which cells some member finds thin, and choose the same mend for each. A site
+applies it unless it has enough people of its own in that cell, in every fold that has any. So a
+rare category goes whole, while one that is nearly all one site's loses only the others' few.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from math import isnan, nan
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Array, Batch, Ints
+from p2p_gnb.federation.schema import Category, Column, Schema, sort_categories
+from p2p_gnb.privacy import cells
+from p2p_gnb.privacy.thin import is_thin
+from p2p_gnb.stats.tally import Tally
+from p2p_gnb.text import listed, quoted
+
+TRIES = 4  # one mend can make another cell thin; after so many, the column is left out
+
+
+class Way(Enum):
+    LEAVE_OUT = auto()  # a class's known values become gaps
+    LEVEL = auto()  # a number's known values all become `to`
+    MOVE = auto()  # `value`, a category or a gap, becomes `to`
+    DROP = auto()  # every value becomes a gap
+
+
+class Mend(NamedTuple):
+    """NaN is a gap. `labels` gives the classes of a batch's rows, of which `label` is meant."""
+
+    column: Column
+    way: Way
+    value: float = nan
+    to: float = nan
+    labels: Callable[[Batch], Ints] | None = None
+    label: int = 0
+
+
+def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
+    values = batch.values.copy()
+    for mend in mends:
+        column = values[schema.features.index(mend.column)]
+        if mend.way == Way.MOVE:
+            chosen = np.isnan(column) if isnan(mend.value) else column == mend.value
+        else:
+            chosen = mend.labels(batch) == mend.label if mend.labels else ~np.isnan(column)
+        column[chosen] = mend.to
+    return batch._replace(values=values)
+
+
+class Mender:
+    """`agreed` are the mends of all members so far, and `own` those that this site applies."""
+
+    def __init__(self, least: int) -> None:
+        self.agreed, self.own = list[Mend](), list[Mend]()
+        self._least, self._tries = least, Counter[Column]()
+        self._mended_now = set[Column]()
+
+    def next_round(self) -> None:
+        self._mended_now.clear()
+
+    def mend(
+        self, schema: Schema, labels: Callable[[Batch], Ints], own: Tally, total: Tally, thin: Tally
+    ) -> None:
+        """`own` and `total` are counts, and `thin` marks `cells.people` of them."""
+        few = cells.people(own).map(lambda people: is_thin(people, self._least)).total()
+        marked, whole = thin.total(), total.total()  # over the folds
+        for i, place in enumerate(schema.numeric):
+            column = schema.features[place]
+            self._adopt(column, [*_of_number(column, i, labels, marked, few, whole["coded"])])
+        for place, at in cells.categories(schema):
+            column, parts = (
+                schema.features[place],
+                (t["categories"][at] for t in (marked, few, whole)),
+            )
+            self._adopt(column, [*_of_categories(column, *parts)])
+
+    def _adopt(self, column: Column, mends: list[tuple[Mend, bool]]) -> None:
+        """A column is mended once between two counts, since that changes all its cells."""
+        if not mends or column in self._mended_now:
+            return
+        self._mended_now.add(column)
+        self._tries[column] += 1
+        if self._tries[column] > TRIES:
+            mends = [(Mend(column, Way.DROP), True)]
+        self.agreed += [mend for mend, _ in mends]
+        self.own += [mend for mend, here in mends if here]
+
+
+def _of_number(
+    column: Column, i: int, labels: Callable[[Batch], Ints], thin: Tally, few: Tally, coded: Ints
+) -> Iterator[tuple[Mend, bool]]:
+    commonest = np.argsort(-coded[:, i], kind="stable").tolist()
+    if (classes := np.flatnonzero(thin["known"][:, i])).size:
+        for label in classes.tolist():
+            yield Mend(column, Way.LEAVE_OUT, labels=labels, label=label), few["known"][label, i]
+    elif codes := [code for code in commonest if thin["unusual"][code, i]]:
+        yield Mend(column, Way.LEVEL, to=cells.CODES[codes[0]]), few["unusual"][codes[0], i]
+    elif thin["gaps"][i]:
+        yield Mend(column, Way.MOVE, to=cells.CODES[commonest[0]]), few["gaps"][i]
+
+
+def _of_categories(
+    column: Column, thin: Array, few: Array, total: Ints
+) -> Iterator[tuple[Mend, bool]]:
+    values = [*range(len(column.categories)), nan]
+    into = max(range(len(values)), key=lambda cell: (total[cell] and not thin[cell], total[cell]))
+    for cell in np.flatnonzero(thin):
+        yield Mend(column, Way.MOVE, values[cell], values[into]), few[cell]
+
+
+def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
+    """Return the column with its emptied categories spelt as what they joined, so that a model
+    treats them alike. `left` are the people now in each category."""
+    into = {
+        int(mend.value): None if isnan(mend.to) else int(mend.to)
+        for mend in mends
+        if (mend.column, mend.way) == (column, Way.MOVE) and not isnan(mend.value)
+        if not left[int(mend.value)] and (isnan(mend.to) or left[int(mend.to)])
+    }
+    if not into or not left.any():
+        return column
+
+    def spellings(to: int | None) -> list[str]:
+        joined = (column.categories[i] for i, place in into.items() if place == to)
+        return [text for category in joined for text in category.values or [category.name]]
+
+    kept = [
+        Category(
+            name, (*sorted([*(values or [name]), *more]),) if (more := spellings(i)) else values
+        )
+        for i, (name, values) in enumerate(column.categories)
+        if i not in into
+    ]
+    missing = (*sorted({*column.missing, *spellings(None)}),)
+    return column._replace(categories=sort_categories(kept), missing=missing)
+
+
+def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
+    """Say what was done, naming up to `most` things in each sentence."""
+    dropped = {mend.column for mend in mends if mend.way == Way.DROP}
+    done: dict[str, list[str]] = {}
+    for mend in mends:
+        if mend.way == Way.DROP or mend.column not in dropped:
+            sentence, what = _words(mend)
+            done.setdefault(sentence, []).append(what)
+    for sentence, whats in done.items():
+        said = sentence.replace("WHAT", listed([*dict.fromkeys(whats)], most), 1)
+        yield f"for min_count {least}, {said}"
+
+
+def _words(mend: Mend) -> tuple[str, str]:
+    name, where = quoted(mend.column.name), "at the sites that have few"
+    if mend.way == Way.DROP:
+        return "every value of WHAT was left out, since no merging sufficed", name
+    if mend.way == Way.LEAVE_OUT:
+        return f"values of WHAT were left out as gaps, {where} in a class", name
+    if not mend.column.categories:
+        what = "the gaps in" if mend.way == Way.MOVE else "the other values of"
+        return f"{what} WHAT were merged with {mend.to:g}, {where}", name
+
+    def cell(value: float) -> str:
+        return "the gaps" if isnan(value) else quoted(mend.column.categories[int(value)].name)
+
+    return f"WHAT merged with {cell(mend.to)} in {name}, {where}", cell(mend.value)

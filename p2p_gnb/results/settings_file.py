@@ -1,0 +1,31 @@
+"""`settings.json`: what a run was asked to do, and what `min_count` changed. All sign it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from p2p_gnb import files
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.json_text import to_json
+
+FORMAT = 1
+NAME = "settings.json"
+
+
+def _sections(federation: Federation) -> dict[str, Any]:
+    return {"federation": federation.name, "quorum": federation.quorum, **federation.settings}
+
+
+def dump(federation: Federation, guarded: Mapping[str, Sequence[str]]) -> bytes:
+    """`guarded` is by the name of the analysis, which a lone model lacks."""
+    changes = {name or "model": [*notes] for name, notes in guarded.items()}
+    return to_json({"format": FORMAT, "settings": _sections(federation), "guarded": changes})
+
+
+def differences(folder: Path, federation: Federation) -> list[str]:
+    """Name the sections in which a folder's settings are not the federation's."""
+    signed = files.read_json(folder / NAME, "settings", FORMAT).get("settings")
+    signed = signed if isinstance(signed, dict) else {}
+    given = json.loads(json.dumps(_sections(federation)))
+    return [key for key in signed | given if signed.get(key) != given.get(key)]

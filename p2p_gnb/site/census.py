@@ -1,0 +1,170 @@
+"""The census: before any value is summed, the members count the people in each cell.
+
+With `min_count`, thin cells are then mended and counted again, until no member finds any, and an
+analysis is refused only where that cannot help. Every analysis then works on the mended rows.
+Without it, the same counts give the warnings.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb import events
+from p2p_gnb.batch import Array, Ints
+from p2p_gnb.errors import PrivacyError
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.privacy import cells, mending, thin
+from p2p_gnb.privacy.mending import Mend, Mender
+from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
+from p2p_gnb.site import site_totals
+from p2p_gnb.site.data import SiteData
+from p2p_gnb.site.groups import Group, groups_of
+from p2p_gnb.site.members import Members
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.text import quoted
+
+_SHARE = "or have every site agree to `privacy: {site_totals: shared}`"
+_IN_A_SENTENCE = 8
+WARNED = "gave a warning, which is in the report"  # for the log, since a warning may name a cell
+
+
+class Census(NamedTuple):
+    """The study and this site's rows as mended, and by analysis what was refused and warned of.
+
+    `shown` says how any site's own totals can be told from the rest.
+    """
+
+    study: Study
+    data: SiteData
+    refusals: dict[str, PrivacyError]
+    cautions: dict[str, list[str]]
+    mends: Sequence[Mend] = ()
+    shown: Sequence[str] = ()
+
+    def mended(self, schema: Schema, most: int = _IN_A_SENTENCE) -> list[str]:
+        names = {feature.name for feature in schema.features}
+        mends = [mend for mend in self.mends if mend.column.name in names]
+        return [*mending.describe(mends, self.study.privacy.min_count or 0, most)]
+
+
+def take(study: Study, data: SiteData, members: Members) -> Census:
+    census = Census(study, data, {}, {name: [] for name in study.analyses})
+    if study.privacy.epsilon:  # nothing exact may be sent
+        return census
+    groups, limit = groups_of(study), Limit.of(study.privacy)
+    first = members.count("the census", Tally.joined([*data.cells, site_totals.tally(study, data)]))
+    *totals, of_sites = first.split()
+    shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
+    for reason, names in shown:
+        for name in names:
+            if limit and not limit.within_site:
+                refusal = thin.refusal(reason.text, f"{reason.hint}; {_SHARE}", reason.logged)
+                census.refusals.setdefault(name, refusal)
+            elif not study.privacy.shares_site_totals:
+                census.cautions[name].append(reason.text)
+    if limit:
+        census = _mended(census, members, groups, totals, limit)
+    else:
+        _caution(census, groups, totals)
+    going = [reason.text for reason, names in shown if {*names} - {*census.refusals}]
+    said = [text for name in study.analyses for text in census.cautions[name]]
+    for text in dict.fromkeys([*said, *census.mended(study.schema)]):
+        events.warn(Topic.MODEL, text, WARNED)
+    return census._replace(shown=going)
+
+
+def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -> None:
+    for group, total in zip(groups, totals, strict=True):
+        if len(group.outcomes) > 1:  # each site has been warned of those as it read its table
+            continue
+        marked = cells.people(total).map(lambda people: is_thin(people, USUAL_LEAST))
+        others = [*cells.name_others(group.schema, marked)]
+        for name in group.analyses:
+            used = {feature.name for feature in census.study.analyses[name].schema.features}
+            small = cells.name_classes(group.schema, marked["rows"])
+            small += [cell for feature, cell in others if feature in used]
+            census.cautions[name] += [thin.caution(small)] if small else []
+
+
+def _mended(
+    census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
+) -> Census:
+    data, mender = census.data, Mender(limit.least)
+    for number in count(2):
+        pairs = zip(data.cells, totals, strict=True)
+        own_marks = Tally.joined([_marks(limit, own, total) for own, total in pairs])
+        marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
+        for group, marked in zip(groups, marks, strict=True):
+            _refuse_thin_rows(census, group, marked, limit)
+        agreed, applied = len(mender.agreed), len(mender.own)
+        mender.next_round()
+        for group, *counts in zip(groups, data.cells, totals, marks, strict=True):
+            if _is_summed(census, group):
+                mender.mend(group.schema, group.labels, *counts)
+        if len(mender.agreed) == agreed:
+            break
+        if len(mender.own) > applied:
+            data = data.mended(mender.own)
+        totals = members.count(f"census {number}", Tally.joined(data.cells)).split()
+    study = _narrowed(census.study, mender.agreed, groups, totals)
+    data = data if study == census.study else data.whole()
+    return census._replace(study=study, data=data, mends=mender.agreed)
+
+
+def _marks(limit: Limit, own: Tally, total: Tally) -> Tally:
+    watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
+    people = Tally(**cells.people(watched).parts, alike=watched.parts["alike"])
+    return people.map(lambda counts: is_thin(counts, limit.least).astype(np.int64))
+
+
+def _is_summed(census: Census, group: Group) -> bool:
+    """Whether each outcome that the group rests on still has an analysis."""
+    analyses = census.study.analyses
+    going = {analyses[name].schema.label for name in analyses if name not in census.refusals}
+    return going >= {*group.outcomes}
+
+
+def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit) -> None:
+    if not _is_summed(census, group):
+        return
+    if len(group.outcomes) == 1:
+        small = cells.name_classes(group.schema, marked["rows"])
+        hint = "merge the class with another, use fewer folds, or bring in more rows"
+    else:
+        small = [*_name_difference(group, marked["rows"], marked["alike"])]
+        hint = "give both outcomes for the same rows, or drop one of them"
+    for name in group.analyses if small else []:
+        census.refusals.setdefault(name, limit.refusal(small, hint))
+
+
+def _name_difference(group: Group, rows: Array, alike: Array) -> Iterator[str]:
+    one, other = (quoted(outcome.name) if outcome else "every row" for outcome in group.outcomes)
+    by_fold = " in some fold" * (len(rows) > 1)
+    if rows.any():
+        yield f"the difference between the analyses of {one} and of {other}{by_fold}"
+    elif alike.any():
+        yield f"the difference between a class of {one} and the rows or a class of {other}{by_fold}"
+
+
+def _narrowed(
+    study: Study, mends: Sequence[Mend], groups: Sequence[Group], totals: Sequence[Tally]
+) -> Study:
+    left: dict[Column, Ints] = {}
+    for group, total in zip(groups, totals, strict=True):
+        for place, at in cells.categories(group.schema):
+            column = group.schema.features[place]
+            left[column] = left.get(column, 0) + total["categories"][:, at].sum(axis=0)[:-1]
+    columns = {column: mending.narrowed(column, mends, people) for column, people in left.items()}
+
+    def narrow(schema: Schema) -> Schema:
+        return schema._replace(features=tuple(columns.get(f, f) for f in schema.features))
+
+    analyses = {
+        n: dataclasses.replace(a, schema=narrow(a.schema)) for n, a in study.analyses.items()
+    }
+    return study._replace(analyses=analyses)

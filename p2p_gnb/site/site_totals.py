@@ -1,0 +1,121 @@
+"""Finding the ways in which a run would show one site's own totals, although its part is masked."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.federation.schema import Column
+from p2p_gnb.privacy import cells
+from p2p_gnb.privacy.thin import USUAL_LEAST
+from p2p_gnb.site.data import SiteData
+from p2p_gnb.site.groups import Group
+from p2p_gnb.site.members import Members
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats.draws import scramble
+from p2p_gnb.stats.release import Side
+from p2p_gnb.stats.tally import Tally, counts
+from p2p_gnb.text import quoted
+
+LEAST_SITES = 3  # with two, each can subtract its own part
+
+_TAG_BITS = 16
+
+
+class Reason(NamedTuple):
+    text: str
+    hint: str
+    logged: str = "the run would show some site's own totals"
+
+
+def tally(study: Study, data: SiteData) -> Tally:
+    """Whether this site has rows and test rows of each outcome, and varies in each feature."""
+    has_rows = [[rows > 0 for rows in data.sizes(outcome)] for outcome in study.outcomes]
+    return counts(has_rows=has_rows, varies=data.ranges.low < data.ranges.high)
+
+
+def shown(
+    study: Study,
+    data: SiteData,
+    members: Members,
+    groups: Sequence[Group],
+    totals: Sequence[Tally],
+    of_sites: Tally,
+) -> Iterator[tuple[Reason, list[str]]]:
+    """Yield each way, with the analyses that it concerns. `of_sites` is the total of `tally`."""
+    yield from _too_few(study, members.size, of_sites["has_rows"])
+    features = study.schema.features
+    known = _known(groups, data.cells)
+    steady = [i for i, f in enumerate(features) if f in known and not of_sites["varies"][i]]
+    if not (steady or any(g.schema.categorical or g.outcomes[1:] for g in groups)):
+        return
+    each_group = [*zip(groups, data.cells, totals, strict=True)]
+    least = study.privacy.min_count or USUAL_LEAST
+    apart = {column for each in each_group for column in _columns_apart(*each, least)}
+    enough = np.array([known[features[i]] >= least for i in steady], bool)
+    own = counts(
+        constants=_tagged(data.ranges.low[steady], enough),
+        columns=[feature in apart for feature in features],
+        groups=[_is_all_of(*each, data) for each in each_group],
+    )
+    total = members.count("the sites that stand apart", own)
+    sites, tags, squares = total["constants"].astype(object)
+    marking = [*np.flatnonzero(total["columns"]), *np.compress(sites * squares != tags**2, steady)]
+    for feature in (features[i] for i in sorted(marking)):
+        text = f"the values of {quoted(feature.name)} set a site apart, which shows its own totals"
+        using = [name for name, each in study.analyses.items() if feature in each.schema.features]
+        yield Reason(text, "remove that feature"), using
+    for group in (groups[i] for i in np.flatnonzero(total["groups"]).tolist()):
+        names = " and ".join(quoted(o.name) if o else "every row" for o in group.outcomes)
+        text = f"the analyses of {names} differ by just one site's rows, which shows its own totals"
+        yield Reason(text, "drop one of the two outcomes"), group.analyses
+
+
+def _too_few(study: Study, members: int, having: Ints) -> Iterator[tuple[Reason, list[str]]]:
+    least = min(LEAST_SITES, members)
+    for outcome, sizes in zip(study.outcomes, having.tolist(), strict=True):
+        names = [name for name, each in study.analyses.items() if each.schema.label == outcome]
+        testing = [n for n in names if any(r.side == Side.TEST for r in study.releases(n))]
+        for rows, sites, using in zip(("rows", "test rows"), sizes, (names, testing), strict=True):
+            if 0 < sites < least:
+                fewer = f"fewer than {'three' if least == LEAST_SITES else 'two'} of the sites"
+                of = f" with {quoted(outcome.name)}" if outcome and study.outcomes[1:] else ""
+                text = f"{fewer} contribute {rows}{of}, which shows a site's own totals"
+                hint = "check each site's tables with `p2p-gnb check`"
+                yield Reason(text, hint, f"{fewer} contribute {rows}"), using
+                break
+
+
+def _columns_apart(group: Group, own: Tally, total: Tally, least: int) -> Iterator[Column]:
+    """Yield the columns in which this site and the others have values, and share no category."""
+    mine, theirs = (each["categories"].sum(axis=0) for each in (own, total - own))
+    for place, at in [] if group.outcomes[1:] else cells.categories(group.schema):
+        here, there = mine[at][:-1], theirs[at][:-1]
+        if here.sum() >= least and there.any() and not (here.astype(bool) & (there > 0)).any():
+            yield group.schema.features[place]
+
+
+def _is_all_of(group: Group, own: Tally, total: Tally, data: SiteData) -> bool:
+    """Whether what lies between two outcomes is this site, which lacks one of them."""
+    lacks_one = any(not data.sizes(outcome)[0] for outcome in group.outcomes)
+    return lacks_one and 0 < own["rows"].sum() == total["rows"].sum()
+
+
+def _known(groups: Sequence[Group], own: Sequence[Tally]) -> dict[Column, int]:
+    """How many values this site has of each number in use."""
+    known: dict[Column, int] = {}
+    for group, tally in zip(groups, own, strict=True):
+        for place, values in zip(
+            group.schema.numeric, tally["known"].sum(axis=(0, 1)), strict=True
+        ):
+            column = group.schema.features[place]
+            known[column] = max(known.get(column, 0), values)
+    return known
+
+
+def _tagged(values: Floats, enough: Array) -> Ints:
+    """Powers of a short tag of this site's value in each column: their totals show whether all
+    sites' are equal. A site with few rows sends none, since its value would be a person's."""
+    tags = (scramble((values + 0.0).view(np.uint64)) >> np.uint64(64 - _TAG_BITS)).astype(np.int64)
+    return np.array([enough, enough * tags, enough * tags**2], np.int64)

@@ -1,0 +1,344 @@
+"""Each way that two runs expose someone: refused, and then done by consent."""
+
+import json
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hospitals import BOUNDED, SCHEMA, hospitals, patients, real
+from support import ALL_TRAIN, each, finish, needs_data, read_json, run, write
+
+from p2p_gnb import InputError, load_model
+from p2p_gnb.site import consent, state
+from p2p_gnb.stats import draws
+
+LOGISTIC = "model: {kind: logistic}\n" + ALL_TRAIN
+FOLDS = "evaluation: {folds: 5}\n"
+THREE = "privacy: {min_count: 3}\n"
+
+
+def ages(folder="a"):
+    """The sums by class that a model gives away."""
+    model = load_model(folder)
+    return model.theta_[:, 0] * model.class_count_
+
+
+def grow(sites, **rows):
+    for name, count in rows.items():
+        more = patients(count, [ord(name), len(sites.tables[name])])
+        sites.tables[name] = pd.concat([sites.tables[name], more], ignore_index=True)
+
+
+def test_a_site_that_joins_is_told_and_decides():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN, "abc")
+    without_d, willing = ages(), {name: ["--allow-difference"] for name in "abc"}
+    endings = sites.run(ALL_TRAIN, status=4, **willing)
+    assert "would reveal the statistics of this site" in endings["d"].said
+    assert all("d declined this run" in endings[name].said for name in "abc")
+    assert (ages() == without_d).all() and len(sites.ledger("a")) == 1
+    assert "reveal the statistics of d" in sites.check("a")
+
+    assert "by your consent" in sites.run(ALL_TRAIN, d=["--allow", *endings["d"].codes])["d"].said
+    np.testing.assert_allclose(ages() - without_d, sites.tables["d"].groupby("y").age.sum())
+    for names in ("abcd", "abc"):  # the same again needs no consent
+        sites.run(ALL_TRAIN, names)
+
+
+def test_those_present_answer_for_a_site_that_has_left():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN)
+    with_d = ages()
+    sites.agree(ALL_TRAIN + "federation: renamed", "abc")
+    foreseen = sites.check("a", status=4)
+    codes = sites.run_with_consent(ALL_TRAIN + "federation: renamed", "abc")
+    assert [*codes] == [*"abc"] and f"--allow {codes['a'][0]}" in foreseen
+    np.testing.assert_allclose(with_d - ages(), sites.tables["d"].groupby("y").age.sum())
+
+
+def test_a_site_that_died_before_any_total_is_told_when_it_returns(start):
+    sites = hospitals("abcd")
+    sites.agree(ALL_TRAIN + "timeout: 3s")
+    dies = "import os; from p2p_gnb import cli; from p2p_gnb.site import gate\n"
+    dies += "import time; gate.Gate.add = lambda *a: (time.sleep(0.3), os._exit(9)); cli.main()"
+    start("node", *sites.options("d"), command=[sys.executable, "-c", dies])
+    for node in [start("node", *sites.options(name)) for name in "abc"]:
+        assert "for d to add to the sum of statistics" in finish(node, status=3)
+    assert [*sites.run_with_consent(ALL_TRAIN, "abc")] == [*"abc"]
+    Path(sites.options("d")[-1], "journal").unlink()
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["d"]
+
+
+def test_a_new_key_does_not_hide_that_another_site_has_left():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN)
+    with_d = ages()
+    sites.rekey("c")
+    assert "reveal the statistics of d," in sites.run(ALL_TRAIN, "abc", status=4)["a"].said
+    sites.run(ALL_TRAIN, "abc", everyone=["--allow-difference"])
+    np.testing.assert_allclose(with_d - ages(), sites.tables["d"].groupby("y").age.sum())
+
+
+def test_consent_for_one_model_does_not_cover_a_pair_of_another():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN, "abc")
+    first = sites.run_with_consent(ALL_TRAIN)
+    sites.run(LOGISTIC)  # beside the first run it shows only what d has agreed to
+    again = sites.run_with_consent(LOGISTIC, "abc")
+    assert [*first] == ["d"] and [*again] == [*"abc"]
+
+
+def test_every_objection_is_shown_and_only_those_are_recorded():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN)
+    grow(sites, a=1)
+    shown = sites.run(ALL_TRAIN, "abc", status=4)
+    absent, rows = shown["a"].codes
+    assert "statistics of d" in shown["a"].said and "as few as 1 among" in shown["a"].said
+    assert "as few as" not in shown["b"].said and len(shown["b"].codes) == 1
+    foreseen = sites.check("a", "--allow", absent, "--allow", "rows-000000", status=4)
+    assert f"--allow {rows}" in foreseen and "has the code rows-000000" in foreseen
+
+    others = {name: each("--allow", shown[name].codes) for name in "bc"}
+    assert "a declined" in sites.run(ALL_TRAIN, "abc", 4, a=["--allow", absent], **others)["b"].said
+    sites.run(ALL_TRAIN, "abc", a=each("--allow", [absent, rows]), **others)
+    first, second = (entry["consented_to"] for entry in sites.ledger("a"))
+    assert first == [] and len(second) == 2 and all(text in shown["a"].said for text in second)
+
+
+def test_one_row_added():
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    before = ages()
+    grow(sites, b=1)
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["b"]
+    assert (ages() - before).sum() == pytest.approx(sites.tables["b"].age[200])
+    for settings in (ALL_TRAIN, LOGISTIC, FOLDS, "model: {features: [age]}"):
+        sites.run(settings)
+
+
+@pytest.mark.parametrize(
+    ("added", "settings", "objecting"),
+    [
+        ({"a": 9, "b": 40, "c": 40}, ALL_TRAIN, ""),
+        ({"a": 9, "b": 80}, "", ""),
+        ({"a": 4, "b": 5}, ALL_TRAIN, "ab"),
+        ({"a": 2, "b": 80}, ALL_TRAIN + THREE, "a"),  # b could subtract its own
+        ({"a": 2, "b": 40, "c": 40}, ALL_TRAIN + THREE, ""),
+        ({"a": 4, "b": 4, "c": 4}, FOLDS, "abc"),
+    ],
+)
+def test_a_difference_is_judged_over_all_members(added, settings, objecting):
+    sites = hospitals()
+    sites.run(settings)
+    grow(sites, **added)
+    endings = sites.run(settings, status=4 * bool(objecting))
+    assert "".join(name for name, ending in endings.items() if ending.codes) == objecting
+
+
+def test_a_difference_is_judged_against_each_earlier_run():
+    sites = hospitals()
+    first = dict(sites.tables)
+    sites.run(ALL_TRAIN)
+    grow(sites, a=3, b=80)
+    sites.run(ALL_TRAIN)
+    sites.tables["b"] = first["b"]
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["a"]
+
+
+def test_doubts_that_are_too_many_to_ask_stand(monkeypatch):
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    grow(sites, a=3, b=80)
+    monkeypatch.setattr(consent, "MAX_DOUBTS", 1)
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["a"]
+
+
+def test_with_min_count_a_lone_patient_among_many_new_rows_is_refused():
+    sites = hospitals()
+    sites.run(ALL_TRAIN + THREE)
+    more = patients(100, 9, ill=0).assign(y=["ill"] + ["well"] * 99)
+    sites.tables["a"] = pd.concat([sites.tables["a"], more])
+    assert '1 row of class "ill"' in sites.run(ALL_TRAIN + THREE, status=4)["a"].said
+
+
+def edited(table, rows):
+    return table.assign(age=table.age + (table.index < rows))
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "refused"),
+    [
+        (lambda t: t[::-1], ALL_TRAIN, False),
+        (lambda t: t[9:], ALL_TRAIN, True),
+        (lambda t: t[10:], ALL_TRAIN, False),
+        (lambda t: edited(t, 9), ALL_TRAIN, True),
+        (lambda t: edited(t, 15), ALL_TRAIN, False),
+        (lambda t: edited(t, 1).assign(dose=t.dose * 18), ALL_TRAIN, True),
+        (lambda t: t.drop(5), "", True),
+        (lambda t: t.iloc[np.r_[3:-1:-1, 4:200]], FOLDS, True),
+    ],
+)
+def test_what_one_site_may_change(change, settings, refused):
+    sites = hospitals()
+    sites.run(settings)
+    sites.tables["a"] = change(sites.tables["a"])
+    sites.run(settings, status=4 * refused)
+    assert len(sites.ledger("a")) == 2 - refused
+
+
+def flipped(table):
+    return table.assign(y=table.y.mask(table.index == 3, "well" if table.y[3] == "ill" else "ill"))
+
+
+@pytest.mark.parametrize(
+    "change", [flipped, lambda t: flipped(t)[::-1], lambda t: edited(t, 1), lambda t: t[1:]]
+)
+def test_one_correction_as_a_feature_is_added(change):
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("dose, ", "")
+    sites.run(ALL_TRAIN)
+    before, table = ages(), sites.tables["b"]
+    sites.schema, sites.tables["b"] = SCHEMA, change(table)
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["b"]
+    moved = sites.tables["b"].groupby("y").age.sum() - table.groupby("y").age.sum()
+    assert moved.any() and ages() - before == pytest.approx(moved.to_numpy(), abs=1e-6)
+
+
+def test_a_class_of_one_row_merged_in_two_ways():
+    sites = hospitals()
+    sites.tables["c"].loc[8, "y"] = "odd"
+    sites.schema = SCHEMA.replace("[ill, well]", "{any: [ill, odd], none: [well]}")
+    sites.run(ALL_TRAIN)
+    before, sites.schema = ages(), SCHEMA.replace("[ill, well]", "{ill: [ill], rest: [odd, well]}")
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["c"]
+    assert (before - ages())[0] == pytest.approx(sites.tables["c"].age[8])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_holdout_beside_seven_folds(sums, order):
+    sites = hospitals(rows=100)
+    sites.tables["a"] = patients(450, 9)
+    first, second = ["", "evaluation: {folds: 7}"][::order]
+    sites.run(first)
+    assert "folds 1 to 2" in sites.run(second, status=4)["a"].said
+    assert "--allow rows-" in sites.check("a")  # a note, since other sites' rows might hide these
+    sites.run(second, everyone=["--allow-difference"])
+    totals = {len(s.total[0]): np.array(s.total[2], object) for s in sums if s.name == "statistics"}
+    between = totals[14].reshape(7, 2, 3)[2:].sum(axis=0) - totals[2].reshape(2, 3)
+    drawn = draws.seeded(0, np.arange(450))
+    few = sites.tables["a"][(drawn >= 2 / 7) & (drawn < 0.3)]
+    assert 0 < len(few) < 10 and between[:, 0].sum() / 2**192 == pytest.approx(few.age.sum())
+    sites.run("evaluation: {folds: 17}", status=4)  # other people, so the consent does not carry
+
+
+@needs_data
+@pytest.mark.parametrize("guard", ["", THREE])
+def test_the_heart_hospitals_change_from_a_holdout_to_folds(guard):
+    sites = real("heart")
+    sites.run(guard)
+    sites.agree(FOLDS + guard)
+    sites.check("switzerland")
+    for settings in (FOLDS, "model: {kind: logistic, features: [age, sex]}\n", ALL_TRAIN):
+        sites.run(settings + guard)
+
+
+def test_small_sites_may_bring_the_same_rows_to_quite_another_federation():
+    sites = hospitals("abcdef", rows=20)
+    sites.run()
+    grow(sites, a=1)
+    sites.run(names="abc")
+
+
+def test_with_site_totals_shared_members_come_and_go_but_an_earlier_absentee_is_answered_for():
+    sites, shared = hospitals("abcde"), "privacy: {site_totals: shared}"
+    sites.run(shared, "abc")
+    sites.run(shared, "abcd")
+    sites.run(shared, "abc")
+    assert [*sites.run_with_consent("", "abce")] == ["e"]
+    assert "statistics of c" in sites.run(shared, "abe", status=4)["a"].said
+
+
+def test_a_budget_outlives_its_file():
+    sites = hospitals("abcde")
+    sites.schema, private = BOUNDED, "privacy: {epsilon: 0.5, budget: 1}"
+    sites.run(private)
+    sites.run(private.replace("1}", "9}"), "abcd")  # between private runs only the budget counts
+    spent = sites.run(private, status=4, everyone=["--allow-difference"])["a"].said
+    assert "spent epsilon 1 of its budget of 1" in spent
+    for settings in ("privacy: {epsilon: 50}", "privacy: {epsilon: 1, budget: 9}", ""):
+        said = sites.run(settings, "abcd", status=4)["a"].said
+        assert "an earlier run set a budget of 1" in said and "--allow budget-" in said
+        assert "--allow budget-" in sites.check("a", status=4)
+    sites.run_with_consent("privacy: {epsilon: 1, budget: 3}", "abcd")
+    sites.run("privacy: {epsilon: 1}", "abcd")
+    sites.run("privacy: {epsilon: 1}", "abcd", status=4)
+
+
+def test_a_budget_leaves_other_rows_alone_and_asks_once_about_the_same():
+    sites = hospitals(rows=1000)
+    sites.schema, first = BOUNDED, dict(sites.tables)
+    sites.run("privacy: {epsilon: 1, budget: 1}")
+    sites.tables = {name: patients(1000, [9, ord(name)]) for name in "abc"}
+    sites.run()
+    sites.tables = first
+    assert [*sites.run_with_consent()] == [*"abc"]
+    sites.run()
+
+
+def test_a_node_shows_its_objection_and_takes_the_code(start):
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    grow(sites, a=1)
+    sites.agree(ALL_TRAIN)
+    a, *others = [finish(n, 4) for n in [start("node", *sites.options(name)) for name in "abc"]]
+    assert all("a declined this run" in said and "as few as" not in said for said in others)
+    code = a.partition("--allow ")[2].split()[0]
+    nodes = [start("node", *sites.options(n), *["--allow", code] * (n == "a")) for n in "abc"]
+    assert "by your consent" in next(iter([*map(finish, nodes)]))
+    assert "as few as" not in run("logs", "a").stdout and read_json("a/receipt.json")["complete"]
+
+
+def a_ledger():
+    sites = hospitals("ab")
+    sites.run()
+    return Path(sites.options("a")[-1], "ledger.json")
+
+
+def test_a_damaged_ledger_is_never_an_empty_history():
+    shutil.copy(a_ledger(), "ledger.json")
+    whole = Path("ledger.json").read_text()
+    emptied = json.dumps(json.loads(whole) | {"runs": []})
+    for text in ("", "{}", whole[:-9], whole.replace('"run": "', '"run": "0'), emptied):
+        write("ledger.json", text)
+        with pytest.raises(InputError, match="is damaged"):
+            state.ledger(Path())
+    Path("ledger.json").rename("journal")
+    with pytest.raises(InputError, match="is missing"):
+        state.ledger(Path())
+
+
+def test_the_ledger_survives_a_kill_at_any_moment(start):
+    shutil.copy(a_ledger(), "ledger.json")
+    writer = """
+from pathlib import Path
+from p2p_gnb.site import state
+ledger = state.ledger(Path())
+for _ in range(300):
+    ledger.entries.append(ledger.entries[0])
+    ledger.save()
+    print(len(ledger.entries), flush=True)
+"""
+    for attempt in range(12):
+        process = start(command=[sys.executable, "-c", writer])
+        first = process.stdout.readline()
+        time.sleep(attempt / 700)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+        promised = int((first + process.stdout.read()).split()[-1])
+        assert len(state.ledger(Path()).entries) in (promised, promised + 1)

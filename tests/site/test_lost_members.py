@@ -1,0 +1,59 @@
+"""A member that dies in the middle of the rounds, and never comes back."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hospitals import hospitals
+from sklearn.metrics import log_loss
+from support import ALL_TRAIN, finish, read_json, run
+
+from p2p_gnb import load_model
+
+SETTINGS = ALL_TRAIN + "model: {kind: logistic}\nquorum: 3\ntimeout: 4s\n"
+DIES = """
+import os, time
+from p2p_gnb import cli
+from p2p_gnb.stats.optimisers import Gradients
+real, rounds = Gradients.contribute, iter(range(3))
+def contribute(*arguments):
+    if next(rounds, None) is None:
+        time.sleep(0.3)
+        os._exit(9)
+    return real(*arguments)
+Gradients.contribute = contribute
+cli.main()
+"""
+
+
+def lose(start, lost, settings, status):
+    sites = hospitals("abcd")
+    rest = [name for name in sites.agree(settings) if name != lost]
+    start("node", *sites.options(lost), command=[sys.executable, "-c", DIES])
+    said = [finish(node, status) for node in [start("node", *sites.options(n)) for n in rest]]
+    return sites, rest, said
+
+
+@pytest.mark.parametrize("lost", "ac")
+def test_with_site_totals_shared_the_rest_start_again(start, lost):
+    _, rest, said = lose(start, lost, SETTINGS + "privacy: {site_totals: shared}", 0)
+    assert all("starts again" in text and f"going ahead without {lost}" in text for text in said)
+    assert len({Path(name, "model.json").read_bytes() for name in rest}) == 1
+    model = read_json(rest[0], "model.json")
+    assert (sum(model["class_count"]), model["stopped_by"]) == (600, "tol")
+    run("verify", rest[0], "--config", "peers.yaml")
+
+
+def test_otherwise_the_best_point_so_far_is_kept_and_marked(start):
+    sites, rest, said = lose(start, "a", SETTINGS, 3)
+    assert all("the model is unfinished" in text and "for a to add" in text for text in said)
+    assert len({Path(name, "model.json").read_bytes() for name in rest}) == 1
+    stored, rows = read_json("b/model.json"), pd.concat(sites.tables.values())
+    assert (stored["rounds"], stored["stopped_by"]) == (3, "unfinished")
+    penalty = np.square(stored["weights"])[:, :-1].sum() / (2 * len(rows))
+    loss = log_loss(rows.y, load_model("b").predict_proba(rows)) + penalty
+    assert loss == pytest.approx(min(stored["losses"])) and loss < stored["losses"][0]
+    assert "is unfinished" in run("predict", "b", "b.csv").stderr
+    assert "did not finish" in run("verify", "b", status=1).stderr
