@@ -27,7 +27,7 @@ def wide(values: Ints, weight: int | list[int] = 1) -> Part:
     return Part(values.astype(object) * weight, _WIDTH)
 
 
-def _bounds(schema: Schema) -> tuple[Floats, Floats]:
+def bounds(schema: Schema) -> tuple[Floats, Floats]:
     ends = np.array([schema.features[i].bounds for i in schema.numeric], float).reshape(-1, 2)
     return ends[:, 0], ends[:, 1]
 
@@ -48,7 +48,7 @@ class BoundedMoments(Statistic[Summary]):
 
 def _tally(schema: Schema, batch: Batch) -> Tally:
     """With u a value mapped from its bounds to [-1, 1], sum u and 2u^2 - 1, and count the gaps."""
-    low, high = (end[:, None] for end in _bounds(schema))
+    low, high = (end[:, None] for end in bounds(schema))
     u = 2 * (np.clip(batch.values[schema.numeric], low, high) - low) / (high - low) - 1
     known = np.nan_to_num(np.rint(ONE * np.array([u, 2 * u * u - 1]))).astype(np.int64)
     each_row = np.concatenate([known, np.isnan(u)[None] * _GAP])
@@ -62,7 +62,7 @@ def _tally(schema: Schema, batch: Batch) -> Tally:
 
 
 def _summarise(schema: Schema, total: Tally, noise: float) -> Summary:
-    sigma, (low, high) = noise / ONE, _bounds(schema)
+    sigma, (low, high) = noise / ONE, bounds(schema)
     rows = np.maximum(np.rint(total["rows"].astype(float) / ONE), 1)
     first, second, gaps = total["numbers"].astype(float) / np.array([ONE, ONE, _GAP])[:, None, None]
     # Most features have no gaps, so a count that noise could explain is taken for none.
