@@ -105,6 +105,13 @@ class Analysis(ABC):
         """Its keys as plain data, with the defaults spelt out. All peers must agree on these."""
         return given(vars(self) | {"schema": None})
 
+    def bounded(self) -> "Analysis":
+        """The form to run when totals get noise.
+
+        A key of `peers.yaml` that this form's `settings` drop or change is refused.
+        """
+        return self
+
     @abstractmethod
     def releases(self) -> list[Release]:
         """Declare its sums. The cohort refuses any other, and tells people of these."""

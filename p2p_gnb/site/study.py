@@ -36,6 +36,7 @@ class Study(NamedTuple):
             analysis = study.analyses[name] = _analysis(name, entry, schema)
             _refuse_too_wide(entry if name else config.section("schema") or entry, analysis, study)
             if (section := config.section("privacy")) and study.privacy.epsilon:
+                analysis = study.analyses[name] = _bounded(entry, analysis)
                 _refuse_without_noise(entry if name else section, analysis)
         return study
 
@@ -187,6 +188,15 @@ def _refuse_too_wide(element: Element, analysis: Analysis, study: Study) -> None
             f"classes times features times folds is {cells:,.0f}, and the limit is {MAX_CELLS:,}",
             "use fewer of one of them",
         )
+
+
+def _bounded(entry: Element, analysis: Analysis) -> Analysis:
+    bounded = analysis.bounded()
+    for key, value in analysis.settings().items():
+        if (given := entry.get(key)) and bounded.settings().get(key) != value:
+            problem = f"a {analysis.kind} model with epsilon cannot have this {key}"
+            raise given.error(problem, f"remove `{key}`, or epsilon")
+    return bounded
 
 
 def _refuse_without_noise(element: Element, analysis: Analysis) -> None:
