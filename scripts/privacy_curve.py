@@ -1,7 +1,9 @@
 """Accuracy on the Adult data against epsilon, from private runs of five real peers.
 
     python scripts/privacy_curve.py FOLDER [--runs 100] [--svg FILE]
+    python scripts/privacy_curve.py FOLDER --logistic [--runs 20]
 
+The first is naive Bayes on five columns. The second gives the AUC of logistic regression on all 14.
 FOLDER holds adult.data and adult.test, from the UCI Machine Learning Repository.
 """
 
@@ -12,16 +14,23 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 from p2p_gnb import simulate
 
 EPSILONS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 COLUMNS = {0: (17, 100), 4: (1, 16), 10: (0, 100_000), 11: (0, 4500), 12: (1, 100)}
+ALL_NUMBERS = COLUMNS | {2: (0, 1_500_000)}
+
+
+def read(path: Path) -> tuple[pd.DataFrame, np.ndarray]:
+    frame = pd.read_csv(path, header=None, comment="|", skipinitialspace=True, na_values="?")
+    return frame.drop(columns=14), frame[14].str.contains(">").to_numpy(int)
 
 
 def load(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    frame = pd.read_csv(path, header=None, comment="|")
-    return frame[[*COLUMNS]].to_numpy(float), frame[14].str.contains(">").to_numpy(int)
+    frame, y = read(path)
+    return frame[[*COLUMNS]].to_numpy(float), y
 
 
 def accuracies(folder: Path, epsilon: float | None, runs: int) -> np.ndarray:
@@ -35,6 +44,34 @@ def accuracies(folder: Path, epsilon: float | None, runs: int) -> np.ndarray:
     sites = [(x[i::5], y[i::5]) for i in range(5)]
     with warnings.catch_warnings(action="ignore"):
         return np.array([100 * simulate(sites, config=config).score(*test) for _ in range(runs)])
+
+
+def logistic_aucs(folder: Path, epsilon: float | None, runs: int) -> np.ndarray:
+    (x, y), (test_x, test_y) = read(folder / "adult.data"), read(folder / "adult.test")
+    x, test_x = x.add_prefix("c"), test_x.add_prefix("c")
+    features = [
+        {"name": name, "bounds": ALL_NUMBERS[column]}
+        if column in ALL_NUMBERS
+        else {"name": name, "categories": sorted(x[name].dropna().unique())}  # a public list
+        for column, name in enumerate(x)
+    ]
+    config = {
+        "schema": {"label": "income", "classes": [0, 1], "features": features},
+        "model": {"kind": "logistic"},
+        "evaluation": {"holdout": 0},
+        "privacy": {"epsilon": epsilon},
+    }
+    sites = [(x[i::5], y[i::5]) for i in range(5)]
+    with warnings.catch_warnings(action="ignore"):
+        models = (simulate(sites, config=config) for _ in range(runs))
+        return np.array([roc_auc_score(test_y, m.predict_proba(test_x)[:, 1]) for m in models])
+
+
+def print_logistic(folder: Path, runs: int) -> None:
+    print(f"without noise: AUC {logistic_aucs(folder, None, 1)[0]:.4f}")
+    for epsilon in (0.1, 1.0):
+        aucs = logistic_aucs(folder, epsilon, runs)
+        print(f"epsilon {epsilon:g}: mean AUC {aucs.mean():.4f}, deviation {aucs.std():.4f}")
 
 
 def plot(found: dict[float, np.ndarray], exact: float) -> str:
@@ -69,13 +106,18 @@ def plot(found: dict[float, np.ndarray], exact: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--runs", type=int, default=100)
-    parser.add_argument("--svg", type=Path)
+    parser.add_argument("--runs", type=int)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--svg", type=Path)
+    either.add_argument("--logistic", action="store_true")
     arguments = parser.parse_args()
+    if arguments.logistic:
+        print_logistic(arguments.folder, arguments.runs or 20)
+        return
     exact, found = accuracies(arguments.folder, None, 1)[0], {}
     print(f"without noise: {exact:.2f}%")
     for epsilon in EPSILONS:
-        runs = found[epsilon] = accuracies(arguments.folder, epsilon, arguments.runs)
+        runs = found[epsilon] = accuracies(arguments.folder, epsilon, arguments.runs or 100)
         print(
             f"epsilon {epsilon:g}: mean {runs.mean():.2f}%, deviation {runs.std():.2f}", flush=True
         )

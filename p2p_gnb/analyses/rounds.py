@@ -14,13 +14,14 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
-from p2p_gnb.sections import Axis, Chart, Charts, Section, Series
+from p2p_gnb.sections import Axis, Chart, Charts, Medium, Section, Series
 from p2p_gnb.stats.optimisers import Optimiser
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally, fixed
 from p2p_gnb.text import counted
 
 NAME = "round"
+FIXED = "epsilon"  # what ends a private fit, whose budget pays for so many rounds and no loss
 UNFINISHED = "unfinished"
 
 _FRACTION_BITS = 56
@@ -29,8 +30,9 @@ _REASONS = ("", "tol", "max_rounds", "max_time")
 
 
 class History(NamedTuple):
-    """The objective at each round, and the setting that ended them, or else the run's error."""
+    """The objective at each round, if it was summed, and what ended them."""
 
+    rounds: int
     losses: list[float]
     stopped_by: str
     cut_short: RunLost | None = None
@@ -40,7 +42,11 @@ class History(NamedTuple):
         return self.stopped_by == "tol"
 
     def section(self) -> Section:
-        losses, count = self.losses, len(self.losses)
+        losses, count = self.losses, self.rounds
+        if self.stopped_by == FIXED:
+            lead = f"The model took {counted(count, 'round')}, a number fixed beforehand. "
+            lead += "Its coefficients include noise, for privacy, and no loss was summed."
+            return Section("rounds", "Training", lead, medium=Medium.BOTH)
         axes = Axis("Round", 0, max(count, 5)), Axis("Loss", 0, 1.05 * losses[0] or 1)
         series = [Series(0, range(1, count + 1), losses)]
         chart = Chart("Loss by round", *axes, series, 200, dots=count <= 40)
@@ -88,6 +94,6 @@ def minimise(
     except RunLost as error:
         if not losses:
             raise
-        return best, History(losses, UNFINISHED, error)
+        return best, History(len(losses), losses, UNFINISHED, error)
     cohort.tell(Topic.MODEL, f"stopped at {reason} after {counted(len(losses), 'round')}")
-    return point[: len(penalty)], History(losses, reason)
+    return point[: len(penalty)], History(len(losses), losses, reason)

@@ -143,7 +143,9 @@ def test_it_says_which_limit_stopped_it(limit, rounds):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("}\nprivacy: {epsilon: 1}", "line 10: a logistic model cannot have epsilon"),
+        (", tol: 0.1}\nprivacy: {epsilon: 1}", "line 9: .* with epsilon cannot have this tol"),
+        (",\n  max_time: 5s}\nprivacy: {epsilon: 1}", "line 10: .* cannot have this max_time"),
+        (", averaging: models}\nprivacy: {epsilon: 1}", "line 9: .* cannot have this averaging"),
         (", alpha: 1}", 'line 9: unknown key "alpha" in a logistic model'),
     ],
 )

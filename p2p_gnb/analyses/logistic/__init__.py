@@ -44,7 +44,7 @@ class Logistic(Learner):
         if "averaging" in fields:
             averaging = fields["averaging"].choice(["gradients", "models"])
         tol = 1e-5 if averaging == "models" else cls.tol
-        if (count := len(schema.class_names) * _terms(schema)) > MAX_COEFFICIENTS:
+        if (count := len(schema.class_names) * terms(schema)) > MAX_COEFFICIENTS:
             raise fields["kind"].error(
                 f"this model would have {count:,} coefficients, and the limit is "
                 f"{MAX_COEFFICIENTS:,}",
@@ -61,8 +61,13 @@ class Logistic(Learner):
             fields["max_time"].parsed(parse_duration) if "max_time" in fields else None,
         )
 
+    def bounded(self) -> "Logistic":
+        from p2p_gnb.analyses.logistic.noisy import NoisyLogistic  # which imports this class
+
+        return NoisyLogistic(self.schema, self.C, max_rounds=self.max_rounds)
+
     def fit_releases(self) -> list[Release]:
-        parameters = len(self.schema.class_names) * (_terms(self.schema) + 1)
+        parameters = len(self.schema.class_names) * (terms(self.schema) + 1)
         reveals = (
             "each round's loss, and its gradient and curvature or averaged model",
             "how long the first member has spent on the rounds",
@@ -91,7 +96,7 @@ class Logistic(Learner):
         return Fit(model, rows, cautions, sections(model), history.converged, history.cut_short)
 
 
-def _terms(schema: Schema) -> int:
+def terms(schema: Schema) -> int:
     return sum(len(feature.categories) or 1 for feature in schema.features)
 
 

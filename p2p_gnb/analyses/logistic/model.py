@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.rounds import History
+from p2p_gnb.analyses.rounds import FIXED, History
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Parameters
 from p2p_gnb.federation.schema import Schema
@@ -30,9 +30,10 @@ class LogisticModel:
         design = Design(schema, read("mean", numeric), read("scale", numeric, least=1e-200))
         if not (class_count := read("class_count", classes, least=0)).any():
             raise ValueError("class_count is all zero")
-        losses = read("losses", int(read("rounds", least=0))).tolist()
+        rounds, stopped_by = int(read("rounds", least=0)), stored.text("stopped_by")
+        losses = read("losses", 0 if stopped_by == FIXED else rounds).tolist()
         weights = read("weights", classes, design.starts[-1] + 1)
-        return cls(design, class_count, weights, History(losses, stored.text("stopped_by")))
+        return cls(design, class_count, weights, History(rounds, losses, stopped_by))
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -40,7 +41,7 @@ class LogisticModel:
             "mean": self.design.mean.tolist(),
             "scale": self.design.scale.tolist(),
             "weights": self.weights.tolist(),
-            "rounds": len(self.history.losses),
+            "rounds": self.history.rounds,
             "stopped_by": self.history.stopped_by,
             "losses": self.history.losses,
         }
@@ -58,7 +59,7 @@ class LogisticModel:
             "class_count_": self.class_count,
             "coef_": coef[first:],
             "intercept_": intercept[first:],
-            "n_iter_": len(self.history.losses),
+            "n_iter_": self.history.rounds,
         }
 
     def equivalent(self) -> None:

@@ -1,0 +1,110 @@
+"""Logistic regression from noisy totals: a fixed number of steps down a clipped gradient.
+
+Every member takes each step itself, so all that follows a total is `+ - * /` and square roots.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from p2p_gnb.analyses import pooled, rounds
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.learner import Fit
+from p2p_gnb.analyses.logistic import Logistic, terms
+from p2p_gnb.analyses.logistic.model import LogisticModel
+from p2p_gnb.analyses.logistic.sections import sections
+from p2p_gnb.batch import Floats
+from p2p_gnb.events import Topic
+from p2p_gnb.stats.clipped import ClippedGradient
+from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import counted
+
+ROUNDS = 60
+
+_ROUNDS_BUDGET = 4  # to the statistics' 1
+_MOMENTUM = 0.9
+
+
+@dataclass(frozen=True)
+class NoisyLogistic(Logistic):
+    @property
+    def round_count(self) -> int:
+        return min(ROUNDS, self.max_rounds)
+
+    def settings(self) -> dict[str, Any]:
+        """No `tol` or `max_time`: the budget is divided between the rounds beforehand."""
+        return {"C": self.C, "averaging": self.averaging, "max_rounds": self.max_rounds}
+
+    def fit_releases(self) -> list[Release]:
+        statistics, classes = pooled.release(self.schema), len(self.schema.class_names)
+        size = (classes if classes > 2 else 1) * (terms(self.schema) + 1)
+        reveals = f"a gradient of the model's loss in each of {counted(self.round_count, 'round')}"
+        budget = _ROUNDS_BUDGET * statistics.budget
+        return [statistics, Release(rounds.NAME, (reveals,), size, self.round_count, budget=budget)]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        if not cohort.guarantee:  # a site alone
+            return super().fit(cohort)
+        summary = pooled.summary(cohort, self.schema)
+        design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
+        loss = LogLoss(design, np.arange(len(summary.rows)), rows, self.C)
+        weights = np.zeros((len(summary.rows), loss.shape[1]))
+        weights[loss.free] = _descend(cohort, loss, summary, self.round_count)
+        history = rounds.History(self.round_count, [], rounds.FIXED)
+        model = LogisticModel(design, summary.rows, weights, history)
+        return Fit(model, rows, pooled.cautions(self.schema, summary), sections(model))
+
+
+def _descend(cohort: Cohort, loss: LogLoss, summary: Summary, count: int) -> Floats:
+    """Polyak's heavy ball. The later half of its points are averaged, which cancels much noise."""
+    squared_size = len(loss.design.schema.features) + 1  # of a row's inputs, on average
+    length = math.sqrt(squared_size) * _allowance(summary.noise_rows / loss.rows)
+    # With such inputs the loss bends no more than this in any direction, and the ball is stable
+    # with any step below 2 (1 + momentum) over it.
+    curvature = squared_size / (4 if len(loss.free) == 1 else 2)
+    penalty = loss.penalty.reshape(loss.shape)
+    point, late = np.zeros((2, *loss.shape))
+    # From zero, the ball would overshoot a rare class's intercept, and come back too slowly.
+    point[:, -1] = _log_odds(summary.rows)
+    previous = point
+    for number in range(1, count + 1):
+        gradient = cohort.total(rounds.NAME, ClippedGradient(loss.design, point, length))
+        cohort.tell(Topic.ROUND, f"round {number} of {count}")
+        slope, noise = gradient.total / loss.rows, gradient.noise / loss.rows
+        # How far all the rounds' noise would carry a weight with steps of 1. Keep that below 1.
+        drift = noise * math.sqrt(count) / (1 - _MOMENTUM)
+        step = 1 / (curvature / 3 + drift)
+        moved = point + _carried(point - previous, slope + penalty * point, noise) - step * slope
+        previous, point = point, moved / (1 + step * penalty)  # stable however small C is
+        if number > count // 2:
+            late += point
+    cohort.tell(Topic.MODEL, f"trained for {counted(count, 'round')}, with noise")
+    return late / (count - count // 2)
+
+
+def _carried(move: Floats, slope: Floats, noise: float) -> Floats:
+    """What momentum keeps of a move: nothing, if it leads more uphill than noise can explain."""
+    rise, size = math.fsum((move * slope).flat), math.sqrt(math.fsum((move * move).flat))
+    return move * (0 if rise > 3 * noise * size else _MOMENTUM)
+
+
+def _log_odds(rows: Floats) -> Floats:
+    """The intercepts that give the priors. Roots stand in for `log`, which differs between CPUs."""
+    for _ in range(20):
+        rows = np.sqrt(rows)
+    logs = (rows - 1) * 2**20
+    return logs[1:] - logs[0] if len(logs) == 2 else logs - math.fsum(logs) / len(logs)
+
+
+def _allowance(noisiness: float) -> float:
+    """The length to clip a row's gradient to, over that of typical inputs.
+
+    Clipping biases the fit, and a longer length takes more noise, so it grows as noise matters
+    less. `noisiness` is the noise in a count over the number of rows.
+    """
+    return min(max(math.sqrt(math.sqrt(0.001 / noisiness)), 0.5), 8)
