@@ -43,7 +43,7 @@ class History(NamedTuple):
 
     def section(self) -> Section:
         losses, count = self.losses, self.rounds
-        if self.stopped_by == FIXED:
+        if not losses:
             lead = f"The model took {counted(count, 'round')}, a number fixed beforehand. "
             lead += "Its coefficients include noise, for privacy, and no loss was summed."
             return Section("rounds", "Training", lead, medium=Medium.BOTH)

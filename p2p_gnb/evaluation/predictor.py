@@ -54,6 +54,9 @@ class Parameters:
             raise ValueError(f"{name} is missing")
         return text
 
+    def is_empty(self, name: str) -> bool:
+        return bool(self._content.get(name) == [])
+
     def numbers(
         self, name: str, *shape: int, least: float = -np.inf, item: int | None = None
     ) -> Floats:

@@ -71,10 +71,10 @@ class Comparison:
         return _ALL in self.unchanged
 
     @property
-    def is_resplit(self) -> bool:
-        """Whether the same rows are divided in another way."""
+    def shows_a_change(self) -> bool:
+        """Whether the sets differ because the table has, and not by another split or outcome."""
         new, old = (entry.settings["evaluation"] for entry in (self.new, self.old))
-        return new != old and self.has_same_rows
+        return self.new.outcome == self.old.outcome and (new == old or not self.has_same_rows)
 
     @property
     def may_overlap(self) -> bool:

@@ -159,12 +159,12 @@ class Guard:
             for name in found.unchanged
         }
 
-    def is_resplit(self, doubt: Doubt) -> bool:
-        return self._comparisons[doubt[:3]].is_resplit
+    def is_of_a_change(self, doubt: Doubt) -> bool:
+        return self._comparisons[doubt[:3]].shows_a_change
 
     def of_rows(self, doubts: Iterable[Doubt]) -> list[Objection]:
         found = []
-        for run, new, old, pair in doubts:
+        for run, new, old, pair in sorted(doubts, key=lambda d: not self.is_of_a_change(d)):
             comparison = self._comparisons[run, new, old]
             found.append(([*map(_state, self._earlier[run])], run, comparison.describe(pair)))
         return self._grouped(ROWS, found)

@@ -55,7 +55,7 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
     guard = node.guard(ledger, own, {peer.name: peer.public_key for peer in sites})
     doubts, status = guard.doubts(), PrivacyError.status
     # Where rows are only divided anew, the other sites' are too, and nearly always hide them.
-    changed = {each.code for each in guard.of_rows(d for d in doubts if not guard.is_resplit(d))}
+    changed = {each.code for each in guard.of_rows(filter(guard.is_of_a_change, doubts))}
     certain, of_rows = [*guard.of_absent(), *guard.of_budget()], guard.of_rows(doubts)
     findings = [Finding(e.message, e.hint, status) for e in filter(None, [guard.overspending()])]
     for objection in (*certain, *of_rows):

@@ -69,8 +69,9 @@ def test_the_scale_meets_the_exact_gaussian_bound_without_much_waste(epsilon):
 
 def test_the_margin_covers_the_bound_for_a_sum_of_discrete_gaussians():
     terms = (math.exp(-2 * math.pi**2 * noise.LEAST_SCALE**2 * k / (k + 1)) for k in range(1, 255))
-    least_rho = 0.2 / (2 * noise.multiplier(0.001, 1e-15) ** 2)
-    assert 10 * sum(terms) * 10**7 < least_rho * (noise.MARGIN - 1)
+    least_rho = 1 / (2 * noise.multiplier(0.001, 1e-15) ** 2)
+    entries = 10**14  # in all the sums of a run, at the very most
+    assert 10 * sum(terms) * entries < least_rho * (noise.MARGIN - 1)
 
 
 @pytest.mark.parametrize("members", [2, 5])

@@ -120,7 +120,7 @@ def test_the_sums_carry_the_noise_of_shares_that_add_up_to_the_budget(
     assert spent("round", 1) == pytest.approx(0.8 * (1 - testing), rel=0.11)
     assert spent("test counts", 1.61) == pytest.approx(testing, rel=0.13)
     rounds = [sent for sent in sums if sent.name.startswith("round")]
-    assert len(rounds) == 3 * 2 * fits and len(sums) == len(rounds) + 3 + 3 * bool(testing)
+    assert len(rounds) == 3 * 2 * fits and len(sums) == len(rounds) + 6 + 3 * bool(testing)
     layout, widths = ROUND_LAYOUTS[PROTOCOL]
     assert all(sent.premise.endswith(layout) and sent.widths == widths for sent in rounds)
 

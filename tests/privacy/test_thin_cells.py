@@ -395,8 +395,8 @@ def random_federation(seed):
         table["dose"] = table.dose.where(some())
         for column in ("flag", "region"):
             table[column] = table[column].mask(some() & some())
-        if not site:  # or the flag might set the sites apart
-            table.loc[:5, "flag"] = [0, 1] * 3
+        table.loc[0, "region"] = "north"  # or a feature might set a site apart
+        table.loc[: 5 * (site == 0) - 1, "flag"] = [0, 1, 0, 1, 0] * (site == 0)
         table["died"] = table.y.mask(rng.random(rows) < [0, 0.01, 0.4][seed % 3])
         tables.append((table.drop(columns="y"), table.y))
     study = [

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hospitals import hospitals
+from hospitals import BOUNDED, hospitals
 from sklearn.metrics import log_loss
 from support import ALL_TRAIN, finish, read_json, run
 
@@ -28,10 +28,11 @@ cli.main()
 """
 
 
-def lose(start, lost, settings, status):
+def lose(start, lost, settings, status, dies=DIES):
     sites = hospitals("abcd")
+    sites.schema = BOUNDED
     rest = [name for name in sites.agree(settings) if name != lost]
-    start("node", *sites.options(lost), command=[sys.executable, "-c", DIES])
+    start("node", *sites.options(lost), command=[sys.executable, "-c", dies])
     said = [finish(node, status) for node in [start("node", *sites.options(n)) for n in rest]]
     return sites, rest, said
 
@@ -57,3 +58,9 @@ def test_otherwise_the_best_point_so_far_is_kept_and_marked(start):
     assert loss == pytest.approx(min(stored["losses"])) and loss < stored["losses"][0]
     assert "is unfinished" in run("predict", "b", "b.csv").stderr
     assert "did not finish" in run("verify", "b", status=1).stderr
+
+
+def test_so_is_a_private_model_whose_budget_is_spent(start):
+    dies = DIES.replace("optimisers import", "clipped import ClippedGradient as")
+    lose(start, "d", SETTINGS + "privacy: {epsilon: 9}", 3, dies.replace("s.contribute", "s.tally"))
+    assert read_json("b/model.json")["stopped_by"] == "unfinished" and load_model("b").coef_.any()

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.rounds import FIXED, History
+from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Parameters
 from p2p_gnb.federation.schema import Schema
@@ -31,7 +31,7 @@ class LogisticModel:
         if not (class_count := read("class_count", classes, least=0)).any():
             raise ValueError("class_count is all zero")
         rounds, stopped_by = int(read("rounds", least=0)), stored.text("stopped_by")
-        losses = read("losses", 0 if stopped_by == FIXED else rounds).tolist()
+        losses = read("losses", 0 if stored.is_empty("losses") else rounds).tolist()  # with noise
         weights = read("weights", classes, design.starts[-1] + 1)
         return cls(design, class_count, weights, History(rounds, losses, stopped_by))
 

@@ -4,6 +4,7 @@ Every member takes each step itself, so all that follows a total is `+ - * /` an
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from p2p_gnb.analyses.logistic import Logistic, terms
 from p2p_gnb.analyses.logistic.model import LogisticModel
 from p2p_gnb.analyses.logistic.sections import sections
 from p2p_gnb.batch import Floats
+from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.stats.clipped import ClippedGradient
 from p2p_gnb.stats.design import Design
@@ -54,14 +56,24 @@ class NoisyLogistic(Logistic):
         design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
         loss = LogLoss(design, np.arange(len(summary.rows)), rows, self.C)
         weights = np.zeros((len(summary.rows), loss.shape[1]))
-        weights[loss.free] = _descend(cohort, loss, summary, self.round_count)
-        history = rounds.History(self.round_count, [], rounds.FIXED)
+        history = rounds.History(0, [], rounds.FIXED)
+        try:
+            for so_far in _descend(cohort, loss, summary, self.round_count):
+                weights[loss.free], history = so_far, history._replace(rounds=history.rounds + 1)
+        except RunLost as error:
+            if not history.rounds:
+                raise
+            history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=error)
         model = LogisticModel(design, summary.rows, weights, history)
-        return Fit(model, rows, pooled.cautions(self.schema, summary), sections(model))
+        cautions = pooled.cautions(self.schema, summary)
+        return Fit(model, rows, cautions, sections(model), cut_short=history.cut_short)
 
 
-def _descend(cohort: Cohort, loss: LogLoss, summary: Summary, count: int) -> Floats:
-    """Polyak's heavy ball. The later half of its points are averaged, which cancels much noise."""
+def _descend(cohort: Cohort, loss: LogLoss, summary: Summary, count: int) -> Iterator[Floats]:
+    """Yield the model after each round of Polyak's heavy ball.
+
+    The later half of its points are averaged, which cancels much noise.
+    """
     squared_size = len(loss.design.schema.features) + 1  # of a row's inputs, on average
     length = math.sqrt(squared_size) * _allowance(summary.noise_rows / loss.rows)
     # With such inputs the loss bends no more than this in any direction, and the ball is stable
@@ -83,8 +95,8 @@ def _descend(cohort: Cohort, loss: LogLoss, summary: Summary, count: int) -> Flo
         previous, point = point, moved / (1 + step * penalty)  # stable however small C is
         if number > count // 2:
             late += point
+        yield late / (number - count // 2) if number > count // 2 else point
     cohort.tell(Topic.MODEL, f"trained for {counted(count, 'round')}, with noise")
-    return late / (count - count // 2)
 
 
 def _carried(move: Floats, slope: Floats, noise: float) -> Floats:
