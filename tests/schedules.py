@@ -106,6 +106,8 @@ def run_schedule(seed, network=Network):
     """Return how the schedule ended, or raise AssertionError with its seed."""
     rng = random.Random(seed)
     federation, healing = random_federation(rng), rng.random() < 0.6
+    if seed % 2:  # with a quorum, the rest then start again without a lost member
+        federation.settings["privacy"] = {"site_totals": "shared"}
     with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None):
         ring = network(Path(folder), federation, seed)
         try:

@@ -3,6 +3,7 @@
 The keys are made from seeds of all 0, all 1 and all 2.
 """
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from support import ROOT, finish, free_port, read_json, run, write
 
 from p2p_gnb import load_model
 from p2p_gnb.federation.keys import Identity
+from p2p_gnb.privacy.ledger import checksum
 
 RUNS = ROOT / "tests/samples/1/runs"
 NAMES = ("ana", "ben", "cleo")
@@ -81,3 +83,32 @@ def test_its_ledger_still_knows_each_fold():
 def test_its_ledger_still_knows_what_was_spent():
     said = run(*with_ledger("private"), status=4).stdout
     assert "has spent epsilon 1 of its budget of 1.5" in said
+
+
+def test_its_consent_still_covers_the_same_run_again():
+    check = with_ledger("bayes-folds")
+    ledger = read_json("ana.state/ledger.json")
+    (later,) = ledger["runs"]
+    earlier = later | {"run": "00", "members": later["members"] | {"another key": "dev"}}
+    for consented, status in (([], 4), (["the statistics of dev"], 0)):
+        runs = [earlier, later | {"consented_to": consented}]
+        write(
+            "ana.state/ledger.json", json.dumps(ledger | {"runs": runs, "checksum": checksum(runs)})
+        )
+        assert ("the statistics of dev" in run(*check, status=status).stdout) == bool(status)
+
+
+def test_a_run_with_signed_settings_and_a_ledger_of_format_2():
+    sample = RUNS.parent.parent / "2/guarded"
+    assert "so are the settings" in run("verify", sample, "--config", sample / "peers.yaml").stdout
+    write("peers.yaml", (sample / "peers.yaml").read_text())
+    Path("ana.state").mkdir()
+    shutil.copy(sample / "ledger.json", "ana.state")
+    check = node("", "ana", "check")
+    assert "with 2 earlier runs and epsilon 1 spent, allows this one" in run(*check).stdout
+    write("peers.yaml", (sample / "peers.yaml").read_text() + "model: {features: [age]}")
+    assert "allows this one" in run(*check).stdout
+    header, first, *rest = (RUNS / "ana.csv").read_text().splitlines(keepends=True)
+    edited = write("t.csv", "".join([header, "1" + first, *rest]))
+    assert "as few as 1 among" in run(*check, "--data", edited, status=4).stdout
+    assert load_model(sample.with_name("private")).n_iter_ == 60
