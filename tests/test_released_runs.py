@@ -111,4 +111,4 @@ def test_a_run_with_signed_settings_and_a_ledger_of_format_2():
     header, first, *rest = (RUNS / "ana.csv").read_text().splitlines(keepends=True)
     edited = write("t.csv", "".join([header, "1" + first, *rest]))
     assert "as few as 1 among" in run(*check, "--data", edited, status=4).stdout
-    assert load_model(sample.with_name("private")).n_iter_ == 60
+    assert load_model(sample.with_name("private-logistic.json")).n_iter_ == 60

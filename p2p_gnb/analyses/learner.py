@@ -128,7 +128,7 @@ class Tested(Result):
         yield from sections.quality(self.metrics, self._fit.rows)
         yield from self._fit.sections
         yield sections.comparison(self.local_metrics, self._trained_alone)
-        yield brief.classification_report(self.metrics)
+        yield brief.classification_report(self.metrics, withheld=bool(self.local_metrics["rows"]))
         if self._trained_alone:
             yield brief.comparison(self.local_metrics, self._trained_alone)
 

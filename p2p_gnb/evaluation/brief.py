@@ -7,12 +7,12 @@ _SHARES = ("precision", "recall", "f1")
 _COUNTS = ("support", "tp", "fp", "tn", "fn")
 
 
-def classification_report(metrics: Metrics) -> Section:
+def classification_report(metrics: Metrics, withheld: bool = False) -> Section:
     """As scikit-learn prints it. `metrics` need hold no more than a confusion matrix gives."""
     content: list[Content] = ["No test rows, so no metrics."]
     if metrics["rows"]:
         content = [_per_class(metrics), *_confusion(metrics), _overall(metrics)]
-    elif metrics.get("privacy"):
+    elif withheld or metrics.get("privacy"):
         content = ["No global metrics were released."]
     return Section("classification", "", "", content, Medium.TERMINAL)
 

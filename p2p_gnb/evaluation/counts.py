@@ -1,21 +1,30 @@
-"""A model's scores on test rows as a tally: all that the global metrics are made from."""
+"""A model's scores on test rows as a statistic, in each form: all that the metrics come from."""
 
 import math
 
 import numpy as np
 
-from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Batch, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.scoring import (
+    CALIBRATION_BINS,
+    LEAST_PROBABILITY,
+    SUM_BYTES,
+    UNIT,
+    curve_bins,
+    histogram_of,
+    loss_sums,
+    probability_sums,
+    scored,
+    tally_confusion,
+    tally_scores,
+)
 from p2p_gnb.stats.bounded import ONE, wide
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.text import counted
 
-UNIT = 1 << 30  # of a row's loss or probability
-CALIBRATION_BINS = 10
-LEAST_PROBABILITY = float(np.finfo(float).eps)  # where scikit-learn's log_loss clips
-
-_SUM_BYTES = 12
-_REACH = 4.0  # asinh(asinh(2 z)) at log-odds of about 2e11
+_FEW_BINS = 8
 _NOISY_CURVE_BINS = 32
 _BRIER_WEIGHT = 16
 _MOST_LOSS = math.ceil(-math.log(LEAST_PROBABILITY)) * UNIT
@@ -68,17 +77,17 @@ class BinnedScores(Confusion, Binned[Tally]):
     def _tally(self, batch: Batch) -> Tally:
         scores, labels = self.model.scores(batch.values), batch.labels
         classes, bins = len(scores), curve_bins(len(scores))
-        probability, position = _binned(scores, self.model.class_prior)
+        probability, position = scored(scores, self.model.class_prior)
         lines = np.arange(classes)[:, None][classes == 2 :]
         position = position[classes == 2 :] + bins * (scores.argmax(axis=0) == lines)
-        by_truth = _count(position, lines == labels, 2 * bins).reshape(-1, 2, 2, bins)
-        predicted = _predicted(position, probability[classes == 2 :], 2 * bins)
+        by_truth = histogram_of(position, lines == labels, 2 * bins).reshape(-1, 2, 2, bins)
+        predicted = probability_sums(position, probability[classes == 2 :], 2 * bins)
         return Tally(
             **({} if classes == 2 else tally_confusion(scores, labels).parts),
             others=Part(by_truth[:, 0]),
             own=Part(by_truth[:, 1]),
-            predicted=Part(predicted.reshape(-1, 2, bins), _SUM_BYTES),
-            losses=_losses(probability, labels),
+            predicted=Part(predicted.reshape(-1, 2, bins), SUM_BYTES),
+            losses=loss_sums(probability, labels),
         )
 
     def people(self, tally: Tally) -> Ints:
@@ -94,13 +103,18 @@ class BinnedScores(Confusion, Binned[Tally]):
             parts["confusion"] = Part(confusion)
         return Tally(**parts)
 
-    def caution(self, merging: Merging) -> str:
-        sides = merging.people.sum(axis=-1), merging.applied(merging.people).sum(axis=-1)
-        if merging.few[:, 1].any() if len(merging.few) > 1 else (sides[0] != sides[1]).any():
-            return (
-                "few test rows were predicted as some class, so some count as predicted otherwise"
+    def cautions(self, people: Ints, total: Tally) -> list[str]:
+        found, after = [], self.read(total, 0)
+        calls = after["confusion"].sum(axis=0)[-len(people) :]
+        if moved := int(np.abs(calls - people[:, 1].sum(axis=1)).sum()) // min(2, len(people)):
+            found.append(
+                f"{counted(moved, 'test row')} had to count as predicted otherwise, so the "
+                "confusion matrix and the figures made from it are out by about that many"
             )
-        return ""
+        before, now = people.sum(axis=1)[-1], after["histogram"][-1].sum(axis=0)
+        if (now @ now - before @ before) * _FEW_BINS > now.sum() ** 2:  # the pairs that now tie
+            found.append("the curves rest on few bins, so the AUC is probably too low")
+        return found
 
     def read(self, total: Tally, noise: float) -> Tally:
         """Return what `Scores` gives. A bin goes to the tenth that its mean probability is in."""
@@ -120,7 +134,7 @@ class BinnedScores(Confusion, Binned[Tally]):
             histogram=Part(by_truth.sum(axis=2)),
             losses=total.parts["losses"],
             calibration=Part(np.stack(calibration, axis=-1)),
-            predicted=Part(np.stack(by_tenth, axis=-1), _SUM_BYTES),
+            predicted=Part(np.stack(by_tenth, axis=-1), SUM_BYTES),
         )
 
 
@@ -154,77 +168,5 @@ class BoundedScores(Scores):
         return Tally(
             confusion=Part(confusion),
             histogram=Part(bins.astype(np.int64)),
-            losses=Part(losses, _SUM_BYTES),
+            losses=Part(losses, SUM_BYTES),
         )
-
-
-def curve_bins(classes: int) -> int:
-    """Fewer bins for more classes, so that the vector stays small."""
-    return 1024 if classes == 2 else 256 if classes <= 32 else 64
-
-
-def tally_confusion(scores: Floats, labels: Ints) -> Tally:
-    """`scores` are (classes, rows), as a model gives them."""
-    classes = len(scores)
-    cells = np.bincount(labels * classes + scores.argmax(axis=0), minlength=classes * classes)
-    return Tally(confusion=Part(cells.reshape(classes, classes)))
-
-
-def tally_scores(scores: Floats, labels: Ints, priors: Floats) -> Tally:
-    """`histogram` and `calibration` are (classes, is of that class or not, bins)."""
-    probability, position = _binned(scores, priors)
-    is_true = np.arange(len(scores))[:, None] == labels
-    decile = np.minimum(probability * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(np.int64)
-    return Tally(
-        **tally_confusion(scores, labels).parts,
-        histogram=Part(_count(position, is_true, curve_bins(len(scores)))),
-        losses=_losses(probability, labels),
-        calibration=Part(_count(decile, is_true, CALIBRATION_BINS)),
-        predicted=Part(_predicted(decile, probability, CALIBRATION_BINS), _SUM_BYTES),
-    )
-
-
-def _binned(scores: Floats, priors: Floats) -> tuple[Floats, Ints]:
-    """Return each class's probability for each row, and the bin of its log-odds."""
-    bins = curve_bins(len(scores))
-    probability, log_odds = _probabilities_and_log_odds(scores)
-    priors = np.clip(priors, 1e-9, 1 - 1e-9)
-    log_odds -= np.log(priors / (1 - priors))[:, None]  # a weak model's rows crowd at the prior
-    # Naive Bayes gives log-odds of 1e9 on wide tables and 0.1 on weak ones. Compressed twice,
-    # bins are under 0.02 wide near zero and still a fraction of their value far out.
-    squeezed = np.arcsinh(np.arcsinh(2 * np.clip(log_odds, -1e12, 1e12).astype(np.float32)))
-    return probability, np.clip((squeezed / _REACH + 1) * (bins / 2), 0, bins - 1).astype(np.int64)
-
-
-def _losses(probability: Floats, labels: Ints) -> Part:
-    is_true, rows = np.arange(len(probability))[:, None] == labels, np.arange(len(labels))
-    given = np.clip(probability[labels, rows], LEAST_PROBABILITY, 1 - LEAST_PROBABILITY)
-    losses = -np.log(given), np.square(probability - is_true).sum(axis=0)
-    sums = [int(np.rint(loss * UNIT).astype(np.int64).sum()) for loss in losses]
-    return Part(np.array(sums, object), _SUM_BYTES)
-
-
-def _predicted(position: Ints, probability: Floats, bins: int) -> Array:
-    """Return the sum of each class's probabilities in each of its bins."""
-    cells = np.arange(len(position))[:, None] * bins + position
-    sums = np.bincount(cells.ravel(), probability.ravel(), len(position) * bins)
-    return np.rint(sums * UNIT).astype(np.int64).astype(object).reshape(-1, bins)
-
-
-def _count(position: Ints, is_true: Ints, bins: int) -> Ints:
-    classes = len(position)
-    cells = (2 * np.arange(classes)[:, None] + is_true) * bins + position
-    return np.bincount(cells.ravel(), minlength=2 * classes * bins).reshape(classes, 2, bins)
-
-
-def _probabilities_and_log_odds(scores: Floats) -> tuple[Floats, Floats]:
-    """Each class against the rest, without passing through a probability that rounds to 1."""
-    best, rows = scores.argmax(axis=0), np.arange(scores.shape[1])
-    shifted = np.maximum(scores - scores[best, rows], -1e300)
-    weights = np.exp(shifted)
-    total = weights.sum(axis=0)
-    log_odds = shifted - np.log(np.maximum(total - weights, 1))  # the best class's is redone below
-    shifted[best, rows] = -np.inf
-    second = shifted.max(axis=0)
-    log_odds[best, rows] = -second - np.log(np.exp(shifted - second).sum(axis=0))
-    return weights / total, log_odds

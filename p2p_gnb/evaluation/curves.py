@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from p2p_gnb.batch import Array, Ints
-from p2p_gnb.evaluation.counts import UNIT
+from p2p_gnb.evaluation.scoring import UNIT
 
 
 def _occupied(histogram: Ints) -> tuple[list[int], list[int]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from p2p_gnb.batch import Ints
 from p2p_gnb.evaluation import curves
-from p2p_gnb.evaluation.counts import UNIT
+from p2p_gnb.evaluation.scoring import UNIT
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.tally import Tally
 

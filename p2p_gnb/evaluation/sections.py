@@ -53,7 +53,7 @@ def _headline(metrics: Metrics, training_rows: float) -> Section:
         Card("tested", "Test rows", f"{rows:,}", tested),
         Card("trained", "Training rows", f"{training_rows:,.0f}", "at all sites together"),
     ]
-    sentence = "No rows were tested, so nothing here says how good the model is."
+    sentence = "There are no figures on test rows, so nothing here says how good the model is."
     if rows:
         commonest = max(figures["support"] for figures in metrics["per_class"].values())
         sentence = (

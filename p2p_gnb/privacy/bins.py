@@ -31,40 +31,70 @@ class Ballot:
         """Mark each cut of each offer that a member with these people cannot let stand."""
         marks = []
         for line, offers in zip(self._each_line(watched), self._offers, strict=True):
+            before, least = _running(line), self._least
             for cuts in offers:
-                kept = {*_cut(line, cuts, self._least, self._least)}
+                kept = {*_cut(before, line.shape[1], cuts, line.size, least, least)}
                 marks += [cut not in kept for cut in cuts]
         return marks
 
-    def outcome(self, vetoed: Ints) -> Ints | None:
-        """Return the middle bin of each bin's group, or None if some line is thin as a whole."""
-        marks, into = iter(vetoed.tolist()), []
-        for line, offers in zip(self._lines, self._offers, strict=True):
-            left = max(([cut for cut in cuts if not next(marks)] for cuts in offers), key=len)
-            if left[:1] != [0]:
-                return None
-            for start, end in pairwise([*left, line.size]):
-                so_far = np.cumsum(line.ravel()[start:end])
-                into += [start + np.searchsorted(2 * so_far, so_far[-1])] * (end - start)
-        return np.array(into, np.int64).reshape(*self._shape[:-2], -1)
+    def outcome(self, vetoed: Ints) -> list[Cuts] | None:
+        """Return each line's cuts, or None if some line is thin as a whole."""
+        marks = iter(vetoed.tolist())
+        left = [
+            max(([cut for cut in cuts if not next(marks)] for cuts in offers), key=len)
+            for offers in self._offers
+        ]
+        return left if all(cuts[:1] == [0] for cuts in left) else None
+
+    def into(self, agreed: list[Cuts], own: Ints) -> Ints:
+        """Return the bin in which a site with these people is to count each of its bins.
+
+        That is the middle one of its group. But a site with rows enough for several groups of its
+        own puts only one of those there, so that small sites do not blur a large one's detail.
+        """
+        into = np.empty((len(agreed), self._lines[0].size), np.int64)
+        each = zip(self._lines, self._each_line(own), agreed, into, strict=True)
+        for line, mine, cuts, places in each:
+            before, occupied = _running(mine), _possible(mine)
+            for start, end in pairwise([*cuts, line.size]):
+                places[start:end] = middle = _middle(line, start, end)
+                possible = [start, *(cut for cut in occupied if start < cut < end)]
+                finer = _cut(before, mine.shape[1], possible, end, self._least, self._least)
+                parts = [(a, b) for a, b in pairwise([*finer, end]) if before[b] > before[a]]
+                parts.sort(key=lambda part: max(part[0] - middle, middle - part[1] + 1))
+                for a, b in parts[1:]:
+                    places[a:b] = _middle(mine, a, b)
+        return into.reshape(*self._shape[:-2], -1)
+
+
+def _middle(line: Ints, start: int, end: int) -> int:
+    so_far = np.cumsum(line.ravel()[start:end])
+    return start + int(np.searchsorted(2 * so_far, so_far[-1]))
+
+
+def _running(line: Ints) -> list[int]:
+    """The people before each place."""
+    return [0, *np.cumsum(line).tolist()]
+
+
+def _possible(line: Ints) -> Cuts:
+    return sorted({*range(0, line.size, line.shape[1]), *np.flatnonzero(line)[1:].tolist()})
 
 
 def _offers(line: Ints, least: int) -> list[Cuts]:
     """Every offer starts with the cut at 0, which is vetoed only if the whole line is thin."""
-    edges = range(0, line.size, line.shape[1])
-    possible = sorted({*edges, *np.flatnonzero(line)[1:].tolist()})
-    sizes = [least << step for step in range(max(1, (int(line.sum()) // least).bit_length()))]
-    return [_cut(line, possible, least, size) or [0] for size in sizes]
+    before, possible = _running(line), _possible(line)
+    sizes = [least << step for step in range(max(1, (before[-1] // least).bit_length()))]
+    return [_cut(before, line.shape[1], possible, line.size, least, size) or [0] for size in sizes]
 
 
-def _cut(line: Ints, possible: Cuts, least: int, size: int) -> Cuts:
+def _cut(before: list[int], width: int, possible: Cuts, end: int, least: int, size: int) -> Cuts:
     """Make groups of `size`. A stretch is joined to another only if it has under `least`."""
-    before, width = [0, *np.cumsum(line).tolist()], line.shape[1]
-    edges = _greedy(before, [cut for cut in possible if cut % width == 0], line.size, least)
+    edges = [possible[0], *(cut for cut in possible[1:] if cut % width == 0)]
     return [
         cut
-        for start, end in pairwise([*edges, line.size])
-        for cut in _greedy(before, [c for c in possible if start <= c < end], end, size) or [start]
+        for a, b in pairwise([*_greedy(before, edges, end, least), end])
+        for cut in _greedy(before, [c for c in possible if a <= c < b], b, size) or [a]
     ]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from p2p_gnb.batch import Array, Batch, Ints
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import quoted
 
@@ -66,6 +66,14 @@ def categories(schema: Schema) -> Iterator[tuple[int, slice]]:
         end = start + len(schema.features[place].categories) + 1
         yield place, slice(start, end)
         start = end
+
+
+def constant(schema: Schema, counts: Tally) -> list[Column]:
+    """The features in which counts, over all folds, show that no two rows differ."""
+    same = (counts["coded"] == counts["known"].sum(axis=0)).any(axis=0)
+    places = [place for place, is_same in zip(schema.numeric, same, strict=True) if is_same]
+    places += [i for i, at in categories(schema) if np.count_nonzero(counts["categories"][at]) < 2]
+    return [schema.features[place] for place in places]
 
 
 def name_classes(schema: Schema, marked: Array) -> list[str]:

@@ -1,7 +1,8 @@
 """How few of this site's rows lie between a set in this run and a set in an earlier one.
 
 Sets of different names are compared too: a holdout of 0.3 is nearly the first two of seven folds.
-Each figure is the least that the fingerprints allow.
+The answer depends on the column, since many edits to one hide nothing in the others. So it is a
+figure for whole rows, and then one for each column.
 """
 
 from collections.abc import Iterator
@@ -17,9 +18,10 @@ from p2p_gnb.privacy.ledger import Entry, RowSet
 from p2p_gnb.text import counted, quoted
 
 FEW_ROWS = 10
-MANY = 1 << 40
+FIGURES = 33  # of a wider table, several columns share one
 WHOLE = -1
 
+_MANY = 1 << 40
 _MAX_CLASS_PAIRS = 400
 _ALL, _TRAINING = "rows", "training rows"
 
@@ -40,15 +42,15 @@ class Pair(NamedTuple):
 class Comparison:
     def __init__(self, new: Entry, old: Entry) -> None:
         self.new, self.old = new, old
-        self._split_alike = new.sets.keys() == old.sets.keys()
         self._names, self._sets = zip(*map(self._listed, (new, old)), strict=True)
         self._by_content = cache(self._changes)
+        self.all_rows = self._named(_ALL)
 
     def _listed(self, entry: Entry) -> tuple[list[str], list[RowSet]]:
         """Folds and holdouts are ranges of one draw, so the first few folds are a set as well."""
         sets = dict(entry.sets)
         folds = [rows for name, rows in sets.items() if name.startswith("rows of fold")]
-        for last in [] if self._split_alike else range(2, len(folds)):
+        for last in [] if self.new.splits_as(self.old) else range(2, len(folds)):
             counts, _, classes, slots = zip(*folds[:last], strict=True)
             counts, classes, slots = (np.sum(x, axis=0).tolist() for x in (counts, classes, slots))
             sets[f"rows of folds 1 to {last}"] = RowSet(counts, [], classes, slots)
@@ -61,10 +63,8 @@ class Comparison:
     def unchanged(self) -> set[str]:
         """The names of the sets that hold the same rows, in the same classes, in both."""
         both = {*self._names[0]} & {*self._names[1]} if self.new.classes == self.old.classes else ()
-        pairs = {name: self._named(name) for name in both}
-        return {
-            n for n, pair in pairs.items() if not any(map(self.apart, [pair, *self._classes(pair)]))
-        }
+        pairs = {name: [self._named(name), *self._classes(self._named(name))] for name in both}
+        return {name for name in pairs if not any(self.apart(each).any() for each in pairs[name])}
 
     @property
     def has_same_rows(self) -> bool:
@@ -73,30 +73,48 @@ class Comparison:
     @property
     def shows_a_change(self) -> bool:
         """Whether the sets differ because the table has, and not by another split or outcome."""
-        new, old = (entry.settings["evaluation"] for entry in (self.new, self.old))
-        return self.new.outcome == self.old.outcome and (new == old or not self.has_same_rows)
+        alike = self.new.outcome == self.old.outcome
+        return alike and (self.new.splits_as(self.old) or not self.has_same_rows)
+
+    @property
+    def has_changed_much(self) -> bool:
+        """By a tenth of the rows or more, in every column."""
+        size = _size(self.new.sets[_ALL], WHOLE)
+        return bool(self.apart(self.all_rows).min() >= max(FEW_ROWS, size / 10))
 
     @property
     def may_overlap(self) -> bool:
         """False if the rows are plainly other ones: their buckets vary independently."""
-        new, old = (np.array(entry.sets[_ALL].counts) for entry in (self.new, self.old))
-        sizes = sorted([new.sum(), old.sum()])
-        if self.new.columns != self.old.columns or not 0 < sizes[1] < 4 * sizes[0]:
-            return bool(sizes[0])
-        return bool(len(new) * (new - old).var() < 0.7 * sum(sizes))
+        new, old = (entry.sets[_ALL] for entry in (self.new, self.old))
+        small, large = sorted(_size(rows, WHOLE) for rows in (new, old))
+        if self.new.columns != self.old.columns or new.classes == old.classes or large > 4 * small:
+            return small > 0
+        growth = np.subtract(new.counts, old.counts)
+        return bool(len(growth) * growth.var() < 0.7 * (small + large))
 
     def near(self, least: int, known: set[str]) -> Iterator[Pair]:
         """Yield the pairs that few of this site's rows lie between. `least` is `min_count`, and
         `known` names the new sets to pass over."""
-        names, old_names = self._names
-        for new, name in enumerate(names):
-            if name in known:
-                continue
-            for pair in (Pair(new, old) for old in range(len(old_names))):
-                if 0 < (apart := self.apart(pair)) < max(FEW_ROWS, least):
-                    yield pair
-                few = least if apart else max(FEW_ROWS, least)
-                yield from (p for p in self._classes(pair) if few and 0 < self.apart(p) < few)
+        few = max(FEW_ROWS, least)
+        new = [i for i, name in enumerate(self._names[0]) if name not in known]
+        old = [j for j, name in enumerate(self._names[1]) if name not in self.unchanged]
+        for pair in filter(self._can_be_told, map(Pair._make, product(new, old, [WHOLE], [WHOLE]))):
+            if 0 < self.fewest(pair) < few:
+                yield pair
+            if limit := (least * self._sums_classes(pair) if self.apart(pair).all() else few):
+                yield from (each for each in self._classes(pair) if 0 < self.fewest(each) < limit)
+
+    def _sums_classes(self, pair: Pair) -> bool:
+        """Test rows have totals of scores alone, which cannot be subtracted between two models."""
+        names = self._names[0][pair.new], self._names[1][pair.old]
+        return "test rows" not in names or _TRAINING in self.unchanged
+
+    def _can_be_told(self, pair: Pair) -> bool:
+        """By sizes alone, two folds or two test sets would often seem alike by chance."""
+        if self.new.columns == self.old.columns or self._edits is not None:
+            return True
+        name, new, old = self._names[0][pair.new], self._sets[0][pair.new], self._sets[1][pair.old]
+        return name == _ALL or (name == _TRAINING and _size(new, WHOLE) != _size(old, WHOLE))
 
     def _classes(self, pair: Pair) -> list[Pair]:
         """Classes that were named otherwise may hold any of the same rows."""
@@ -106,29 +124,34 @@ class Comparison:
         places = {name: place for place, name in enumerate(old)}
         return [Pair(*pair[:2], i, places[name]) for i, name in enumerate(new) if name in places]
 
-    def apart(self, pair: Pair) -> int:
+    def fewest(self, pair: Pair) -> int:
+        """The least figure above zero, if there is one."""
+        return min(filter(None, self.apart(pair).tolist()), default=0)
+
+    def apart(self, pair: Pair) -> Ints:
+        """Return the FIGURES. Where it is the same set as before, a doubt makes them smaller."""
         new, old = self._sets[0][pair.new], self._sets[1][pair.old]
         growth = abs(_size(new, pair.new_class) - _size(old, pair.old_class))
-        by_slot = MANY
-        if self._edits and new.slots and old.slots:
-            change = _slots(new, pair.new_class) - _slots(old, pair.old_class)
-            by_slot = max(self._edits[0], int(change.clip(0).sum()), int((-change).clip(0).sum()))
+        lesser, greater = 0, _MANY  # of the rows added and the rows removed, by their content
         if self.new.columns == self.old.columns:
-            added, removed = self._by_content(pair.whole)
-            if not (added and removed):
-                return growth
-            rewritten = self._edits and self._edits[1]
-            if pair == pair.whole and not rewritten:
-                return max(added, removed)
-            return min(by_slot or MANY, max(added, removed))
-        name = self._names[0][pair.new]
-        if name != self._names[1][pair.old] or self.new.outcome != self.old.outcome:
-            return by_slot
-        # The sizes alone must do, though two sets might have one size by chance.
-        grown = name in (_ALL, _TRAINING) and _size(new, WHOLE) != _size(old, WHOLE)
-        if grown:
-            return min(by_slot, growth or MANY)
-        return growth if name == _ALL and by_slot == MANY else by_slot
+            lesser, greater = sorted(self._by_content(pair.whole))
+            if not lesser:
+                return np.full(FIGURES, growth)
+        if self._edits is not None:
+            change = _slots(new, pair.new_class) - _slots(old, pair.old_class)
+            moved = max(change.clip(0).sum(), (-change).clip(0).sum())
+        else:
+            moved = growth if self._is_one_set(pair) and lesser < FEW_ROWS else greater
+        figures: Ints = np.maximum(
+            np.full(FIGURES, moved), 0 if self._edits is None else self._edits
+        )
+        figures[0] = max(moved, greater if lesser and pair == pair.whole else lesser)
+        return figures
+
+    def _is_one_set(self, pair: Pair) -> bool:
+        name, alike = self._names[0][pair.new], self.new.outcome == self.old.outcome
+        split_alike = name == _ALL or self.new.splits_as(self.old)
+        return alike and split_alike and name == self._names[1][pair.old]
 
     def _changes(self, pair: Pair) -> tuple[int, int]:
         """At least this many rows were added, and removed. An edited row is one of each."""
@@ -139,19 +162,21 @@ class Comparison:
         return swapped + int(growth.clip(0).sum()), swapped + int((-growth).clip(0).sum())
 
     @cached_property
-    def _edits(self) -> tuple[int, bool] | None:
-        """How many slots have another value in a column of both runs, and whether any such column
-        was rewritten throughout, as in a new unit. None if the rows are not in the same places."""
+    def _edits(self) -> Ints | None:
+        """As FIGURES, how many slots have another value. None unless most of the table is still
+        in the same places, without which the slots say nothing."""
         new, old = self.new.features, self.old.features
-        both = [
-            (_tags(new[name]) != _tags(old[name])) for name in new if new[name] and old.get(name)
+        changed = [
+            _tags(new[name]) != _tags(old[name]) for name in new if new[name] and old.get(name)
         ]
-        kept = [changed for changed in both if not changed.all()]
-        edited = int(np.any(kept, axis=0).sum()) if kept else SLOTS
-        return (edited, len(kept) < len(both)) if edited < SLOTS else None
+        if not changed or np.sort(np.sum(changed, axis=1))[(len(changed) - 1) // 2] >= SLOTS / 2:
+            return None
+        shared = FIGURES - 1
+        slots = [np.any(changed[i % len(changed) :: shared], axis=0).sum() for i in range(shared)]
+        return np.array([0, *(_MANY if count == SLOTS else count for count in slots)])
 
     def describe(self, pair: Pair) -> str:
-        name, old_name, rows = self._names[0][pair.new], self._names[1][pair.old], self.apart(pair)
+        name, old_name, rows = self._names[0][pair.new], self._names[1][pair.old], self.fewest(pair)
         where = f"among the {name}" + f", beside its {old_name}" * (name != old_name)
         if pair == pair.whole:
             return f"a change of as few as {rows} {where}"

@@ -35,12 +35,22 @@ class RowSet(NamedTuple):
         return cls(fingerprint.counts.tolist(), digests, slots.sum(axis=1).tolist(), slots.tolist())
 
 
+class Permit(NamedTuple):
+    """An exposure beside an earlier `run` that was allowed.
+
+    The `subject` is a site's name, or the fewest rows that were shown.
+    """
+
+    kind: str
+    run: str
+    subject: str = ""
+
+
 class Entry(NamedTuple):
     """`members` maps public keys to names. `epsilon` and `delta` are the cost of a private run.
 
     A study has an entry for each set of columns that it uses, of which `columns` is a digest.
     `features` maps their names to their tags, and `sums` names the releases that were made of them.
-    `settled` has the kind and the earlier run of each exposure that this run was allowed.
     """
 
     run: str
@@ -57,11 +67,23 @@ class Entry(NamedTuple):
     classes: list[str]
     features: dict[str, str]
     sums: list[str]
-    settled: list[list[str]]
+    permits: list[Permit]
 
     @property
     def privacy(self) -> dict[str, Any]:
         return dict(self.settings.get("privacy", {}))
+
+    def splits_as(self, other: "Entry") -> bool:
+        return bool(self.settings["evaluation"] == other.settings["evaluation"])
+
+    @classmethod
+    def parse(cls, plain: dict[str, Any]) -> "Entry":
+        sets = {name: RowSet(**rows) for name, rows in plain["sets"].items()}
+        return cls(**plain)._replace(sets=sets, permits=[*map(Permit._make, plain["permits"])])
+
+    def plain(self) -> dict[str, Any]:
+        sets = {name: rows._asdict() for name, rows in self.sets.items()}
+        return self._asdict() | {"sets": sets, "permits": [*map(list, self.permits)]}
 
 
 class Ledger:
@@ -89,18 +111,12 @@ class Ledger:
             if content["checksum"] != checksum(content["runs"]):
                 raise ValueError
             runs = content["runs"] if content["format"] > 1 else _from_format_1(content["runs"])
-            return [
-                Entry(**run | {"sets": {name: RowSet(**s) for name, s in run["sets"].items()}})
-                for run in runs
-            ]
+            return [*map(Entry.parse, runs)]
         except (KeyError, TypeError, ValueError):
             raise self._damaged("is damaged or was edited") from None
 
     def save(self) -> None:
-        runs = [
-            entry._asdict() | {"sets": {name: s._asdict() for name, s in entry.sets.items()}}
-            for entry in self.entries
-        ]
+        runs = [entry.plain() for entry in self.entries]
         content = {"format": FORMAT, "checksum": checksum(runs), "runs": runs}
         files.write(self.path, to_json(content), 0o600)
 
@@ -129,6 +145,9 @@ def _from_format_1(runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     def name(column: Any) -> str:
         return str(column["name"] if isinstance(column, dict) else column)
 
+    def names(run: dict[str, Any]) -> list[str]:
+        return [*run["members"].values()]
+
     for number, run in enumerate(runs):
         schema, model = run["settings"]["schema"], run["settings"].get("model", {})
         earlier = runs[:number] if run["consented_to"] else []
@@ -138,7 +157,12 @@ def _from_format_1(runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             "classes": [*schema.get("classes", [])],
             "features": dict.fromkeys(map(name, schema["features"]), ""),
             "sums": ["statistics", *["round"] * (model.get("kind") == "logistic"), "test counts"],
-            "settled": [[kind, each["run"]] for each in earlier for kind in (SITE, ABSENT, ROWS)],
+            "permits": [
+                [kind, each["run"], subject]
+                for each in earlier
+                for kind, subjects in ((ROWS, ["1"]), (SITE, names(run)), (ABSENT, names(each)))
+                for subject in subjects
+            ],
         }
 
 

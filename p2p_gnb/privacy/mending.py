@@ -6,7 +6,7 @@ rare category goes whole, while one that is nearly all one site's loses only the
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from math import isnan, nan
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class Mender:
     def __init__(self, least: int) -> None:
         self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
-        self._mended_now = set[Column]()
+        self._mended_now: dict[Column, Way] = {}
 
     def next_round(self) -> None:
         self._mended_now.clear()
@@ -80,12 +80,20 @@ class Mender:
             )
             self._adopt(column, [*_of_categories(column, *parts)])
 
+    def note_spent(self, constant: Iterable[Column]) -> None:
+        """A column that mending has made constant is as good as dropped, and is said to be."""
+        self.agreed += [Mend(column, Way.DROP) for column in constant if column in self._tries]
+
     def _adopt(self, column: Column, mends: list[tuple[Mend, bool]]) -> None:
-        """A column is mended once between two counts, since that changes all its cells."""
-        if not mends or column in self._mended_now:
+        """A mend changes all a column's cells, so another must wait for the next count; unless
+        both only leave values out."""
+        if not mends:
             return
-        self._mended_now.add(column)
-        self._tries[column] += 1
+        if column not in self._mended_now:
+            self._tries[column] += 1
+        elif {self._mended_now[column], mends[0][0].way} != {Way.LEAVE_OUT}:
+            return
+        self._mended_now[column] = mends[0][0].way
         if self._tries[column] > TRIES:
             mends = [(Mend(column, Way.DROP), True)]
         self.agreed += [mend for mend, _ in mends]
@@ -143,28 +151,27 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
 
 def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
     """Say what was done, naming up to `most` things in each sentence."""
-    dropped = {mend.column for mend in mends if mend.way == Way.DROP}
     done: dict[str, list[str]] = {}
     for mend in mends:
-        if mend.way == Way.DROP or mend.column not in dropped:
-            sentence, what = _words(mend)
-            done.setdefault(sentence, []).append(what)
+        sentence, what = _words(mend)
+        done.setdefault(sentence, []).append(what)
     for sentence, whats in done.items():
-        said = sentence.replace("WHAT", listed([*dict.fromkeys(whats)], most), 1)
-        yield f"for min_count {least}, {said}"
+        yield f"for min_count {least}, {sentence.format(listed([*dict.fromkeys(whats)], most))}"
 
 
 def _words(mend: Mend) -> tuple[str, str]:
-    name, where = quoted(mend.column.name), "at the sites that have few"
+    name, where = quoted(mend.column.name), "at each site that has few"
     if mend.way == Way.DROP:
-        return "every value of WHAT was left out, since no merging sufficed", name
+        loss = "so no effect shows, whatever the truth: fewer folds or more rows may help"
+        return f"nothing is left to learn from {{}}, {loss}", name
     if mend.way == Way.LEAVE_OUT:
-        return f"values of WHAT were left out as gaps, {where} in a class", name
+        return f"values of {{}} were left out as gaps, {where} in a class", name
     if not mend.column.categories:
         what = "the gaps in" if mend.way == Way.MOVE else "the other values of"
-        return f"{what} WHAT were merged with {mend.to:g}, {where}", name
+        return f"{what} {{}} were merged with {mend.to:g}, {where}", name
 
     def cell(value: float) -> str:
         return "the gaps" if isnan(value) else quoted(mend.column.categories[int(value)].name)
 
-    return f"WHAT merged with {cell(mend.to)} in {name}, {where}", cell(mend.value)
+    what = f"{cell(mend.value)} with {cell(mend.to)} in {name}"
+    return f"thin categories were merged, {where}: {{}}", what

@@ -38,7 +38,7 @@ class Limit(NamedTuple):
         return is_thin(self.watched(own, total), self.least).astype(own.dtype)
 
     def refusal(self, cells: list[str], hint: str) -> PrivacyError:
-        whose = "some site has" if self.within_site else "without one site's own, there are"
+        whose = "some site has" if self.within_site else "the sites together, or all but one, have"
         return refusal(
             f"{whose} fewer than {self.least} rows for {listed(cells)}",
             f"{hint}; `privacy.min_count` sets the limit",
@@ -48,7 +48,7 @@ class Limit(NamedTuple):
 
 def refusal(problem: str, hint: str, logged: str) -> PrivacyError:
     """Relays see the `logged` wording, so it must name no column or class."""
-    return PrivacyError(f"{problem}, so nothing but counts was sent", hint, logged)
+    return PrivacyError(f"{problem}, so no value was summed", hint, logged)
 
 
 def caution(cells: list[str]) -> str:

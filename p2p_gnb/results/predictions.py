@@ -10,9 +10,9 @@ import numpy as np
 
 from p2p_gnb.batch import NO_LABEL
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.counts import tally_confusion
 from p2p_gnb.evaluation.metrics import of_confusion
 from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.scoring import tally_confusion
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted

@@ -6,14 +6,13 @@ Without it, the same counts give the warnings.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from p2p_gnb import events
-from p2p_gnb.batch import Array, Ints
+from p2p_gnb.batch import Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema
@@ -25,10 +24,9 @@ from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.groups import Group, groups_of
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
-from p2p_gnb.stats.tally import Part, Tally
-from p2p_gnb.text import quoted
+from p2p_gnb.stats.tally import Part, Tally, counts
 
-_SHARE = "or have every site agree to `privacy: {site_totals: shared}`"
+_SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
 _IN_A_SENTENCE = 8
 WARNED = "gave a warning, which is in the report"  # for the log, since a warning may name a cell
 
@@ -96,30 +94,34 @@ def _mended(
 ) -> Census:
     data, mender = census.data, Mender(limit.least)
     for number in count(2):
-        pairs = zip(data.cells, totals, strict=True)
-        own_marks = Tally.joined([_marks(limit, own, total) for own, total in pairs])
+        own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
         for group, marked in zip(groups, marks, strict=True):
             _refuse_thin_rows(census, group, marked, limit)
         agreed, applied = len(mender.agreed), len(mender.own)
         mender.next_round()
-        for group, *counts in zip(groups, data.cells, totals, marks, strict=True):
+        for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
             if _is_summed(census, group):
-                mender.mend(group.schema, group.labels, *counts)
+                mender.mend(group.schema, group.labels, *tallies)
         if len(mender.agreed) == agreed:
             break
         if len(mender.own) > applied:
             data = data.mended(mender.own)
         totals = members.count(f"census {number}", Tally.joined(data.cells)).split()
     study = _narrowed(census.study, mender.agreed, groups, totals)
+    for group, total in zip(groups, totals, strict=True):
+        if len(group.sets) == 1:
+            mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
     return census._replace(study=study, data=data, mends=mender.agreed)
 
 
-def _marks(limit: Limit, own: Tally, total: Tally) -> Tally:
+def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
     watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
-    people = Tally(**cells.people(watched).parts, alike=watched.parts["alike"])
-    return people.map(lambda counts: is_thin(counts, limit.least).astype(np.int64))
+    marks = {k: is_thin(p.values, limit.least) for k, p in cells.people(watched).parts.items()}
+    for part in ("unusual", "gaps") if group.is_between_classes else ():
+        marks[part][:] = False  # these show only in products, which are not summed by class
+    return counts(**marks)
 
 
 def _is_summed(census: Census, group: Group) -> bool:
@@ -134,21 +136,18 @@ def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit)
         return
     if len(group.outcomes) == 1:
         small = cells.name_classes(group.schema, marked["rows"])
-        hint = "merge the class with another, use fewer folds, or bring in more rows"
+        hint = "use fewer folds or a holdout, " * (len(marked["rows"]) > 1)
+        hint += "merge the class with another, " * (len(group.schema.class_names) > 2)
+        hint += "or bring in more rows" if hint else "bring in more rows"
     else:
-        small = [*_name_difference(group, marked["rows"], marked["alike"])]
+        between = " and ".join(map(str, group.sets))
+        by_fold = " in some fold" * (len(marked["rows"]) > 1)
+        small = [f"the difference between the totals of {between}{by_fold}"] * bool(
+            marked["rows"].any()
+        )
         hint = "give both outcomes for the same rows, or drop one of them"
     for name in group.analyses if small else []:
         census.refusals.setdefault(name, limit.refusal(small, hint))
-
-
-def _name_difference(group: Group, rows: Array, alike: Array) -> Iterator[str]:
-    one, other = (quoted(outcome.name) if outcome else "every row" for outcome in group.outcomes)
-    by_fold = " in some fold" * (len(rows) > 1)
-    if rows.any():
-        yield f"the difference between the analyses of {one} and of {other}{by_fold}"
-    elif alike.any():
-        yield f"the difference between a class of {one} and the rows or a class of {other}{by_fold}"
 
 
 def _narrowed(

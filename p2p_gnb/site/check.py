@@ -9,6 +9,8 @@ from typing import NamedTuple
 from p2p_gnb.errors import FederationError, InputError, PrivacyError
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy import cells
+from p2p_gnb.privacy.guard import Doubt, Guard
+from p2p_gnb.privacy.ledger import ROWS, SITE
 from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import state
@@ -53,32 +55,35 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
     """Judge a run of all the sites, as far as one site can."""
     ledger, sites = state.ledger(node.state_folder), node.federation.sites
     guard = node.guard(ledger, own, {peer.name: peer.public_key for peer in sites})
-    doubts, status = guard.doubts(), PrivacyError.status
-    # Where rows are only divided anew, the other sites' are too, and nearly always hide them.
-    changed = {each.code for each in guard.of_rows(filter(guard.is_of_a_change, doubts))}
-    certain, of_rows = [*guard.of_absent(), *guard.of_budget()], guard.of_rows(doubts)
+    doubts, status = [doubt for doubt in guard.doubts if not doubt.known], PrivacyError.status
+    objections, certain = guard.objections(doubts), {o.code for o in guard.objections([])}
+    likely = {o.code for o in guard.objections(d for d in doubts if _is_likely(guard, d))}
     findings = [Finding(e.message, e.hint, status) for e in filter(None, [guard.overspending()])]
-    for objection in (*certain, *of_rows):
+    for objection in objections:
         text, hint = str(objection), how_to_allow([objection])
-        if objection in of_rows:
-            hint = f"the run judges this over all sites, and goes on if others hide it; {hint}"
+        if objection.code not in certain:
+            text += ", unless other sites' changes hide it"
         if node.consent.covers(objection):
             findings.append(Finding(f"by your consent: {text}"))
         else:
-            serious = objection in certain or objection.code in changed
-            findings.append(Finding(text, hint, status * serious))
+            findings.append(Finding(text, hint, status * (objection.code in likely)))
     yield from findings
-    if newcomers := listed([*guard.newcomers()]):
-        text = f"beside an earlier run, this one would reveal the statistics of {newcomers}"
-        yield Finding(text, f"the run tells {newcomers}, and goes on only with consent from there")
-    if unused := listed(node.consent.unused([*certain, *of_rows])):
-        yield Finding(
-            f"no objection here has the code {unused}", "only a run can show a `site-` one"
-        )
+    if new := listed(sorted({d.permit.subject for d in doubts if d.permit.kind == SITE})):
+        text = f"beside an earlier run, this one may reveal the statistics of {new}"
+        yield Finding(text, f"if so, the run tells {new}, and goes on only with consent from there")
+    if unused := listed(node.consent.unused(objections)):
+        hint = "only a run can show one that starts with `site-`"
+        yield Finding(f"no objection here has the code {unused}", hint)
     if not any(finding.status for finding in findings):
         spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
         earlier = counted(len(ledger.runs), "earlier run")
         yield Finding(f"the ledger, with {earlier}{spent}, allows this one")
+
+
+def _is_likely(guard: Guard, doubt: Doubt) -> bool:
+    """Whether a doubt would stand if the other sites had done much as this one has."""
+    found = guard.history.comparisons[doubt.place]
+    return found.shows_a_change if doubt.permit.kind == ROWS else not found.has_changed_much
 
 
 def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:

@@ -17,13 +17,14 @@ from p2p_gnb.federation.keys import Identity, format_key
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy import fingerprint
-from p2p_gnb.privacy.differences import FEW_ROWS, Pair
-from p2p_gnb.privacy.guard import Doubt, Guard, Objection
-from p2p_gnb.privacy.ledger import Entry, RowSet, checksum
+from p2p_gnb.privacy.differences import FEW_ROWS, FIGURES, Pair
+from p2p_gnb.privacy.guard import FEW_SITES, Doubt, Guard, Objection
+from p2p_gnb.privacy.history import Place
+from p2p_gnb.privacy.ledger import ROWS, SITE, Entry, Permit, RowSet, checksum
 from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
-from p2p_gnb.stats.tally import counts
+from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import listed
 
 MAX_DOUBTS = 2_000  # that a site puts to the others; it objects to any more as they stand
@@ -47,7 +48,10 @@ class Consent(NamedTuple):
 
 def how_to_allow(objections: Sequence[Objection]) -> str:
     options = " ".join(f"--allow {objection.code}" for objection in objections)
-    return f"if this site accepts that, run again with {options} (--allow-difference accepts all)"
+    hint = f"if this site accepts that, run again with {options} (--allow-difference accepts all)"
+    if any(objection.code.startswith(ROWS) for objection in objections):
+        hint += "; or keep the earlier rows and `evaluation` until more rows have changed"
+    return hint
 
 
 def entries(
@@ -82,85 +86,114 @@ def entries(
             classes=schema.class_names,
             features={feature.name: tags[feature] for feature in schema.features},
             sums=sorted({release.name for name in names for release in study.releases(name)}),
-            settled=[],
+            permits=[],
         )
 
     return [*map(entry, study.schemas)]
 
 
-def obtain(
-    guard: Guard, consent: Consent, members: Members, limit: Limit | None, tests: bool
-) -> bool:
-    """Raise PrivacyError if any member declines. Returns whether any has rows to test on.
+class Opening(NamedTuple):
+    """What this site `accepted`, the `permits` that it had already, and whether anyone `tests`."""
 
-    `tests` says whether this one has: by how it was started, and not by what its rows are.
+    accepted: list[Objection]
+    permits: set[Permit]
+    tests: bool
+
+
+def obtain(guard: Guard, consent: Consent, members: Members, tests: bool) -> Opening:
+    """Raise PrivacyError if any member declines.
+
+    `tests` says whether this one has rows to test on: by how it was started, not by its rows.
     """
-    newcomers, doubts = guard.newcomers(), guard.doubts()
-    objections, overspending = [*guard.of_absent(), *guard.of_budget()], guard.overspending()
-    own = counts(
-        exposed=[_token(newcomers[name]) if name in newcomers else 0 for name in members.names],
-        doubts=_at(members, min(len(doubts), MAX_DOUBTS)),
-        objecting=[bool(objections or overspending)],
-        testing=[tests],
-    )
+    # A newcomer must hear even of what it has accepted, since its own rows may have changed.
+    doubts = [doubt for doubt in guard.doubts if not doubt.known or doubt.permit.kind == SITE]
+    asked, overspending = doubts[:MAX_DOUBTS], guard.overspending()
+    objecting = bool(overspending or guard.objections([]))
+    own = counts(doubts=_at(members, len(asked)), objecting=[objecting], testing=[tests])
     called = members.count("the roll call", own)
-    if token := int(called["exposed"][members.position]):
-        objections.append(guard.of_this_site(token))
-    if called["doubts"].any():
-        exposed = _exposed(guard, doubts[:MAX_DOUBTS], called["doubts"].tolist(), members, limit)
-        objections += guard.of_rows([*exposed, *doubts[MAX_DOUBTS:]])
-    refusal = None if guard.is_resumed else overspending or _refusal(objections, consent)
-    if any(called[part].any() for part in ("exposed", "doubts", "objecting")):
-        _hear_verdicts(members, refusal)
-    for objection in [] if guard.is_resumed else objections:
-        events.warn(Topic.NODE, f"by your consent: {objection}", f"consented to {objection.code}")
+    standing, objections = list[Doubt](), list[Objection]()
+    if any(sizes := called["doubts"].tolist()):
+        standing = [*_standing(guard, asked, sizes, members), *doubts[MAX_DOUBTS:]]
+        objections = guard.of_this_site(*_tell_newcomers(standing, members))
+    objections += guard.objections(standing)
     if not guard.is_resumed and (unused := consent.unused(objections)):
         events.warn(Topic.NODE, f"no objection has the code {listed(unused)}")
-    guard.settle(objections)
-    return bool(called["testing"].any())
-
-
-def _token(runs: Sequence[str]) -> int:
-    return 1 + int(checksum(sorted({*runs}))[:8], 16)
+    if any(sizes) or called["objecting"].any():
+        refusal = overspending or _refusal(objections, consent)
+        _hear_verdicts(members, None if guard.is_resumed else refusal)
+    for objection in [] if guard.is_resumed else objections:
+        events.warn(Topic.NODE, f"by your consent: {objection}", f"consented to {objection.code}")
+    permits = {doubt.permit for doubt in guard.doubts if doubt.known}
+    permits |= {doubt.permit for doubt in standing if doubt.permit.kind == SITE}
+    return Opening(objections, permits, bool(called["testing"].any()))
 
 
 def _at(members: Members, value: int) -> list[int]:
     return [value * (position == members.position) for position in range(members.size)]
 
 
-def _exposed(
-    guard: Guard, doubts: Sequence[Doubt], sizes: list[int], members: Members, limit: Limit | None
+def _standing(
+    guard: Guard, doubts: Sequence[Doubt], sizes: list[int], members: Members
 ) -> list[Doubt]:
-    """Return those of this site's doubts that the other sites' rows do not lay to rest."""
-    mine = [(int(d.run[:_RUN_DIGITS], 16), d.new, d.old, *d.pair) for d in doubts]
+    """Return those of this site's doubts that the other sites' changes do not lay to rest."""
+    mine = [(int(d.place.run[:_RUN_DIGITS], 16), *d.place[1:], *d.pair) for d in doubts]
     slots, first = np.zeros((sum(sizes), _DOUBT_SIZE), np.int64), sum(sizes[: members.position])
     slots[first : first + len(mine)] = np.reshape(mine, (-1, _DOUBT_SIZE))
     everyones = members.count("the doubts", counts(doubts=slots))["doubts"].tolist()
-    asked = {question: i for i, question in enumerate(dict.fromkeys(map(tuple, everyones)))}
+    questions = {each: i for i, each in enumerate(dict.fromkeys(map(tuple, everyones)))}
 
-    most = max(FEW_ROWS, limit.least if limit else 0)  # beyond which a number changes nothing
-    own = np.minimum([_answer(guard, *question) for question in asked], most)
-    total = members.count("the changed rows", counts(rows=own))["rows"]
-    apart, in_whole_sets = total.T
-    # A class's few rows count by themselves where the rows are the same and only classes differ.
-    few = is_thin(apart, FEW_ROWS) & ((in_whole_sets == 0) | (in_whole_sets == apart))
+    limit, own = Limit.of(guard.privacy), _answers(guard, [*questions])
+    total = members.count("the changed rows", own)
+    # Few in a class count by themselves where the rows are much the same, and only classes differ.
+    few = is_thin(total["rows"], FEW_ROWS) & (total["whole"] < FEW_ROWS)
     if limit:
-        marks = counts(thin=limit.marks(own[:, 0], apart))
+        marks = counts(thin=limit.marks(own["rows"], total["rows"]))
         few |= members.count("the thin changes", marks)["thin"] > 0
-    return [doubt for doubt, question in zip(doubts, mine, strict=True) if few[asked[question]]]
+    return [
+        doubt
+        for doubt, i in zip(doubts, map(questions.__getitem__, mine), strict=True)
+        if (
+            few[i].any()
+            if doubt.permit.kind == ROWS
+            else doubt.sites + total["sites"][i] <= FEW_SITES
+        )
+    ]
 
 
-def _answer(guard: Guard, run: int, new: int, old: int, *pair: int) -> tuple[int, int]:
-    """A site that was not in that run, or has lost its ledger, hides nobody."""
-    found = guard.comparison(guard.run_starting(f"{run:0{_RUN_DIGITS}x}"), new, old)
-    return (found.apart(Pair(*pair)), found.apart(Pair(*pair).whole)) if found else (0, 0)
+def _answers(guard: Guard, questions: Sequence[tuple[int, ...]]) -> Tally:
+    """The rows between each pair, and between its whole sets; and whether this site changed much.
+
+    One that was not in that run hides nobody. Nor does any in a private run, which sends nothing
+    exact.
+    """
+    runs = {int(run[:_RUN_DIGITS], 16): run for run in guard.history.earlier}
+    rows, sites = np.zeros((2, len(questions), FIGURES), np.int64), [False] * len(questions)
+    for i, (run, new, old, *places) in enumerate([] if guard.privacy.epsilon else questions):
+        if found := guard.history.comparisons.get(Place(runs.get(run, ""), new, old)):
+            pair, sites[i] = Pair(*places), found.has_changed_much
+            rows[:, i] = found.apart(pair), found.apart(pair.whole)
+    rows = np.minimum(rows, max(FEW_ROWS, guard.privacy.min_count or 0))  # more changes nothing
+    return counts(rows=rows[0], whole=rows[1], sites=sites)
+
+
+def _tell_newcomers(standing: Sequence[Doubt], members: Members) -> tuple[int, bool]:
+    """Return a token for the runs beside which this site would show, and whether all knew that."""
+    of_sites = [doubt for doubt in standing if doubt.permit.kind == SITE]
+    about = [[d for d in of_sites if d.permit.subject == name] for name in members.names]
+    runs = [sorted({doubt.place.run for doubt in some}) for some in about]
+    own = counts(
+        tokens=[1 + int(checksum(some)[:8], 16) if some else 0 for some in runs],
+        news=[not all(doubt.known for doubt in some) for some in about],
+    )
+    told = members.count("the newcomers", own)
+    return int(told["tokens"][members.position]), not told["news"][members.position]
 
 
 def _refusal(objections: Sequence[Objection], consent: Consent) -> PrivacyError | None:
-    if all(map(consent.covers, objections)):
+    if not (remaining := [each for each in objections if not consent.covers(each)]):
         return None
     return PrivacyError(
-        "; also, ".join(map(str, objections)),
+        "; also, ".join(map(str, remaining)),
         how_to_allow(objections),
         "set beside an earlier run, it would reveal more than that site has agreed to",
     )

@@ -129,21 +129,23 @@ class Gate:
             return counts(no=ballot.vetoes(limit.watched(people(own)["people"], everyone)))
 
         def merged() -> Tally:
+            into = ballot.into(agreed or [], people(own)["people"])
+            mergings = map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)
             return Tally.stack([*map(form.merged, own().unstack(), mergings)])
 
         mine, none = partial(people, own), partial(people, blank)
         everyone = self._sum(f"counts in {name}", mine, none)["people"]
         ballot = Ballot(everyone, limit.least)
         vetoed = self._sum(f"the thin bins in {name}", vetoes, lambda: counts(no=[0] * ballot.size))
-        if (into := ballot.outcome(vetoed["no"])) is None:
-            self._note(f"{because} the {form.rows} are too few to give any figure of", True)
+        if (agreed := ballot.outcome(vetoed["no"])) is None:
+            self._note(f"{because} there are too few {form.rows} to release their figures", True)
             return Totals(forms, blank())
-        mergings = [*map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)]
-        if everyone.any():
+        totals = Totals(forms, total := self._sum(name, merged, blank))
+        if (people(lambda: total)["people"] != everyone).any():
             self._note(f"{because} thin bins of {form.rows} were merged with neighbours", False)
-        for text in dict.fromkeys(filter(None, map(form.caution, mergings))):
+        for text in form.cautions(everyone.sum(axis=0), totals.whole):
             self._note(f"{because} {text}", True)
-        return Totals(forms, self._sum(name, merged, blank))
+        return totals
 
     def _add_with_noise(
         self, name: str, release: Release, statistics: Statistics, tallier: Tallier

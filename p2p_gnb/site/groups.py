@@ -1,6 +1,6 @@
 """The sets of rows that the census counts: each outcome's, and those between two outcomes."""
 
-from itertools import combinations
+from itertools import combinations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -12,57 +12,79 @@ from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Side
-from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.stats.tally import Tally
+from p2p_gnb.text import quoted
+
+_MAX_CLASS_PAIRS = 400
+
+
+class Whose(NamedTuple):
+    """The rows that have an outcome, or one class of it. With no outcome, every row."""
+
+    outcome: Column | None
+    label: int | None = None
+
+    def __str__(self) -> str:
+        if self.outcome is None:
+            return "every row"
+        name, label = quoted(self.outcome.name), self.label
+        return name if label is None else f"{name} = {quoted(self.outcome.categories[label].name)}"
 
 
 class Group:
-    """The rows that have an outcome, by its classes; or, of two outcomes, just one.
+    """One set of rows, by its classes; or the rows that are in just one of two sets.
 
-    Subtracting the totals of the two gives totals of those. `analyses` are the ones to refuse if
-    the group is thin: of two outcomes, the later's.
+    Subtracting the totals of the two gives totals of those. Only numbers are summed by class, so
+    only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
+    two outcomes, the later's.
     """
 
-    def __init__(self, study: Study, *outcomes: Column | None) -> None:
+    def __init__(self, study: Study, *sets: Whose) -> None:
         schemas = {name: analysis.schema for name, analysis in study.analyses.items()}
-        used = [{f for s in schemas.values() if s.label == o for f in s.features} for o in outcomes]
-        features = tuple(f for f in study.schema.features if all(f in some for some in used))
-        self.outcomes = outcomes
-        self.schema = Schema(None if outcomes[1:] else outcomes[0], features)
-        self.analyses = [name for name, schema in schemas.items() if schema.label == outcomes[-1]]
-        self._selections = [Selection(study.schema, Schema(o, ())) for o in outcomes]
+        self.sets, self.outcomes = sets, [each.outcome for each in sets]
+        self.is_between_classes = any(each.label is not None for each in sets)
+        used = [
+            {f for s in schemas.values() if s.label == o for f in s.features} for o in self.outcomes
+        ]
+        features = tuple(
+            feature
+            for feature in study.schema.features
+            if all(feature in some for some in used)
+            if not (self.is_between_classes and feature.categories)
+        )
+        self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
+        self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
+        self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
-    def _classes(self, batch: Batch) -> list[Ints]:
-        """Without an outcome, every row is in one class."""
-        pairs = zip(self._selections, self.outcomes, strict=True)
-        return [np.maximum(each.labels(batch), NO_LABEL if o else 0) for each, o in pairs]
-
     def labels(self, batch: Batch) -> Ints:
-        first, *other = self._classes(batch)
-        return np.where((first < 0) != (other[0] < 0), 0, NO_LABEL) if other else first
+        """Rows outside the group have none. Without an outcome, the others are in one class."""
+        if self.schema.label:
+            return self._selections[0].labels(batch)
+        inside = [
+            selection.uses(batch) if each.label is None else selection.labels(batch) == each.label
+            for selection, each in zip(self._selections, self.sets, strict=True)
+        ]
+        return np.where(np.logical_xor.reduce(inside), 0, NO_LABEL)
 
     def count(self, batch: Batch) -> Tally:
         rows = self._features(batch)._replace(labels=self.labels(batch))
-        counts = cells.count(self.schema, rows.take(rows.labels > NO_LABEL))
-        return Tally(**counts.parts, alike=Part(self._between_classes(batch)))
-
-    def _between_classes(self, batch: Batch) -> Ints:
-        """The rows in just one of two sets: each class of one outcome, and then all its rows,
-        against the same of the other."""
-        if not self.outcomes[1:]:
-            return np.zeros(0, np.int64)
-        one, other = (
-            np.vstack([labels == np.arange(len(o.categories) if o else 0)[:, None], labels >= 0])
-            for labels, o in zip(self._classes(batch), self.outcomes, strict=True)
-        )
-        both = (one.astype(float) @ other.T).astype(np.int64)
-        return np.asarray(one.sum(axis=1)[:, None] + other.sum(axis=1) - 2 * both).ravel()
+        return cells.count(self.schema, rows.take(rows.labels > NO_LABEL))
 
 
 def groups_of(study: Study) -> list[Group]:
     outcomes = dict.fromkeys(analysis.schema.label for analysis in study.analyses.values())
-    pairs = combinations(outcomes, 2) if study.privacy.min_count else []
-    return [*(Group(study, outcome) for outcome in outcomes), *(Group(study, *p) for p in pairs)]
+    groups = [Group(study, Whose(outcome)) for outcome in outcomes]
+    for two in combinations(outcomes, 2) if study.privacy.min_count else []:
+        pairs = [*product(*map(_sets_of, two))]
+        groups += [Group(study, *pair) for pair in pairs[: 1 if pairs[_MAX_CLASS_PAIRS:] else None]]
+    return groups
+
+
+def _sets_of(outcome: Column | None) -> list[Whose]:
+    return [
+        Whose(outcome, label) for label in (None, *range(len(outcome.categories) if outcome else 0))
+    ]
 
 
 class Counting(NamedTuple):

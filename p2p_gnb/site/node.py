@@ -15,7 +15,6 @@ from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.privacy.guard import Guard
 from p2p_gnb.privacy.ledger import Ledger
-from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.report import page
 from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT, Folder
 from p2p_gnb.results.log import recording
@@ -160,12 +159,12 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
 
 def _open(node: Node, own: SiteData, guard: Guard, members: Members) -> Census:
     """All that comes before the first value is summed: consent, the census, and the ledger."""
-    study = node.study
-    if not consent.obtain(guard, node.consent, members, Limit.of(study.privacy), node.tests):
+    study, opening = node.study, consent.obtain(guard, node.consent, members, node.tests)
+    if not opening.tests:
         study = study._replace(evaluation=study.evaluation._replace(holdout=0.0))
     counted = census.take(study, own, members)
     going = {each.schema for name, each in study.analyses.items() if name not in counted.refusals}
-    guard.record([schema in going for schema in study.schemas])
+    guard.record([schema in going for schema in study.schemas], opening.accepted, opening.permits)
     return counted
 
 

@@ -67,7 +67,7 @@ def shown(
         using = [name for name, each in study.analyses.items() if feature in each.schema.features]
         yield Reason(text, "remove that feature"), using
     for group in (groups[i] for i in np.flatnonzero(total["groups"]).tolist()):
-        names = " and ".join(quoted(o.name) if o else "every row" for o in group.outcomes)
+        names = " and ".join(map(str, group.sets))
         text = f"the analyses of {names} differ by just one site's rows, which shows its own totals"
         yield Reason(text, "drop one of the two outcomes"), group.analyses
 
@@ -88,18 +88,20 @@ def _too_few(study: Study, members: int, having: Ints) -> Iterator[tuple[Reason,
 
 
 def _columns_apart(group: Group, own: Tally, total: Tally, least: int) -> Iterator[Column]:
-    """Yield the columns in which this site and the others have values, and share no category."""
+    """Yield the columns that this site mostly has values of, in categories that no other has."""
     mine, theirs = (each["categories"].sum(axis=0) for each in (own, total - own))
     for place, at in [] if group.outcomes[1:] else cells.categories(group.schema):
         here, there = mine[at][:-1], theirs[at][:-1]
-        if here.sum() >= least and there.any() and not (here.astype(bool) & (there > 0)).any():
+        mostly = here.sum() >= max(least, mine[at][-1])
+        if mostly and there.any() and not ((here > 0) & (there > 0)).any():
             yield group.schema.features[place]
 
 
 def _is_all_of(group: Group, own: Tally, total: Tally, data: SiteData) -> bool:
     """Whether what lies between two outcomes is this site, which lacks one of them."""
     lacks_one = any(not data.sizes(outcome)[0] for outcome in group.outcomes)
-    return lacks_one and 0 < own["rows"].sum() == total["rows"].sum()
+    whole = lacks_one and not group.is_between_classes
+    return whole and 0 < own["rows"].sum() == total["rows"].sum()
 
 
 def _known(groups: Sequence[Group], own: Sequence[Tally]) -> dict[Column, int]:

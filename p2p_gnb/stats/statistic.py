@@ -42,7 +42,7 @@ class Statistic(ABC, Generic[T]):
 class Merging(NamedTuple):
     """`people` are all members', and `few` marks the (lines, stretches) that have too few.
 
-    `into` is (lines, stretches * bins): the bin that each is to be counted in.
+    `into` is (lines, stretches * bins): the bin in which this site is to count each.
     """
 
     people: Ints
@@ -73,6 +73,6 @@ class Binned(Statistic[T]):
     def merged(self, tally: Tally, merging: Merging) -> Tally:
         """Return what is to be summed: nothing in it may tell merged bins apart."""
 
-    def caution(self, merging: Merging) -> str:
-        """Say what merging has cost, if that is more than detail."""
-        return ""
+    def cautions(self, people: Ints, total: Tally) -> list[str]:
+        """Say what merging has cost, if it is more than detail. `people` are from before it."""
+        return []

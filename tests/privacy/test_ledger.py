@@ -151,6 +151,19 @@ def test_a_difference_is_judged_against_each_earlier_run():
     assert [*sites.run_with_consent(ALL_TRAIN)] == ["a"]
 
 
+def test_one_class_among_the_test_rows_of_another_model_exposes_nobody():
+    sites = hospitals()
+    sites.run(THREE)
+    held_out = draws.seeded(0, np.arange(200, 300)) < 0.3
+    for name in "abc":
+        ill = np.where(held_out, np.cumsum(held_out) == (name == "a"), np.arange(100) % 2)
+        more = patients(100, [7, ord(name)]).assign(
+            y=np.where(ill & (held_out.cumsum() > 0), "ill", "well")
+        )
+        sites.tables[name] = pd.concat([sites.tables[name], more])
+    sites.run(THREE)
+
+
 def test_doubts_that_are_too_many_to_ask_stand(monkeypatch):
     sites = hospitals()
     sites.run(ALL_TRAIN)
@@ -162,9 +175,59 @@ def test_doubts_that_are_too_many_to_ask_stand(monkeypatch):
 def test_with_min_count_a_lone_patient_among_many_new_rows_is_refused():
     sites = hospitals()
     sites.run(ALL_TRAIN + THREE)
-    more = patients(100, 9, ill=0).assign(y=["ill"] + ["well"] * 99)
-    sites.tables["a"] = pd.concat([sites.tables["a"], more])
+    sites.tables["a"] = with_one_ill(sites.tables["a"], 100)
     assert '1 row of class "ill"' in sites.run(ALL_TRAIN + THREE, status=4)["a"].said
+
+
+def with_one_ill(table, more):
+    return pd.concat([table, patients(more, 9).assign(y=["ill"] + ["well"] * (more - 1))])
+
+
+@pytest.mark.parametrize("cover", ["an edit", "a feature", "a unit", "a column"])
+def test_other_changes_do_not_hide_one_new_patient(cover):
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("flag, ", "") if cover == "a feature" else SCHEMA
+    sites.run(ALL_TRAIN + THREE)
+    (a, b, _), sites.schema = sites.tables.values(), SCHEMA
+    if cover == "a unit":
+        b["dose"] *= 18
+    if cover == "a feature":
+        sites.tables |= {n: pd.concat([sites.tables[n], patients(50, 8, ill=0)]) for n in "bc"}
+    a = edited(a, {"an edit": 1, "a column": 15}.get(cover, 0))
+    sites.tables["a"] = with_one_ill(a, 100 if cover == "an edit" else 1)
+    assert [n for n, end in sites.run(ALL_TRAIN + THREE, status=4).items() if end.codes] == ["a"]
+
+
+def test_consent_covers_no_fewer_rows_than_were_shown():
+    sites = hospitals()
+    sites.run(FOLDS)
+    grow(sites, a=9)
+    assert "as few as 9 among" in sites.run(ALL_TRAIN, status=4)["a"].said
+    sites.run_with_consent(ALL_TRAIN)
+    assert "as few as 1 among the rows of fold" in sites.run(FOLDS, status=4)["a"].said
+
+
+def test_a_newcomer_is_asked_again_about_other_rows():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN, "abc")
+    sites.run_with_consent(ALL_TRAIN)
+    sites.tables["d"] = patients(300, 77)
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["d"]
+
+
+def test_a_site_that_returns_is_told_although_another_has_agreed_about_the_same_two_runs():
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN, "abc")
+    assert [*sites.run_with_consent(ALL_TRAIN, "abd")] == [*"abd"]
+    assert [*sites.run_with_consent(ALL_TRAIN, "abc")] == ["c"]
+
+
+@pytest.mark.parametrize(("grown", "status"), [("a", 4), ("ab", 0)])
+def test_a_site_that_has_left_is_hidden_once_two_others_have_changed_much(grown, status):
+    sites = hospitals("abcd")
+    sites.run(ALL_TRAIN)
+    grow(sites, **dict.fromkeys(grown, 100))
+    sites.run(ALL_TRAIN, "abc", status)
 
 
 def edited(table, rows):
@@ -286,7 +349,7 @@ def test_a_budget_leaves_other_rows_alone_and_asks_once_about_the_same():
     sites.run("privacy: {epsilon: 1, budget: 1}")
     sites.tables = {name: patients(1000, [9, ord(name)]) for name in "abc"}
     sites.run()
-    sites.tables = first
+    sites.tables = {name: table.round(1) for name, table in first.items()}
     assert [*sites.run_with_consent()] == [*"abc"]
     sites.run()
 

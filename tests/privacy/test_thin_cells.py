@@ -46,8 +46,8 @@ def records_in_first_hessian(sums, less=None):
 @pytest.mark.parametrize(
     ("column", "usual", "lone", "note"),
     [
-        ("region", None, "island", '"island" merged with "north" in "region"'),
-        ("region", None, np.nan, 'the gaps merged with "north" in "region"'),
+        ("region", None, "island", '"island" with "north" in "region"'),
+        ("region", None, np.nan, 'the gaps with "north" in "region"'),
         ("flag", 0, 1, 'the other values of "flag" were merged with 0'),
     ],
 )
@@ -67,6 +67,10 @@ def test_one_person_in_a_category(sums, column, usual, lone, note, common_at_a):
     assert all(note in ending.said for ending in sites.run(LOGISTIC + TEN).values())
     assert secret not in [*records_in_first_hessian(sums, common_at_a)]
     assert note in read_json("b/settings.json")["guarded"]["model"][0]
+    spent = 'nothing is left to learn from "flag"' in Path("b/report.html").read_text().replace(
+        "&quot;", '"'
+    )
+    assert spent == (column == "flag" and not common_at_a)
     assert "What the guard changed" in Path("b/public-report.html").read_text()
 
 
@@ -207,6 +211,22 @@ def test_merged_bins_keep_the_figures_of_many_rows(classes):
         assert np.dot(found["rows"], found["observed"]) == pytest.approx(sum(y == label), abs=0.1)
 
 
+def test_small_sites_do_not_blur_a_large_one(sums):
+    sites = hospitals(rows=60, ill=0.3)
+    sites.tables["a"] = patients(5000, 9, ill=0.3)
+    sites.run()
+    exact = read_json("a/metrics.json")
+    sums.clear()
+    said, found = sites.run(TEN)["b"].said, read_json("a/metrics.json")
+    calls = [np.sum(each["confusion_matrix"], axis=0)[0] for each in (exact, found)]
+    assert (
+        0 < (moved := abs(calls[0] - calls[1])) < 30 and f"{moved} test rows had to count" in said
+    )
+    assert found["roc_auc"] == pytest.approx(exact["roc_auc"], abs=0.01)
+    assert "few bins" not in said and not [*exposures(sums, 10)]
+    assert "rest on few bins" in hospitals(rows=60).run(TEN)["a"].said
+
+
 def test_too_few_test_rows_give_a_model_and_no_metrics(sums):
     sites = hospitals()
     patients(2, 9).to_csv("t.csv", index=False)
@@ -236,6 +256,15 @@ def test_fewer_than_three_sites_contribute(sums, lacking):
         assert "this site has no rows" in sites.check("c")
     else:
         assert read_json("a/metrics.json") == read_json("c/local-metrics.json")
+
+
+def test_a_sparse_column_whose_sites_share_no_category_is_merged_and_not_refused():
+    sites = hospitals()
+    for table, (rows, region) in zip(
+        sites.tables.values(), [(3, "north"), (1, "south"), (0, "")], strict=True
+    ):
+        table["region"] = np.where(table.index < rows, region, "")
+    assert '"south" with the gaps' in sites.run(ALL_TRAIN + "privacy: {min_count: 3}")["a"].said
 
 
 @pytest.mark.parametrize("feature", ["{name: site, categories: [1, 2, 7]}", "site"])
@@ -302,13 +331,14 @@ def test_two_outcomes_of_nearly_the_same_rows(change):
 @given(st.integers(0, 2**32), st.integers(2, 6), st.integers(1, 12), st.booleans())
 def test_no_member_finds_a_merged_bin_thin(seed, members, least, within_site):
     rng = np.random.default_rng(seed)
-    own = rng.poisson(rng.exponential(0.5, (members, 1, 1, 1)), (members, 1, 2, 40))
+    own = rng.poisson(rng.exponential(1, (members, 1, 2, 1)) ** 3, (members, 1, 2, 40))
     watched, ballot = own if within_site else own.sum(axis=0) - own, Ballot(own.sum(axis=0), least)
-    into = ballot.outcome(np.sum([ballot.vetoes(each) for each in watched], axis=0))
-    assert (into is None) == any(0 < each.sum() < least for each in watched)
-    for each in [] if into is None else watched:
-        merged = np.bincount(into[0], each.ravel())
-        assert not ((merged > 0) & (merged < least)).any() and (np.diff(into[0]) >= 0).all()
+    agreed = ballot.outcome(np.sum([ballot.vetoes(each) for each in watched], axis=0))
+    assert (agreed is None) == any(0 < each.sum() < least for each in watched)
+    if agreed:
+        parts = np.array([np.bincount(ballot.into(agreed, o)[0], o.ravel(), 80) for o in own])
+        merged = parts if within_site else parts.sum(axis=0) - parts
+        assert not ((merged > 0) & (merged < least)).any()
 
 
 COUNTS = ("the roll call", "the census", "census ", "the thin", "the sites that", "counts in")
@@ -360,7 +390,7 @@ def exposures(sums, least):
     for (member, name), cells in found.items():
         for kind, people in cells.items():
             between = [people]
-            if name.endswith(" for second") and kind in ("all", "known", "category", "flag"):
+            if name == "statistics for second":
                 first = found.get((member, name.replace(" for second", " for first")))
                 between += [first[kind] - people] if first else []
             if without(name):
@@ -398,6 +428,8 @@ def random_federation(seed):
         table.loc[0, "region"] = "north"  # or a feature might set a site apart
         table.loc[: 5 * (site == 0) - 1, "flag"] = [0, 1, 0, 1, 0] * (site == 0)
         table["died"] = table.y.mask(rng.random(rows) < [0, 0.01, 0.4][seed % 3])
+        lacking = table.died.isna() & (table.y == "ill")  # whose few doses only a difference shows
+        table["dose"] = table.dose.mask(lacking & (rng.random(rows) < 0.9))
         tables.append((table.drop(columns="y"), table.y))
     study = [
         {"name": "first", "kind": "naive-bayes"},

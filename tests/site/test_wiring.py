@@ -133,8 +133,8 @@ cli.main()
 
 
 # Each sum's parts, as name:bytes of a number*numbers. To change one, raise PROTOCOL.
-ROLL_CALL = "exposed:7*2 doubts:7*2 objecting:7*1 testing:7*1"
-CENSUS = "rows_0:7*2 known_0:7*2 coded_0:7*3 categories_0:7*4 alike_0:7*0"
+ROLL_CALL = "doubts:7*2 objecting:7*1 testing:7*1"
+CENSUS = "rows_0:7*2 known_0:7*2 coded_0:7*3 categories_0:7*4"
 LAYOUTS = {
     2: {
         "the roll call": ROLL_CALL,
@@ -149,8 +149,7 @@ LAYOUTS = {
 }
 GUARDED_LAYOUTS = {
     2: {
-        "the thin cells": "rows_0:7*2 known_0:7*2 categories_0:7*4 unusual_0:7*3 gaps_0:7*1 "
-        "alike_0:7*0",
+        "the thin cells": "rows_0:7*2 known_0:7*2 categories_0:7*4 unusual_0:7*3 gaps_0:7*1",
         "counts in test counts": "people:7*2048",
         "the thin bins in test counts": "no:7*2",
         "test counts": "others:7*2048 own:7*2048 predicted:12*2048 losses:12*2",

@@ -110,7 +110,9 @@ class Run:
             return Summed(self._opened(key, total.sealed, current.size, current.name))
         for name, number in self._members.items():
             if has_restarted(self._gossip, name, number):
-                return Abandoned(f"{name} has started afresh")
+                awaited = self._awaited()
+                when = f" while the run waited for {awaited}" * (awaited != name)
+                return Abandoned(f"{name} has started afresh{when}")
             if peer_state.has_confirmed_higher(self._gossip, name, number, self._rank):
                 return Abandoned(f"{name} has moved to a newer roster")
             if stop := said(self._gossip, Stop, name, number):
@@ -198,10 +200,12 @@ class Run:
         seat = name, self._members[name]
         return has_restarted(self._gossip, *seat) or bool(said(self._gossip, Stop, *seat))
 
+    def _awaited(self) -> str:
+        return self._names[min(self._furthest, len(self._names) - 1)]
+
     def waiting(self) -> Waiting | None:
         if self._sum:
-            name = self._names[min(self._furthest, len(self._names) - 1)]
-            what = f"{name} to add to the sum of {self._sum.name}"
+            what = f"{self._awaited()} to add to the sum of {self._sum.name}"
             return Waiting(what, self.deadline)
         if self._finish:
             unsigned = self._unsigned()
