@@ -88,6 +88,7 @@ def test_any_dialect_gives_the_clean_tables_model(parser, choices, seed):
     ("text", "values"),
     [
         ("y;x\na;1,5\nb;1.234\n", [1.5, 1234]),
+        ('x,note,y,z\n"1,234,567","two\nlines",a,"1,234"\n', [1234567]),
         ("y;x\na;1.5\nb;1,234\n", [1.5, 1234]),
         ("y;x\na;0.125\nb;1.234\n", [0.125, 1.234]),
         ("y,x\na,1.234\n", [1.234]),

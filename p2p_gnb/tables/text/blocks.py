@@ -86,9 +86,10 @@ def split(block: Block, delimiter: str, name: str) -> Iterator[Row]:
         for cells in reader:
             row = Row(block.line + done, block.line + reader.line_num - 1, cells)
             # Two stray quotes make one valid cell of all the rows between them.
-            if row.last_line > row.line and all(
-                line.count(delimiter) == len(cells) - 1 > 0
-                for line in lines[done : reader.line_num]
+            if (
+                row.last_line > row.line
+                and any("\n" in cell and delimiter in cell for cell in cells)
+                and all(x.count(delimiter) == len(cells) - 1 for x in lines[done : reader.line_num])
             ):
                 raise InputError(
                     f"{name}, line {row.line}: a quote opens here and closes on line "
