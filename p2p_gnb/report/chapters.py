@@ -27,12 +27,6 @@ class Chapter(NamedTuple):
     def subject(self) -> str:
         return f"{self.title} for {quoted(self.outcome)}" if self.outcome else self.title
 
-    def for_publishing(self) -> "Chapter":
-        """Without this site's own figures, or its own account of a failure."""
-        failure = self.failure and f"{self.name} has no result"
-        shared = [section for section in self.sections if not section.local]
-        return self._replace(sections=shared, failure=failure, hint="")
-
     @property
     def summary(self) -> str:
         chosen = f" ({', '.join(self.settings)})" if self.settings else ""

@@ -1,4 +1,4 @@
-"""`report.html`: a run for a person to read. One file, with no script and no outside request."""
+"""The reports: a run for a person to read. Each is one file, with no script or outside request."""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -35,26 +35,36 @@ class Run(NamedTuple):
     steps: Sequence[LogLine]
 
 
-def for_publishing(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> bytes:
-    """Only what every member has: nothing of this site's own rows, name or clock."""
-    shared = [chapter.for_publishing() for chapter in chapters]
+def render(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> tuple[bytes, bytes]:
+    """Return the site's own page, and one with nothing of its rows, its name or its clock."""
+    drawn = [
+        [(s.local, html.of_sections([s], run.site, _prefix(c))) for s in _sections(c)]
+        for c in chapters
+    ]
+    own = _page(run, chapters, overview, [join(part for _, part in each) for each in drawn])
+    # A site has its own account of a failure.
+    shared = [
+        c._replace(failure=c.failure and f"{c.name} has no result", hint="") for c in chapters
+    ]
     if overview:
         failures = {old.failure: new.failure for old, new in zip(chapters, shared, strict=True)}
         content = [failures.get(c, c) if isinstance(c, str) else c for c in overview.content]
         overview = overview._replace(content=content)
-    return render(run._replace(site="", steps=()), shared, overview)
+    bodies = [join(part for local, part in each if not local) for each in drawn]
+    return own, _page(run._replace(site=""), shared, overview, bodies)
 
 
-def render(run: Run, chapters: Sequence[Chapter], overview: Section | None) -> bytes:
+def _page(
+    run: Run, chapters: Sequence[Chapter], overview: Section | None, bodies: Sequence[Markup]
+) -> bytes:
     first, members = chapters[0], listed([*run.receipt.members], 6)
     if first.name:
         title, about = "A study", f"{listed([c.name for c in chapters])}, worked out by {members}. "
-        analyses = [html.of_sections(filter(None, [overview]))]
-        analyses += [_article(chapter, run.site) for chapter in chapters]
+        analyses = [html.of_sections(filter(None, [overview])), *map(_article, chapters, bodies)]
     else:
         title = f"A model of {first.outcome}" if first.outcome else first.title
         about = f"{first.subject}, trained by {members}. "
-        analyses = [_cautions(first.cautions), html.of_sections(_sections(first), run.site)]
+        analyses = [_cautions(first.cautions), *bodies]
     title = run.federation.name or title
     released = Section("privacy", "What this run released", "", [Lines(run.released)])
     seen = f", as seen at {run.site}. To publish it, use {PUBLIC_REPORT}" if run.site else ""
@@ -82,16 +92,19 @@ def _badges(receipt: Receipt, chapters: Sequence[Chapter]) -> Markup:
     return join(signed, [" ", tag("span.badge.bad", f"no result for {failed}")] if failed else "")
 
 
-def _article(chapter: Chapter, site: str) -> Markup:
-    prefix = f"{chapter.name.replace(' ', '+')}/"
+def _prefix(chapter: Chapter) -> str:
+    return chapter.name and f"{chapter.name.replace(' ', '+')}/"
+
+
+def _article(chapter: Chapter, body: Markup) -> Markup:
     failure = [f"The analysis {chapter.failure}", chapter.hint] if chapter.failure else []
     return tag(
         "article",
         tag("h2", chapter.name),
         tag("p.lead", f"{chapter.summary}."),
         _cautions([*chapter.cautions, *filter(None, failure)]),
-        html.of_sections(_sections(chapter), site, prefix),
-        id=prefix,
+        body,
+        id=_prefix(chapter),
     )
 
 

@@ -119,10 +119,9 @@ def run(node: Node) -> Results | None:
         with connect(own.digest) as ring:
             results = _take_part(ring, node, own, ledger, folder)
             about = page.Run(federation, peer.name, results.receipt, results.released, steps)
-            folder.write(REPORT, page.render(about, results.chapters, results.overview))
-            folder.write(
-                PUBLIC_REPORT, page.for_publishing(about, results.chapters, results.overview)
-            )
+            pages = page.render(about, results.chapters, results.overview)
+            for name, content in zip((REPORT, PUBLIC_REPORT), pages, strict=True):
+                folder.write(name, content)
         events.info(Topic.DONE, f"the results are in {folder.path}")
         return results
 

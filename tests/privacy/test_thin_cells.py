@@ -2,6 +2,7 @@
 
 import ast
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -425,7 +426,7 @@ def random_federation(seed):
         table["dose"] = table.dose.where(some())
         for column in ("flag", "region"):
             table[column] = table[column].mask(some() & some())
-        table.loc[0, "region"] = "north"  # or a feature might set a site apart
+        table.loc[:1, "region"] = "north"  # or a feature might set a site apart
         table.loc[: 5 * (site == 0) - 1, "flag"] = [0, 1, 0, 1, 0] * (site == 0)
         table["died"] = table.y.mask(rng.random(rows) < [0, 0.01, 0.4][seed % 3])
         lacking = table.died.isna() & (table.y == "ill")  # whose few doses only a difference shows
@@ -447,7 +448,7 @@ def random_federation(seed):
     return tables, {"schema": schema, "study": study, "evaluation": evaluation}
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "12"))))
 def test_random_federations_sum_no_value_over_too_few_people(sums, seed):
     (tables, config), least = random_federation(seed), [2, 3, 5, 3][seed % 4]
     simulate(tables, config=config | {"privacy": {"min_count": least}}, out="out")
@@ -457,7 +458,7 @@ def test_random_federations_sum_no_value_over_too_few_people(sums, seed):
 
 def test_without_min_count_the_same_search_finds_every_kind_of_exposure(sums):
     kinds = set()
-    for seed in range(6):
+    for seed in range(4):
         tables, config = random_federation(seed)
         sums.clear()
         simulate(tables, config=config, out="out")

@@ -16,7 +16,7 @@ from support import ALL_TRAIN, Sites, finish, read_json, run, wait_for_log
 from p2p_gnb.federation.keys import link_key
 
 
-@pytest.mark.parametrize("step", range(20))
+@pytest.mark.parametrize("step", [*range(10), *range(18, 28)])  # the sums between are alike
 def test_a_kill_on_either_side_of_each_journal_write(step):
     ending = kill_and_restart(seed=step, step=step)
     assert ending == "began" if step == 0 else ending in ("resumed", "had ended")
