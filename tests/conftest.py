@@ -1,11 +1,11 @@
 import shutil
-import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+import forked
 import hypothesis
 import pytest
-from support import COMMAND, ROOT, run
+from support import ROOT, run
 
 from p2p_gnb.ring.driver import Ring
 
@@ -25,9 +25,8 @@ def start():
     """Start commands in the background. Any still running when the test ends are killed."""
     started = []
 
-    def start(*arguments, command=COMMAND, **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen([*command, *map(str, arguments)], **pipes, **options))
+    def start(*arguments, **options):
+        started.append(forked.start(arguments, **options))
         return started[-1]
 
     yield start

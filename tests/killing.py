@@ -6,7 +6,6 @@ python tests/killing.py study
 
 import contextlib
 import random
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from collections import Counter
 from hashlib import sha256
 from pathlib import Path
 
+import forked
 from support import (
     ALL_TRAIN,
     COMMAND,
@@ -90,10 +90,7 @@ def _with_a_kill(sites, seed, step, status):
     victim, processes = rng.choice(names), []
 
     def start(name, command=COMMAND):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        processes.append(
-            subprocess.Popen([*command, *sites.node(name, "--state", f"{name}.state")], **quiet)
-        )
+        processes.append(forked.start(sites.node(name, "--state", f"{name}.state"), command))
         return processes[-1]
 
     try:

@@ -5,10 +5,10 @@ import json
 import os
 import socket
 import subprocess
-import sys
 import time
 from pathlib import Path
 
+import forked
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,7 +27,7 @@ from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
 
 ROOT = Path(__file__).resolve().parent.parent
-COMMAND = (sys.executable, "-m", "p2p_gnb")
+COMMAND = forked.COMMAND
 DATA = Path(os.environ.get("P2P_GNB_DATA", ROOT.parent / "shared" / "data"))
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 IRIS_X, IRIS_Y = load_iris(return_X_y=True)
@@ -38,8 +38,12 @@ needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set P2P_GNB_DATA to t
 
 
 def run(*arguments, status=0, **options):
-    command = [*COMMAND, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+    process = forked.start(arguments, **options)
+    try:
+        done = subprocess.CompletedProcess(arguments, None, *process.communicate(timeout=180))
+    finally:
+        process.kill()
+    done.returncode = process.returncode
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr
     return done

@@ -87,7 +87,7 @@ class RunFiles:
         self.digests: dict[str, bytes] = {}
         self._folder, self._receipt = folder, Receipt(run, members, self.digests, {})
         self._begun = False
-        self._ours = [*MODEL_FILES]  # the files that this run may overwrite
+        self._ours = [*MODEL_FILES, settings_file.NAME]  # the files that this run may overwrite
 
     def keep(self, analysis: str, name: str, data: bytes) -> str:
         """Write a file that every member signs, and return its digest."""

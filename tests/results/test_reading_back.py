@@ -65,7 +65,7 @@ def test_logs_are_merged_in_order_of_time(iris):
 
 def test_logs_can_be_followed(iris, start):
     log = iris / "peer-1/node.log"
-    follower = start("logs", log.parent, "--follow")
+    follower = start("logs", log.parent, "--follow", bufsize=1)
     for line in log.read_text().splitlines(keepends=True):
         assert follower.stdout.readline() == line
     with log.open("a") as file:

@@ -1,0 +1,59 @@
+"""Commands in processes that are forked with the package already imported.
+
+Importing takes most of a short command's time. The docs' commands, and any that are given options
+for `subprocess`, still start from nothing.
+"""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+
+COMMAND = (sys.executable, "-m", "p2p_gnb")
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["p2p_gnb.cli.check", "p2p_gnb.cli.local"])
+
+
+def start(arguments, command=COMMAND, **options):
+    """`command` may also be Python with `-c` and a script, or any other program."""
+    arguments = [*map(str, [*command, *arguments])]
+    if not options and (command == COMMAND or "cli.main()" in arguments[2]):
+        return _Forked(arguments)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(arguments, **pipes, **options)
+
+
+class _Forked:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, arguments):
+        self.stdout, self.stderr = (tempfile.NamedTemporaryFile("r") for _ in range(2))  # noqa: SIM115
+        given = arguments, {**os.environ}, self.stdout.name, self.stderr.name
+        self._process = _CONTEXT.Process(target=_main, args=given)
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+        self.terminate = self._process.terminate
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        assert self.returncode is not None, "it never ended"
+        return self.returncode
+
+    def communicate(self, timeout=None):
+        self.wait(timeout)
+        return self.stdout.read(), self.stderr.read()
+
+
+def _main(arguments, environment, *outputs):
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), number)
+    _, option, script, *sys.argv[1:] = arguments
+    exec(script if option == "-c" else "from p2p_gnb import cli; cli.main()", {})
