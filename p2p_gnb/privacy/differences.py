@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Ints
-from p2p_gnb.privacy.fingerprint import SLOTS, TAG_CHARACTERS
+from p2p_gnb.privacy.fingerprint import SLOTS, TAG_CHARACTERS, ZERO_TAG
 from p2p_gnb.privacy.ledger import Entry, RowSet
 from p2p_gnb.text import counted, quoted
 
@@ -51,9 +51,11 @@ class Comparison:
         sets = dict(entry.sets)
         folds = [rows for name, rows in sets.items() if name.startswith("rows of fold")]
         for last in [] if self.new.splits_as(self.old) else range(2, len(folds)):
-            counts, _, classes, slots = zip(*folds[:last], strict=True)
-            counts, classes, slots = (np.sum(x, axis=0).tolist() for x in (counts, classes, slots))
-            sets[f"rows of folds 1 to {last}"] = RowSet(counts, [], classes, slots)
+            parts = zip(
+                *((r.counts, r.classes, r.slots, r.coarse) for r in folds[:last]), strict=True
+            )
+            counts, *by_class = (np.sum(each, axis=0).tolist() for each in parts)
+            sets[f"rows of folds 1 to {last}"] = RowSet(counts, [], *by_class)
         return [*sets], [*sets.values()]
 
     def _named(self, name: str) -> Pair:
@@ -81,6 +83,10 @@ class Comparison:
         """By a tenth of the rows or more, in every column."""
         size = _size(self.new.sets[_ALL], WHOLE)
         return bool(self.apart(self.all_rows).min() >= max(FEW_ROWS, size / 10))
+
+    @property
+    def is_empty_in_one(self) -> bool:
+        return any(self.new.sets[_ALL].counts) != any(self.old.sets[_ALL].counts)
 
     @property
     def may_overlap(self) -> bool:
@@ -135,16 +141,19 @@ class Comparison:
         lesser, greater = 0, _MANY  # of the rows added and the rows removed, by their content
         if self.new.columns == self.old.columns:
             lesser, greater = sorted(self._by_content(pair.whole))
+            if lesser and pair != pair.whole and new.coarse and old.coarse:
+                by_class = np.subtract(new.coarse[pair.new_class], old.coarse[pair.old_class])
+                lesser, greater = sorted(_gained_and_lost(by_class))
             if not lesser:
                 return np.full(FIGURES, growth)
-        if self._edits is not None:
-            change = _slots(new, pair.new_class) - _slots(old, pair.old_class)
-            moved = max(change.clip(0).sum(), (-change).clip(0).sum())
-        else:
+        if self._edits is None:
             moved = growth if self._is_one_set(pair) and lesser < FEW_ROWS else greater
-        figures: Ints = np.maximum(
-            np.full(FIGURES, moved), 0 if self._edits is None else self._edits
-        )
+            figures = np.full(FIGURES, moved)
+        else:
+            moved = max(_gained_and_lost(_slots(new, pair.new_class) - _slots(old, pair.old_class)))
+            # Edits are known for the whole table only, so this set is given its share of them.
+            share = _size(new, pair.new_class) / max(_size(self.new.sets[_ALL], WHOLE), 1)
+            figures = np.maximum(moved, np.ceil(self._edits * share).astype(np.int64))
         figures[0] = max(moved, greater if lesser and pair == pair.whole else lesser)
         return figures
 
@@ -159,17 +168,20 @@ class Comparison:
         growth, swapped = np.subtract(new.counts, old.counts), 0
         if new.digests and old.digests:
             swapped = int(((np.array(new.digests) != old.digests) & (growth == 0)).sum())
-        return swapped + int(growth.clip(0).sum()), swapped + int((-growth).clip(0).sum())
+        added, removed = _gained_and_lost(growth)
+        return swapped + added, swapped + removed
 
     @cached_property
     def _edits(self) -> Ints | None:
         """As FIGURES, how many slots have another value. None unless most of the table is still
         in the same places, without which the slots say nothing."""
         new, old = self.new.features, self.old.features
-        changed = [
-            _tags(new[name]) != _tags(old[name]) for name in new if new[name] and old.get(name)
-        ]
-        if not changed or np.sort(np.sum(changed, axis=1))[(len(changed) - 1) // 2] >= SLOTS / 2:
+        both = [(_tags(new[n]), _tags(old[n])) for n in new if new[n] and old.get(n)]
+        changed = [now != then for now, then in both]
+        # Zeros agree wherever the rows are, so they have no say.
+        telling = [((now != _tags(ZERO_TAG)) | (now != then)).sum() for now, then in both]
+        shares = sorted(c.sum() / slots for c, slots in zip(changed, telling, strict=True) if slots)
+        if not shares or shares[(len(shares) - 1) // 2] >= 0.5:
             return None
         shared = FIGURES - 1
         slots = [np.any(changed[i % len(changed) :: shared], axis=0).sum() for i in range(shared)]
@@ -181,6 +193,10 @@ class Comparison:
         if pair == pair.whole:
             return f"a change of as few as {rows} {where}"
         return f"{counted(rows, 'row')} of class {quoted(self.new.classes[pair.new_class])} {where}"
+
+
+def _gained_and_lost(change: Ints) -> tuple[int, int]:
+    return int(change.clip(0).sum()), int((-change).clip(0).sum())
 
 
 def _size(rows: RowSet, label: int) -> int:

@@ -20,14 +20,17 @@ from p2p_gnb.stats.draws import Words, scramble
 BUCKETS = 256
 SLOTS = 32
 TAG_CHARACTERS = 4
+ZERO_TAG = "AAAA"  # of a slot whose values are all 0, or that has none
 
 
 class Fingerprint(NamedTuple):
-    """The rows in each bucket, the sum of their hashes, and each class's in each slot."""
+    """The rows in each bucket, and the sum of their hashes. Then each class's rows in each slot,
+    and in as many coarser buckets."""
 
     counts: Ints
     sums: Words
     slots: Ints
+    coarse: Ints
 
     def merged(self, other: "Fingerprint") -> "Fingerprint":
         return Fingerprint(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
@@ -58,9 +61,12 @@ class Fingerprinter:
         buckets = (hashes >> np.uint64(56)).astype(np.intp)
         sums = np.zeros(BUCKETS, np.uint64)
         np.add.at(sums, buckets, hashes)
-        cells = np.maximum(batch.labels, 0) * SLOTS + (batch.positions & SLOTS - 1)
-        slots = np.bincount(cells, minlength=self._classes * SLOTS).reshape(-1, SLOTS)
-        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, slots)
+        firsts, size = np.maximum(batch.labels, 0) * SLOTS, self._classes * SLOTS
+        slots, coarse = (
+            np.bincount(firsts + (places & SLOTS - 1), minlength=size).reshape(-1, SLOTS)
+            for places in (batch.positions, buckets)
+        )
+        return Fingerprint(np.bincount(buckets, minlength=BUCKETS), sums, slots, coarse)
 
 
 def column_sums(batch: Batch) -> Words:
@@ -81,4 +87,5 @@ def tags(name: str, sums: Words, key: bytes) -> str:
     """Return a few characters for each slot of a column, which change if any of its values does."""
     secrets = np.frombuffer(stream(derive("tags", key, name.encode()), 8 * SLOTS), "<u8")
     mixed = scramble(sums + secrets).astype("<u8").view(np.uint8).reshape(SLOTS, 8)
+    mixed[sums == 0] = 0
     return base64.b64encode(mixed[:, : TAG_CHARACTERS * 3 // 4].tobytes()).decode()

@@ -54,8 +54,10 @@ class Objection(NamedTuple):
 class Guard:
     """Judges, and then records, this site's part in a run."""
 
-    def __init__(self, ledger: Ledger, entries: Sequence[Entry], privacy: Privacy) -> None:
-        self._ledger, self.privacy = ledger, privacy
+    def __init__(
+        self, ledger: Ledger, entries: Sequence[Entry], privacy: Privacy, name: str
+    ) -> None:
+        self._ledger, self.privacy, self._name = ledger, privacy, name
         self.history = History(ledger, entries)
         self.is_resumed = entries[0].run in ledger.runs
 
@@ -74,6 +76,7 @@ class Guard:
         self, place: Place, each: Comparison, joined: list[str], absent: list[str]
     ) -> Iterator[Doubt]:
         sites, given = len(joined + absent), {g for g, _ in self.history.permits(place, each.old)}
+        joined = joined + [self._name] * each.is_empty_in_one  # which only this site can know
         for name in [] if self.privacy.shares_site_totals else joined:
             permit = Permit(SITE, place.run, name)
             yield Doubt(place, each.all_rows, permit, sites, permit in given)
@@ -128,7 +131,7 @@ class Guard:
         if not token or (known and all(self.history.repeats)):
             return []
         text = (
-            "other members have run without this site, or without this key, so setting the two "
+            "a run was made without this site's rows, or without this key, so setting the two "
             "runs side by side would reveal the statistics of this site"
         )
         return [Objection(self._code(SITE, token), text)]

@@ -19,20 +19,21 @@ SITE, ABSENT, ROWS, BUDGET = "site", "absent", "rows", "budget"  # the kinds of 
 
 class RowSet(NamedTuple):
     """For each bucket of a fingerprint, a count and a keyed digest; and the rows in each class, in
-    all and, if that is known, in each slot."""
+    all and, if that is known, in each slot and coarser bucket."""
 
     counts: list[int]
     digests: list[str]
     classes: list[int]
     slots: list[list[int]]
+    coarse: list[list[int]]
 
     @classmethod
     def of(cls, fingerprint: Fingerprint, key: bytes) -> "RowSet":
         drawn = derive("ledger", key)
         sums = fingerprint.sums.tolist()
         digests = [short_digest(drawn, s.to_bytes(8)).hex() if s else "" for s in sums]
-        slots = fingerprint.slots
-        return cls(fingerprint.counts.tolist(), digests, slots.sum(axis=1).tolist(), slots.tolist())
+        counts, _, slots, coarse = (each.tolist() for each in fingerprint)
+        return cls(counts, digests, [*map(sum, slots)], slots, coarse)
 
 
 class Permit(NamedTuple):
@@ -152,7 +153,7 @@ def _from_format_1(runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         schema, model = run["settings"]["schema"], run["settings"].get("model", {})
         earlier = runs[:number] if run["consented_to"] else []
         yield run | {
-            "sets": {key: rows | {"slots": []} for key, rows in run["sets"].items()},
+            "sets": {key: rows | {"slots": [], "coarse": []} for key, rows in run["sets"].items()},
             "outcome": name(schema.get("label", "")),
             "classes": [*schema.get("classes", [])],
             "features": dict.fromkeys(map(name, schema["features"]), ""),

@@ -27,7 +27,7 @@ from p2p_gnb.site.members import Members
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import listed
 
-MAX_DOUBTS = 2_000  # that a site puts to the others; it objects to any more as they stand
+MAX_DOUBTS = 10_000  # that a site puts to the others; it objects to any more as they stand
 
 _RUN_DIGITS = 11  # of a run's id: as many as fit in a count
 _DOUBT_SIZE = 7

@@ -83,7 +83,7 @@ class Node(NamedTuple):
         self, ledger: Ledger, own: SiteData, members: Mapping[str, bytes], run: bytes = b""
     ) -> Guard:
         entries = consent.entries(self.federation, self.identity, own, members, run)
-        return Guard(ledger, entries, self.study.privacy)
+        return Guard(ledger, entries, self.study.privacy, self.peer.name)
 
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:

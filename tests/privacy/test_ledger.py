@@ -198,6 +198,41 @@ def test_other_changes_do_not_hide_one_new_patient(cover):
     assert [n for n, end in sites.run(ALL_TRAIN + THREE, status=4).items() if end.codes] == ["a"]
 
 
+def test_many_rows_of_one_class_do_not_hide_one_of_another():
+    sites = hospitals()
+    sites.run(ALL_TRAIN + THREE)
+    a = sites.tables["a"]
+    sites.tables["a"] = with_one_ill(a.drop(a.index[a.y == "well"][:15]), 30)
+    assert '1 row of class "ill"' in sites.run(ALL_TRAIN + THREE, status=4)["a"].said
+
+
+def test_edits_that_are_few_in_a_fold_as_a_feature_is_added():
+    sites = hospitals()
+    sites.run(FOLDS + "model: {features: [age, dose]}")
+    sites.tables["a"] = edited(sites.tables["a"], 14)
+    assert "among the rows of fold" in sites.run(FOLDS, status=4)["a"].said
+
+
+def test_a_new_years_table_of_rare_flags_is_not_taken_for_an_edit():
+    sites, flags = hospitals(), [f"rare{i}" for i in range(6)]
+    sites.schema = SCHEMA.replace("[age,", f"[{', '.join(flags)}, age,")
+    for year in (1, 2):
+        for name in "abc":
+            rare = np.random.default_rng([year, ord(name)]).random((6, 200)) < 0.01
+            table = patients(200, [year, ord(name)])
+            sites.tables[name] = table.assign(**dict(zip(flags, rare.astype(int), strict=True)))
+        sites.run()
+
+
+def test_a_member_that_had_no_rows_is_a_newcomer():
+    sites = hospitals("abcd")
+    rows, sites.tables["d"] = sites.tables["d"], patients(0, 0)
+    sites.run(ALL_TRAIN)
+    sites.tables["d"] = rows
+    assert [*sites.run_with_consent(ALL_TRAIN)] == ["d"]
+    sites.run(ALL_TRAIN)
+
+
 def test_consent_covers_no_fewer_rows_than_were_shown():
     sites = hospitals()
     sites.run(FOLDS)
