@@ -56,8 +56,8 @@ class Cluster:
                 try:
                     return future.result(timeout=_POLL_S)
                 except TimeoutError:
-                    if future.done():
-                        raise
+                    if future.done():  # just now, or with a timeout of its own
+                        return future.result()
                 if self._client.nthreads():
                     idle_since = None
                 elif idle_since is None:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,7 @@ from support import (
 )
 
 from p2p_gnb import InputError
+from p2p_gnb.tables.cluster import Cluster
 
 PASSWORD = "s3cret-horse"
 SMALL = schema_of("{label: y, classes: [0, 1], missing: ['?'], features: [x]}")
@@ -199,6 +201,7 @@ def cluster(start):
 # Makes a worker stop for good after the first batch of its first file, and say so.
 STALLING = """
 import pathlib, time
+from p2p_gnb.tables.cluster import Cluster
 from p2p_gnb.tables.reader import SourceTable
 def stalling(self, batches=SourceTable.batches):
     yield next(batches(self))
@@ -206,6 +209,11 @@ def stalling(self, batches=SourceTable.batches):
     time.sleep(600)
 SourceTable.batches = stalling
 """
+
+
+def test_a_result_that_comes_just_after_a_poll_is_not_a_failure():
+    late = Mock(**{"result.side_effect": [TimeoutError, 7], "done.return_value": True})
+    assert Cluster.__new__(Cluster).result(late) == 7
 
 
 def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
