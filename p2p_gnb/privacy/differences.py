@@ -135,7 +135,7 @@ class Comparison:
         return min(filter(None, self.apart(pair).tolist()), default=0)
 
     def apart(self, pair: Pair) -> Ints:
-        """Return the FIGURES. Where it is the same set as before, a doubt makes them smaller."""
+        """Return the FIGURES. Of one set at two times, what cannot be told is taken to be small."""
         new, old = self._sets[0][pair.new], self._sets[1][pair.old]
         growth = abs(_size(new, pair.new_class) - _size(old, pair.old_class))
         lesser, greater = 0, _MANY  # of the rows added and the rows removed, by their content
