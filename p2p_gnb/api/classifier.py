@@ -18,7 +18,7 @@ from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
-from p2p_gnb.site.consent import Consent
+from p2p_gnb.site.opening.consent import Consent
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study, agreed
 from p2p_gnb.stats.losses import log_probabilities

@@ -14,7 +14,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.report import text
 from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT
 from p2p_gnb.site import node
-from p2p_gnb.site.consent import Consent
+from p2p_gnb.site.opening.consent import Consent
 from p2p_gnb.site.study import agreed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions

@@ -14,12 +14,12 @@ from p2p_gnb.privacy.ledger import ROWS, SITE
 from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import state
-from p2p_gnb.site.consent import how_to_allow
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.first_pass import Wanted
-from p2p_gnb.site.groups import groups_of
 from p2p_gnb.site.node import Node
-from p2p_gnb.site.site_totals import LEAST_SITES
+from p2p_gnb.site.opening.consent import how_to_allow
+from p2p_gnb.site.opening.groups import groups_of
+from p2p_gnb.site.opening.site_totals import LEAST_SITES
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.summary import Summary

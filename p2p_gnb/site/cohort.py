@@ -12,11 +12,11 @@ from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
 from p2p_gnb.results.folder import RunFiles
-from p2p_gnb.site.census import WARNED, Census
 from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.holdout import Holdout, fold_count
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.opening.census import WARNED, Census
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic

@@ -14,8 +14,8 @@ from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
 from p2p_gnb.site.first_pass import Findings, FirstPass, Ranges, Wanted, clipped_features
-from p2p_gnb.site.groups import Counting
 from p2p_gnb.site.holdout import Holdout
+from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.sodium import derive

@@ -21,12 +21,13 @@ from p2p_gnb.results.log import recording
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.transport import sockets
-from p2p_gnb.site import census, consent, data, sitting, state
-from p2p_gnb.site.census import Census
-from p2p_gnb.site.consent import Consent
+from p2p_gnb.site import data, sitting, state
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.opening import census, consent
+from p2p_gnb.site.opening.census import Census
+from p2p_gnb.site.opening.consent import Consent
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.table import Table

@@ -16,9 +16,9 @@ from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.sections import Section
-from p2p_gnb.site.census import Census
 from p2p_gnb.site.cohort import SiteCohort
 from p2p_gnb.site.members import RESUMABLE, Members
+from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import listed
 

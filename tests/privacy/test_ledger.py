@@ -14,7 +14,8 @@ from hospitals import BOUNDED, SCHEMA, hospitals, patients, real
 from support import ALL_TRAIN, each, finish, needs_data, read_json, run, write
 
 from p2p_gnb import InputError, load_model
-from p2p_gnb.site import consent, state
+from p2p_gnb.site import state
+from p2p_gnb.site.opening import consent
 from p2p_gnb.stats import draws
 
 LOGISTIC = "model: {kind: logistic}\n" + ALL_TRAIN

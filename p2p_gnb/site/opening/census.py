@@ -19,10 +19,10 @@ from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.privacy import cells, mending, thin
 from p2p_gnb.privacy.mending import Mend, Mender
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
-from p2p_gnb.site import site_totals
 from p2p_gnb.site.data import SiteData
-from p2p_gnb.site.groups import Group, groups_of
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.opening import site_totals
+from p2p_gnb.site.opening.groups import Group, groups_of
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.tally import Part, Tally, counts
 
