@@ -19,6 +19,10 @@ class Category(NamedTuple):
     name: str
     values: tuple[str, ...] = ()
 
+    @property
+    def spellings(self) -> tuple[str, ...]:
+        return self.values or (self.name,)
+
 
 class Column(NamedTuple):
     """A feature, an outcome or the label. It holds numbers unless it has categories.

@@ -78,7 +78,7 @@ def _with_categories(column: Column, element: Element, most: int) -> Column:
         raise element.error(f"{element.key} must have from 1 to {most:,} entries")
     pairs = list(zip(entries, found, strict=True))
     _refuse_repeats((entry, [category.name]) for entry, category in pairs)
-    _refuse_repeats((entry, category.values or [category.name]) for entry, category in pairs)
+    _refuse_repeats((entry, category.spellings) for entry, category in pairs)
     categories = sort_categories(found)
     return column._replace(categories=categories, reordered=[*categories] != found)
 

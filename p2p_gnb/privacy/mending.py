@@ -136,13 +136,11 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
 
     def spellings(to: int | None) -> list[str]:
         joined = (column.categories[i] for i, place in into.items() if place == to)
-        return [text for category in joined for text in category.values or [category.name]]
+        return [text for category in joined for text in category.spellings]
 
     kept = [
-        Category(
-            name, (*sorted([*(values or [name]), *more]),) if (more := spellings(i)) else values
-        )
-        for i, (name, values) in enumerate(column.categories)
+        Category(c.name, (*sorted([*c.spellings, *more]),)) if (more := spellings(i)) else c
+        for i, c in enumerate(column.categories)
         if i not in into
     ]
     missing = (*sorted({*column.missing, *spellings(None)}),)

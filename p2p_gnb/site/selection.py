@@ -38,6 +38,6 @@ class Selection:
 
 def _recoding(column: Column, merged: Column) -> Floats:
     """Return each category's index among the merged ones, and last the same for a gap."""
-    places = {text: i for i, c in enumerate(merged.categories) for text in c.values or [c.name]}
-    spelt = ((c.values or [c.name])[0] for c in column.categories)
+    places = {text: i for i, c in enumerate(merged.categories) for text in c.spellings}
+    spelt = (c.spellings[0] for c in column.categories)
     return np.array([*(places.get(text, np.nan) for text in spelt), np.nan], float)
