@@ -6,11 +6,15 @@ from p2p_gnb.federation.settings import Privacy
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import listed, quoted
 
-_OPENING_WITH_NOISE = "They also learn who declines the run, and who cannot work out a sum."
+_OPENING_WITH_NOISE = (
+    "They also learn who questions or declines the run because of an earlier one, and who cannot "
+    "work out a sum."
+)
 _OPENING = (
     "They also learn how many rows are in each class and category, are gaps, or are 0, 1 or 2 in "
-    "a number; how many sites have rows; who has changed only a few rows since an earlier run, "
-    "declines this one, or cannot work out a sum."
+    "a number; how many sites have rows; enough to guess the sites' values of a number that no "
+    "site varies in; who has changed only a few rows since an earlier run, and how many rows "
+    "changed in all; and who declines this run, or cannot work out a sum."
 )
 
 
@@ -55,7 +59,8 @@ def describe(
     if least := privacy.min_count:
         whose = "at any one site" if privacy.shares_site_totals else "besides any member's own"
         yield (
-            f"{no_guarantee}. Counts of people go first, however small. Then no value is summed "
+            f"{no_guarantee}. Counts of people go first, however small, among them the test rows "
+            "in each narrow range of scores. Then no value is summed "
             f"over fewer than {least} rows {whose}: thin categories, gaps and bins are merged, and "
             "a thin class is refused. Fewer can still show in several totals combined, in a pair "
             "of categories, or over many rounds."
