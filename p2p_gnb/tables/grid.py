@@ -38,6 +38,7 @@ class Chunk(NamedTuple):
 
     A column asked for as numbers may come as text too, or instead. `place` says where a row is,
     as a person would look for it. `decimal` is what is known of the decimal mark in the text.
+    `nominal` are the columns that the file itself declares to hold categories.
     """
 
     rows: int
@@ -45,6 +46,7 @@ class Chunk(NamedTuple):
     texts: dict[int, Coded]
     place: Callable[[int], str]
     decimal: str = ""
+    nominal: frozenset[int] = frozenset()
 
 
 class Grid(Protocol):
