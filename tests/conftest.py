@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import forked
 import hypothesis
+import postgres
 import pytest
 from support import ROOT, run
 
@@ -62,6 +63,12 @@ def sums(monkeypatch):
 
     monkeypatch.setattr(Ring, "sum", recording)
     return recorded
+
+
+@pytest.fixture(scope="session")
+def server():
+    with postgres.running() as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

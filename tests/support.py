@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import forked
@@ -17,6 +18,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.datasets import load_iris
 from sklearn.naive_bayes import GaussianNB
 
+from p2p_gnb import events
 from p2p_gnb.batch import Batch
 from p2p_gnb.federation import document
 from p2p_gnb.federation.config import Config
@@ -113,6 +115,14 @@ def schema_of(text):
 def read_table(path, schema, **options):
     table = SourceTable(sources.find(str(path), ReadOptions(**options)), schema)
     return Batch.join([Batch.empty(schema), *table.batches()])
+
+
+@contextmanager
+def heard():
+    """Yield a list of what is shown meanwhile."""
+    said = []
+    with events.listening(lambda event: said.append(getattr(event, "shown", ""))):
+        yield said
 
 
 # Below the range that the system hands out, and apart for each pytest worker.

@@ -12,8 +12,16 @@ from typing import Any
 
 from p2p_gnb.text import normalise
 
-NA_SPELLINGS = ("", "NA", "N/A", "NaN", "-NaN", "NULL", "None", "#N/A", "#NA", "<NA>", r"\N")
-NA_NORMALISED = frozenset(map(normalise, NA_SPELLINGS))
+NA_SPELLINGS = ("", "NA", "N/A", "NaN", "NULL", "None", "#N/A", "#NA", "<NA>", r"\N", ".", "#NULL!")
+NA_NORMALISED = frozenset(
+    [
+        *map(normalise, NA_SPELLINGS),
+        *("-nan", "+nan"),
+        *("#div/0!", "#value!", "#ref!", "#name?", "#num!"),  # a workbook gives these as empty
+        *(f".{letter}" for letter in "_abcdefghijklmnopqrstuvwxyz"),  # from SAS and Stata
+    ]
+)
+TRUTHS = {"false": "0", "true": "1"}
 
 POINT, COMMA = ".", ","
 UNKNOWN = ""
@@ -29,7 +37,8 @@ _PLAIN = {mark: re.compile(rf"[-+0-9eE \n{mark}]*") for mark in MARKS}
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:[1-9][0-9]{{0,2}}([{other} '])[0-9]{{3}}(?:\1[0-9]{{3}})*(?:[{mark}][0-9]*)?"
-        rf"|(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?)"
+        rf"|(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[+-]?[0-9]+)?|inf(?:inity)?"
+        r"|(?P<nan>nan(?:\([0-9a-z_]*\))?))"  # as C prints it, and pyarrow reads it
     )
     for mark, other in (MARKS, MARKS[::-1])
 }
@@ -48,15 +57,31 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def unquoted(cell: str) -> str:
+    """Some programs put single quotes round every cell, or round each that holds a space."""
+    return cell[1:-1].strip() if len(cell) > 1 and cell[0] == "'" == cell[-1] else cell
+
+
 def _tidy(cell: str) -> str:
-    return (cell if cell.isascii() else cell.translate(_ASCII)).strip().lower()
+    return unquoted((cell if cell.isascii() else cell.translate(_ASCII)).strip().lower())
 
 
 def to_number(cell: str, mark: str) -> float | None:
     text = _tidy(cell)
     if not (match := _NUMBER[mark].fullmatch(text)):
         return None
+    if match["nan"]:
+        return math.nan
     return float((text.replace(match[1], "") if match[1] else text).replace(mark, POINT))
+
+
+def either_number(cell: str) -> float | None:
+    """For judging a table's shape, before its decimal mark is known."""
+    return number if (number := to_number(cell, POINT)) is not None else to_number(cell, COMMA)
+
+
+def has_leading_zero(cell: str) -> bool:
+    return (text := cell.strip("' "))[:1] == "0" and text[1:2].isdigit()
 
 
 def to_plain_numbers(cells: list[str], mark: str) -> list[float] | None:

@@ -61,8 +61,11 @@ class Converter:
             coded = chunk.texts[place]
             if code(cell := coded.cells[i]) in self._gaps[column.missing]:
                 continue
+            if truth := cells.TRUTHS.get(code(cell)):
+                values[coded.codes == i] = float(truth)
+                continue
             hint = "correct it; or, if it marks a gap, list it under `missing` in peers.yaml"
-            if any(cells.to_number(cell, other) is not None for other in cells.MARKS):
+            if cells.either_number(cell) is not None:
                 hint = (
                     f"the decimal mark here is {quoted(mark)}; correct the cell, or give --decimal"
                 )

@@ -62,6 +62,7 @@ class Expected(NamedTuple):
 
     columns: tuple[Column, ...] = ()
     missing: tuple[str, ...] = ()
+    drafting: bool = False  # there is no schema yet, so only the label's name is known
     sampling: bool = False  # only the first chunk is wanted, so let it be small
 
     @classmethod

@@ -4,13 +4,30 @@ from collections.abc import Sequence
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column
-from p2p_gnb.tables.grid import Grid
-from p2p_gnb.tables.spellings import Lookup
+from p2p_gnb.tables.cells import NA_NORMALISED
+from p2p_gnb.tables.grid import Expected, Grid
+from p2p_gnb.tables.spellings import Lookup, code, is_word
 from p2p_gnb.text import listed, nearest, quoted
 
 
 def lookup_of(columns: Sequence[Column]) -> Lookup:
     return Lookup((column.name, *column.aliases) for column in columns)
+
+
+def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expected) -> int:
+    """Count the cells that the schema would refuse, if the rows stood under this header."""
+    lookup, count = lookup_of(expected.columns), 0
+    for place, name in enumerate([] if expected.drafting else header):
+        if (index := lookup.find(name)) is None:
+            continue
+        column = expected.columns[index]
+        gaps = NA_NORMALISED | {*map(code, column.missing + expected.missing)}
+        cells = [row[place] for row in rows if place < len(row) and code(row[place]) not in gaps]
+        if column.categories:
+            count += [*map(Lookup.of(column.categories).find, cells)].count(None)
+        else:
+            count += sum(map(is_word, cells))
+    return count
 
 
 def locate(grid: Grid, columns: Sequence[Column], optional: Column | None = None) -> list[int]:
@@ -41,5 +58,7 @@ def locate(grid: Grid, columns: Sequence[Column], optional: Column | None = None
     hint = "rename the column, or add its name to `aliases` in peers.yaml"
     if max(places) < 0:
         hint = "check the name; if the file has no header line, name its columns with --columns"
+    if not absent[0].isascii() and not "".join(spare).isascii():
+        hint = f"if the names are garbled, give --encoding; otherwise {hint}"
     others = f"; the others are {listed([quoted(name) for name in spare])}" if spare else ""
     raise InputError(problem + others, hint, problem)

@@ -7,13 +7,13 @@ from pathlib import Path
 from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
+from p2p_gnb.tables.formats import signatures
 from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text.delimited import TextSource
 from p2p_gnb.text import listed
 
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_OTHER_ARCHIVES = (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
 
 def is_url(location: str) -> bool:
@@ -61,19 +61,17 @@ def _tables_in(folder: Path) -> list[Path]:
 
 
 def _file(path: Path, options: ReadOptions) -> Source:
-    with files.explained("read", path):
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is a pipe or a device", "save the table to a file first")
-        with path.open("rb") as file:
-            start = file.read(8)
-    if start.startswith(b"PAR1\x15"):
+    stored = Stored.at(path)
+    if (kind := signatures.format_of(stored)) == signatures.TEXT:
+        return TextSource(stored, options)
+    if kind == signatures.PARQUET:
         from p2p_gnb.tables.formats.parquet import ParquetSource
 
-        return ParquetSource(path, options)
-    if start.startswith(_WORKBOOKS):
+        return ParquetSource(stored, options)
+    if kind == signatures.WORKBOOK:
         from p2p_gnb.tables.formats.workbook import WorkbookSource
 
-        return WorkbookSource(path, options)
-    if start.startswith(_OTHER_ARCHIVES):
-        raise InputError(f"{path} is compressed, and not with gzip", "unpack it first")
-    return TextSource(path, options)
+        return WorkbookSource(stored, options)
+    from p2p_gnb.tables.formats.statistical import StatisticalSource
+
+    return StatisticalSource(stored, kind, options)

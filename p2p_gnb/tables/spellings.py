@@ -1,25 +1,36 @@
 """Which name or category a text means, however it is spelt."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any
 
 from p2p_gnb.federation.schema import Category
+from p2p_gnb.tables.cells import NA_NORMALISED, TRUTHS, either_number, unquoted
 from p2p_gnb.text import normalise, trimmed
 
 _CODE = re.compile(r"([+-]?)([0-9]+)(?:\.([0-9]*)|,(?![0-9]{3}$)([0-9]+))?")
+_NO_WORDS = NA_NORMALISED | {"?", *TRUTHS.values()}
 
 
 @lru_cache(maxsize=4096)
 def code(text: str) -> str:
     """Normalise text further, so that `1`, `1.0` and `01` are one code."""
-    text = normalise(text)
+    text = unquoted(normalise(text))
     if not (match := _CODE.fullmatch(text)):
-        return text
+        return text.removesuffix(" 00:00:00")  # a date, from a format that has only timestamps
     sign, whole, point, comma = match.groups("")
     digits = f"{whole.lstrip('0') or 0}.{point or comma}".rstrip("0").rstrip(".")
     return digits if sign != "-" or digits == "0" else f"-{digits}"
+
+
+def meaning(text: str) -> str:
+    """Like `code`, and `TRUE` is `1`."""
+    return TRUTHS.get(key := code(text), key)
+
+
+def is_word(cell: str) -> bool:
+    """Whether a cell is neither a number nor a gap, whatever the schema and the decimal mark."""
+    return either_number(cell) is None and meaning(cell) not in _NO_WORDS
 
 
 class Lookup:
@@ -32,7 +43,7 @@ class Lookup:
         spellings = [(text, index) for index, entry in enumerate(entries) for text in entry]
         self._strict = {trimmed(text): index for text, index in spellings}
         self._spellings = spellings
-        self._loose: list[dict[str, int | None]] = []
+        self._loose: list[tuple[Callable[[str], str], dict[str, int | None]]] = []
 
     @classmethod
     def of(cls, categories: Sequence[Category]) -> "Lookup":
@@ -45,11 +56,13 @@ class Lookup:
         if (index := self._strict.get(trimmed(text))) is not None:
             return index
         if not self._loose:  # most tables never get here
-            self._loose = [self._index(normalise), self._index(code)]
-        (by_normal, by_code), normal = self._loose, normalise(text)
-        return by_normal[normal] if normal in by_normal else by_code.get(code(normal))
+            forms: list[Callable[[str], str]] = [normalise, code, meaning]
+            loose = [(form, self._index(form)) for form in forms]
+            # In {false: [1], true: [2]}, 0 is not false.
+            self._loose = loose[:-1] if None in loose[-1][1].values() else loose
+        return next((found[form(text)] for form, found in self._loose if form(text) in found), None)
 
-    def _index(self, form: Any) -> dict[str, int | None]:
+    def _index(self, form: Callable[[str], str]) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         for text, index in self._spellings:
             key = form(text)

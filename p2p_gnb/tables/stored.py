@@ -109,9 +109,15 @@ def _only_member(path: Path) -> str:
     """Return the name of a zip archive's one file, or nothing if the archive is a workbook."""
     import zipfile
 
-    with _undamaged(path, "workbook or zip"), zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    if _WORKBOOK_PARTS & {member.filename for member in members}:
+    try:
+        with _undamaged(path, ZIP), zipfile.ZipFile(path) as archive:
+            members, names = archive.infolist(), {*archive.namelist()}
+    except (InputError, OSError):
+        problem = f"{path} is not a workbook or a zip archive that can be read"
+        raise InputError(problem, "it is damaged or incomplete: copy or export it again") from None
+    if "word/document.xml" in names:
+        raise InputError(f"{path} is a Word document", "paste its table into a workbook")
+    if _WORKBOOK_PARTS & names:
         return ""
     # macOS adds its own bookkeeping to every archive.
     members = [
@@ -122,8 +128,8 @@ def _only_member(path: Path) -> str:
         and not member.filename.rpartition("/")[2].startswith(".")
     ]
     if len(members) != 1:
-        names = listed([quoted(member.filename) for member in members], 4) or "no file"
-        raise InputError(f"{path} is a zip archive of {names}", "unpack it, and name the table")
+        held = listed([quoted(member.filename) for member in members], 4) or "no file"
+        raise InputError(f"{path} is a zip archive of {held}", "unpack it, and name the table")
     if members[0].flag_bits & 1:
         raise InputError(f"{path} is a zip archive with a password", "unpack it first")
     return members[0].filename

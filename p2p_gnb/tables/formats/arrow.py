@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from p2p_gnb.batch import Array, Floats
+from p2p_gnb.errors import InputError
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.grid import Chunk, Coded
 
-_FLOAT = pa.float64()
+_FLOAT, _TEXT = pa.float64(), pa.string()
 
 
 def to_chunk(
@@ -24,28 +26,69 @@ def to_chunk(
 
     A place may come twice: once with its numbers, and once with its text."""
     wanted, chunk = set(numbers), Chunk(table.num_rows, {}, {}, place, decimal)
-    numeric: dict[int, Any] = {}
     for at, column in zip(places, table.columns, strict=True):
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if at in wanted and column.type == _FLOAT:
-            numeric[at] = column
-        elif at in wanted and is_number(column.type):
-            numeric[at] = column.cast(_FLOAT, safe=False)
-        else:
-            chunk.texts[at] = _coded(column)
-    for at, column in numeric.items():
-        values = np.frombuffer(column.buffers()[1] or b"", float, len(column), 8 * column.offset)
-        if column.null_count:
-            valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
-            values = np.where(valid[column.offset :][: len(column)], values, np.nan)
-        chunk.numbers[at] = values
+            chunk.numbers[at] = _floats(column)
+            continue
+        if pa.types.is_dictionary(column.type) and column.type.value_type != _TEXT:
+            column = column.dictionary_decode()
+        if at in wanted and _is_number(column.type):
+            chunk.numbers[at] = _floats(_as_printed(column).cast(_FLOAT, safe=False))
+            continue
+        try:
+            chunk.texts[at] = _coded(_as_printed(column))
+        except (ValueError, OverflowError):
+            raise _unreadable(_as_printed(column), place) from None
     return chunk
 
 
-def is_number(kind: Any) -> bool:
-    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
-    return any(test(kind) for test in tests)
+def widened(values: Array) -> Floats:
+    """Return narrow floats as they print, and so as their CSV has them: 999.9, not 999.900024."""
+    if values.itemsize < 4:
+        return values.astype(str).astype(float)
+    data = pa.py_buffer(np.ascontiguousarray(values, np.float32))
+    column = pa.Array.from_buffers(pa.float32(), len(values), [None, data])
+    return _floats(column.cast(_TEXT).cast(_FLOAT))
+
+
+def _is_number(kind: Any) -> bool:
+    return bool(
+        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    )
+
+
+def _as_printed(column: Any) -> Any:
+    """Arrow's own casts give 999.9000000000001 for a decimal, and need pandas for nanoseconds."""
+    kind = column.type
+    if kind == pa.float16():
+        halves = _floats(column.cast(_FLOAT)).astype(np.float16)
+        return pa.Array.from_buffers(_FLOAT, len(halves), [None, pa.py_buffer(widened(halves))])
+    if kind == pa.float32():
+        return column.cast(_TEXT).cast(_FLOAT)
+    if pa.types.is_decimal(kind):
+        return column.cast(_TEXT)
+    if pa.types.is_timestamp(kind):
+        return column.cast(pa.timestamp("us", kind.tz), safe=False)
+    return column
+
+
+def _floats(column: Any) -> Floats:
+    values = np.frombuffer(column.buffers()[1] or b"", float, len(column), 8 * column.offset)
+    if not column.null_count:
+        return values
+    valid = np.unpackbits(np.frombuffer(column.buffers()[0], np.uint8), bitorder="little")
+    return np.where(valid[column.offset :][: len(column)], values, np.nan)
+
+
+def _unreadable(column: Any, place: Callable[[int], str]) -> InputError:
+    row = 0
+    with suppress(ValueError, OverflowError):
+        for row in range(len(column)):
+            column[row].as_py()
+    problem = "text that is not UTF-8" if column.type == _TEXT else f"an invalid {column.type}"
+    return InputError(f"{place(row)}: a cell holds {problem}", "correct it, or export it as CSV")
 
 
 def _coded(column: Any) -> Coded:

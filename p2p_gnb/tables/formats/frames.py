@@ -41,11 +41,25 @@ class ArraySource:
             size, {}, {}, lambda row: f"{self.name}, row {rows.start + row}", PROBABLY_POINT
         )
         for place in numbers:
-            if (column := self.columns[place][rows]).dtype.kind in "biuf":
-                chunk.numbers[place] = column.astype(np.float64)
+            if self.columns[place].dtype.kind in "biuf":
+                chunk.numbers[place] = _as_printed(self.columns[place][rows]).astype(np.float64)
         for place in {*numbers, *texts} - {*chunk.numbers}:
-            chunk.texts[place] = Coded.of(map(as_text, self.columns[place][rows].tolist()))
+            chunk.texts[place] = _coded(self.columns[place][rows])
         return chunk
+
+
+def _as_printed(column: Array) -> Array:
+    if column.dtype.kind == "f" and column.itemsize < 8:
+        from p2p_gnb.tables.formats.arrow import widened
+
+        return widened(column)
+    if column.dtype.kind in "mM":  # nanoseconds would come out as plain integers
+        return column.astype(f"{column.dtype.kind}8[us]")
+    return column
+
+
+def _coded(column: Array) -> Coded:
+    return Coded.of(map(as_text, _as_printed(column).tolist()))
 
 
 def default_names(count: int) -> list[str]:
@@ -109,7 +123,7 @@ def to_predict(X: Any, schema: Schema, given: Sequence[str], from_arrays: bool) 
 def class_indices(y: Any, rows: int, schema: Schema) -> Ints:
     """Return NO_LABEL for a gap, and for a value that is no class an index that none has."""
     assert schema.label
-    coded = Coded.of(map(as_text, _labels("X", y, rows).tolist()))
+    coded = _coded(_labels("X", y, rows))
     lookup, gaps = Lookup.of(schema.label.categories), gap_codes(schema, schema.label)
     others = [NO_LABEL if code(cell) in gaps else len(schema.class_names) for cell in coded.cells]
     found = zip(map(lookup.find, coded.cells), others, strict=True)
@@ -144,6 +158,8 @@ def _columns(name: str, X: Any) -> list[Array]:
 
 
 def _array(values: Any) -> Array:
+    if hasattr(values, "num_chunks"):  # Arrow would fill a chunked category's gaps with a value
+        values = values.combine_chunks()
     if isinstance(values, list | tuple):
         array = np.array(values, object)  # NumPy would make text of the numbers beside any text
     elif hasattr(values, "isna") and np.asarray(values).dtype == object:

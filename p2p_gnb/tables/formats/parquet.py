@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -13,20 +12,22 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.formats.arrow import row_namer, to_chunk
 from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
+from p2p_gnb.tables.stored import Stored
 
 _CHUNK_CELLS = 1 << 19
 
 
 class ParquetSource:
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.name = self.header_place = str(path)
+    def __init__(self, stored: Stored, options: ReadOptions) -> None:
+        self.name = self.header_place = stored.name
+        self._stored = stored
         self.header: list[str] = []
         self._decimal = options.decimal or cells.PROBABLY_POINT
 
     def open(self, expected: Expected) -> "ParquetSource":
         with self._file() as file:
             self.header = file.schema_arrow.names
-        tell_detected(self.name, ["Parquet"])
+        tell_detected(self.name, [self._stored.packing, "Parquet"])
         return self
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
@@ -50,7 +51,8 @@ class ParquetSource:
                 "pre_buffer": False,
                 "page_checksum_verification": True,
             }
-            with parquet.ParquetFile(self.name, **options) as file:
+            # Opened here, since pyarrow takes a name with a colon for a URI.
+            with self._stored.seekable() as raw, parquet.ParquetFile(raw, **options) as file:
                 yield file
         except (pa.ArrowException, OSError, UnicodeError, KeyError):
             problem = f"{self.name} is a damaged or incomplete Parquet file"

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from p2p_gnb import extras
+from p2p_gnb import extras, files
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
-from p2p_gnb.tables.formats.arrow import is_number, row_namer, to_chunk
+from p2p_gnb.tables.formats.arrow import row_namer, to_chunk
 from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
 
 _POSTGRESQL = re.compile(r"postgres(?:ql)?://(?:[^@/?#:]*(?::([^@/?#]*))?@)?([^@?]*)(?:\?([^@]*))?")
@@ -97,7 +97,7 @@ class _Query(ABC):
 
 class _Postgresql(_Query):
     driver = "adbc_driver_postgresql"
-    preamble = ("SET default_transaction_read_only = on",)
+    preamble = "SET default_transaction_read_only = on", "SET client_encoding = 'UTF8'"
 
     def __init__(self, url: str, options: ReadOptions) -> None:
         match = _POSTGRESQL.fullmatch(url)
@@ -113,8 +113,8 @@ class _Postgresql(_Query):
         super().__init__(options)
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
-        columns = [_quoted(self.header[i]) + self._cast(self.fields[i]) for i in numbers]
-        columns += [f"{_quoted(self.header[i])}::text" for i in texts]
+        columns = [self._selected(self.fields[i], True) for i in numbers]
+        columns += [self._selected(self.fields[i], False) for i in texts]
         with self.reading(f"SELECT {', '.join(columns)} FROM {self.rows}") as reader:
             done = 0
             for batch in reader:
@@ -123,19 +123,24 @@ class _Postgresql(_Query):
                 done += batch.num_rows
 
     @staticmethod
-    def _cast(field: Any) -> str:
-        if b"numeric" in (field.metadata or {}).values():
-            return "::float8"
-        if field.type == pa.float32():  # 0.1 as it would be exported, not 0.100000001
-            return "::text::float8"
-        return "" if is_number(field.type) else "::text"
+    def _selected(field: Any, as_number: bool) -> str:
+        name = _quoted(field.name)
+        # `money`, under any name, would come as an integer of cents, or as text with its currency.
+        if field.type == pa.int64() or b"numeric" in (field.metadata or {}).values():
+            return f"{name}::numeric::{'float8' if as_number else 'text'}"
+        is_number = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+        return name if as_number and is_number else f"{name}::text"
 
 
 class _Sqlite(_Query):
     driver = "adbc_driver_sqlite"
 
     def __init__(self, url: str, options: ReadOptions) -> None:
-        self.name, self.uri = url, f"{Path(url.removeprefix(_SQLITE)).absolute().as_uri()}?mode=ro"
+        path = Path(url.removeprefix(_SQLITE))
+        with files.explained("read", path), path.open("rb") as file:  # the driver blames memory
+            if not file.read(16).startswith(b"SQLite format 3"):
+                raise InputError(f"{path} is not an SQLite database", "check the path")
+        self.name, self.uri = url, f"{path.absolute().as_uri()}?mode=ro"
         self.batching = {"adbc.sqlite.query.batch_rows": "8192"}
         super().__init__(options)
 

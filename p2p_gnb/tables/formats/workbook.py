@@ -1,57 +1,58 @@
 """Excel and OpenDocument workbooks. A sheet is read whole, so its size is limited."""
 
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import numpy as np
 from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from p2p_gnb import events
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables import layout
 from p2p_gnb.tables.cells import as_text
+from p2p_gnb.tables.formats import sheet_xml
+from p2p_gnb.tables.formats.sheet_xml import Merged
 from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, tell_detected
-from p2p_gnb.tables.layout import HEAD_ROWS, Layout, Row
+from p2p_gnb.tables.shape import layout, totals
+from p2p_gnb.tables.shape.layout import HEAD_ROWS, Layout, Row
+from p2p_gnb.tables.stored import MAX_UNPACKED_BYTES, Stored
 from p2p_gnb.text import listed, normalise, quoted
 
 MAX_CELLS = 50_000_000
-MAX_UNPACKED_BYTES = 2 << 30
 
 _CHUNK_CELLS = 1 << 18
-_EXTENT = re.compile(rb'<(?:\w+:)?dimension ref="(?:\w+:)?([A-Z]{1,3})([0-9]{1,8})"')
 
 
 class WorkbookSource:
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.name, self._path, self._options = str(path), path, options
+    def __init__(self, stored: Stored, options: ReadOptions) -> None:
+        self.name, self._stored, self._options = stored.name, stored, options
 
     def open(self, expected: Expected) -> "SheetGrid":
-        grids = []
-        with self._explained(), self._path.open("rb") as file:
-            self._refuse_huge()
+        tables: dict[str, tuple[str, list[list[Any]], Layout]] = {}
+        with self._stored.seekable() as file, self._explained():
+            merged = self._survey(file)
             book = CalamineWorkbook.from_filelike(file)
             for title in self._titles(book):
-                rows = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
-                name = f"{self.name}, sheet {quoted(title)}"
+                sheet, name = book.get_sheet_by_name(title), f"{self.name}, sheet {quoted(title)}"
+                rows = sheet.to_python(skip_empty_area=False)
                 if found := layout.find(_head(rows), expected, self._options.columns, name):
-                    grids.append((title, SheetGrid(name, rows, found, self._options)))
-        if not grids:
+                    blocks = merged.get(title) or sheet.merged_cell_ranges or []
+                    _unmerge(rows, blocks, found.first_line - 1)
+                    tables[title] = name, rows, found
+        if not tables:
             raise InputError(f"{self.name} has no table", "check the file, or choose a --sheet")
-        best = max(grid.layout.fit[0] for _, grid in grids)
-        likely = {title: grid for title, grid in grids if grid.layout.fit[0] == best}
-        if len(likely) > 1 and best:
+        best = max(found.fit[0] for *_, found in tables.values())
+        title, *others = likely = [t for t, (*_, found) in tables.items() if found.fit[0] == best]
+        if others and best:
             titles = listed([*map(quoted, likely)])
             raise InputError(
                 f"{self.name}: sheets {titles} could each be the table", "choose one with --sheet"
             )
-        title, grid = next(iter(likely.items()))
-        tell_detected(self.name, ["workbook", f"sheet {quoted(title)}", grid.layout.fact("row")])
+        grid = SheetGrid(*tables[title], self._options, expected)
+        facts = ["workbook", f"sheet {quoted(title)}", grid.layout.fact("row")]
+        tell_detected(self.name, [self._stored.packing, *facts])
         return grid
 
     def _titles(self, book: CalamineWorkbook) -> list[str]:
@@ -68,19 +69,20 @@ class WorkbookSource:
             raise InputError(f"{self.name} has no sheet {quoted(wanted)}", hint)
         return found[:1]
 
-    def _refuse_huge(self) -> None:
-        if not zipfile.is_zipfile(self._path):
-            return
-        with zipfile.ZipFile(self._path) as archive:
-            huge = sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES
-            for name in archive.namelist():
-                with archive.open(name) as part:
-                    if extent := _EXTENT.search(part.read(4096)):
-                        columns = reduce(lambda total, c: 26 * total + c - 64, extent[1], 0)
-                        huge |= columns * int(extent[2]) > MAX_CELLS
-        if huge:
-            problem = f"{self.name} is past the limit of {MAX_CELLS:,} cells a sheet, or 2 GiB"
-            raise InputError(problem, "save the sheet as CSV, which has no such limit")
+    def _survey(self, file: IO[bytes]) -> dict[str, Merged]:
+        merged: dict[str, Merged] | None = {}
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                huge = sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES
+                merged = None if huge else sheet_xml.survey(archive, MAX_CELLS)
+        if merged is None:
+            raise InputError(
+                f"{self.name} is past the limit of {MAX_CELLS:,} cells a sheet, or 2 GiB",
+                "delete any stray cell far from the table (Ctrl+End goes to the last), "
+                "or save the sheet as CSV, which has no such limit",
+            )
+        file.seek(0)
+        return merged
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -96,19 +98,38 @@ class WorkbookSource:
             ) from None
 
 
-def _head(rows: list[list[Any]]) -> Iterator[Row]:
-    for number, values in enumerate(islice(rows, HEAD_ROWS), 1):
+def _head(rows: list[list[Any]], first: int = 1) -> Iterator[Row]:
+    for number, values in enumerate(rows[first - 1 : first - 1 + HEAD_ROWS], first):
         if not layout.is_blank(cells := [*map(as_text, values)]):
             yield Row(number, number, cells)
 
 
+def _unmerge(rows: list[list[Any]], merged: Merged, first: int) -> None:
+    """Give each merged cell its block's value, from row index `first` on."""
+    room = sum(map(len, rows))
+    for (top, left), (bottom, right) in merged:
+        if first <= top < len(rows) and 0 <= left <= right and left < len(rows[top]):
+            value, width = rows[top][left], len(rows[top][left : right + 1])
+            for row in rows[top : bottom + 1]:
+                row[left : left + width] = [value] * width
+                if (room := room - width) < 0:
+                    raise ValueError("the blocks overlap")
+
+
 class SheetGrid:
     def __init__(
-        self, name: str, rows: list[list[Any]], found: Layout, options: ReadOptions
+        self,
+        name: str,
+        rows: list[list[Any]],
+        found: Layout,
+        options: ReadOptions,
+        expected: Expected,
     ) -> None:
-        self.layout, self.header = found, found.header
-        self.header_place = found.place(name, "row")
+        sample = [*_head(rows, found.first_line)]
+        self.layout = layout.below_headings(found, sample, expected, f"{name}, row")
+        self.header, self.header_place = found.header, found.place(name, "row")
         self._name, self._rows, self._decimal = name, rows, options.decimal or ""
+        self._expected = expected
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
         if not self.layout.header_line and not self.layout.fit[0]:
@@ -116,21 +137,29 @@ class SheetGrid:
                 f"{self._name}: no row has the {len(self.header)} columns that --columns names"
             )
             raise InputError(problem, "name every column, from column A on")
+        filled, step = self._filled(), max(64, _CHUNK_CELLS // len(self.header))
+        for start in range(0, len(filled), step):
+            events.progress(self._name, start + step, len(filled))
+            yield partial(self._chunk, filled[start : start + step], numbers, texts)
+
+    def _filled(self) -> list[int]:
+        """Return the indices of the table's rows, less blank ones and totals."""
         filled = [
             i
             for i in range(self.layout.first_line - 1, len(self._rows))
             if not all(isinstance(value, str) and not value.strip() for value in self._rows[i])
         ]
-        step = max(64, _CHUNK_CELLS // len(self.header))
-        for start in range(0, len(filled), step):
-            events.progress(self._name, start + step, len(filled))
-            yield partial(self._chunk, filled[start : start + step], numbers, texts)
+        rows, place = [self._rows[i] for i in filled], partial(self._place, filled)
+        kept = totals.rows_above(rows, self._expected, place)
+        totals.refuse_subtotals(rows[:kept], place)
+        return filled[:kept]
+
+    def _place(self, indices: list[int], row: int) -> str:
+        return f"{self._name}, row {indices[row] + 1}"
 
     def _chunk(self, indices: list[int], numbers: Sequence[int], texts: Sequence[int]) -> Chunk:
         rows = [self._rows[i] for i in indices]
-        chunk = Chunk(
-            len(rows), {}, {}, lambda i: f"{self._name}, row {indices[i] + 1}", self._decimal
-        )
+        chunk = Chunk(len(rows), {}, {}, partial(self._place, indices), self._decimal)
         for place in texts:
             chunk.texts[place] = Coded.of(as_text(row[place]) for row in rows)
         for place in numbers:

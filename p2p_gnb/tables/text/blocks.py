@@ -1,5 +1,6 @@
 """Cutting delimited text into blocks of whole rows, and splitting a block into cells with care."""
 
+import _csv
 import csv
 import re
 from collections.abc import Iterable, Iterator
@@ -9,10 +10,17 @@ import numpy as np
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables.grid import MAX_CELL_CHARACTERS
-from p2p_gnb.tables.layout import Row
+from p2p_gnb.tables.shape.layout import Row
 
 _QUOTE, _NEWLINE = ord('"'), ord("\n")
 _QUOTE_HINT = 'close the quote or remove it; a quote inside a quoted cell is written ""'
+
+
+class Piece(NamedTuple):
+    """Whole lines, from `line` on."""
+
+    data: bytes
+    line: int
 
 
 class Block(NamedTuple):
@@ -36,21 +44,21 @@ def skip_lines(data: bytes, count: int) -> bytes:
     return b"".join(data.split(b"\n", count)[count:])
 
 
-def cut(pieces: Iterable[bytes], delimiter: str, line: int) -> Iterator[Block]:
-    """Regroup pieces of whole lines, so that no block ends inside a quoted cell."""
-    carried = b""
+def cut(pieces: Iterable[Piece], delimiter: str) -> Iterator[Block]:
+    """Regroup pieces, so that no block ends inside a quoted cell."""
+    carried = Piece(b"", 0)
     for piece in pieces:
-        data, carried = carried + piece, b""
+        data, line = Piece(carried.data + piece.data, carried.line) if carried.data else piece
         plain = b'"' not in data or _has_plain_quotes(data, ord(delimiter))
+        carried = Piece(b"", 0)
         if not plain:
             whole = _whole_lines(data, delimiter)
-            carried = skip_lines(data, whole)
-            data = data[: len(data) - len(carried)]
+            carried = Piece(skip_lines(data, whole), line + whole)
+            data = data[: len(data) - len(carried.data)]
         if data:
             yield Block(data, line, plain)
-            line += count_lines(data)
-    if carried:
-        yield Block(carried, line, False)
+    if carried.data:
+        yield Block(*carried, False)
 
 
 def _has_plain_quotes(data: bytes, delimiter: int) -> bool:
@@ -77,10 +85,10 @@ def _whole_lines(data: bytes, delimiter: str) -> int:
 
 def split(block: Block, delimiter: str, name: str) -> Iterator[Row]:
     text = block.data.decode()
-    if not block.plain:
+    if not block.plain and delimiter != " ":
         text = re.sub(f'" +(?=[{re.escape(delimiter)}\n])', '"', text)  # padding after a quote
     lines = [line + "\n" for line in text.split("\n")[:-1]]
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = _reader(lines, delimiter, strict=True)
     done = 0
     try:
         for cells in reader:
@@ -103,12 +111,16 @@ def split(block: Block, delimiter: str, name: str) -> Iterator[Row]:
         raise _fault(where, lines[done : reader.line_num], delimiter) from None
 
 
+def _reader(lines: list[str], delimiter: str, strict: bool) -> "_csv.Reader":
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
+
+
 def _fault(where: str, row: list[str], delimiter: str) -> InputError:
     """Say why the csv module refused a row's lines, by what would make it accept them."""
 
     def parses(lines: list[str], strict: bool) -> bool:
         try:
-            next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict))
+            next(_reader(lines, delimiter, strict))
         except csv.Error:
             return False
         return True

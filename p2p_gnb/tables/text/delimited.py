@@ -8,20 +8,22 @@ import codecs
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables import cells, layout
+from p2p_gnb.tables import cells
 from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, tell_detected
-from p2p_gnb.tables.layout import Row
-from p2p_gnb.tables.text import blocks, dialect, encodings
-from p2p_gnb.tables.text.blocks import Block
+from p2p_gnb.tables.shape import layout, totals
+from p2p_gnb.tables.shape.layout import Row
+from p2p_gnb.tables.stored import Stored
+from p2p_gnb.tables.text import blocks, dialect
+from p2p_gnb.tables.text.blocks import Block, Piece
 from p2p_gnb.tables.text.lines import Lines
 from p2p_gnb.text import counted
 
 SMALL_BYTES = 1 << 15  # less than this is read sooner than pyarrow is imported
-_SAMPLE_BYTES = 1 << 17
+_SAMPLE_BYTES = _END_BYTES = 1 << 17
 _THREE_DIGITS = re.compile(rb"\.[0-9]{3}(?![0-9])")
 
 
@@ -31,8 +33,8 @@ def _is_plain(column: list[str], mark: str) -> bool:
 
 
 class TextSource:
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.name, self.path, self.options = str(path), path, options
+    def __init__(self, stored: Stored, options: ReadOptions) -> None:
+        self.name, self.stored, self.options = stored.name, stored, options
 
     def open(self, expected: Expected) -> "TextGrid":
         return TextGrid(self, expected)
@@ -41,26 +43,21 @@ class TextSource:
 class TextGrid:
     def __init__(self, source: TextSource, expected: Expected) -> None:
         self._name, self._expected = source.name, expected
-        self._lines = Lines(source.path, source.options.encoding, expected)
-        self._decimal = source.options.decimal
-        self._dialect = dialect.detect(self._head(), source.name, source.options, expected)
+        self._lines = Lines(source.stored, source.options.encoding, expected)
+        self._decimal, self._packing = source.options.decimal, source.stored.packing
+        self._dialect = dialect.detect(self._lines, source.name, source.options, expected)
         self.header = self._dialect.layout.header
         self.header_place = self._dialect.layout.place(source.name, "line")
-
-    def _head(self) -> bytes:
-        head = b""
-        for piece in self._lines.pieces(1 << 16):
-            head += piece
-            if len(head) > 1 << 15 and head.count(b"\n") > 10:
-                break
-        return head
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
         decimal = self._decimal or self._find_decimal(numbers)
         self._tell(decimal)
         # One column that pyarrow cannot read as numbers should not slow all the others.
         mark, sample = cells.COMMA if decimal == cells.COMMA else cells.POINT, self._dialect.sample
-        odd = {i for i in numbers if not _is_plain([row[i] for row in sample], mark)}
+        columns = {i: [row[i] for row in sample] for i in numbers}
+        odd = {i for i, column in columns.items() if not _is_plain(column, mark)}
+        if self._expected.drafting:  # which needs to see the zeros that begin a code
+            odd |= {i for i, column in columns.items() if any(map(cells.has_leading_zero, column))}
         numbers, texts = [i for i in numbers if i not in odd], [*texts, *odd]
         for block in self._blocks():
             yield partial(self._chunk, block, numbers, texts, decimal)
@@ -78,11 +75,10 @@ class TextGrid:
         return evidence.mark
 
     def _tell(self, decimal: str) -> None:
-        encoding, mark = self._lines.encoding or encodings.UTF8, self._dialect.delimiter
         facts = [
-            "gzip" if self._lines.compressed else "",
-            encodings.NAMES.get(encoding, encoding.upper()),
-            f"separated by {dialect.DELIMITERS.get(mark, repr(mark))}",
+            self._packing,
+            str(self._lines.found),
+            self._dialect.form,
             {cells.POINT: "decimal points", cells.COMMA: "decimal commas"}.get(decimal, ""),
             self._dialect.layout.fact("line"),
         ]
@@ -92,15 +88,38 @@ class TextGrid:
         # Wide tables get larger blocks, since much of the cost of one is by the column.
         size = min(max(len(self.header) << 12, 1 << 20), 8 << 20)
         pieces = self._lines.pieces(_SAMPLE_BYTES if self._expected.sampling else size)
-        return blocks.cut(
-            self._below_header(pieces), self._dialect.delimiter, self._dialect.layout.first_line
+        return map(
+            self._without_totals, blocks.cut(self._below_header(pieces), self._dialect.delimiter)
         )
 
-    def _below_header(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        above = self._dialect.layout.first_line - 1
-        for piece in pieces:
-            yield blocks.skip_lines(piece, above) if above else piece
-            above = above and max(0, above - blocks.count_lines(piece))
+    def _without_totals(self, block: Block) -> Block:
+        """Only the first and the last block are looked at, and closely only if there is a sign."""
+        is_first, is_last = block.line == self._dialect.layout.first_line, self._lines.ended
+        if not is_first and not is_last:
+            return block
+        end = block.data[-_END_BYTES:].rstrip(b"\n\t ,;|").rpartition(b"\n")[2] if is_last else b""
+        last = end.decode(errors="replace").replace('"', "").split(self._dialect.delimiter)
+        if not totals.may_be_in(self._dialect.sample, last):
+            return block
+        rows: list[Row] = []
+        with suppress(InputError):  # whoever parses the block reports it
+            split = blocks.split(block, self._dialect.delimiter, self._name)
+            rows = [row for row in split if not layout.is_blank(row.cells)]
+
+        def place(row: int) -> str:
+            return f"{self._name}, line {rows[row].line}"
+
+        found = [row.cells for row in rows]
+        kept = totals.rows_above(found, self._expected, place) if is_last else len(rows)
+        totals.refuse_subtotals(found[:kept] if is_first else [], place)
+        below = blocks.skip_lines(block.data, rows[kept].line - block.line) if rows[kept:] else b""
+        return block._replace(data=block.data[: len(block.data) - len(below)])
+
+    def _below_header(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        first = self._dialect.layout.first_line
+        for data, line in pieces:
+            below = blocks.skip_lines(data, first - line) if line < first else data
+            yield Piece(self._dialect.rewrite(below), max(line, first))
 
     def _chunk(
         self, block: Block, numbers: Sequence[int], texts: Sequence[int], decimal: str
@@ -112,10 +131,10 @@ class TextGrid:
         quick = quick and not block.data.startswith(codecs.BOM_UTF8)  # pyarrow would drop it
         quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
         if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
-            return chunk
+            return chunk._replace(nominal=self._dialect.nominal)
         rows = [row.cells for row in self._rows(block)]
         coded = {at: Coded.of([row[at] for row in rows]) for at in (*numbers, *texts)}
-        return Chunk(len(rows), {}, coded, place, decimal)
+        return Chunk(len(rows), {}, coded, place, decimal, self._dialect.nominal)
 
     def _rows(self, block: Block) -> Iterator[Row]:
         width = len(self.header)
@@ -125,11 +144,17 @@ class TextGrid:
                 continue
             if not self._dialect.fits(row.cells):
                 found = counted(len(row.cells), "cell")
-                raise InputError(
-                    f"{self._name}, line {row.line}: this row has {found}, and {expected} {width}",
+                hint = (
                     f"put quotes round any cell that holds {self._dialect.delimiter!r}, "
-                    "and remove notes and totals below the table",
+                    "and remove notes below the table"
                 )
+                if self._dialect.form.startswith(dialect.ALIGNED):
+                    hint = (
+                        "these columns are aligned with spaces, so write NA in each empty cell and "
+                        "put quotes round any that holds a space; or export the table as CSV"
+                    )
+                where = f"{self._name}, line {row.line}"
+                raise InputError(f"{where}: this row has {found}, and {expected} {width}", hint)
             yield row
 
     def _quickly(

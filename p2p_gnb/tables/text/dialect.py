@@ -2,32 +2,41 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables import layout
 from p2p_gnb.tables.grid import Expected, ReadOptions
-from p2p_gnb.tables.layout import HEAD_ROWS, Layout, Row, filled_width
-from p2p_gnb.tables.text import blocks
+from p2p_gnb.tables.shape import layout, row_names
+from p2p_gnb.tables.shape.layout import HEAD_ROWS, Layout, Row, filled_width
+from p2p_gnb.tables.text import arff, blocks, rewrites
 from p2p_gnb.tables.text.blocks import Block
+from p2p_gnb.tables.text.lines import Lines
 
 # On a tie the comma loses, since it also stands inside numbers and sentences.
 DELIMITERS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
 
-_SAMPLE_CELLS = 2000
+ALIGNED, ARFF = "aligned with spaces", "ARFF"
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 2000, 3
 _DECLARATION = re.compile(rb'\s*"?sep=([\t!#-~])"?[,;\t| ]*\n', re.IGNORECASE)
 
 
 class Dialect(NamedTuple):
-    """`row_width` is that of most rows: empty trailing columns may set it apart from the header."""
+    """`delimiter` is that of the text after `rewrite`, and `form` says how the file has it.
+
+    `row_width` is that of most rows: empty trailing columns may set it apart from the header.
+    """
 
     delimiter: str
     layout: Layout
-    row_width: int
-    sample: list[list[str]]
+    rewrite: rewrites.Rewrite
+    form: str
+    row_width: int = 0
+    sample: Sequence[list[str]] = ()
+    nominal: frozenset[int] = frozenset()
 
     def fits(self, cells: list[str]) -> bool:
         """Only a few widths are let through: any other could hide a stray delimiter."""
@@ -39,38 +48,121 @@ class Dialect(NamedTuple):
 
 
 def parse_delimiter(text: str) -> str:
-    names = {name[:-1]: mark for mark, name in DELIMITERS.items()} | {"\\t": "\t", "pipe": "|"}
+    names = {name[:-1]: mark for mark, name in DELIMITERS.items()} | {
+        "\\t": "\t",
+        "pipe": "|",
+        "space": " ",
+    }
     mark = names.get(text.lower(), text)
     if not re.fullmatch(r"[\t !#-/:-@\[-`{-~]", mark):
-        raise ValueError("is not one punctuation mark, or `tab`")
+        raise ValueError("is not one punctuation mark, `tab` or `space`")
     return mark
 
 
-def detect(head: bytes, name: str, options: ReadOptions, expected: Expected) -> Dialect:
+def detect(lines: Lines, name: str, options: ReadOptions, expected: Expected) -> Dialect:
+    head = _head(lines)
     if b"\0" in head[:1024]:
-        raise InputError(f"{name} is not a text table", "give CSV, an Excel workbook or Parquet")
+        hint = "give CSV, a workbook, Parquet, ARFF, or a file of SPSS, Stata or SAS"
+        raise InputError(f"{name} is not a text table, nor any format that is known here", hint)
+    if arff.is_arff(head):
+        return _of_arff(lines, name)
     stated = options.delimiter
     if declared := _DECLARATION.match(head):
         stated = stated or declared[1].decode()
         head = b"\n" * declared[0].count(b"\n") + head[declared.end() :]
+    search = _Search(head, name, options.columns, expected)
     marks = [stated] if stated else [mark for mark in DELIMITERS if mark.encode() in head] or [","]
-    readings = []
-    for mark in marks:
-        if found := layout.find(_rows(head, mark), expected, options.columns, name):
-            readings.append((mark, found))
-    if not readings:
+    found = max(filter(None, map(search.delimited, marks)), key=_fit, default=None)
+    if stated == " ":
+        found = search.spaced() or found
+    elif not stated and not (found and found.layout.fit[0] and len(found.layout.header) > 1):
+        # Spaces come last, since a title's words would pass for columns.
+        spaced = search.spaced() if b" " in head else None
+        found = spaced if spaced and _fit(spaced)[0] > (_fit(found)[0] if found else 0) else found
+    if not found:
         for _ in blocks.split(Block(head, 1, False), marks[0], name):
             pass  # a broken quote may be why, and then this raises
         raise InputError(f"{name} is empty, or has no table", "a table needs its header line")
-    mark, found = max(readings, key=lambda reading: reading[1].fit)
-    if len(found.header) == 1 and not stated and found.fit[0]:
-        mark = ";" if mark == "," else mark  # in a single column, a comma is inside a number
-    rows = (row.cells for row in _rows(head, mark) if row.line >= found.first_line)
-    sample = [*islice(rows, max(3, _SAMPLE_CELLS // len(found.header)))]
-    named = filled_width(found.header)
-    widths = Counter(len(cells) for cells in sample if filled_width(cells) <= named <= len(cells))
-    width = max(widths, key=widths.__getitem__, default=len(found.header))
-    return Dialect(mark, found, width, [cells for cells in sample if len(cells) == width])
+    if len(found.layout.header) == 1 and not stated and _fit(found)[0] and found.delimiter == ",":
+        found = found._replace(delimiter=";")  # in a single column, a comma is inside a number
+    return search.settled(found)
+
+
+def _fit(dialect: Dialect) -> tuple[int, ...]:
+    return dialect.layout.fit
+
+
+def _head(lines: Lines) -> bytes:
+    head = b""
+    for piece in lines.pieces(1 << 16):
+        head += piece.data
+        if len(head) > 1 << 15 and head.count(b"\n") > 10:
+            break
+    return head
+
+
+def _of_arff(lines: Lines, name: str) -> Dialect:
+    found, nominal, rows = arff.declarations(lines.pieces(1 << 16), name)
+    rows, width = arff.as_csv(rows), len(found.header)
+    mark = "\t" if b"\t" in rows and b"," not in rows else ","
+    sample = [row.cells for row in _rows(rows, mark) if len(row.cells) == width]
+    return Dialect(mark, found, arff.as_csv, ARFF, width, sample, nominal)
+
+
+class _Search(NamedTuple):
+    """Ways to read a file's head."""
+
+    head: bytes
+    name: str
+    columns: Sequence[str]
+    expected: Expected
+
+    def delimited(self, mark: str) -> Dialect | None:
+        form = f"separated by {DELIMITERS.get(mark, 'spaces' if mark == ' ' else repr(mark))}"
+        plain = self._reading(mark, rewrites.unchanged, form)
+        requoting = rewrites.for_single_quotes(mark, self.head)
+        quoted = requoting and self._reading(mark, requoting, f"{form}, single quotes")
+        if not (plain and quoted):
+            return plain or quoted or None
+        return max(quoted, plain, key=lambda each: (_fit(each)[0], self._regularity(each)))
+
+    def spaced(self) -> Dialect | None:
+        """Two spaces in a row hold an empty cell only if every row then fits the header."""
+        single = self.delimited(" ")
+        if single and all(single.layout.header) and self._regularity(single) == 1:
+            return single
+        return self._reading("\t", rewrites.tabs_for_spaces, ALIGNED)
+
+    def settled(self, dialect: Dialect) -> Dialect:
+        found, rows = dialect.layout, self._below_header(dialect)
+        place, cells = found.place(self.name, "line"), [row.cells for row in rows]
+        named = found.header_line and found.fit[0]
+        if named and row_names.are_present(found.header, cells, self.expected, place):
+            found = found._replace(header=["", *found.header])
+            dialect = dialect._replace(form=f"{dialect.form}, R's row names")
+        found = layout.below_headings(found, rows, self.expected, f"{self.name}, line")
+        sample, filled = (
+            [r.cells for r in rows if r.line >= found.first_line],
+            filled_width(found.header),
+        )
+        widths = Counter(len(row) for row in sample if filled_width(row) <= filled <= len(row))
+        width = max(widths, key=widths.__getitem__, default=len(found.header))
+        sample = [row for row in sample if len(row) == width]
+        return dialect._replace(layout=found, row_width=width, sample=sample)
+
+    def _reading(self, mark: str, rewrite: rewrites.Rewrite, form: str) -> Dialect | None:
+        found = layout.find(_rows(rewrite(self.head), mark), self.expected, self.columns, self.name)
+        return found and Dialect(mark, found, rewrite, form)
+
+    def _below_header(self, dialect: Dialect) -> list[Row]:
+        found, rows = dialect.layout, _rows(dialect.rewrite(self.head), dialect.delimiter)
+        below = (row for row in rows if row.line >= found.first_line)
+        return [*islice(below, max(_SAMPLE_ROWS, _SAMPLE_CELLS // len(found.header)))]
+
+    def _regularity(self, dialect: Dialect) -> float:
+        """The share of rows that are as wide as the header."""
+        fits = [len(row.cells) == len(dialect.layout.header) for row in self._below_header(dialect)]
+        return sum(fits) / len(fits) if fits else 1
 
 
 def _rows(head: bytes, delimiter: str) -> Iterator[Row]:

@@ -1,11 +1,11 @@
-"""Telling a text file's encoding."""
+"""A file's encoding: stated, proven by its bytes, or guessed."""
 
 import codecs
-import re
-from collections.abc import Iterable
 from contextlib import suppress
 
-from p2p_gnb.text import normalise
+from p2p_gnb import events
+from p2p_gnb.events import Topic
+from p2p_gnb.tables.grid import Expected
 
 UTF8 = "utf-8"
 
@@ -16,10 +16,12 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
-_GBK, _WESTERN = "gb18030", "cp1252"  # GB18030 is GBK and more
-NAMES = {_GBK: "GBK", _WESTERN: "Windows-1252"}
-
-_CHINESE_RUN = re.compile(rb"(?:[\xa1-\xf7][\xa1-\xfe])+")
+GBK, WESTERN = "gb18030", "cp1252"  # GB18030 is GBK and more
+# Each code page is the widest of its family.
+WINDOWS = {f"cp{page}": f"Windows-{page}" for page in (1252, 1250, 1251, *range(1253, 1258))}
+NAMES = WINDOWS | {"cp932": "Shift-JIS", "euc_jp": "EUC-JP", "cp949": "EUC-KR", "cp950": "Big5"}
+NAMES |= {GBK: "GBK", "iso8859_2": "ISO-8859-2", "koi8_r": "KOI8-R", "mac_roman": "MacRoman"}
+NAMES |= {f"cp{page}": f"CP{page}" for page in (850, 852, 866, 874)}
 
 
 def parse_name(name: str) -> str:
@@ -41,21 +43,33 @@ def from_start(start: bytes) -> tuple[str | None, int]:
     return None, 0
 
 
-def guess(data: bytes, expected: Iterable[str]) -> tuple[str, bool]:
-    """Choose for bytes beyond ASCII, and say if the choice is sure. `expected` are likely words."""
-    readings = {}
-    for encoding in (UTF8, _WESTERN, _GBK):
+class Finding:
+    """What is known of a file's encoding. That stays None for as long as its text is ASCII."""
+
+    def __init__(self, name: str, stated: str | None, expected: Expected) -> None:
+        self.encoding, self.sure = stated, stated is not None
+        self._name, self._expected = name, expected
+
+    def __str__(self) -> str:
+        encoding = self.encoding or UTF8
+        is_guess = encoding != UTF8 and not self.sure
+        return NAMES.get(encoding, encoding.upper()) + (" (a guess)" if is_guess else "")
+
+    def weigh(self, data: bytes) -> str:
+        """Return the encoding to read more bytes beyond ASCII with.
+
+        A guess stands until the expected words overrule it, so that no word is read in two ways.
+        """
         with suppress(UnicodeDecodeError):
-            readings[encoding] = data.decode(encoding)
-        if UTF8 in readings:
-            return UTF8, True
-    if len(readings) < 2:
-        return next(iter(readings), UTF8), False
-    words = {normalise(word) for word in expected if not word.isascii()}
-    western, gbk = (sum(map(normalise(text).__contains__, words)) for text in readings.values())
-    if western != gbk:
-        return _WESTERN if western > gbk else _GBK, True
-    # Chinese comes in runs of pairs of high bytes; accented letters mostly stand alone.
-    paired = sum(len(run) for run in _CHINESE_RUN.findall(data) if len(run) > 2)
-    high = len(data) - len(data.decode("ascii", "ignore"))
-    return _GBK if paired > high / 2 else _WESTERN, False
+            if self.encoding is None and data.decode():
+                self.encoding, self.sure = UTF8, True
+        if not self.sure:
+            from p2p_gnb.tables.text import code_pages
+
+            found, self.sure = code_pages.guess(data, self._expected.words())
+            if self.sure or self.encoding is None:
+                self.encoding = found
+                if not self.sure and found != UTF8:
+                    text = f"{self._name} is not UTF-8, and is read as {self}"
+                    events.warn(Topic.TABLES, f"{text}: if that garbles it, give --encoding")
+        return self.encoding or UTF8

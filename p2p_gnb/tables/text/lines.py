@@ -3,15 +3,13 @@
 import codecs
 import os
 from collections.abc import Iterable, Iterator
-from io import BufferedIOBase
-from pathlib import Path
-from typing import IO
 
-from p2p_gnb import events, files
+from p2p_gnb import events
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables.grid import Expected
+from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
-from p2p_gnb.tables.text.blocks import count_lines
+from p2p_gnb.tables.text.blocks import Piece, count_lines
 from p2p_gnb.tables.text.encodings import UTF8
 
 MAX_LINE_BYTES = 16 << 20
@@ -19,61 +17,56 @@ MAX_LINE_BYTES = 16 << 20
 _ENCODING_HINT = "name the file's encoding with --encoding, or save it as UTF-8"
 
 
-def _unzipped(raw: IO[bytes]) -> tuple[BufferedIOBase, tuple[type[Exception], ...]]:
-    """Return the file's contents, and the errors that mean it is damaged."""
-    import gzip
-    import zlib
-
-    return gzip.GzipFile(fileobj=raw), (EOFError, zlib.error, gzip.BadGzipFile)
-
-
 class Lines:
-    """`encoding` stays None for as long as the text read is ASCII."""
+    """`ended` is whether the piece just given was the last."""
 
-    def __init__(self, path: Path, encoding: str | None, expected: Expected) -> None:
-        self.encoding, self.compressed = encoding, False
-        self._path, self._expected, self._sure = path, expected, encoding is not None
+    def __init__(self, stored: Stored, encoding: str | None, expected: Expected) -> None:
+        self.found, self.ended = encodings.Finding(stored.name, encoding, expected), False
+        self._stored, self._path = stored, stored.path
         self._line = 1
 
-    def pieces(self, size: int) -> Iterator[bytes]:
+    def pieces(self, size: int) -> Iterator[Piece]:
         self._line = 1
         for piece in self._whole_lines(self._chunks(size)):
             if b"\r" in piece:
                 piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
             if not piece.isascii():
                 piece = self._as_utf8(piece)
+            yield Piece(piece, self._line)
             self._line += count_lines(piece)
-            yield piece
 
     def _chunks(self, size: int) -> Iterator[bytes]:
-        with files.explained("read", self._path), self._path.open("rb") as raw:
-            self.compressed = raw.peek(2)[:2] == b"\x1f\x8b"
-            file, damage = _unzipped(raw) if self.compressed else (raw, ())
-            total = os.fstat(raw.fileno()).st_size
-            try:
-                proven, mark_bytes = encodings.from_start(file.read(4096))
-                file.seek(mark_bytes)
-                if mark_bytes or (proven and not self._sure):
-                    self.encoding, self._sure = proven, True
-                decoder = (
-                    codecs.getincrementaldecoder(self.encoding or UTF8)() if self._is_wide else None
-                )
-                while data := file.read(size):
-                    events.progress(str(self._path), raw.tell(), total)
-                    yield decoder.decode(data).encode() if decoder else data
-                if decoder:
-                    decoder.decode(b"", final=True)
-            except damage:
-                problem = f"{self._path} is a damaged or incomplete gzip file"
-                raise InputError(problem, "copy or export it again") from None
-            except UnicodeError:
-                problem = f"{self._path}, line {self._line} or later: not {self.encoding} text"
-                raise InputError(problem, _ENCODING_HINT) from None
+        with self._stored.stream() as (file, raw):
+            total, start = os.fstat(raw.fileno()).st_size, file.read(4096)
+            proven, mark_bytes = encodings.from_start(start)
+            file.seek(mark_bytes)
+            if mark_bytes or (proven and not self.found.sure):
+                self.found.encoding, self.found.sure = proven, True
+            wide = (
+                codecs.getincrementaldecoder(self.found.encoding or UTF8)()
+                if self._is_wide
+                else None
+            )
+            self.ended = False
+            while not self.ended:
+                data = file.read(size)
+                self.ended = not file.peek(1)  # type: ignore[attr-defined]
+                events.progress(str(self._path), raw.tell(), total)
+                try:
+                    data = wide.decode(data, self.ended).encode() if wide else data
+                except UnicodeError:
+                    problem = (
+                        f"{self._path}, line {self._line} or later: not {self.found.encoding} text"
+                    )
+                    raise InputError(problem, _ENCODING_HINT) from None
+                if self.ended and not data.endswith(b"\n"):
+                    data = data.removesuffix(b"\x1a") + b"\n"  # the end-of-file mark of DOS
+                yield data
 
     @property
     def _is_wide(self) -> bool:
         """Whether line ends can only be found after decoding."""
-        return self.encoding is not None and "\n".encode(self.encoding) != b"\n"
+        return self.found.encoding is not None and "\n".encode(self.found.encoding) != b"\n"
 
     def _whole_lines(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         rest = b""
@@ -87,18 +80,15 @@ class Lines:
                     f"{self._path}, line {self._line} is longer than {MAX_LINE_BYTES >> 20} MiB"
                 )
                 raise InputError(problem, "is this file a table?")
-        if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
-            yield rest + b"\n"
 
     def _as_utf8(self, piece: bytes) -> bytes:
         if self._is_wide:
             return piece
-        if not self._sure:
-            self.encoding, self._sure = encodings.guess(piece, self._expected.words())
+        encoding = self.found.weigh(piece)
         try:
-            text = piece.decode(self.encoding or UTF8)
-            return piece if self.encoding == UTF8 else text.encode()
+            text = piece.decode(encoding)
+            return piece if encoding == UTF8 else text.encode()
         except UnicodeError as error:
             line = self._line + piece.count(b"\n", 0, getattr(error, "start", 0))
-            problem = f"{self._path}, line {line}: not {self.encoding} text"
+            problem = f"{self._path}, line {line}: not {encoding} text"
             raise InputError(problem, _ENCODING_HINT) from None

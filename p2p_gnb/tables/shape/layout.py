@@ -9,6 +9,7 @@ from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.grid import MAX_COLUMNS, Expected
 from p2p_gnb.tables.header import lookup_of
+from p2p_gnb.tables.shape import headings
 from p2p_gnb.tables.spellings import Lookup
 
 HEAD_ROWS = 100  # the table must start within these
@@ -60,11 +61,22 @@ def find(
     return found
 
 
+def below_headings(found: Layout, rows: list[Row], expected: Expected, where: str) -> Layout:
+    """`rows` are the first below the header, and `where` is the file's name and `line` or `row`."""
+    if not rows or not found.header_line or not found.fit[0]:
+        return found
+    cells = [row.cells for row in rows]
+    more = headings.further_rows(found.header, cells, expected, f"{where} {rows[0].line}")
+    return found._replace(first_line=rows[more - 1].last_line + 1) if more else found
+
+
 def _header(rows: Iterable[Row], expected: Expected) -> Layout | None:
     """The header is the row with the most expected names; then the widest, then the first."""
     lookup, best = lookup_of(expected.columns), None
     for row, after in pairwise(_then_none(rows)):
         assert row
+        if after and (both := headings.joined(row.cells, after.cells, expected)):
+            row, after = Row(row.line, after.last_line, both), None
         names = len({lookup.find(cell) for cell in row.cells} - {None})
         filled = sum(bool(cell.strip()) for cell in row.cells)
         # The label may be absent, when predicting.
@@ -93,7 +105,7 @@ def _without_header(
         filled = [cell for cell in row.cells if cell.strip()]
         places = [given.find(cell) for cell in row.cells[:width]]
         is_data = any(
-            values.find(cell) is not None or any(cells.to_number(cell, m) is not None for m in ".,")
+            values.find(cell) is not None or cells.either_number(cell) is not None
             for cell in filled
         )
         if not is_data and sum(place is not None for place in places) > width / 2:
