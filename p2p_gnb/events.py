@@ -83,7 +83,7 @@ def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def muting(*topics: Topic | None) -> Iterator[None]:
+def muting(*topics: Topic) -> Iterator[None]:
     outer = _listeners.get()
 
     def pass_on(event: Event | Progress) -> None:

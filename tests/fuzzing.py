@@ -4,24 +4,28 @@ python tests/fuzzing.py TARGET SECONDS
 """
 
 import contextlib
-import gzip
+import csv
 import itertools
 import logging
 import random
 import sys
 import tempfile
 import time
+import zipfile
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import msgpack
 import pandas as pd
+import writers
 from simulation import Network, federation_of, identity_of
-from support import ROOT, read_table, schema_of, write
+from support import ROOT, config_of, read_table, schema_of, write
+from writers import FILES
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.template import commented
 from p2p_gnb.federation.yaml_text import to_yaml
 from p2p_gnb.ring.protocol import codec, records
 from p2p_gnb.ring.protocol.records import HEADER_BYTES, SIGNATURE_BYTES
@@ -29,6 +33,7 @@ from p2p_gnb.site.study import agreed
 from p2p_gnb.sodium import derive
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.drafting.draft import draft
+from p2p_gnb.tables.drafting.verdict import Use
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.text import delimited
 
@@ -57,7 +62,7 @@ TOKENS = [
         b"9" * 5000,
         b"null",
     ),
-    *(b"1.234", b"1,5", b"sep=", b'""', b"? "),
+    *(b"1.234", b"1,5", b"sep=", b'""', b"? ", b"TRUE", b"Total", b"nan(1)"),
 ]
 
 
@@ -144,38 +149,74 @@ def fuzz_config(rng):
         yield "read"
 
 
+SCHEMA = schema_of("{label: y, classes: [a, é], features: [x, {name: k, categories: [1, 中]}]}")
+FRAME = pd.DataFrame(
+    {"x": [1.5, None, -2e3, 7], "k": [*"1中11"], "n": ['"q", r', "", "s", ""], "y": [*"aéaé"]}
+)
+STATISTICAL = "spss", "stata", "sas", "sas transport"
+
+
 def fuzz_tables(rng):
     """Both parsers must also agree on every file: on its values, or on its refusal."""
-    schema = schema_of("{label: y, classes: [a, é], features: [x, {name: k, categories: [1, 中]}]}")
-    frame = pd.DataFrame({"x": [1.5, None, -2e3, 7], "k": [*"1中11"], "n": ['"q", r', "", "s", ""]})
-    frame = frame.assign(y=[*"aéaé"])
-    frame.to_excel("seed.xlsx", index=False)
-    plain = frame.to_csv(index=False)
-    seeds = [plain.encode(), frame.drop(columns="n").to_csv().encode()] * 4
-    seeds += [("Title\n" + frame.to_csv(sep=";", decimal=",")).encode(e) for e in ("gbk", "utf-16")]
+    seeds = [FRAME.to_csv(index=False).encode(), FRAME.drop(columns="n").to_csv().encode()] * 3
+    titled = "Title\n" + FRAME.to_csv(sep=";", decimal=",")
+    seeds += [titled.encode(encoding) for encoding in ("gbk", "utf-16", "euc_jp")]
     seeds += [
-        gzip.compress(plain.encode(), mtime=0),
-        frame.to_parquet(),
-        Path("seed.xlsx").read_bytes(),
+        FRAME.to_csv(quotechar="'", quoting=csv.QUOTE_ALL).encode(),
+        FRAME.drop(columns="n").to_csv(sep=" ").encode(),
+        (FRAME.to_csv() + "Total,-1991.5,,,\n").encode(),
+        "x,k,y,n,\n,,,p,q\n1,1,a,2,3\n2,中,é,4,5\n".encode(),
     ]
+    seeds += [FILES[kind](FRAME).read_bytes() for kind in FILES if kind not in STATISTICAL]
+    books = [writers.xlsx(writers.cells_of(FRAME), ["B4:B5"]), FILES["ods"](FRAME)]
+    books = [{name: z.read(name) for name in z.namelist()} for z in map(zipfile.ZipFile, books)]
     while True:
-        path, outcomes = write("fuzzed", mutated(rng, rng.choice(seeds))), []
-        columns = rng.choice([(), (), (), ("x", "k", "n", "y")])
+        if rng.random() < 0.1:  # inside the archive, whose checksums would stop it all
+            parts = rng.choice(books)
+            name = next(name for name in parts if name.endswith(("sheet1.xml", "content.xml")))
+            path = writers.zipped(parts | {name: mutated(rng, parts[name])}, "fuzzed")
+        else:
+            path = write("fuzzed", mutated(rng, rng.choice(seeds)))
+        columns, outcomes = rng.choice([(), (), (), ("x", "k", "n", "y")]), []
         for small_bytes in (0, 1 << 30):
             with mock.patch.object(delimited, "SMALL_BYTES", small_bytes):
-                try:
-                    rows = read_table(path, schema, columns=columns)
-                    outcomes.append(repr([array.tolist() for array in rows]))
-                except InputError as error:
-                    assert "fuzzed" in error.message
-                    outcomes.append("refused")
-                with contextlib.suppress(InputError):
-                    draft(sources.find(str(path), ReadOptions(columns)), "y")
+                outcomes.append(_try_table(path, columns))
         assert outcomes[0] == outcomes[1], path.read_bytes()
         yield "refused" if outcomes[0] == "refused" else "read"
 
 
-TARGETS = {"records": fuzz_records, "config": fuzz_config, "tables": fuzz_tables}
+def fuzz_statistical(rng):
+    """Slow, as ReadStat runs in a process of its own, which these files may crash."""
+    seeds = [FILES[kind](FRAME).read_bytes() for kind in STATISTICAL]
+    while True:
+        data = bytearray(rng.choice(seeds))
+        for _ in range(rng.choice([1, 2, 8])):  # in place, since most fields are found by offset
+            data[rng.randrange(len(data))] = rng.choice([0, 1, 127, 255, rng.randrange(256)])
+        path = write("fuzzed", bytes(data) if rng.random() < 0.8 else mutated(rng, data))
+        yield "refused" if _try_table(path) == "refused" else "read"
+
+
+def _try_table(path, columns=()):
+    """Any draft of it must load, too."""
+    found = None
+    with contextlib.suppress(InputError):
+        found = draft([sources.find(str(path), ReadOptions(columns))], "y", Use.SHARING)
+    if found:
+        text = commented(found.schema, ["naive-bayes"], *found.comments())
+        assert config_of(text).schema() == found.schema, text
+    try:
+        return repr([array.tolist() for array in read_table(path, SCHEMA, columns=columns)])
+    except InputError as error:
+        assert "fuzzed" in error.message
+        return "refused"
+
+
+TARGETS = {
+    "records": fuzz_records,
+    "config": fuzz_config,
+    "tables": fuzz_tables,
+    "statistical": fuzz_statistical,
+}
 
 
 def fuzz(target, cases):

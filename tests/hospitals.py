@@ -17,7 +17,13 @@ from support import DATA, HOSPITALS, each, free_port, read_json, run, write
 from p2p_gnb import P2PError, events
 from p2p_gnb.cli import node as command
 from p2p_gnb.federation.keys import Identity, format_key
+from p2p_gnb.federation.schema_section import plain_schema
+from p2p_gnb.federation.yaml_text import block
 from p2p_gnb.site import node
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.drafting.draft import draft
+from p2p_gnb.tables.drafting.verdict import Use
+from p2p_gnb.tables.grid import ReadOptions
 
 BOTH = "study: [{kind: naive-bayes}, {kind: logistic}]\n"
 
@@ -120,12 +126,14 @@ def hospitals(names="abc", rows=200, **more):
 
 
 def real(name):
-    """Return a real table's sites, with the schema that `init` drafts from all their rows."""
+    """Return a real table's sites, with the schema that `local` drafts from all their rows."""
     if name == "heart":
         label, tables = "disease", {n: pd.read_csv(DATA / f"heart/{n}.csv") for n in HOSPITALS}
     elif name == "stroke":
         label, paths = "DIED", sorted(DATA.glob("stroke/*.csv"))
-        tables = {p.stem: pd.read_csv(p).drop(columns=["HOSPNUM", "COUNTRY"]) for p in paths}
+        tables = {
+            p.stem: pd.read_csv(p).drop(columns=["HOSPNUM", "COUNTRY", "ID14"]) for p in paths
+        }
     else:
         if name == "credit":
             whole = pd.read_csv(DATA / "credit/credit.csv.gz").drop(columns="ID")
@@ -133,8 +141,8 @@ def real(name):
             whole = pd.read_csv(DATA / "adult/adult.data", header=None).add_prefix("c")
         label, tables = whole.columns[-1], {f"bank{i}": whole[i::3] for i in range(3)}
     pd.concat(tables.values()).to_csv("all.csv", index=False)
-    draft = run("init", "all.csv", "--label", label).stdout
-    return Hospitals(tables, draft[draft.index("schema:") : draft.index("\nmodel:")])
+    schema = draft([sources.find("all.csv", ReadOptions())], label, Use.REHEARSAL).schema
+    return Hospitals(tables, "\n".join([*block("schema", plain_schema(schema)), ""]))
 
 
 def guarded_and_not(name):

@@ -24,10 +24,10 @@ ZERO_KEY = "p2pgnb1-secret-" + "a" * 51 + "e4nd6"  # the seed is 32 zero bytes
 READING = "--columns --sheet --delimiter --decimal --encoding"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
 COMMANDS = {
-    "local": f"--site --data --dataset --test --label --peers --split --config --out "
+    "local": f"--site --data --ignore --dataset --test --label --peers --split --config --out "
     f"--seed --analysis {READING}",
     "keygen": "name --address",
-    "init": f"table --label --analysis {READING}",
+    "init": f"table --label --analysis --ignore {READING}",
     "check": f"{NODE} --query --dask --network --allow",
     "node": f"{NODE} --query --dask --allow",
     "predict": f"model_path table --out --keep {READING}",

@@ -1,8 +1,8 @@
 import pytest
-from fuzzing import TARGETS, fuzz
+from fuzzing import fuzz
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["records", "config", "tables"])
 def test_damaged_input_is_read_or_cleanly_refused(target):
     outcomes = fuzz(target, 1200)
     assert outcomes["read"] > 30 and outcomes["refused"] > 30

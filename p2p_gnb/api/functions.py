@@ -53,6 +53,6 @@ def simulate(
         running.require_folder(planned.study, out)
         with rehearsal.staged(planned, folder) as nodes:
             results = threads.run_all(nodes)
-        cautions += planned.notes
+        cautions += [note.shown for note in planned.notes]
     classifier = FederatedGaussianNB(config or "peers.yaml")
     return classifier._adopt_results(planned.study, results, data[0][0])

@@ -6,10 +6,13 @@ import click
 
 from p2p_gnb.analyses.kinds import DEFAULT, KINDS
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import analysis_option, read_options
+from p2p_gnb.cli.options import analysis_option, ignore_option, read_options
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.document import MAX_BYTES
 from p2p_gnb.federation.template import commented
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.drafting.draft import draft
+from p2p_gnb.tables.drafting.verdict import Use
 from p2p_gnb.tables.grid import ReadOptions
 
 
@@ -17,14 +20,18 @@ from p2p_gnb.tables.grid import ReadOptions
 @click.argument("table")
 @click.option("--label", required=True, metavar="COLUMN", help="The column to predict.")
 @analysis_option(KINDS)
+@ignore_option
 @read_options
-def command(table: str, label: str, kinds: tuple[str, ...], **reading: Any) -> None:
+def command(
+    table: str, label: str, kinds: tuple[str, ...], ignore: tuple[str, ...], **reading: Any
+) -> None:
     """Print a draft of peers.yaml, made from a table."""
-    found = draft(sources.find(table, ReadOptions(**reading)), label)
-    for note in found.notes():
-        terminal.say(note)
-    if len(found.schema.classes) < 2:
-        terminal.say("this table has one class only: add the others to `classes`", "warning")
+    found = draft([sources.find(table, ReadOptions(**reading))], label, Use.SHARING, ignore)
+    text = commented(found.schema, kinds or [DEFAULT], *found.comments()).encode()
+    if len(text) > 0.9 * MAX_BYTES:  # the peers and other sites' categories need room too
+        problem = f"the draft of {table} would be too large for peers.yaml"
+        raise InputError(problem, "leave out the columns that have most categories, with --ignore")
+    for note in found.told():
+        terminal.say(note.shown, "warning" if note.warning else "")
     terminal.say("the other sites will see the names and values in this draft", "warning")
-    text = commented(found.schema, kinds or [DEFAULT], found.notes(), dict(found.remarks))
-    click.echo(text.encode(), nl=False)
+    click.echo(text, nl=False)

@@ -7,7 +7,7 @@ import click
 
 from p2p_gnb.analyses.kinds import KINDS
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import PATH, Parsed, analysis_option, read_options
+from p2p_gnb.cli.options import PATH, Parsed, analysis_option, ignore_option, read_options
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
 from p2p_gnb.federation.settings import MAX_SEED
@@ -47,6 +47,7 @@ _MAX_PEERS_SHOWN = 12
     help="even (the default), by-class, dirichlet:ALPHA or column:NAME.",
 )
 @analysis_option(KINDS)
+@ignore_option
 @click.option("--config", type=PATH, metavar="FILE", help="A peers.yaml, whole or in part.")
 @click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True)
 @click.option(
@@ -62,6 +63,7 @@ def command(
     peers: int | None,
     split: Split | None,
     kinds: tuple[str, ...],
+    ignore: tuple[str, ...],
     config: Path | None,
     out: Path,
     seed: int | None,
@@ -81,6 +83,8 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
+    if ignore and settings.has("schema"):
+        raise click.UsageError(f"--ignore steers a draft, and {config} has a schema: edit that")
     if kinds:
         for section in filter(settings.has, ("model", "study")):
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")
@@ -90,7 +94,7 @@ def command(
         tables, tests = [[train]], [[rows] for rows in held_out]
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
-    done = launch(Request(settings, tables, tests, label, split, peers, seed), out)
+    done = launch(Request(settings, tables, tests, label, split, peers, seed, ignore), out)
     printed = next(iter(done.peers.values())).printed
     click.echo(f"{_spread(done)}\n\n{printed}\n" if done.classes else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")

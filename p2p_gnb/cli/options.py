@@ -69,6 +69,10 @@ def analysis_option(kinds: Iterable[str]) -> Callable[[F], F]:
     )
 
 
+ignore_option = click.option(
+    "--ignore", multiple=True, metavar="COLUMN", help="Leave this column out of the draft."
+)
+
 # Named as the fields of ReadOptions.
 read_options = together(
     click.option(
@@ -79,7 +83,7 @@ read_options = together(
     ),
     click.option("--sheet", metavar="NAME", help="Which sheet of a workbook."),
     click.option(
-        "--delimiter", type=Parsed("MARK", dialect.parse_delimiter), help="Such as ; or tab."
+        "--delimiter", type=Parsed("MARK", dialect.parse_delimiter), help="Such as ;, tab or space."
     ),
     click.option("--decimal", type=Parsed("MARK", _parse_decimal), help="The decimal mark: . or ,"),
     click.option(

@@ -10,6 +10,7 @@ from p2p_gnb.errors import P2PError
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.text import printable
 
+_OF_A_TABLE = Topic.DETECTED, Topic.TABLES
 _COLOURS = {"warning": "yellow", "error": "red", "hint": "cyan"}
 
 
@@ -35,7 +36,7 @@ class Screen:
             if isinstance(event, Progress):
                 self._bar.update(*event)
             elif event.shown and event not in self._detected:
-                if event.topic == Topic.DETECTED:  # a table may be opened twice
+                if event.topic in _OF_A_TABLE:  # a table may be opened twice
                     self._detected.add(event)
                 self._bar.clear()
                 say(event.shown, "warning" if event.level >= Level.WARNING else "")

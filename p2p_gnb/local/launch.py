@@ -17,6 +17,7 @@ from p2p_gnb.text import counted, listed, quoted
 
 _CONFIG = "peers.yaml"
 _PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone.\n"
+_CAUTION = "# A schema drafted here may list rare values. Draft one to share with `p2p-gnb init`.\n"
 
 
 class Rehearsed(NamedTuple):
@@ -48,8 +49,8 @@ def launch(request: Request, out: Path) -> Rehearsed:
 
 
 def _plan(request: Request, thorough: bool = False) -> Plan:
-    # Each --site is read again by its own peer, whose log then says what was detected.
-    with events.muting(None if request.split else Topic.DETECTED):
+    # Each --site is read again by its own peer, which then says what it found.
+    with events.muting(*(() if request.split else (Topic.DETECTED, Topic.TABLES))):
         planned = plan.make(request, thorough)
     if not request.config.has("schema"):
         schema = planned.study.schema
@@ -58,7 +59,7 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
         numeric = counted(len(schema.numeric), "numeric feature")
         events.info(Topic.NODE, f"drafted a schema with {numeric}{also}")
     for note in planned.notes:
-        events.info(Topic.NODE, note)
+        (events.warn if note.warning else events.info)(Topic.NODE, note.shown)
     return planned
 
 
@@ -84,4 +85,4 @@ def _write_config(federation: Federation, folder: Folder) -> None:
     if path.is_file() and not path.read_bytes().startswith(_PREFACE.encode()):
         raise InputError(f"{path} is yours, and would be replaced", "choose another --out folder")
     folder.set_aside([_CONFIG, REPORT, PUBLIC_REPORT])
-    folder.write(_CONFIG, (_PREFACE + to_yaml(federation)).encode())
+    folder.write(_CONFIG, (_PREFACE + _CAUTION + to_yaml(federation)).encode())

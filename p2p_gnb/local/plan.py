@@ -16,6 +16,7 @@ from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.drafting.draft import Draft, draft
+from p2p_gnb.tables.drafting.verdict import Note, Use
 from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.spellings import code
@@ -38,6 +39,7 @@ class Request(NamedTuple):
     split: Split | None = None
     peers: int | None = None
     seed: int | None = None
+    ignore: Sequence[str] = ()
     in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
 
 
@@ -53,7 +55,7 @@ class Plan(NamedTuple):
     study: Study
     sites: list[Tables]
     provisional: bool
-    notes: list[str]
+    notes: list[Note]
 
 
 def make(request: Request, thorough: bool = False) -> Plan:
@@ -88,9 +90,8 @@ def make(request: Request, thorough: bool = False) -> Plan:
     sites = [by_normal[normalise(name)] for name in names] if by_name else [*found.values()]
     peers = given or tuple(Peer(name, b"") for name in found)
     study = _study(request, schema)
-    notes = [] if config.has("schema") else drafted.notes()
     federation = config.federation(peers, study.settings())
-    return Plan(federation, study, sites, not drafted.complete, notes)
+    return Plan(federation, study, sites, not drafted.complete, drafted.told())
 
 
 def _study(request: Request, schema: Schema) -> Study:
@@ -121,13 +122,9 @@ def _schema(request: Request, thorough: bool) -> Draft:
         raise InputError(
             "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
         )
-    sources = [source for table in (*request.data, *request.tests) for source in table]
     dealt_by = [request.split.column] if request.split and request.split.column else []
-    found = draft(sources, request.label, dealt_by, thorough, strict=request.in_memory)
-    if len(found.schema.classes) < 2:
-        problem = f"column {quoted(request.label)} has one class only"
-        raise InputError(problem, "give --label the column that holds each row's class")
-    return found
+    use, ignore = Use.PYTHON if request.in_memory else Use.REHEARSAL, [*dealt_by, *request.ignore]
+    return draft([*request.data, *request.tests], request.label, use, ignore, thorough)
 
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:

@@ -25,6 +25,7 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 _CAUSE_S = 5  # how long to wait for the cause, when a peer reports only another's failure
 _ONE_PEERS_OWN = (Topic.START, Topic.DETECTED, Topic.READ, Topic.SIGNED, Topic.DONE)
+_ABOUT_ONE_SITE = (Topic.SITE, Topic.TABLES)
 
 
 class Scorecard(NamedTuple):
@@ -144,7 +145,8 @@ def _child(node: Node, writer: Connection, speaks: bool, parent: int, inherited:
             if speaks:
                 tell("progress", *event)
         elif event.shown and event.level >= least and event.topic not in _ONE_PEERS_OWN:
-            tell("event", event.level, event.topic, event.shown)
+            whose = f"{node.peer.name}: " if event.topic in _ABOUT_ONE_SITE else ""
+            tell("event", event.level, event.topic, whose + event.shown)
 
     try:
         with events.listening(pass_on, alone=True):

@@ -1,125 +1,158 @@
-"""Drafting a schema from tables."""
+"""Drafting a schema from tables.
 
+No draft lists a value that looks personal. One that is to be shared lists none that few rows have.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema
-from p2p_gnb.tables import header, numbers
-from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile
+from p2p_gnb.tables.drafting import verdict
+from p2p_gnb.tables.drafting.accord import discord
+from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile, categories
+from p2p_gnb.tables.drafting.signs import Signs
+from p2p_gnb.tables.drafting.survey import Survey
+from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, Verdict
 from p2p_gnb.tables.formats.frames import LABEL, default_names
-from p2p_gnb.tables.grid import Expected, Grid, Source
-from p2p_gnb.text import normalise, quoted, trimmed
+from p2p_gnb.tables.grid import Source
+from p2p_gnb.tables.spellings import code
+from p2p_gnb.text import listed, normalise, quoted, trimmed
 
-_SAMPLE_CELLS = 15_000
+_LABEL_HINT = "give --label the column that holds each row's class"
+_STAND_IN = "another class"
 
 
 class Draft(NamedTuple):
-    """`complete` is whether every row was seen. `left_out` and `remarks` are by column name."""
+    """`complete` is whether every row was seen. `remarks` are by the name of a feature."""
 
     schema: Schema
     complete: bool = True
-    left_out: tuple[tuple[str, str], ...] = ()
-    remarks: tuple[tuple[str, str], ...] = ()
+    notes: tuple[Note, ...] = ()
+    remarks: tuple[tuple[str, Note], ...] = ()
 
-    def notes(self) -> list[str]:
-        notes = [f"left out {quoted(name)}: {reason}" for name, reason in self.left_out]
-        return notes + [f"took {quoted(mark)} for a missing value" for mark in self.schema.missing]
+    def comments(self) -> tuple[list[str], dict[str, str]]:
+        """The notes and the remarks, as others may see them."""
+        remarks = {name: note.text for name, note in self.remarks}
+        return [note.text for note in self.notes if note.text], remarks
+
+    def told(self) -> list[Note]:
+        """For the screen: the notes, and the remarks that are warnings."""
+        warnings = ((name, note) for name, note in self.remarks if note.warning)
+        return [*self.notes, *(n._replace(text=f"in {quoted(c)}, {n.text}") for c, n in warnings)]
 
 
 def draft(
-    sources: Sequence[Source],
+    sites: Sequence[Sequence[Source]],
     label: str,
-    leave_out: Sequence[str] = (),
+    use: Use,
+    ignore: Sequence[str] = (),
     thorough: bool = True,
-    strict: bool = False,
 ) -> Draft:
-    """Unless `thorough`, the first rows of each source will do, if they show only numbers.
-
-    If `strict`, labels that are spelt differently are different classes.
-    """
-    labels, profiles, complete = Profile(label, strict), dict[str, Profile](), True
-    ignored, unnamed = {normalise(name) for name in leave_out}, set[int]()
-    ignored.add(normalise(label))
-    cells, first_header = 0, None
-    for source in sources:
-        grid = source.open(Expected((Column(label),), sampling=not thorough))
-        (labelled,) = header.locate(grid, [Column(label)])
-        first_header, places = first_header or grid.header, dict[int, Profile]()
-        if thorough or cells < _SAMPLE_CELLS or grid.header != first_header:
-            places = _profiles_for(grid, ignored, profiles)
-            unnamed |= {i for i in range(max(places, default=0)) if not grid.header[i].strip()}
-        else:  # enough is known of these features, but each site may have classes of its own
-            complete = False
-        for i, parse in enumerate(grid.chunks([*places], [labelled])):
-            if i and not thorough:
-                complete = False
-                break
-            chunk = parse()
-            mark, coded = numbers.decimal_mark(chunk, [*places], grid.header), chunk.texts[labelled]
-            labels.add_words(chunk, coded, [*range(len(coded.cells))])
-            for place, profile in places.items():
-                profile.add(chunk, place, mark)
-            cells += chunk.rows * len(places)
-    if not complete and (
-        not 2 <= len(labels.words) <= FEW or any(p.word_rows for p in profiles.values())
+    """Unless `thorough`, the first rows of each source will do, if they show only numbers."""
+    if normalise(label) in map(normalise, ignore):
+        raise InputError(
+            f"{quoted(label)} is the label, so it cannot be left out", "choose another column"
+        )
+    survey = Survey(label, ignore, thorough, strict=use == Use.PYTHON)
+    for sources in sites:
+        for source in sources:
+            survey.add(source, sources[0].name)
+    survey.finish()
+    profiles, labels = [*survey.profiles.values()], survey.labels
+    doubt = discord(labels, is_label=True)
+    if not survey.complete and (
+        doubt
+        or not 2 <= len(labels.words) <= FEW
+        or any(p.word_rows or Signs(p).codes() for p in profiles)
     ):
-        return draft(sources, label, leave_out, strict=strict)
-    result = _decide(sources[0].name, labels, [*profiles.values()])
-    nameless = tuple((f"column {i + 1}", "it has no name") for i in sorted(unnamed))
-    return result._replace(complete=complete, left_out=nameless + result.left_out)
-
-
-def _profiles_for(grid: Grid, ignored: set[str], known: dict[str, Profile]) -> dict[int, Profile]:
-    """Return the profile for each place in the header, adding any new ones to `known`."""
-    names = [
-        trimmed(name) for name in grid.header if name.strip() and normalise(name) not in ignored
+        return draft(sites, label, use, ignore)
+    name, verdicts = sites[0][0].name, _verdicts(profiles, labels, use)
+    outcome, notes = _label(name, labels, use)
+    reasons = survey.unusable | {
+        p.name: v.note for p, v in verdicts.items() if v.note and not v.column
+    }
+    left_out = [
+        n._replace(text=f"left out {quoted(column)}: {n.text}") for column, n in reasons.items()
     ]
-    places = header.locate(grid, [*map(Column, dict.fromkeys(names))])
-    # Columns that differ only in case are apart in one file, and the same across files.
-    keys = [*map(normalise, names)] if len({*map(normalise, names)}) == len(names) else names
-    columns = zip(places, keys, names, strict=True)
-    return {place: known.setdefault(key, Profile(name)) for place, key, name in columns}
-
-
-def _decide(name: str, labels: Profile, profiles: list[Profile]) -> Draft:
-    classes = labels.categories()
-    if not 1 <= len(classes) <= MAX_CLASSES:
-        raise InputError(
-            f"{name}: column {quoted(labels.name)} has "
-            + (f"more than {MAX_CLASSES} different values" if classes else "no values"),
-            "give --label the column that holds each row's class",
-        )
-    if len(classes) > max(FEW, labels.word_rows / 2):
-        raise InputError(
-            f"{name}: column {quoted(labels.name)} has {len(classes)} different values in "
-            f"{labels.word_rows} rows, so they do not look like classes",
-            "give --label the column that holds each row's class, or write the schema",
-        )
-    verdicts = [(profile, profile.unfit()) for profile in profiles]
-    # Nothing is left out of a table with one column, or of an array, whose columns are all meant.
-    bare = [p.name for p in profiles] == default_names(len(profiles)) and labels.name == LABEL
-    if (bare or len(profiles) == 1) and not any(profile.word_rows for profile in profiles):
-        verdicts = [(profile, "") for profile in profiles]
-    kept = [profile for profile, reason in verdicts if not reason]
-    if not 1 <= len(kept) <= MAX_FEATURES:
-        raise InputError(
-            f"{name} has {len(kept):,} columns that could be features",
-            f"there must be from 1 to {MAX_FEATURES:,}; check --delimiter, or write the schema",
-        )
-    features = [Column(p.name, categories=p.categories() if p.word_rows else ()) for p in kept]
+    kept = {profile: found.column for profile, found in verdicts.items() if found.column}
+    _refuse_if_unfit(name, len(kept), left_out)
     missing = (GAP_MARK,) if any(profile.has_gap_mark for profile in [labels, *kept]) else ()
-    schema = Schema(Column(trimmed(labels.name), categories=classes), tuple(features), missing)
-    left_out = tuple((profile.name, reason) for profile, reason in verdicts if reason)
-    remarks = tuple((p.name, remark) for p in kept if (remark := _remark(p)))
-    return Draft(schema, True, left_out, remarks)
+    notes += left_out + [Note(f"took {quoted(mark)} for a missing value") for mark in missing]
+    notes += filter(None, [doubt, *(discord(p, False) for p, c in kept.items() if c.categories)])
+    remarks = tuple((p.name, note) for p in kept if (note := verdicts[p].note))
+    return Draft(Schema(outcome, (*kept.values(),), missing), survey.complete, (*notes,), remarks)
 
 
-def _remark(profile: Profile) -> str:
-    if profile.word_rows:
-        return ""
-    if not profile.number_rows:
-        return "empty in this table"
-    if 2 < profile.codes <= min(10, profile.number_rows / 4):
-        return f"only {profile.codes} values: if they are codes, list them as `categories`"
-    return ""
+def _verdicts(profiles: list[Profile], labels: Profile, use: Use) -> dict[Profile, Verdict]:
+    # No number is left out of a table with one column, or of an array, whose columns are all meant.
+    bare = [p.name for p in profiles] == default_names(len(profiles)) and labels.name == LABEL
+    if (bare or len(profiles) == 1) and not any(p.word_rows or p.nominal for p in profiles):
+        found = {p: verdict.as_numbers(p) or Verdict(None) for p in profiles}
+    else:
+        found = {p: verdict.on(p, use) for p in profiles}
+    # A name that is listed also matches its twin in another case, unless that is listed too.
+    twins = Counter(code(p.name) for p, each in found.items() if not each.column)
+    for profile, (column, note, fault) in found.items():
+        if fault and note and use == Use.PYTHON:
+            problem = f"column {quoted(profile.name)}: {note.shown}"
+            raise InputError(problem, "correct the column, drop it, or give a config with a schema")
+        if column and twins[code(profile.name)]:
+            found[profile] = Verdict(None, Note("another column has nearly its name; rename one"))
+    return found
+
+
+def _label(name: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]:
+    counts, where, notes = labels.values(), f"{name}: column {quoted(labels.name)}", list[Note]()
+    if not 1 <= len(counts) <= MAX_CLASSES:
+        problem = f"more than {MAX_CLASSES} different values" if counts else "no values"
+        raise InputError(f"{where} has {problem}", _LABEL_HINT)
+    if len(counts) > max(FEW, labels.rows / 2):
+        problem = f"has {len(counts)} different values in {labels.rows} rows"
+        raise InputError(
+            f"{where} {problem}, so they do not look like classes",
+            f"{_LABEL_HINT}, or write the schema",
+        )
+    if verdict.are_too_long(counts):
+        raise InputError(f"{where} holds long texts, which do not look like classes", _LABEL_HINT)
+    classes = [*counts]
+    if use == Use.SHARING:
+        if Signs(labels).details():
+            raise InputError(
+                f"{where} looks like personal details", f"{_LABEL_HINT}, or write the schema"
+            )
+        classes, notes = _classes_to_share(counts)
+    elif len(classes) < 2:
+        raise InputError(f"{where} has one class only", _LABEL_HINT)
+    return Column(trimmed(labels.name), categories=categories(classes)), notes
+
+
+def _classes_to_share(counts: dict[str, int]) -> tuple[list[str], list[Note]]:
+    common = [name for name, rows in counts.items() if rows >= LEAST_ROWS]
+    rare = listed([quoted(name) for name in counts if name not in common])
+    if len(counts) == 1:
+        text = f"this table has one class only: put the others in place of {quoted(_STAND_IN)}"
+        return [*dict.fromkeys([*counts, _STAND_IN])], [Note(text, warning=True)]
+    if len(common) < 2:  # there is no draft without them
+        text = f"fewer than {LEAST_ROWS} rows have some of these classes: {rare}"
+        return [*counts], [Note("", f"{text}; see that the other sites may know of them", True)]
+    text = (
+        f"classes that fewer than {LEAST_ROWS} rows have are not listed: add them, "
+        "or empty those cells, or this table will be refused"
+    )
+    return common, [Note(text, rare, warning=True)] if rare else []
+
+
+def _refuse_if_unfit(name: str, features: int, left_out: list[Note]) -> None:
+    if features > MAX_FEATURES:
+        problem = f"{name} has {features:,} columns that could be features"
+        raise InputError(
+            problem, f"the limit is {MAX_FEATURES:,}: use --ignore, or write the schema"
+        )
+    if not features:
+        reasons = "".join(
+            f"; {note.shown}" for note in sorted(left_out, key=lambda n: not n.warning)[:3]
+        )
+        hint = "correct the table, or write the schema" if left_out else "check --delimiter"
+        raise InputError(f"{name} has no column that could be a feature{reasons}", hint)

@@ -1,140 +1,149 @@
-"""What a column holds, and so whether it is a number, a category, or no feature at all."""
+"""What a column holds, gathered chunk by chunk in bounded memory."""
 
-import re
+from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
 from p2p_gnb.batch import Floats
-from p2p_gnb.federation.schema import MAX_CATEGORIES, Category, sort_categories
+from p2p_gnb.federation.schema import MAX_CATEGORIES, MAX_MAGNITUDE, Category, sort_categories
 from p2p_gnb.tables import cells, numbers
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.grid import Chunk, Coded
-from p2p_gnb.tables.spellings import code
+from p2p_gnb.tables.spellings import code, meaning
 from p2p_gnb.text import trimmed
 
 GAP_MARK = "?"
 FEW = 20  # distinct numbers that may still be codes
 
-_IDENTIFIERS = {"id", "uuid", "guid", "mrn", "ssn", "unnamed", "rownames", "编号"}
-_PERHAPS_IDENTIFIERS = {
-    *(
-        "index",
-        "idx",
-        "row",
-        "no",
-        "nr",
-        "number",
-        "key",
-        "code",
-        "serial",
-        "name",
-        "email",
-        "phone",
-    ),
-    *("patient", "subject", "record", "case", "sample", "customer", "account", "序号"),
-}
-_WORDS, _CAMEL = re.compile(r"[^\W\d_]+"), re.compile("(?<=[a-z])(?=[A-Z])")
-_DATE = re.compile(r"([0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}|([0-9]{1,2}[-/.]){2}[0-9]{4})\b.*")
-_AMOUNT = re.compile(r"-?[$€£¥] ?-?[0-9][0-9., ]*|-?[0-9][0-9., ]*[%$€£¥]")
+_NINES = [10**digits - less for digits in range(1, 9) for less in (1, 2, 3)]
+_DECIMAL_NINES = [99.9, 99.99, 999.9, 999.99, 9999.9]
+_GAP_CODES = {*_NINES[3:], 77, 777, 7777, 88, 888, 8888, *_DECIMAL_NINES}
+_GAP_CODES |= {-code for code in (1, *_NINES, *_GAP_CODES)}
 
 
-class Profile:
-    """If `strict`, spellings such as `a` and `A` stay apart."""
+class Numbers:
+    """`counts` has the first distinct ones, up to just past what could be categories.
 
-    def __init__(self, name: str, strict: bool = False) -> None:
-        self.name, self.has_gap_mark = name, False
-        self.number_rows = self.word_rows = 0
-        self.words: dict[str, str] = {}  # code -> first spelling
-        self._strict, self._respellings = strict, dict[str, str]()  # later spelling -> code
-        self._numbers: set[float] = set()
-        self._none: str | None = None  # `None` is a gap among numbers, but a value among words
-        self._stray: tuple[str, str] | None = None
-        self._whole = self._distinct = self._counting = True
-        self._span = np.inf, -np.inf
+    `gap_codes` are those at either end that often mark a gap, and `span` is that of the rest.
+    """
 
-    def add(self, chunk: Chunk, place: int, mark: str) -> None:
-        values, words = numbers.read(chunk, place, mark)
-        if words:
-            self.add_words(chunk, chunk.texts[place], words)
-        if self._whole or len(self._numbers) <= FEW:
-            self._add_numbers(values[~np.isnan(values)])
-        else:  # plainly a measurement
-            self.number_rows += int(np.count_nonzero(values == values))
+    def __init__(self) -> None:
+        self.rows, self.counts, self.gap_codes = 0, Counter[float](), Counter[float]()
+        self.whole = self.distinct = self.counting = self.rising = True
+        self.span = np.inf, -np.inf
 
-    def add_words(self, chunk: Chunk, coded: Coded, words: list[int]) -> None:
-        counts = np.bincount(coded.codes)
-        for i in words:
-            cell = coded.cells[i]
-            if (key := code(cell)) == "none":
-                self._none = trimmed(cell)
-            elif key == GAP_MARK:
-                self.has_gap_mark = True
-            elif key not in cells.NA_NORMALISED:
-                self.word_rows += int(counts[i])
-                self._stray = self._stray or (chunk.place(coded.first_row(i)), cell)
-                if len(self.words) <= MAX_CATEGORIES:
-                    first = self.words.setdefault(key, trimmed(cell))
-                    if self._strict and first != trimmed(cell):
-                        self._respellings[trimmed(cell)] = key
+    def add(self, values: Floats) -> list[float]:
+        """Return the distinct values, if they are few."""
+        if not len(values):
+            return []
+        found, counts = np.unique(values, return_counts=True)
+        self.rows += len(values)
+        if len(self.counts) <= MAX_CATEGORIES:
+            first = slice(MAX_CATEGORIES + 1)
+            self.counts.update(
+                dict(zip(found[first].tolist(), counts[first].tolist(), strict=True))
+            )
+        self.whole = self.whole and bool((found == np.rint(found)).all())
+        self.distinct &= len(found) == len(values)
+        self.rising = self.rising and self.distinct and bool((found == values).all())
+        self.counting = self.counting and self.rising and found[-1] - found[0] == len(found) - 1
+        low, high = 0, len(found) - 1
+        while low <= high and (found[low] in _GAP_CODES or found[high] in _GAP_CODES):
+            at = low if found[low] in _GAP_CODES else high
+            self.gap_codes[float(found[at])] += int(counts[at])
+            low, high = (low + 1, high) if at == low else (low, high - 1)
+        if low <= high:
+            self.span = min(self.span[0], found[low]), max(self.span[1], found[high])
+        return found.tolist() if len(found) <= FEW else []
 
-    def _add_numbers(self, values: Floats) -> None:
-        self.number_rows += len(values)
-        self._whole = self._whole and bool((values == np.rint(values)).all())
-        distinct = set(values.tolist())
-        self._numbers.update(distinct if len(self._numbers) <= MAX_CATEGORIES else ())
-        self._distinct &= len(distinct) == len(values)
-        if self._whole:
-            self._span = min([self._span[0], *distinct]), max([self._span[1], *distinct])
-            self._counting &= self._distinct and bool((values[1:] == values[:-1] + 1).all())
+    @property
+    def ends(self) -> tuple[float, float]:
+        return min([self.span[0], *self.gap_codes]), max([self.span[1], *self.gap_codes])
 
     @property
     def codes(self) -> int:
         """How many distinct whole numbers there are, if they are few; otherwise 0."""
-        return len(self._numbers) if self._whole and len(self._numbers) <= FEW else 0
+        return len(self.counts) if self.whole and len(self.counts) <= FEW else 0
 
-    def categories(self) -> tuple[Category, ...]:
-        tidied = {k for k in self.words if cells.to_number(k, ".") is not None and "e" not in k}
+
+class Profile:
+    """Values go by their `meaning`. If `strict`, spellings such as `a` and `A` stay apart."""
+
+    def __init__(self, name: str, strict: bool = False) -> None:
+        self.name, self.numbers = name, Numbers()
+        self.has_gap_mark = self.nominal = False
+        self.words: dict[str, str] = {}  # each with its first spelling
+        self.word_counts: Counter[str] = Counter()
+        self.word_rows = 0
+        self.places: dict[str, str] = {}  # where the first few words are first found
+        self.sites: dict[str, dict[str, str]] = {}  # each site's values, and how it spells them
+        self.written: dict[float, str] = {}  # the spellings of numbers that came as text
+        self.too_large = ""  # where a number is past what can be summed
+        self._strict, self._respellings = strict, dict[str, str]()  # later spelling -> meaning
+        self._none: Counter[str] = Counter()  # a gap among numbers, but a value among words
+
+    def add(self, chunk: Chunk, place: int, mark: str, site: str) -> None:
+        values, words = numbers.read(chunk, place, mark)
+        self.nominal |= place in chunk.nominal
+        if coded := chunk.texts.get(place):
+            self.add_words(chunk, coded, words, site)
+            for cell in coded.cells[: MAX_CATEGORIES - len(self.written)]:
+                if (number := cells.to_number(cell, mark)) is not None and number == number:
+                    self.written.setdefault(number, cells.unquoted(trimmed(cell)))
+        if not (usable := np.abs(values) <= MAX_MAGNITUDE).all():
+            if not self.too_large and (beyond := np.abs(values) > MAX_MAGNITUDE).any():
+                self.too_large = chunk.place(int(beyond.argmax()))
+            values = values[usable]
+        few = [*map(as_text, self.numbers.add(values))]
+        self.sites.setdefault(site, {}).update(zip(few, few, strict=True))
+
+    def add_words(self, chunk: Chunk, coded: Coded, words: Iterable[int], site: str) -> None:
+        counts, own = np.bincount(coded.codes), self.sites.setdefault(site, {})
+        for i in words:
+            cell = trimmed(coded.cells[i])
+            cell, key = cell if self._strict else cells.unquoted(cell), meaning(cell)
+            if key == "none":
+                self._none[cell] += int(counts[i])
+            elif key == GAP_MARK:
+                self.has_gap_mark = True
+            elif key not in cells.NA_NORMALISED:
+                self.word_rows += int(counts[i])
+                if key not in self.words and len(self.words) > MAX_CATEGORIES:
+                    continue
+                if key not in self.words and len(self.places) < 4:
+                    self.places[key] = chunk.place(coded.first_row(i))
+                self.word_counts[key] += int(counts[i])
+                own.setdefault(key, cell)
+                if self.words.setdefault(key, cell) != cell and self._strict:
+                    self._respellings[cell] = key
+
+    @property
+    def rows(self) -> int:
+        return self.numbers.rows + self.word_rows
+
+    def values(self) -> dict[str, int]:
+        """Return the rows of each value, under the name that a schema would list."""
+        tidied = {k for k, word in self.words.items() if code(word) == k and _is_decimal(k)}
         tidied -= {*self._respellings.values()}
-        names = [key if key in tidied else word for key, word in self.words.items()]
-        names += self._respellings
-        if self._none and any(cells.to_number(name, ".") is None for name in names):
-            names.append(self._none)
-        return sort_categories([*map(Category, [*names, *map(as_text, self._numbers)])])
+        names = {key: key if key in tidied else word for key, word in self.words.items()}
+        counts = Counter({names[key]: count for key, count in self.word_counts.items()})
+        counts.update({word: self.word_counts[key] for word, key in self._respellings.items()})
+        if self._none and not all(cells.to_number(key, ".") is not None for key in self.words):
+            counts[next(iter(self._none))] = self._none.total()
+        # The zeros of a code are part of it, but not those of `2.0`.
+        as_written = not self.numbers.whole or any(
+            map(cells.has_leading_zero, self.written.values())
+        )
+        for number, count in self.numbers.counts.items():
+            text = as_text(number)
+            counts[names.get(text) or (as_written and self.written.get(number)) or text] += count
+        return counts
 
-    def unfit(self) -> str:
-        """Say why the column is no feature; empty if it is one."""
-        tokens = _WORDS.findall(_CAMEL.sub(" ", self.name).lower()) or [""]
-        named, rows = tokens[-1] in _PERHAPS_IDENTIFIERS, self.number_rows + self.word_rows
-        if {tokens[0], tokens[-1]} & _IDENTIFIERS or self.name.strip() == "#":
-            return "it looks like an identifier"
-        if not self.word_rows:
-            shuffled = self._distinct and self._span[1] - self._span[0] + 1 == rows > FEW
-            if self._whole and (self._counting or shuffled) and rows >= (3 if named else 10):
-                return "it holds row numbers"
-            unique = self._whole and self._distinct and named and rows >= 10
-            return "it looks like an identifier" if unique else ""
-        spellings, distinct = [*self.words.values()], len(self.words) + len(self._numbers)
-        if all(map(_DATE.fullmatch, spellings)) and not self.number_rows:
-            return "it holds dates"
-        self._refuse_strays()
-        sentences = distinct > 4 and sum(word.count(" ") for word in spellings) > 4 * distinct
-        crowded = distinct > 0.5 * rows and distinct > FEW
-        unique = distinct > 0.9 * rows and rows >= (2 if named else 6)
-        if distinct > MAX_CATEGORIES or sentences or crowded or unique or (named and distinct > 50):
-            return "it looks like free text or an identifier"
-        return ""
 
-    def _refuse_strays(self) -> None:
-        """A column of numbers with some words among them is a mistake, and no category."""
-        assert self._stray
-        few = self.word_rows <= max(2, (self.word_rows + self.number_rows) / 10)
-        measured = self.number_rows > 0 and not self.codes
-        mostly_numbers = self.word_rows < self.number_rows and (few or measured)
-        if mostly_numbers or (measured and len(self.words) <= 3):
-            problem = "is not a number, unlike others in its column"
-            hint = "correct it; or write a schema, with it under `missing` if it marks a gap"
-        elif all(map(_AMOUNT.fullmatch, self.words.values())):
-            problem, hint = "is a number with a unit", "export the column as plain numbers"
-        else:
-            return
-        raise numbers.cell_error(self._stray[0], self.name, self._stray[1], problem, hint)
+def categories(names: Iterable[str]) -> tuple[Category, ...]:
+    return sort_categories([*map(Category, names)])
+
+
+def _is_decimal(key: str) -> bool:
+    return cells.to_number(key, ".") is not None and not {*key} - {*"-.0123456789"}

@@ -1,0 +1,100 @@
+"""Going through the sites' tables, to a profile of each column."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.schema import Column
+from p2p_gnb.tables import header, numbers
+from p2p_gnb.tables.cells import unquoted
+from p2p_gnb.tables.drafting.profile import Profile
+from p2p_gnb.tables.drafting.verdict import Note, are_too_long
+from p2p_gnb.tables.grid import Chunk, Expected, Grid, Source
+from p2p_gnb.tables.spellings import code
+from p2p_gnb.text import listed, nearest, normalise, quoted, trimmed
+
+_SAMPLE_CELLS = 15_000
+
+
+class Survey:
+    """Unless `thorough`, only each table's first rows are seen; `complete` is whether that was all.
+
+    `unusable` are the columns that their names alone rule out.
+    """
+
+    def __init__(self, label: str, ignore: Sequence[str], thorough: bool, strict: bool) -> None:
+        self.labels, self.profiles = Profile(label, strict), dict[str, Profile]()
+        self.unusable: dict[str, Note] = {}
+        self.complete = True
+        self._ignore, self._thorough = {normalise(name): name for name in ignore}, thorough
+        self._headers: dict[str, list[str]] = {}
+        self._places: dict[tuple[str, ...], dict[int, Profile]] = {}
+        self._cells = 0
+
+    def add(self, source: Source, site: str) -> None:
+        label = Column(self.labels.name)
+        grid = source.open(Expected((label,), drafting=True, sampling=not self._thorough))
+        (labelled,) = header.locate(grid, [label])
+        self._headers[source.name], names = grid.header, (*grid.header,)
+        if is_new := names not in self._places:
+            self._places[names] = self._profiles_for(grid, labelled)
+        places = self._places[names]
+        if not (is_new or self._thorough or self._cells < _SAMPLE_CELLS):
+            # Enough is known of these features, but each site may have classes of its own.
+            places, self.complete = {}, False
+        for i, parse in enumerate(grid.chunks([*places], [labelled])):
+            if i and not self._thorough:
+                self.complete = False
+                break
+            chunk = parse()
+            _refuse_second_header(chunk, grid, labelled, [*places])
+            mark, coded = numbers.decimal_mark(chunk, [*places], grid.header), chunk.texts[labelled]
+            self.labels.add_words(chunk, coded, range(len(coded.cells)), site)
+            for place, profile in places.items():
+                profile.add(chunk, place, mark, site)
+            self._cells += chunk.rows * len(places)
+
+    def finish(self) -> None:
+        """Rule out the columns that some table lacks, and refuse to ignore one that none has."""
+        known = {normalise(name): name for names in self._places for name in names}
+        for name in (name for key, name in self._ignore.items() if key not in known):
+            close = nearest(name, known.values())
+            hint = f"did you mean {quoted(close)}?" if close else "check the name"
+            raise InputError(
+                f"{next(iter(self._headers))}: there is no column {quoted(name)}", hint
+            )
+        held = {names: {*places.values()} for names, places in self._places.items()}
+        for key, profile in [*self.profiles.items()] if len(held) > 1 else []:
+            if lacking := [
+                t for t, names in self._headers.items() if profile not in held[(*names,)]
+            ]:
+                text = "not every table has it; if it has another name there, list its `aliases`"
+                note = Note(text, f"not {listed(lacking, 3)}", warning=True)
+                self.unusable.setdefault(self.profiles.pop(key).name, note)
+
+    def _profiles_for(self, grid: Grid, labelled: int) -> dict[int, Profile]:
+        names, places = [*map(trimmed, grid.header)], dict[int, Profile]()
+        last = max(place for place, name in enumerate(names) if name)
+        exact, loose = Counter(names), Counter(map(code, names))
+        twice = {code(name) for name, count in exact.items() if count > 1}
+        for place, name in enumerate(names[: last + 1]):
+            if place == labelled or normalise(name) in self._ignore:
+                continue
+            if not name or are_too_long([name]):
+                reason = "its name is too long" if name else "it has no name"
+                self.unusable[f"column {place + 1}"] = Note(reason)
+            elif code(name) in twice:
+                self.unusable[name] = Note("two columns have this name; rename one", warning=True)
+            else:  # names that differ only in case are apart in one file, and the same across files
+                key = name if loose[code(name)] > 1 else code(name)
+                places[place] = self.profiles.setdefault(key, Profile(unquoted(name) or name))
+        return places
+
+
+def _refuse_second_header(chunk: Chunk, grid: Grid, labelled: int, places: list[int]) -> None:
+    """It would be taken for a class, and for a stray word in every column."""
+    coded = chunk.texts[labelled]
+    if (name := grid.header[labelled]) in coded.cells and places:
+        row, other = coded.first_row(coded.cells.index(name)), chunk.texts.get(places[-1])
+        if other and other.cells[other.codes[row]] == grid.header[places[-1]]:
+            raise InputError(f"{chunk.place(row)}: the header comes again", "remove this line")
