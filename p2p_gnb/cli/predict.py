@@ -1,5 +1,6 @@
 """`p2p-gnb predict`."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from p2p_gnb.cli.options import PATH, read_options
 from p2p_gnb.evaluation.brief import classification_report
 from p2p_gnb.report import text
 from p2p_gnb.results import model_file, predictions
+from p2p_gnb.results.folder import RESERVED_NAMES
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -28,10 +30,16 @@ def command(
 
     If the table has labels, a classification report goes to standard error.
     """
-    if out and out.resolve() in (Path(table).resolve(), model_path.resolve()):
-        raise click.UsageError("--out would replace an input; choose another file")
-    model = model_file.load(model_path)
-    rows = SourceTable(sources.find(table, ReadOptions(**reading)), model.schema, predicting=True)
+    model_path = model_file.located(model_path)
+    model, found = model_file.load(model_path), sources.find(table, ReadOptions(**reading))
+    beside = [model_path.with_name(name) for name in RESERVED_NAMES]
+    for path in (model_path, *(Path(source.name) for source in found), *beside):
+        if out and os.path.isfile(out) and os.path.isfile(path) and out.samefile(path):
+            problem = (
+                f"--out would replace {path}, which is an input or a result of the model's run"
+            )
+            raise click.UsageError(f"{problem}; choose another file")
+    rows = SourceTable(found, model.schema, predicting=True)
     with files.output(out) as file:
         metrics = predictions.write(model, rows, keep, file)
     if metrics["rows"]:

@@ -18,13 +18,18 @@ _HINT = "use the model.json that a run wrote, unedited"
 
 
 def load(path: Path) -> Predictor:
+    path = located(path)
+    return parse(files.read(path, files.MAX_RESULT_BYTES), str(path))
+
+
+def located(path: Path) -> Path:
     """`path` is the file, or the result folder that holds it."""
     if path.is_dir():
         if not (path / MODEL).exists() and (inner := sorted(path.glob(f"*/{MODEL}"))):
             choices = listed([str(found.parent) for found in inner])
             raise InputError(f"{path} has no {MODEL} of its own", f"give one of {choices}")
-        path /= MODEL
-    return parse(files.read(path, files.MAX_RESULT_BYTES), str(path))
+        return path / MODEL
+    return path
 
 
 def parse(data: bytes, path: str) -> Predictor:

@@ -1,7 +1,5 @@
 """A model's predictions for a table, streamed as CSV that is safe to open in a spreadsheet."""
 
-import csv
-import io
 import re
 from collections.abc import Iterable, Sequence
 from typing import IO, Any
@@ -18,20 +16,13 @@ from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
 
 _NUMBER = re.compile(r"[+-][0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
+# Whatever some program takes for the end of a cell or of a line.
+_NEEDS_QUOTES = re.compile(r'[",;\x00-\x1f\x85\u2028\u2029]')
 
 
 def inert(text: str) -> str:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    runs = text[:1] in ("\t", "\r") or text.lstrip()[:1] in (
-        "=",
-        "+",
-        "-",
-        "@",
-        "＝",
-        "＋",
-        "－",
-        "＠",
-    )
+    runs = text[:1] in ("\t", "\r") or text.lstrip()[:1] in (*"=+-@＝＋－＠",)
     return f"'{text}" if runs and not _NUMBER.fullmatch(text.strip()) else text
 
 
@@ -46,12 +37,12 @@ def write(
             f"the output would have two columns named {quoted(repeated[0])}",
             "rename that column, or do not --keep it",
         )
-    pending = _csv([map(inert, header)])  # held back until the table has been opened
-    classes = np.array([inert(name) for name in names], object)
+    pending = _csv([map(_cell, header)])  # held back until the table has been opened
+    classes = np.array([_cell(name) for name in names], object)
     confusion = np.zeros((len(names), len(names)), np.int64)
     for batch, kept in table.batches_with(keep):
         scores = model.scores(batch.values)
-        columns = [coded._replace(cells=[*map(inert, coded.cells)]).texts() for coded in kept]
+        columns = [coded._replace(cells=[*map(_cell, coded.cells)]).texts() for coded in kept]
         columns += [classes[scores.argmax(axis=0)], *np.exp(log_probabilities(scores)).tolist()]
         out.write(pending + _csv(zip(*columns, strict=True)))
         pending = b""
@@ -61,7 +52,11 @@ def write(
     return of_confusion(model.schema, confusion)
 
 
+def _cell(text: str) -> str:
+    """The csv module would leave a carriage return bare, and so start a row with what follows."""
+    text = inert(text)
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
 def _csv(rows: Iterable[Iterable[Any]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode()
+    return "".join(",".join(map(str, row)) + "\n" for row in rows).encode()

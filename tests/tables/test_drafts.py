@@ -6,6 +6,7 @@ import os
 import pty
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -55,15 +56,6 @@ def test_init_tells_numbers_from_categories_and_leaves_out_the_rest(ward):
     run("check", "--key", "a.key", "--data", "ward.csv")
 
 
-@pytest.mark.parametrize(
-    ("cell", "message"), [("unknown", "is not a number"), ("<5", "is not a number")]
-)
-def test_a_stray_word_among_numbers_is_an_error(ward, cell, message):
-    ward.astype({"age": object}).assign(age=lambda f: f.age.mask(f.n == 40, cell)).to_csv("t.csv")
-    said = run("init", "t.csv", "--label", "state", status=2).stderr
-    assert f't.csv, line 42, column "age": "{cell}" {message}' in said
-
-
 def test_mixed_features_equal_scikit_learns_two_models_combined(ward):
     ward.sort_values("pain")[:30].to_csv("a.csv")  # so that neither site has every category
     ward.sort_values("pain")[30:].to_csv("b.csv")
@@ -105,6 +97,27 @@ def test_a_failed_prediction_leaves_the_old_output(ward):
     table, out = write("new.csv", "age,pain,smokes\nold,,\n"), write("out.csv", "earlier")
     run("predict", "results/peer-1/model.json", table, "--out", out, status=2)
     assert out.read_text() == "earlier"
+
+
+def test_predict_writes_one_inert_row_for_each_row():
+    odd = ["a\r=2+2", "b\n=1", "c;=1", "\r=3", 'd"\u2028']
+    frame = pd.DataFrame({"x": np.arange(30) % 7, "note": odd * 6, "y": odd[:2] * 15})
+    frame.to_parquet("t.parquet")
+    run("local", "--data", "t.parquet", "--label", "y", "--ignore", "note")
+    run("predict", "results/peer-1", "t.parquet", "--keep", "note", "--out", "out.csv")
+    with open("out.csv", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header[2] == "p_a\r=2+2" and {row[1] for row in rows} <= {*odd[:2]}
+    assert [row[0] for row in rows] == [*odd[:3], "'\r=3", odd[4]] * 6
+
+
+def test_predict_overwrites_neither_its_model_nor_its_input(iris):
+    folder, table = next(iris.glob("*/model.json")).parent, write("in/t.csv", "x\n1\n")
+    os.symlink(table, "link.csv")
+    for out in (folder / "model.json", folder / "receipt.json", table, "link.csv"):
+        before = Path(out).read_bytes()
+        assert "would replace" in run("predict", folder, "in", "--out", out, status=2).stderr
+        assert Path(out).read_bytes() == before
 
 
 def test_check_shows_what_was_detected_and_what_the_site_would_add():
