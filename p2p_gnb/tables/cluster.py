@@ -15,7 +15,7 @@ from typing import Any
 from p2p_gnb import events, extras
 from p2p_gnb.batch import Batch, M
 from p2p_gnb.errors import InputError, P2PError
-from p2p_gnb.events import Topic
+from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions, Source
@@ -50,23 +50,28 @@ class Cluster:
             return self._client.submit(_Call(function, arguments[1:]), arguments[0], pure=False)
 
     def result(self, future: Any) -> Any:
-        idle_since = None
         with self._explained():
-            while True:
-                try:
-                    return future.result(timeout=_POLL_S)
-                except TimeoutError:
-                    if future.done():  # just now, or with a timeout of its own
-                        return future.result()
-                if self._client.nthreads():
-                    idle_since = None
-                elif idle_since is None:
-                    idle_since = time.monotonic()
-                    awaited = f"the Dask cluster at {self._address} to have a worker"
-                    events.info(Topic.TABLES, f"waiting for {awaited}")
-                elif time.monotonic() > idle_since + self._patience_s:
-                    problem = f"the Dask cluster had no worker for {duration(self._patience_s)}"
-                    raise InputError(problem, "start its workers, and run again")
+            if isinstance(found := self._awaited(future), Exception):
+                raise found
+            return found
+
+    def _awaited(self, future: Any) -> Any:
+        idle_since = None
+        while True:
+            try:
+                return future.result(timeout=_POLL_S)
+            except TimeoutError:
+                if future.done():  # just now, or with a timeout of its own
+                    return future.result()
+            if self._client.nthreads():
+                idle_since = None
+            elif idle_since is None:
+                idle_since = time.monotonic()
+                awaited = f"the Dask cluster at {self._address} to have a worker"
+                events.info(Topic.TABLES, f"waiting for {awaited}")
+            elif time.monotonic() > idle_since + self._patience_s:
+                problem = f"the Dask cluster had no worker for {duration(self._patience_s)}"
+                raise InputError(problem, "start its workers, and run again")
 
     def merged(self, name: str, futures: list[Any]) -> Any:
         """Add up the futures' results in order, letting go of each."""
@@ -93,13 +98,21 @@ class Cluster:
 
 
 class _Call:
-    """Hides arguments from Dask, which would take our tuples apart looking for tasks."""
+    """Hides arguments from Dask, which would take our tuples apart looking for tasks.
+
+    An error is returned, as Dask would put a raised one, and any cell it quotes, in a worker's log.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._function, self._arguments = function, arguments
 
     def __call__(self, first: Any) -> Any:
-        return self._function(first, *self._arguments)
+        try:
+            return (
+                first if isinstance(first, Exception) else self._function(first, *self._arguments)
+            )
+        except Exception as error:
+            return error
 
 
 class _Files(Table):
@@ -114,6 +127,10 @@ class _Files(Table):
             for number, source in enumerate(self._sources)
         ]
         total: M = cluster.merged(self.name, [cluster.submit(itemgetter(0), f) for f in scanned])
+        for warning in cluster.merged(
+            self.name, [cluster.submit(itemgetter(2), f) for f in scanned]
+        ):
+            events.emit(warning)
         return total, _Kept(cluster, self.name, self.schema, scanned)
 
 
@@ -131,15 +148,17 @@ class _Kept:
 
 def _scan_file(
     number: int, source: Source, schema: Schema, summarise: Callable[[Batch], tuple[M, Batch]]
-) -> tuple[M, list[Batch]]:
+) -> tuple[M, list[Batch], list[Event]]:
+    """Return the file's summary, its kept rows, and the warnings for the node to give."""
     total, nothing = summarise(Batch.empty(schema))
-    kept = [nothing]
-    for batch in SourceTable([source], schema, threads=1, first_source=number).batches():
-        summary, rows = summarise(batch)
-        total = total + summary
-        kept.append(rows)
-    return total, kept
+    kept, heard = [nothing], list[Event | Progress]()
+    with events.listening(heard.append):
+        for batch in SourceTable([source], schema, threads=1, first_source=number).batches():
+            summary, rows = summarise(batch)
+            total = total + summary
+            kept.append(rows)
+    return total, kept, [e for e in heard if isinstance(e, Event) and e.level >= Level.WARNING]
 
 
-def _reduce_kept(scanned: tuple[Any, list[Batch]], summarise: Callable[[Batch], M]) -> M:
+def _reduce_kept(scanned: tuple[Any, list[Batch], Any], summarise: Callable[[Batch], M]) -> M:
     return reduce(add, map(summarise, scanned[1]))

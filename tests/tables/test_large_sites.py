@@ -1,12 +1,8 @@
 """Folders, databases and a Dask cluster: the same checks, and the same model."""
 
-import os
-import shutil
 import signal
 import sqlite3
-import subprocess
 import sys
-import tempfile
 from contextlib import closing
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,6 +10,7 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pytest
+from postgres import PASSWORD
 from sklearn.naive_bayes import GaussianNB
 from support import (
     ALL_TRAIN,
@@ -31,7 +28,6 @@ from support import (
 from p2p_gnb import InputError
 from p2p_gnb.tables.cluster import Cluster
 
-PASSWORD = "s3cret-horse"
 SMALL = schema_of("{label: y, classes: [0, 1], missing: ['?'], features: [x]}")
 
 _rng = np.random.default_rng(0)
@@ -111,51 +107,9 @@ def test_sqlite_columns_may_change_type_far_down_and_keep_the_querys_order():
             read_table("sqlite:///t.db", SMALL, query=query)
 
 
-@pytest.fixture(scope="module")
-def postgresql():
-    """A server of its own on loopback, holding ROWS. It will not run as root."""
-    found = [
-        *Path("/usr/lib/postgresql").glob("*/bin/initdb"),
-        *filter(None, [shutil.which("initdb")]),
-    ]
-    if not found:
-        pytest.skip("PostgreSQL is not installed")
-    tools, port = Path(found[0]).resolve().parent, free_port()
-    as_owner = {"user": "nobody"} if os.geteuid() == 0 else {}
-    with tempfile.TemporaryDirectory() as folder:
-        if as_owner:
-            shutil.chown(folder, **as_owner)
-
-        def call(tool, *arguments, **options):
-            quiet = {"stdout": subprocess.DEVNULL, "cwd": folder, "check": True}
-            subprocess.run([tools / tool, *arguments], **quiet, **as_owner, **options)
-
-        secret = write(Path(folder, "password"), PASSWORD)
-        call(
-            "initdb",
-            "-D",
-            "data",
-            "-U",
-            "ana",
-            "-A",
-            "scram-sha-256",
-            "--pwfile",
-            secret,
-            "--no-sync",
-        )
-        settings = f"-h 127.0.0.1 -p {port} -k {folder} -F"
-        call("pg_ctl", "-D", "data", "-o", settings, "-l", "log", "-w", "start")
-        try:
-            url = f"postgresql://ana:{PASSWORD}@127.0.0.1:{port}/postgres"
-            create = "CREATE TABLE rows (x0 float8, x1 numeric, x2 text, x3 float8, y smallint)"
-            copy, data = "COPY rows FROM STDIN CSV", ROWS.to_csv(index=False, header=False).encode()
-            call("psql", url, "-c", create, "-c", copy, input=data)
-            yield url
-        finally:
-            call("pg_ctl", "-D", "data", "-m", "immediate", "stop")
-
-
-def test_postgresql(start, postgresql):
+def test_postgresql(start, server):
+    postgresql, columns = server.url(), "x0 float8, x1 numeric, x2 text, x3 float8, y smallint"
+    server.load("rows", columns, ROWS.to_csv(index=False, header=False))
     sites = Sites("ana", "ben")
     said = train(start, sites, postgresql, "--query", "SELECT *, now() FROM rows")
     assert_pooled()
@@ -226,12 +180,12 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     )
     wait_until(Path("stalled").exists)
     doomed.send_signal(signal.SIGKILL)
-    add_worker()
+    workers = [add_worker()]
     for node in nodes:
         finish(node)
     assert_pooled()
 
-    add_worker()
+    workers.append(add_worker())
     for number, settings in enumerate(["evaluation: {folds: 3}", "model: {kind: logistic}"]):
         write("peers.yaml", sites.text.replace(ALL_TRAIN, settings))
         outcomes = []
@@ -241,11 +195,14 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
         assert outcomes[0]["confusion_matrix"] == outcomes[1]["confusion_matrix"]
         assert outcomes[0]["log_loss"] == pytest.approx(outcomes[1]["log_loss"], rel=1e-9)
 
-    write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,high,4,0\n")
-    said = run(
-        *sites.node("ana", "--data", folder, "--dask", address, command="check"), status=2
-    ).stderr
-    assert '9.csv, line 2, column "x2"' in said
+    check = sites.node("ana", "--data", "parts/9.csv", "--dask", address, command="check")
+    write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,3,4,0\nTotal,2,3,4,0\n")
+    assert "9.csv, line 3: left out the totals" in run(*check).stderr
+    write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,sky-high,4,0\n")
+    assert '9.csv, line 2, column "x2": "sky-high"' in run(*check, status=2).stderr
+    for worker in workers:
+        worker.kill()
+        assert "sky-high" not in "".join(worker.communicate())
 
 
 def test_a_cluster_without_workers_is_not_awaited_for_ever(cluster):
