@@ -32,15 +32,21 @@ def command(
     """
     model_path = model_file.located(model_path)
     model, found = model_file.load(model_path), sources.find(table, ReadOptions(**reading))
-    beside = [model_path.with_name(name) for name in RESERVED_NAMES]
-    for path in (model_path, *(Path(source.name) for source in found), *beside):
-        if out and os.path.isfile(out) and os.path.isfile(path) and out.samefile(path):
-            problem = (
-                f"--out would replace {path}, which is an input or a result of the model's run"
-            )
-            raise click.UsageError(f"{problem}; choose another file")
+    if out:
+        _refuse_to_replace(out, [model_path, *(Path(source.name) for source in found)])
     rows = SourceTable(found, model.schema, predicting=True)
     with files.output(out) as file:
         metrics = predictions.write(model, rows, keep, file)
     if metrics["rows"]:
         click.echo(text.of_sections([classification_report(metrics)]), err=True)
+
+
+def _refuse_to_replace(out: Path, inputs: list[Path]) -> None:
+    if not os.path.isfile(out):
+        return
+    if any(path.is_file() and out.samefile(path) for path in inputs):
+        raise click.UsageError(f"--out would replace the input {out}; choose another file")
+    if (real := out.resolve()).name in (*RESERVED_NAMES, "peers.yaml") or real.suffix == ".key":
+        raise click.UsageError(
+            f"--out would replace {out}, which a run needs or wrote; choose another file"
+        )

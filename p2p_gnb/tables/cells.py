@@ -54,6 +54,8 @@ def as_text(value: Any) -> str:
         return str(int(value)) if value.is_integer() and abs(value) < 1e16 else repr(float(value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
+    if type(value).__name__ == "Decimal":  # not worth an import; `str` would give 0E-10
+        return f"{value:f}"
     return "" if value is None else str(value)
 
 

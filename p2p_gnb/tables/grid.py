@@ -58,16 +58,17 @@ class Grid(Protocol):
 
 
 class Expected(NamedTuple):
-    """What the caller expects of a table, which helps to find its header and its encoding."""
+    """What the caller expects of a table, which helps to find its shape and its encoding."""
 
     columns: tuple[Column, ...] = ()
     missing: tuple[str, ...] = ()
     drafting: bool = False  # there is no schema yet, so only the label's name is known
+    predicting: bool = False  # so the label may be absent or empty
     sampling: bool = False  # only the first chunk is wanted, so let it be small
 
     @classmethod
-    def by(cls, schema: Schema) -> "Expected":
-        return cls(schema.with_label, schema.missing)
+    def by(cls, schema: Schema, predicting: bool) -> "Expected":
+        return cls(schema.with_label, schema.missing, predicting=predicting)
 
     def words(self) -> Iterator[str]:
         yield from self.missing
@@ -82,6 +83,10 @@ class Source(Protocol):
     def name(self) -> str: ...
 
     def open(self, expected: Expected) -> Grid: ...
+
+
+def row_namer(name: str, rows_before: int) -> Callable[[int], str]:
+    return lambda row: f"{name}, row {rows_before + row + 1}"
 
 
 def tell_detected(name: str, facts: Iterable[str]) -> None:

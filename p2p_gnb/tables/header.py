@@ -9,6 +9,8 @@ from p2p_gnb.tables.grid import Expected, Grid
 from p2p_gnb.tables.spellings import Lookup, code, is_word
 from p2p_gnb.text import listed, nearest, quoted
 
+_LIKELY_CLASSES = 10
+
 
 def lookup_of(columns: Sequence[Column]) -> Lookup:
     return Lookup((column.name, *column.aliases) for column in columns)
@@ -17,13 +19,15 @@ def lookup_of(columns: Sequence[Column]) -> Lookup:
 def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expected) -> int:
     """Count the cells that the schema would refuse, if the rows stood under this header."""
     lookup, count = lookup_of(expected.columns), 0
-    for place, name in enumerate([] if expected.drafting else header):
+    for place, name in enumerate(header):
         if (index := lookup.find(name)) is None:
             continue
         column = expected.columns[index]
         gaps = NA_NORMALISED | {*map(code, column.missing + expected.missing)}
         cells = [row[place] for row in rows if place < len(row) and code(row[place]) not in gaps]
-        if column.categories:
+        if expected.drafting:  # all that is known of a label is that it has few values
+            count += max(0, len({*cells}) - _LIKELY_CLASSES)
+        elif column.categories:
             count += [*map(Lookup.of(column.categories).find, cells)].count(None)
         else:
             count += sum(map(is_word, cells))

@@ -42,7 +42,7 @@ class SourceTable(StreamedTable):
     def _work(self, keep: Sequence[str]) -> Iterator[Callable[[], tuple[int, Batch, list[Coded]]]]:
         known = {column.name: column for column in self.schema.with_label}
         for number, source in enumerate(self._sources, self._first_source):
-            grid = source.open(Expected.by(self.schema))
+            grid = source.open(Expected.by(self.schema, self._predicting))
             convert = Converter(self.schema, grid, self._predicting)
             kept = [header.locate(grid, [known.get(name, Column(name))])[0] for name in keep]
             numbers = [place for place in convert.numbers if place not in kept]

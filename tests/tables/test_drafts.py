@@ -90,6 +90,8 @@ def test_predict_keeps_columns_needs_no_label_and_writes_no_formula(ward):
     assert rows[0][1] == "'=sick" and rows[1][1:] == rows[2][1:]
     assert 'new.csv, line 3, column "pain"' in done.stderr and "count as missing" in done.stderr
     assert "accuracy" not in done.stderr
+    done = run("predict", "results/peer-1", write("new.csv", "age,pain,smokes\n7,,\n,,\n8,,\n"))
+    assert "new.csv, line 3 is blank and gets no prediction" in done.stderr
 
 
 def test_a_failed_prediction_leaves_the_old_output(ward):
@@ -114,7 +116,13 @@ def test_predict_writes_one_inert_row_for_each_row():
 def test_predict_overwrites_neither_its_model_nor_its_input(iris):
     folder, table = next(iris.glob("*/model.json")).parent, write("in/t.csv", "x\n1\n")
     os.symlink(table, "link.csv")
-    for out in (folder / "model.json", folder / "receipt.json", table, "link.csv"):
+    for out in (
+        folder / "model.json",
+        folder / "receipt.json",
+        table,
+        "link.csv",
+        write("a.key", ""),
+    ):
         before = Path(out).read_bytes()
         assert "would replace" in run("predict", folder, "in", "--out", out, status=2).stderr
         assert Path(out).read_bytes() == before

@@ -25,7 +25,6 @@ from writers import FILES, cells_of, clinic, xlsx, zipped
 from p2p_gnb import InputError, simulate
 from p2p_gnb.batch import Batch
 from p2p_gnb.federation.schema_section import plain_schema
-from p2p_gnb.stats.moments import summarise, tally_moments
 from p2p_gnb.tables import sources, stored
 from p2p_gnb.tables.drafting.draft import draft
 from p2p_gnb.tables.drafting.verdict import Use
@@ -87,7 +86,6 @@ def typed_table(seed):
 def assert_same(found, expected, name):
     for got, wanted in zip(found, expected, strict=True):
         np.testing.assert_array_equal(got, wanted, name)
-    np.testing.assert_equal(*(summarise(TYPED, tally_moments(TYPED, b)) for b in (found, expected)))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -173,6 +171,24 @@ def test_a_time_is_never_read_as_its_nanoseconds(kind):
         [*SourceTable([frames.labelled("X", (frame, frame.y), PLAIN)], PLAIN).batches()]
 
 
+def test_a_decimal_zero_is_the_class_zero():
+    y = pa.array([Decimal(0)], pa.decimal128(38, 10))
+    parquet.write_table(pa.table({"x": [1], "y": y}), "t.parquet")
+    assert (
+        read_table("t.parquet", schema_of("{label: y, classes: [0, 1], features: [x]}")).rows == 1
+    )
+
+
+@pytest.mark.parametrize("mark", [",", " ", "\t"])
+def test_arff_rows_and_comments(mark):
+    rows = "? 'b' % first\n% more\n2 a% second\n".replace("? ", f"?{mark}").replace(
+        "2 ", f"2{mark}"
+    )
+    text = f"@relation t\n@attribute x real\n@attribute y {{a,b}}\n@data\n{rows}"
+    found = read_table(write("t", text), PLAIN)
+    np.testing.assert_equal([found.values[0], found.labels], [[NAN, 2], [1, 0]])
+
+
 def test_half_floats_and_coded_numbers_in_parquet():
     for x in (pa.array(np.float16([0.1])), pa.array(np.float32([0.1])).dictionary_encode()):
         parquet.write_table(pa.table({"x": x, "y": ["a"]}), "t.parquet")
@@ -216,7 +232,7 @@ def feathered():
         (lambda: Path(writers.sqlite(clinic())[10:]).read_bytes(), "sqlite:///FILE"),
         (lambda: zipped({"word/document.xml": ""}).read_bytes(), "is a Word document"),
         (lambda: zipped({"a.csv": "", "b.csv": ""}).read_bytes(), 'of "a.csv" and "b.csv"'),
-        (lambda: zipped({"a.csv": "x,y\n1,a\n"}).read_bytes().replace(b"\xab", b"\0"), "damaged"),
+        (lambda: zipped({"a.csv": "x,y\n1,a\n"}).read_bytes()[:-30], "damaged or incomplete"),
         (lambda: "@relation t\n@attribute x real\n@data\n{0 1}\n", "is sparse ARFF"),
         (lambda: "@relation t\n@attribute x real\n1,a\n", "line 3: this is no @attribute"),
         (lambda: "@relation t\n@attribute x real\n@attribute y {a}\n@data\n\n1\n", "line 6"),

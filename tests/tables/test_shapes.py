@@ -57,24 +57,34 @@ def test_rs_row_names(sep, names):
 
 def test_row_names_do_not_shift_the_columns_when_the_last_is_empty():
     path = from_r(NUMBERS.assign(notes=""))
-    assert_read(path, CODED)
+    with heard() as said:
+        assert_read(path, CODED)
+    assert any("is taken for R's row name" in text for text in said)
     assert drafted(path).features[:3] == CODED.features
     assert_read(from_r(ROWS.assign(notes=""), range(200, 104, -2)))  # the schema settles it
-    with pytest.raises(InputError, match="R's row name or it ends in a delimiter"):
+    with pytest.raises(InputError, match="R's row name, or it ends in a delimiter"):
         read_table(from_r(NUMBERS.assign(notes=""), range(200, 104, -2)), CODED)
+    visits = NUMBERS.assign(notes="").set_axis(np.arange(48) // 4).rename_axis("id").reset_index()
+    with pytest.raises(InputError, match="R's row name, or it ends in a delimiter"):
+        read_table(from_r(visits), CODED)
 
 
-@pytest.mark.parametrize("first", ["id", "patient_no", "day"])
-def test_rows_that_end_in_a_delimiter_have_no_row_names(first):
-    frame = NUMBERS.assign(notes=3).set_axis(range(1, 49)).rename_axis(first)
-    header, _, rows = frame.to_csv().partition("\n")
-    assert_read(write("t.csv", header + "\n" + rows.replace("\n", ",\n")), CODED)
+@pytest.mark.parametrize("first", ["id", "zz"])
+def test_rows_that_end_in_a_delimiter_are_never_shifted(first):
+    def trailing(frame):
+        header, _, rows = frame.set_axis(range(1, 49)).rename_axis(first).to_csv().partition("\n")
+        return write("t.csv", header + "\n" + rows.replace("\n", ",\n"))
+
+    for frame in (NUMBERS, NUMBERS.assign(notes=3)):
+        assert_read(trailing(frame), CODED)
+    with pytest.raises(InputError, match="R's row name, or it ends in a delimiter"):
+        read_table(trailing(NUMBERS[["age", "bmi", "outcome", "smoker"]]), CODED)
 
 
-def test_a_header_that_lacks_its_last_name_is_not_shifted():
-    text = NUMBERS.assign(more=1).rename_axis("id").to_csv().replace(",more", "")
-    with pytest.raises(InputError, match="line 2: this row has 6 cells"):
-        read_table(write("t.csv", text), CODED)
+def test_a_stray_delimiter_in_every_row_is_not_taken_for_row_names():
+    text = ROWS.rename_axis("id").to_csv().replace(".", ",")
+    with pytest.raises(InputError, match="R's row name, or some cell holds a delimiter"):
+        read_table(write("t.csv", text), SCHEMA)
 
 
 @pytest.mark.parametrize("copies", [1, 100])
@@ -135,6 +145,26 @@ def test_totals_below_the_table_are_left_out_and_told(writer, word):
     assert drafted(writer(rows)).label == CODED.label
 
 
+@both_kinds
+def test_rows_of_statistics_are_left_out(writer):
+    rows = [[name, *NUMBERS.agg(name.lower())] for name in ("Median", "Max", "Min")]
+    assert_read(writer(cells_of(NUMBERS.reset_index()) + rows), CODED)
+
+
+def test_a_note_that_is_merged_across_the_table_fills_no_cells():
+    rows = [*cells_of(ROWS.reset_index()), ["Source: the registry"]]
+    assert np.isnan(read_table(xlsx(rows, ["A50:E50"]), SCHEMA).values[:, -1]).all()
+
+
+def test_a_surveys_tick_boxes_do_not_hide_its_second_header():
+    frame = ROWS.assign(travel=["Car", None] * 24)
+    header, *rows = cells_of(frame)
+    with pytest.raises(InputError, match="second header row"):
+        drafted(
+            as_csv([header, ["Open-Ended Response", None, "Response", "Response", "Car"], *rows])
+        )
+
+
 def test_totals_below_a_long_table():
     frame = pd.concat([NUMBERS] * 2500)
     assert_read(write("t.csv", frame.to_csv() + "Total,6e6,3e6,5e4,1"), CODED, frame)
@@ -150,7 +180,7 @@ def test_subtotals_are_refused(writer):
 
 @both_kinds
 def test_total_may_be_a_category(writer):
-    for kinds in (["Partial", "Total"] * 24, ["Partial"] * 45 + ["Total"] * 3):
+    for kinds in (["Partial", "Total"] * 24, ["Partial"] * 47 + ["Total"], ["Y"] * 47 + ["N"]):
         assert_read(writer(cells_of(NUMBERS.assign(hip=kinds))), CODED)
 
 

@@ -1,5 +1,7 @@
 """What a draft makes of each kind of column, and what it keeps to itself."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,6 +20,8 @@ from p2p_gnb.tables.grid import ReadOptions
 _rng = np.random.default_rng(1)
 DAYS = pd.date_range("2023-03-01", periods=6).repeat(8)
 WHOLE = _rng.integers(5, 14, 48).tolist()
+BANDS = [f"[{n}-{n + 10})" for n in range(0, 100, 10)]
+DIAGNOSES = [f"I2{n}.0" for n in range(10)]
 
 
 def cycle(*values):
@@ -44,8 +48,19 @@ def told(found):
 @pytest.mark.parametrize(
     ("name", "values", "reason"),
     [
-        ("patient_name", visits(f"Person {c}" for c in "ABCDEFGHIJKL"), "personal.*`id`"),
-        ("c", visits(f"Kwame Osei{c}" for c in "abcdefghijkl"), "personal.*`id`"),
+        ("patient_name", visits(f"Person {c}" for c in "ABCDEFGHIJKL"), "personal.*person's id"),
+        ("c", visits(f"Kwame Osei{c}" for c in "abcdefghijkl"), "personal.*person's id"),
+        ("RecipientLastName", cycle("Okafor", "Rossi"), "personal"),
+        ("surgeon", cycle("okafor", "rossi", "ng"), "personal"),
+        ("c", cycle("Müller, Jürgen", "Koch, Uwe"), "personal"),
+        ("c", cycle("山田太郎", "佐藤花子"), "personal"),
+        ("address", cycle("12 Elm Row", "8 Quay Side"), "personal"),
+        ("c", cycle("Tel: 030/1234567", "no"), "personal"),
+        ("c", cycle("Jo Ng <jo@example.org>", "no"), "personal"),
+        ("c", cycle("QQ123456C", "AB654321D"), "personal"),
+        ("c", visits(f"okafor{c}" for c in "abcdefghijkl"), "identifier.*person's id"),
+        ("c", visits(range(1001, 1013)), "identifier.*person's id"),
+        ("c", cycle("3 février 1961", "14. Mai 1970"), "dates"),
         ("c", cycle("Dr Osei", "Dr Lund"), "personal"),
         ("c", cycle("Maria Lund", "Kwame Osei"), "personal"),
         ("氏名", cycle("山田太郎", "鈴木花子"), "personal"),
@@ -53,12 +68,12 @@ def told(found):
         ("c", cycle("+44 20 7946 0018", "none given"), "personal"),
         ("c", cycle("ann@example.org", "bo@example.org"), "personal"),
         ("telephone_1", cycle(5550101, 5550102, 5550103), "personal"),
-        ("USUBJID", visits(f"ST01-{i}" for i in range(101, 113)), "identifier.*`id`"),
-        ("c", visits(f"ST01-{i}" for i in range(101, 113)), "identifier.*`id`"),
-        ("Subject", visits(range(308, 400, 7)), "identifier.*`id`"),
+        ("USUBJID", visits(f"ST01-{i}" for i in range(101, 113)), "identifier.*person's id"),
+        ("c", visits(f"ST01-{i}" for i in range(101, 113)), "identifier.*person's id"),
+        ("Subject", visits(range(308, 400, 7)), "identifier.*person's id"),
         ("patientid", _rng.integers(10**5, size=48), "identifier$"),
         ("c", _rng.integers(10**6, 10**7, 48), "identifier$"),
-        ("c", visits(_rng.integers(4 * 10**9, 5 * 10**9, 12)), "identifier.*`id`"),
+        ("c", visits(_rng.integers(4 * 10**9, 5 * 10**9, 12)), "identifier.*person's id"),
         ("c", 83749 + np.cumsum(WHOLE), "identifier$"),
         ("c", [f"PC {n}" if n % 4 else n for n in _rng.integers(10**4, 10**5, 48)], "identifier"),
         *(
@@ -88,7 +103,7 @@ def told(found):
 def test_a_column_is_left_out_with_its_reason_and_none_of_its_values(name, values, reason):
     found = drafted(clinic().assign(**{name: values}))
     assert [feature.name for feature in found.schema.features] == ["age", "bmi", "smoker"]
-    assert pd.Series([told(found)]).str.contains(f'left out "{name}": .*{reason}').all()
+    assert re.search(f'left out "{name}": .*{reason}', told(found))
     text = text_of(found)
     assert "Every site will see" in text.splitlines()[0] and f'left out "{name}"' in text
     assert not any(value in text for value in map(str, values) if len(value) > 3)
@@ -107,6 +122,12 @@ def test_a_column_is_left_out_with_its_reason_and_none_of_its_values(name, value
         ("PhoneService", cycle("yes", "no"), ["no", "yes"]),
         ("drug_name", cycle("MR contrast", "ANA test"), ["ANA test", "MR contrast"]),
         ("c", cycle("10000-19999", "20001-50000"), ["10000-19999", "20001-50000"]),
+        ("c", cycle("Mayo 1", "Sepsis-3"), ["Mayo 1", "Sepsis-3"]),
+        ("c", cycle("100.0-125.9", ">126"), ["100.0-125.9", ">126"]),
+        ("c", cycle(*BANDS), BANDS),
+        ("c", cycle(*DIAGNOSES), DIAGNOSES),
+        ("age_sorted", visits(range(40, 52)), []),
+        ("cells", _rng.normal(48e5, 4e5, 48).astype(int), []),
         ("c", cycle("10mg", "20mg"), ["10mg", "20mg"]),
         *(("c", cycle(gap, 0, 1, 2, 3, 4), []) for gap in (".", "#NULL!")),
         ("c", ["unknown"] * 4 + WHOLE[4:], []),
@@ -165,6 +186,31 @@ def test_a_rare_class_is_named_on_the_screen_alone():
         drafted(clinic().assign(outcome=cycle("ann@example.org", "bo@example.org")))
 
 
+def test_no_label_lists_what_a_feature_would_not():
+    found = drafted(clinic().assign(outcome=["CJD", "HIV", *["well"] * 46]))
+    assert config_of(text_of(found)).schema().classes == ["another class", "well"]
+    for values in (("John Smith", "Mary Jones"), ("1961-02-03", "1955-06-09")):
+        with pytest.raises(InputError, match="personal details or dates"):
+            drafted(clinic().assign(outcome=cycle(*values)))
+
+
+def test_one_persons_visits_do_not_make_a_value_common():
+    job = ["bishop"] * 4 + cycle("clerk", "cook")[4:]
+    assert "bishop" in text_of(drafted(clinic().assign(job=job)))
+    assert "bishop" not in text_of(drafted(clinic().assign(job=job, id=visits(range(12)))))
+
+
+def test_a_first_row_is_not_listed_as_the_columns_names():
+    frame = clinic().assign(who="John Smith")
+    with pytest.raises(InputError, match="no header line"):
+        drafted(frame.set_axis([*frame.iloc[0]], axis=1), label="well")
+
+
+def test_sites_that_count_from_zero_and_from_one_are_told():
+    frames = (clinic().assign(sex=cycle(n, n + 1), outcome=cycle(n, n + 1)) for n in (0, 1))
+    assert told(drafted(*frames, use=Use.REHEARSAL)).count('"0" where 1.csv has "2"') == 2
+
+
 def test_a_rehearsal_keeps_a_rare_value_but_not_a_column_of_them():
     towns = [f"town{letter}{letter}" for letter in "abcdefghijklmnopqrstuv"] + ["home"] * 26
     frame = clinic().assign(land=["Tuvalu", *cycle("France", "Spain")[1:]], town=towns)
@@ -200,9 +246,10 @@ def test_ignore():
 @pytest.mark.parametrize(
     ("column", "theirs", "warning"),
     [
-        ("outcome", {"ill": "sick", "well": "fine"}, '0.csv has "well" and "ill", and 1.csv only'),
+        ("outcome", {"ill": "sick", "well": "fine"}, '0.csv has "well" and "ill" where 1.csv has'),
         ("smoker", {"yes": 1, "no": 0}, 'may spell "smoker" differently'),
-        ("smoker", {"yes": "Y", "no": "no"}, '1.csv has "Y", and 0.csv "yes"'),
+        ("smoker", {"yes": "Y", "no": "no"}, '0.csv has "yes" where 1.csv has "Y"'),
+        ("smoker", {"yes": "no", "no": "no"}, None),
         ("smoker", {"yes": "YES", "no": "No"}, None),
     ],
 )

@@ -12,7 +12,7 @@ from p2p_gnb.federation.schema import MAX_CLASSES, MAX_FEATURES, Column, Schema
 from p2p_gnb.tables.drafting import verdict
 from p2p_gnb.tables.drafting.accord import discord
 from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile, categories
-from p2p_gnb.tables.drafting.signs import Signs
+from p2p_gnb.tables.drafting.signs import MOST_VISITS, Signs
 from p2p_gnb.tables.drafting.survey import Survey
 from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, Verdict
 from p2p_gnb.tables.formats.frames import LABEL, default_names
@@ -21,7 +21,7 @@ from p2p_gnb.tables.spellings import code
 from p2p_gnb.text import listed, normalise, quoted, trimmed
 
 _LABEL_HINT = "give --label the column that holds each row's class"
-_STAND_IN = "another class"
+_STAND_INS = "another class", "one more class"
 
 
 class Draft(NamedTuple):
@@ -80,7 +80,17 @@ def draft(
     _refuse_if_unfit(name, len(kept), left_out)
     missing = (GAP_MARK,) if any(profile.has_gap_mark for profile in [labels, *kept]) else ()
     notes += left_out + [Note(f"took {quoted(mark)} for a missing value") for mark in missing]
-    notes += filter(None, [doubt, *(discord(p, False) for p, c in kept.items() if c.categories)])
+    notes += filter(
+        None,
+        [
+            doubt,
+            *(
+                discord(p, False)
+                for p, c in kept.items()
+                if c.categories or 0 < p.numbers.codes <= 4
+            ),
+        ],
+    )
     remarks = tuple((p.name, note) for p in kept if (note := verdicts[p].note))
     return Draft(Schema(outcome, (*kept.values(),), missing), survey.complete, (*notes,), remarks)
 
@@ -92,9 +102,14 @@ def _verdicts(profiles: list[Profile], labels: Profile, use: Use) -> dict[Profil
         found = {p: verdict.as_numbers(p) or Verdict(None) for p in profiles}
     else:
         found = {p: verdict.on(p, use) for p in profiles}
+    # Where a person has several rows, it takes more than two people's to make a value common.
+    visits = min((v.visits for v in found.values() if v.visits > 1), default=1)
+    if 1 < visits <= MOST_VISITS:
+        listing = [p for p, each in found.items() if each.column and each.column.categories]
+        found |= {p: verdict.on(p, use, int((LEAST_ROWS - 1) * visits) + 1) for p in listing}
     # A name that is listed also matches its twin in another case, unless that is listed too.
     twins = Counter(code(p.name) for p, each in found.items() if not each.column)
-    for profile, (column, note, fault) in found.items():
+    for profile, (column, note, fault, _) in found.items():
         if fault and note and use == Use.PYTHON:
             problem = f"column {quoted(profile.name)}: {note.shown}"
             raise InputError(problem, "correct the column, drop it, or give a config with a schema")
@@ -118,9 +133,10 @@ def _label(name: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]:
         raise InputError(f"{where} holds long texts, which do not look like classes", _LABEL_HINT)
     classes = [*counts]
     if use == Use.SHARING:
-        if Signs(labels).details():
+        if Signs(labels).surely_personal() or Signs(labels).dates():
             raise InputError(
-                f"{where} looks like personal details", f"{_LABEL_HINT}, or write the schema"
+                f"{where} looks like personal details or dates",
+                f"{_LABEL_HINT}, or write the schema",
             )
         classes, notes = _classes_to_share(counts)
     elif len(classes) < 2:
@@ -131,17 +147,20 @@ def _label(name: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]:
 def _classes_to_share(counts: dict[str, int]) -> tuple[list[str], list[Note]]:
     common = [name for name, rows in counts.items() if rows >= LEAST_ROWS]
     rare = listed([quoted(name) for name in counts if name not in common])
-    if len(counts) == 1:
-        text = f"this table has one class only: put the others in place of {quoted(_STAND_IN)}"
-        return [*dict.fromkeys([*counts, _STAND_IN])], [Note(text, warning=True)]
-    if len(common) < 2:  # there is no draft without them
-        text = f"fewer than {LEAST_ROWS} rows have some of these classes: {rare}"
-        return [*counts], [Note("", f"{text}; see that the other sites may know of them", True)]
+    if len(counts) == 2 and rare:  # any study of this label knows its two classes
+        return [*counts], [
+            Note("", f"{rare}: listed, though fewer than {LEAST_ROWS} rows have it", True)
+        ]
     text = (
         f"classes that fewer than {LEAST_ROWS} rows have are not listed: add them, "
         "or empty those cells, or this table will be refused"
     )
-    return common, [Note(text, rare, warning=True)] if rare else []
+    notes = [Note(text, rare, warning=True)] if rare else []
+    if len(common) < 2:
+        lack = "has one class only" if len(counts) == 1 else "has too few common classes"
+        text = f"this table {lack}: put the others in place of {quoted(_STAND_INS[0])}"
+        return [*dict.fromkeys([*common, *_STAND_INS])][:2], [*notes, Note(text, warning=True)]
+    return common, notes
 
 
 def _refuse_if_unfit(name: str, features: int, left_out: list[Note]) -> None:
@@ -154,5 +173,9 @@ def _refuse_if_unfit(name: str, features: int, left_out: list[Note]) -> None:
         reasons = "".join(
             f"; {note.shown}" for note in sorted(left_out, key=lambda n: not n.warning)[:3]
         )
-        hint = "correct the table, or write the schema" if left_out else "check --delimiter"
+        hint = (
+            "correct the table, or write the schema"
+            if left_out
+            else "check --delimiter and --ignore"
+        )
         raise InputError(f"{name} has no column that could be a feature{reasons}", hint)

@@ -17,8 +17,9 @@ GAP_MARK = "?"
 FEW = 20  # distinct numbers that may still be codes
 
 _NINES = [10**digits - less for digits in range(1, 9) for less in (1, 2, 3)]
+_REPEATED = [digit * ones for digit in (6, 7, 8) for ones in (11, 111, 1111)]
 _DECIMAL_NINES = [99.9, 99.99, 999.9, 999.99, 9999.9]
-_GAP_CODES = {*_NINES[3:], 77, 777, 7777, 88, 888, 8888, *_DECIMAL_NINES}
+_GAP_CODES = {*_NINES[3:], *_REPEATED, *_DECIMAL_NINES}
 _GAP_CODES |= {-code for code in (1, *_NINES, *_GAP_CODES)}
 
 
@@ -33,10 +34,10 @@ class Numbers:
         self.whole = self.distinct = self.counting = self.rising = True
         self.span = np.inf, -np.inf
 
-    def add(self, values: Floats) -> list[float]:
-        """Return the distinct values, if they are few."""
+    def add(self, values: Floats) -> dict[str, int]:
+        """Return the rows of each value, if there are few values."""
         if not len(values):
-            return []
+            return {}
         found, counts = np.unique(values, return_counts=True)
         self.rows += len(values)
         if len(self.counts) <= MAX_CATEGORIES:
@@ -55,7 +56,9 @@ class Numbers:
             low, high = (low + 1, high) if at == low else (low, high - 1)
         if low <= high:
             self.span = min(self.span[0], found[low]), max(self.span[1], found[high])
-        return found.tolist() if len(found) <= FEW else []
+        if len(self.counts) > FEW:
+            return {}
+        return dict(zip(map(as_text, found.tolist()), counts.tolist(), strict=True))
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -77,7 +80,8 @@ class Profile:
         self.word_counts: Counter[str] = Counter()
         self.word_rows = 0
         self.places: dict[str, str] = {}  # where the first few words are first found
-        self.sites: dict[str, dict[str, str]] = {}  # each site's values, and how it spells them
+        self.sites: dict[str, Counter[str]] = {}  # the rows of each spelling, if numbers are few
+        self.runs = 0  # stretches of rows with one value
         self.written: dict[float, str] = {}  # the spellings of numbers that came as text
         self.too_large = ""  # where a number is past what can be summed
         self._strict, self._respellings = strict, dict[str, str]()  # later spelling -> meaning
@@ -95,11 +99,12 @@ class Profile:
             if not self.too_large and (beyond := np.abs(values) > MAX_MAGNITUDE).any():
                 self.too_large = chunk.place(int(beyond.argmax()))
             values = values[usable]
-        few = [*map(as_text, self.numbers.add(values))]
-        self.sites.setdefault(site, {}).update(zip(few, few, strict=True))
+        self.sites.setdefault(site, Counter()).update(self.numbers.add(values))
+        order = coded.codes if coded and words else values
+        self.runs += int(np.count_nonzero(order[1:] != order[:-1])) + 1
 
     def add_words(self, chunk: Chunk, coded: Coded, words: Iterable[int], site: str) -> None:
-        counts, own = np.bincount(coded.codes), self.sites.setdefault(site, {})
+        counts, own = np.bincount(coded.codes), self.sites.setdefault(site, Counter())
         for i in words:
             cell = trimmed(coded.cells[i])
             cell, key = cell if self._strict else cells.unquoted(cell), meaning(cell)
@@ -114,13 +119,19 @@ class Profile:
                 if key not in self.words and len(self.places) < 4:
                     self.places[key] = chunk.place(coded.first_row(i))
                 self.word_counts[key] += int(counts[i])
-                own.setdefault(key, cell)
+                own[cell] += int(counts[i])
                 if self.words.setdefault(key, cell) != cell and self._strict:
                     self._respellings[cell] = key
 
     @property
     def rows(self) -> int:
         return self.numbers.rows + self.word_rows
+
+    @property
+    def rows_each(self) -> float:
+        """The mean rows of a value, among those that are counted."""
+        counts = [*self.word_counts.values(), *self.numbers.counts.values()]
+        return sum(counts) / max(len(counts), 1)
 
     def values(self) -> dict[str, int]:
         """Return the rows of each value, under the name that a schema would list."""

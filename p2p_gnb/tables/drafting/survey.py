@@ -10,7 +10,7 @@ from p2p_gnb.tables.cells import unquoted
 from p2p_gnb.tables.drafting.profile import Profile
 from p2p_gnb.tables.drafting.verdict import Note, are_too_long
 from p2p_gnb.tables.grid import Chunk, Expected, Grid, Source
-from p2p_gnb.tables.spellings import code
+from p2p_gnb.tables.spellings import code, is_word, meaning
 from p2p_gnb.text import listed, nearest, normalise, quoted, trimmed
 
 _SAMPLE_CELLS = 15_000
@@ -56,10 +56,12 @@ class Survey:
 
     def finish(self) -> None:
         """Rule out the columns that some table lacks, and refuse to ignore one that none has."""
+        self._refuse_headless()
         known = {normalise(name): name for names in self._places for name in names}
         for name in (name for key, name in self._ignore.items() if key not in known):
             close = nearest(name, known.values())
             hint = f"did you mean {quoted(close)}?" if close else "check the name"
+            hint = "give --ignore once for each column" if "," in name else hint
             raise InputError(
                 f"{next(iter(self._headers))}: there is no column {quoted(name)}", hint
             )
@@ -71,6 +73,15 @@ class Survey:
                 text = "not every table has it; if it has another name there, list its `aliases`"
                 note = Note(text, f"not {listed(lacking, 3)}", warning=True)
                 self.unusable.setdefault(self.profiles.pop(key).name, note)
+
+    def _refuse_headless(self) -> None:
+        """A row that was taken for the header would go into the draft as its columns' names."""
+        profiles = self.profiles.values()
+        if is_word(self.labels.name) and meaning(self.labels.name) in self.labels.words:
+            like_cells = sum(meaning(p.name) in p.words or not is_word(p.name) for p in profiles)
+            if like_cells >= len(profiles) / 3 > 0:
+                problem = f"{next(iter(self._headers))} seems to have no header line"
+                raise InputError(problem, "name its columns with --columns")
 
     def _profiles_for(self, grid: Grid, labelled: int) -> dict[int, Profile]:
         names, places = [*map(trimmed, grid.header)], dict[int, Profile]()
@@ -94,7 +105,11 @@ class Survey:
 def _refuse_second_header(chunk: Chunk, grid: Grid, labelled: int, places: list[int]) -> None:
     """It would be taken for a class, and for a stray word in every column."""
     coded = chunk.texts[labelled]
-    if (name := grid.header[labelled]) in coded.cells and places:
+    if (
+        (name := grid.header[labelled]) in coded.cells
+        and places
+        and is_word(grid.header[places[0]])
+    ):
         row, other = coded.first_row(coded.cells.index(name)), chunk.texts.get(places[-1])
         if other and other.cells[other.codes[row]] == grid.header[places[-1]]:
             raise InputError(f"{chunk.place(row)}: the header comes again", "remove this line")

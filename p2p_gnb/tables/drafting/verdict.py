@@ -51,14 +51,18 @@ class Note(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """Without a `column`, the note is the reason. A `fault` is in the cells, not in their kind."""
+    """Without a `column`, the note is the reason. A `fault` is in the cells, not in their kind.
+
+    `visits` are the mean rows of each value of an identifier.
+    """
 
     column: Column | None
     note: Note | None = None
     fault: bool = False
+    visits: float = 1
 
 
-def on(profile: Profile, use: Use) -> Verdict:
+def on(profile: Profile, use: Use, least_rows: int = LEAST_ROWS) -> Verdict:
     signs = Signs(profile)
     if signs.dates():
         return _left_out("it holds dates")
@@ -68,20 +72,19 @@ def on(profile: Profile, use: Use) -> Verdict:
         return _identifier(profile, "personal details" if personal else "an identifier")
     if not (signs.codes() and profile.rows) and (found := as_numbers(profile)):
         return found
-    counts = profile.values()
+    counts, kind = profile.values(), "code" if signs.codes() else "value"
     if len(counts) > MAX_CATEGORIES or signs.free_text() or are_too_long(counts):
         return _left_out(
             "it holds too many codes"
             if signs.codes()
             else "it looks like free text or an identifier"
         )
-    rare = [name for name, rows in counts.items() if rows < LEAST_ROWS]
+    rare = [name for name, rows in counts.items() if rows < least_rows]
     # A column of mostly rare values tells people apart, whatever it is.
     allowed = {Use.SHARING: 0, Use.REHEARSAL: max(FEW, len(counts) / 2), Use.PYTHON: len(counts)}
     if len(rare) > allowed[use]:
-        kind = "code" if signs.codes() else "value"
         text = (
-            f"fewer than {LEAST_ROWS} rows have {len(rare)} of its {counted(len(counts), kind)}, "
+            f"fewer than {least_rows} rows have {len(rare)} of its {counted(len(counts), kind)}, "
             "too few to list; to use it, merge or empty those, or list its `categories` yourself"
         )
         return Verdict(None, Note(text, listed([*map(quoted, rare)], 4), warning=True))
@@ -97,15 +100,14 @@ def _left_out(reason: str) -> Verdict:
 
 
 def _identifier(profile: Profile, kind: str) -> Verdict:
-    counts = [*profile.word_counts.values(), *profile.numbers.counts.values()]
-    if len(counts) < 5 or sum(counts) < 1.1 * len(counts):
+    if profile.rows < 5 * profile.rows_each or profile.rows_each < 1.1:
         return _left_out(f"it looks like {kind}")
     text = (
-        f"it looks like {kind}, and repeats. If it is each person's `id`, one person's rows are "
-        "both trained and tested on, which flatters the metrics: keep one row a person, or test "
-        "on other people with --test"
+        f"it looks like {kind}, and repeats. If it is a person's id, one person's rows are both "
+        "trained and tested on, which flatters the metrics: keep one row a person, or test on "
+        "other people with --test"
     )
-    return Verdict(None, Note(text, warning=True))
+    return Verdict(None, Note(text, warning=True), visits=profile.rows_each)
 
 
 def _has_units(profile: Profile) -> bool:
@@ -163,7 +165,7 @@ def _remark(profile: Profile) -> Note | None:
         for n in sorted(numbers.gap_codes)
         if n > high + reach or n < min(0, low - reach) or n < 0 <= low
     ]
-    if apart and low < high:
+    if apart and low <= high and not (low == high and apart == [-1]):
         common = [as_text(n) for n in apart if numbers.gap_codes[n] >= LEAST_ROWS]
         found, rare = (
             listed(common) or "a value",

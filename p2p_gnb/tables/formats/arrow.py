@@ -35,7 +35,9 @@ def to_chunk(
         if pa.types.is_dictionary(column.type) and column.type.value_type != _TEXT:
             column = column.dictionary_decode()
         if at in wanted and _is_number(column.type):
-            chunk.numbers[at] = _floats(_as_printed(column).cast(_FLOAT, safe=False))
+            # Arrow's own cast of a decimal gives 999.9000000000001.
+            column = column.cast(_TEXT) if pa.types.is_decimal(column.type) else _as_printed(column)
+            chunk.numbers[at] = _floats(column.cast(_FLOAT, safe=False))
             continue
         try:
             chunk.texts[at] = _coded(_as_printed(column))
@@ -60,16 +62,13 @@ def _is_number(kind: Any) -> bool:
 
 
 def _as_printed(column: Any) -> Any:
-    """Arrow's own casts give 999.9000000000001 for a decimal, and need pandas for nanoseconds."""
     kind = column.type
     if kind == pa.float16():
         halves = _floats(column.cast(_FLOAT)).astype(np.float16)
         return pa.Array.from_buffers(_FLOAT, len(halves), [None, pa.py_buffer(widened(halves))])
     if kind == pa.float32():
         return column.cast(_TEXT).cast(_FLOAT)
-    if pa.types.is_decimal(kind):
-        return column.cast(_TEXT)
-    if pa.types.is_timestamp(kind):
+    if pa.types.is_timestamp(kind):  # nanoseconds would need pandas
         return column.cast(pa.timestamp("us", kind.tz), safe=False)
     return column
 
@@ -104,7 +103,3 @@ def _coded(column: Any) -> Coded:
             if np.bincount(codes, minlength=len(column.dictionary)).all():  # no entry is unused
                 return Coded([*map(as_text, column.dictionary.to_pylist())], codes)
     return Coded.of(map(as_text, column.to_pylist()))
-
-
-def row_namer(name: str, rows_before: int) -> Callable[[int], str]:
-    return lambda row: f"{name}, row {rows_before + row + 1}"

@@ -10,8 +10,8 @@ from pyarrow import parquet
 from p2p_gnb import events
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
-from p2p_gnb.tables.formats.arrow import row_namer, to_chunk
-from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
+from p2p_gnb.tables.formats.arrow import to_chunk
+from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, row_namer, tell_detected
 from p2p_gnb.tables.stored import Stored
 
 _CHUNK_CELLS = 1 << 19

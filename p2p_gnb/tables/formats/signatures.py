@@ -52,7 +52,7 @@ _UNREAD = (
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "an image", _EXPORT),
     (rb"version https://git-lfs", "a Git LFS pointer", "fetch the file with `git lfs pull`"),
     (
-        _MARKUP + rb"(?:<!--.*?-->\s*)*<(?:!doctype html|html|head|meta|body|table|div|style)[\s>]"
+        _MARKUP + rb"(?><!--.*?-->\s*)*<(?:!doctype html|html|head|meta|body|table|div|style)[\s>]"
         rb"|mime-version:",
         "a web page (HTML)",
         "if it shows the table, open it in a spreadsheet program and save it as .xlsx or CSV",

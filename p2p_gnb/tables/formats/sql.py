@@ -15,8 +15,8 @@ import pyarrow as pa
 from p2p_gnb import extras, files
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
-from p2p_gnb.tables.formats.arrow import row_namer, to_chunk
-from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, tell_detected
+from p2p_gnb.tables.formats.arrow import to_chunk
+from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, row_namer, tell_detected
 
 _POSTGRESQL = re.compile(r"postgres(?:ql)?://(?:[^@/?#:]*(?::([^@/?#]*))?@)?([^@?]*)(?:\?([^@]*))?")
 _SQLITE = "sqlite:///"

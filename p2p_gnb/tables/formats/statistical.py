@@ -14,7 +14,7 @@ from p2p_gnb.batch import Floats
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells, header
 from p2p_gnb.tables.formats import readstat
-from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, tell_detected
+from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, row_namer, tell_detected
 from p2p_gnb.tables.spellings import Lookup, code
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
@@ -79,7 +79,7 @@ class StatisticalGrid:
             if repr(next(answers)) != repr(self._described):  # a label's code may be NaN
                 raise InputError(f"{name} changed while it was read", "try again")
             for block in answers:
-                chunk = Chunk(block["rows"], {}, {}, partial(_row_name, name, done), mark)
+                chunk = Chunk(block["rows"], {}, {}, row_namer(name, done), mark)
                 for place, column in zip(places, block["columns"], strict=True):
                     values = self._values(place, column)
                     if not done and indices[place] is None and place not in texts:
@@ -217,7 +217,3 @@ def _moment(file_kind: str, unit: str, count: float) -> object:
     if unit == "time":
         return span if span.days else (origin + span).time()
     return (origin + span).date() if unit in ("d", "date in seconds") else origin + span
-
-
-def _row_name(name: str, rows_before: int, row: int) -> str:
-    return f"{name}, row {rows_before + row + 1}"

@@ -110,6 +110,8 @@ def _unmerge(rows: list[list[Any]], merged: Merged, first: int) -> None:
     for (top, left), (bottom, right) in merged:
         if first <= top < len(rows) and 0 <= left <= right and left < len(rows[top]):
             value, width = rows[top][left], len(rows[top][left : right + 1])
+            if width > 1 and rows[top].count("") == len(rows[top]) - 1:
+                continue  # a heading or a note, across the table
             for row in rows[top : bottom + 1]:
                 row[left : left + width] = [value] * width
                 if (room := room - width) < 0:
@@ -150,8 +152,10 @@ class SheetGrid:
             if not all(isinstance(value, str) and not value.strip() for value in self._rows[i])
         ]
         rows, place = [self._rows[i] for i in filled], partial(self._place, filled)
-        kept = totals.rows_above(rows, self._expected, place)
+        kept = totals.rows_above(rows, (), self._expected, place)
         totals.refuse_subtotals(rows[:kept], place)
+        if self._expected.predicting:
+            layout.warn_of_blanks(((i + 1, i + 1) for i in filled[:kept]), f"{self._name}, row")
         return filled[:kept]
 
     def _place(self, indices: list[int], row: int) -> str:

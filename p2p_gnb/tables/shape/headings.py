@@ -1,5 +1,6 @@
 """Headers that take more than one row."""
 
+import re
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -24,7 +25,7 @@ def joined(upper: Cells, lower: Cells, expected: Expected) -> list[str] | None:
     for (above, below), (next_above, next_below) in zip(pairs, [*pairs[1:], ("", "")], strict=True):
         if above or not below:
             span = above if below and next_below and not next_above else ""
-        if below and not (span and is_word(below)):
+        if below and not (span and (is_word(below) or re.fullmatch(r"(19|20)\d\d", below))):
             return None
         spans += [len(names)] if below else []
         names.append(f"{span} {below}" if below else above)
@@ -62,7 +63,9 @@ def _is_heading(row: Cells, rest: Sequence[Cells]) -> bool:
     for place, cell in enumerate(row):
         if is_word(cell):
             below = [other[place] for other in rest if place < len(other) and other[place].strip()]
-            if code(cell) in (distinct := {*map(code, below)}):
+            if (distinct := {*map(code, below)}) == {code(cell)} and len(below) < len(rest):
+                continue  # a survey's tick box holds its own heading, or nothing
+            if code(cell) in distinct:
                 return False
             few = len(below) >= 10 and len(distinct) <= len(below) / 4
             out_of_place.append(bool(below) and (few or not any(map(is_word, below))))

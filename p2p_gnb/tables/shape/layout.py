@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from p2p_gnb import events
 from p2p_gnb.errors import InputError
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.grid import MAX_COLUMNS, Expected
@@ -41,6 +43,15 @@ class Layout(NamedTuple):
 
 def is_blank(cells: Iterable[str]) -> bool:
     return not "".join(cells).strip()
+
+
+def warn_of_blanks(spans: Iterable[tuple[int, int]], where: str) -> None:
+    """`spans` are each row's first and last line. Predictions are often pasted beside the rows."""
+    if line := next((last + 1 for (_, last), (first, _) in pairwise(spans) if first > last + 1), 0):
+        text = (
+            "is blank and gets no prediction, so match the output to the table by a --keep column"
+        )
+        events.warn(Topic.TABLES, f"{where} {line} {text}")
 
 
 def filled_width(row: Sequence[str]) -> int:

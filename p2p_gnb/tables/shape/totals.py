@@ -1,11 +1,12 @@
 """Rows of totals, which would otherwise be taken for a very large person.
 
-A word alone is weak evidence, as `Total` and `Average` are also categories. So below the table it
-must be the only one in its column, and anywhere else the numbers must add up.
+A word alone is weak evidence, as `Total`, `Average` and `N` are also categories. So it must not
+recur, nor be in the schema, and in a column of categories the numbers must bear it out.
 """
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,85 +19,100 @@ from p2p_gnb.tables.spellings import is_word
 from p2p_gnb.text import normalise
 
 Cells = Sequence[Any]
+Place = Callable[[int], str]
+
+SEARCHED_ROWS = 2000  # for the first subtotal
 
 _TOTAL = (
-    r"((grand |sub-? ?)?tota(ls?|le|al|ux)|sum|summe|suma|somme|gesamt|razem|celkem|mean|average"
-    r"|итого|всего|合计|总计|小计|合計|総計|小計|平均|합계)( ?[:(].*)?"
+    r"(.* total|(grand |sub-? ?)?tota(ls?|le|al|ux)|sum|summe|suma|somme|gesamt|razem|celkem"
+    r"|итого|всего|合计|总计|小计|合計|総計|小計|합계)( ?[:(].*)?"
 )
-_SUMMARY = rf"{_TOTAL}|.* (total|average)|(median|min|max|sd|std|stdev|count|n):?"
-_SEARCHED_ROWS = 2000  # for the first subtotal
+_SUMMARY = (
+    rf"{_TOTAL}|(all( \w+)?|overall|mean|average|平均|median|min|max|sd|std|stdev|count|n)"
+    r"( ?[:(].*)?"
+)
 _CONVINCING_TERMS = 20  # in sums that no word announces
 
 
-def may_be_in(sample: Sequence[Cells], last: Cells) -> bool:
-    """A quick look at some rows from a table's start, and at its last."""
-    return any(map(_marks, [last, *sample])) or _stands_out(sample, last)
+def may_end(above: Sequence[Cells], last: Cells, is_whole: bool) -> bool:
+    """A quick look at a table's last row, beside a few of the others."""
+    if (at := _mark(last, _SUMMARY)) is not None:
+        return last[at] not in _column(above, at)
+    return is_whole and _stands_out(above, last)
 
 
-def rows_above(rows: Sequence[Cells], expected: Expected, place: Callable[[int], str]) -> int:
-    """Return how many of a table's last rows are left when its totals are not."""
-    end = len(rows)
-    while end and _marks(rows[end - 1]):
+def rows_above(
+    rows: Sequence[Cells], earlier: Sequence[Cells], expected: Expected, place: Place
+) -> int:
+    """Return how many of a table's last `rows` are not totals. `earlier` are a sample of others."""
+    end, known, is_certain = len(rows), [*earlier, *rows], False
+    while end and (at := _mark(rows[end - 1], _SUMMARY)) is not None:
+        word, counts = normalise(rows[end - 1][at]), Counter(filter(_is_word, _column(known, at)))
+        if counts[rows[end - 1][at]] > 1 or word in map(normalise, expected.words()):
+            break
+        among_categories = max(counts.values()) > 1
+        is_certain = word == "mean" or not (among_categories or word in ("max", "min", "n", "sd"))
         end -= 1
-    first = next((i for i in range(end, len(rows)) if _is_named_total(rows, i, expected)), None)
-    if first is None and rows and _stands_out(rows[:-1], rows[-1]):
-        first = len(rows) - 1 if _adds_up(rows[:-1], rows[-1], _CONVINCING_TERMS) else None
-    if first is None:
-        return len(rows)
-    events.warn(Topic.TABLES, f"{place(first)}: left out the totals below the table")
-    return first
+    if end == len(rows) - 1 and not is_certain and not _stands_out(known[:-1], rows[-1]):
+        end += 1
+    if end == len(rows) > 0 and not earlier and _stands_out(rows[:-1], rows[-1]):
+        end -= _adds_up(rows[:-1], rows[-1], _CONVINCING_TERMS)
+    if end < len(rows):
+        events.warn(Topic.TABLES, f"{place(end)}: left out the totals below the table")
+    return end
 
 
-def refuse_subtotals(rows: Sequence[Cells], place: Callable[[int], str]) -> None:
+def first_subtotal(rows: Sequence[Cells]) -> int | None:
+    return next(
+        (i for i, row in enumerate(rows[:SEARCHED_ROWS]) if _mark(row, _TOTAL) is not None), None
+    )
+
+
+def refuse_subtotals(rows: Sequence[Cells], place: Place) -> None:
     """`rows` are a table's first."""
-    at = next((i for i, row in enumerate(rows[:_SEARCHED_ROWS]) if _marks(row)), None)
-    if at is not None and _adds_up(rows[:at] or rows[1:], rows[at], 4):
+    at = first_subtotal(rows)
+    if at is not None and _adds_up(rows[:at] or rows[1:], rows[at], 5):
         problem = f"{place(at)}: this row holds the totals of other rows"
         raise InputError(problem, "remove the rows of totals and subtotals")
 
 
-def _marks(row: Cells) -> list[int]:
-    """Return the places of a row's words, if each is one such as `Total` and the rest numbers."""
-    places = []
-    for place, cell in enumerate(row):
-        if isinstance(cell, str) and not cell[-1:].isdigit() and cell.strip("- "):
-            if re.fullmatch(_SUMMARY, normalise(cell)):
-                places.append(place)
-            elif is_word(cell):
-                return []
-    return places if places and any(_number(cell) is not None for cell in row) else []
+def _mark(row: Cells, pattern: str) -> int | None:
+    """Return the place of a row's one word, if it fits the pattern and the rest are numbers."""
+    words = (at for at, cell in enumerate(row) if _is_word(cell))
+    if (at := next(words, None)) is None or not re.fullmatch(pattern, normalise(row[at])):
+        return None
+    return at if next(words, None) is None and any(map(_number, row)) else None
 
 
-def _is_named_total(rows: Sequence[Cells], at: int, expected: Expected) -> bool:
-    place = _marks(rows[at])[0]
-    word = normalise(rows[at][place])
-    if not re.fullmatch(_TOTAL, word) or word in map(normalise, expected.words()):
-        return False
-    return sum(row[place : place + 1] == rows[at][place : place + 1] for row in rows) == 1
+def _is_word(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(cell.strip("-+.,0123456789 ")) and is_word(cell)
 
 
 def _stands_out(rows: Sequence[Cells], last: Cells) -> bool:
-    """Whether half of a row's first numbers are far larger than those of the first rows."""
+    """Whether half of a row's first numbers are far larger than those at both ends of `rows`."""
     numbers = [(at, abs(number)) for at, cell in enumerate(last[:12]) if (number := _number(cell))]
+    others = [*rows[:8], *rows[-1:]]
     large = sum(
-        all(2 * abs(_number(row[at]) or 0) < number for row in rows[:8] if at < len(row))
+        all(2 * abs(_number(cell) or 0) < number for cell in _column(others, at))
         for at, number in numbers
     )
     return 0 < len(numbers) <= 2 * large
 
 
 def _adds_up(rows: Sequence[Cells], total: Cells, least_terms: int) -> bool:
-    places = [place for place, cell in enumerate(total) if _number(cell)]
-    columns = ([row[place] for row in rows if place < len(row)] for place in places)
-    terms = [_terms(cells, total[place]) for place, cells in zip(places, columns, strict=True)]
-    return sum(terms) >= least_terms and 2 * sum(map(bool, terms)) >= len(places)
+    """Whether half of a row's numbers are the sums of their columns."""
+    counts = []
+    for at, cell in enumerate(total):
+        if number := _number(cell):
+            terms = [*filter(None, map(_number, _column(rows, at)))]
+            counts.append(
+                len(terms) if terms[1:] and math.isclose(sum(terms), number, rel_tol=1e-6) else 0
+            )
+    return sum(counts) >= least_terms and 2 * sum(map(bool, counts)) >= len(counts)
 
 
-def _terms(cells: Cells, cell: Any) -> int:
-    """Count the numbers, if `cell` is the sum of several."""
-    total, terms = _number(cell) or 0, [*filter(None, map(_number, cells))]
-    found = math.fsum(terms) if all(abs(term) < 1e300 for term in terms) else math.nan
-    return len(terms) if len(terms) > 1 and math.isclose(found, total, rel_tol=1e-6) else 0
+def _column(rows: Sequence[Cells], at: int) -> list[Any]:
+    return [row[at] for row in rows if at < len(row)]
 
 
 def _number(cell: Any) -> float | None:

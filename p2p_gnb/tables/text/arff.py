@@ -14,7 +14,7 @@ MAX_HEADER_BYTES = 16 << 20
 _QUOTED = rb"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 _ATTRIBUTE = rb"(?i)@attribute\s+(%s|[^\s{]+)\s*(\S+).*" % _QUOTED
 # A quoted cell, a gap, or a comment.
-_SPECIAL = rb"(?m)(?<![^,\s])(?:(%s)|\?(?![^,\s])|%%.*)" % _QUOTED
+_SPECIAL = rb"(?m)(?<![^,\s])(?:(%s)|\?(?![^,\s%%]))|%%.*" % _QUOTED
 
 
 def is_arff(head: bytes) -> bool:
@@ -22,7 +22,7 @@ def is_arff(head: bytes) -> bool:
         return False
     lines = (line.strip() for line in head.split(b"\n"))
     first = next((line for line in lines if line and not line.startswith(b"%")), b"")
-    return first.lower().startswith((b"@relation ", b"@relation\t"))
+    return not first or first.lower().startswith((b"@relation ", b"@relation\t"))
 
 
 def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[int], bytes]:
@@ -51,7 +51,20 @@ def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[
 
 
 def as_csv(data: bytes) -> bytes:
-    return re.sub(_SPECIAL, lambda m: rewrites.in_quotes(_plain(m[1])) if m[1] else b"", data)
+    return _rewritten(data, b"")
+
+
+def as_tsv(data: bytes) -> bytes:
+    return rewrites.tabs_for_spaces(_rewritten(data, b'""'))
+
+
+def _rewritten(data: bytes, gap: bytes) -> bytes:
+    def cell(match: re.Match[bytes]) -> bytes:
+        return (
+            rewrites.in_quotes(_plain(match[1])) if match[1] else gap if match[0] == b"?" else b""
+        )
+
+    return re.sub(_SPECIAL, cell, data)
 
 
 def _dense(lines: list[bytes], name: str) -> bytes:
@@ -59,7 +72,7 @@ def _dense(lines: list[bytes], name: str) -> bytes:
         raise InputError(
             f"{name} is sparse ARFF", "convert it with Weka's SparseToNonSparse filter"
         )
-    return b"\n".join([*lines, b""])
+    return b"".join(line + b"\n" for line in lines if not line.startswith(b"%"))
 
 
 def _plain(text: bytes) -> bytes:

@@ -94,23 +94,26 @@ class TextGrid:
 
     def _without_totals(self, block: Block) -> Block:
         """Only the first and the last block are looked at, and closely only if there is a sign."""
-        is_first, is_last = block.line == self._dialect.layout.first_line, self._lines.ended
-        if not is_first and not is_last:
-            return block
-        end = block.data[-_END_BYTES:].rstrip(b"\n\t ,;|").rpartition(b"\n")[2] if is_last else b""
-        last = end.decode(errors="replace").replace('"', "").split(self._dialect.delimiter)
-        if not totals.may_be_in(self._dialect.sample, last):
+        is_first, sample = block.line == self._dialect.layout.first_line, self._dialect.sample
+        may_end = False
+        if self._lines.ended:
+            tail = block.data[-_END_BYTES:].rstrip(b"\n\t ,;|").rsplit(b"\n", 2)[-2:]
+            texts = (line.decode(errors="replace").replace('"', "") for line in tail)
+            *before, last = (text.split(self._dialect.delimiter) for text in texts)
+            may_end = totals.may_end([*sample[:-1], *before], last, is_first)
+        if not may_end and not (is_first and totals.first_subtotal(sample) is not None):
             return block
         rows: list[Row] = []
         with suppress(InputError):  # whoever parses the block reports it
             split = blocks.split(block, self._dialect.delimiter, self._name)
-            rows = [row for row in split if not layout.is_blank(row.cells)]
+            filled = (row for row in split if not layout.is_blank(row.cells))
+            rows = [*itertools.islice(filled, None if may_end else totals.SEARCHED_ROWS)]
 
         def place(row: int) -> str:
             return f"{self._name}, line {rows[row].line}"
 
-        found = [row.cells for row in rows]
-        kept = totals.rows_above(found, self._expected, place) if is_last else len(rows)
+        found, earlier = [row.cells for row in rows], () if is_first else sample
+        kept = totals.rows_above(found, earlier, self._expected, place) if may_end else len(rows)
         totals.refuse_subtotals(found[:kept] if is_first else [], place)
         below = blocks.skip_lines(block.data, rows[kept].line - block.line) if rows[kept:] else b""
         return block._replace(data=block.data[: len(block.data) - len(below)])
@@ -132,8 +135,12 @@ class TextGrid:
         quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
         if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
             return chunk._replace(nominal=self._dialect.nominal)
-        rows = [row.cells for row in self._rows(block)]
-        coded = {at: Coded.of([row[at] for row in rows]) for at in (*numbers, *texts)}
+        rows = [*self._rows(block)]
+        if self._expected.predicting:
+            layout.warn_of_blanks(
+                [(row.line, row.last_line) for row in rows], f"{self._name}, line"
+            )
+        coded = {at: Coded.of([row.cells[at] for row in rows]) for at in (*numbers, *texts)}
         return Chunk(len(rows), {}, coded, place, decimal, self._dialect.nominal)
 
     def _rows(self, block: Block) -> Iterator[Row]:

@@ -20,6 +20,7 @@ DELIMITERS = {";": "semicolons", "\t": "tabs", "|": "bars", ",": "commas"}
 
 ALIGNED, ARFF = "aligned with spaces", "ARFF"
 
+_MANY_QUOTES = 20
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2000, 3
 _DECLARATION = re.compile(rb'\s*"?sep=([\t!#-~])"?[,;\t| ]*\n', re.IGNORECASE)
 
@@ -78,6 +79,8 @@ def detect(lines: Lines, name: str, options: ReadOptions, expected: Expected) ->
     elif not stated and not (found and found.layout.fit[0] and len(found.layout.header) > 1):
         # Spaces come last, since a title's words would pass for columns.
         spaced = search.spaced() if b" " in head else None
+        if spaced and found and len(found.layout.header) > 1 and search.regularity(found) > 0.5:
+            spaced = spaced if search.regularity(spaced) > 0.5 else None
         found = spaced if spaced and _fit(spaced)[0] > (_fit(found)[0] if found else 0) else found
     if not found:
         for _ in blocks.split(Block(head, 1, False), marks[0], name):
@@ -103,10 +106,10 @@ def _head(lines: Lines) -> bytes:
 
 def _of_arff(lines: Lines, name: str) -> Dialect:
     found, nominal, rows = arff.declarations(lines.pieces(1 << 16), name)
-    rows, width = arff.as_csv(rows), len(found.header)
-    mark = "\t" if b"\t" in rows and b"," not in rows else ","
-    sample = [row.cells for row in _rows(rows, mark) if len(row.cells) == width]
-    return Dialect(mark, found, arff.as_csv, ARFF, width, sample, nominal)
+    width = len(found.header)
+    mark, rewrite = (",", arff.as_csv) if b"," in rows or len(rows) < 2 else ("\t", arff.as_tsv)
+    sample = [row.cells for row in _rows(rewrite(rows), mark) if len(row.cells) == width]
+    return Dialect(mark, found, rewrite, ARFF, width, sample, nominal)
 
 
 class _Search(NamedTuple):
@@ -124,12 +127,14 @@ class _Search(NamedTuple):
         quoted = requoting and self._reading(mark, requoting, f"{form}, single quotes")
         if not (plain and quoted):
             return plain or quoted or None
-        return max(quoted, plain, key=lambda each: (_fit(each)[0], self._regularity(each)))
+        # A few quotes may be chance, and the cells' own rule strips those that hold no delimiter.
+        both = (quoted, plain) if self.head.count(b"'") >= _MANY_QUOTES else (plain, quoted)
+        return max(both, key=lambda each: (_fit(each)[0], self.regularity(each)))
 
     def spaced(self) -> Dialect | None:
         """Two spaces in a row hold an empty cell only if every row then fits the header."""
         single = self.delimited(" ")
-        if single and all(single.layout.header) and self._regularity(single) == 1:
+        if single and all(single.layout.header) and self.regularity(single) == 1:
             return single
         return self._reading("\t", rewrites.tabs_for_spaces, ALIGNED)
 
@@ -137,7 +142,9 @@ class _Search(NamedTuple):
         found, rows = dialect.layout, self._below_header(dialect)
         place, cells = found.place(self.name, "line"), [row.cells for row in rows]
         named = found.header_line and found.fit[0]
-        if named and row_names.are_present(found.header, cells, self.expected, place):
+        starts = (found.header_line, rows[0].line) if rows else ()
+        quoted = all(blocks.skip_lines(self.head, line - 1).startswith(b'"') for line in starts)
+        if named and row_names.are_present(found.header, cells, quoted, self.expected, place):
             found = found._replace(header=["", *found.header])
             dialect = dialect._replace(form=f"{dialect.form}, R's row names")
         found = layout.below_headings(found, rows, self.expected, f"{self.name}, line")
@@ -159,7 +166,7 @@ class _Search(NamedTuple):
         below = (row for row in rows if row.line >= found.first_line)
         return [*islice(below, max(_SAMPLE_ROWS, _SAMPLE_CELLS // len(found.header)))]
 
-    def _regularity(self, dialect: Dialect) -> float:
+    def regularity(self, dialect: Dialect) -> float:
         """The share of rows that are as wide as the header."""
         fits = [len(row.cells) == len(dialect.layout.header) for row in self._below_header(dialect)]
         return sum(fits) / len(fits) if fits else 1

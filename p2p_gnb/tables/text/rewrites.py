@@ -24,8 +24,8 @@ def for_single_quotes(delimiter: str, head: bytes) -> Rewrite | None:
     if b"'" not in head:
         return None
     mark = re.escape(delimiter).encode()
-    starts = rb"(?m)(?:^|(?<=%s)) *" % mark
-    cell = re.compile(starts + rb"'((?:[^'\n]|'')*)' *(?=%s|$)" % mark)
+    starts = rb"(?m)(?:^|(?<=%s)) {0,40}" % mark
+    cell = re.compile(starts + rb"'((?:[^'\n]|'')*)' {0,40}(?=%s|$)" % mark)
     if not cell.search(head) or re.search(starts + b'"', cell.sub(b"", head)):
         return None
     return partial(cell.sub, lambda match: in_quotes(match[1].replace(b"''", b"'")))
