@@ -130,7 +130,6 @@ def test_a_column_is_left_out_with_its_reason_and_none_of_its_values(name, value
         ("cells", _rng.normal(48e5, 4e5, 48).astype(int), []),
         ("c", cycle("10mg", "20mg"), ["10mg", "20mg"]),
         *(("c", cycle(gap, 0, 1, 2, 3, 4), []) for gap in (".", "#NULL!")),
-        ("c", ["unknown"] * 4 + WHOLE[4:], []),
         ("c", ["TRUE"] * 4 + WHOLE[4:], []),
         ("ID14", cycle(0, 0, 1), []),
         ("lipid", WHOLE, []),
@@ -158,6 +157,12 @@ def test_likely_gap_codes_are_remarked_on():
     assert "oldest    # a value may mark" in text and "(99)" in told(
         found
     )  # it may be one person's
+
+
+def test_a_word_for_a_gap_is_drafted_as_one_and_told():
+    found = drafted(clinic().assign(c=["unknown"] * 4 + WHOLE[4:]))
+    assert np.isnan(read_table("0.csv", found.schema).values[-1]).sum() == 4
+    assert 'in "c", took "unknown" for a gap' in told(found)
 
 
 def test_a_dot_is_no_class():

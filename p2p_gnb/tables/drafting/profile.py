@@ -60,6 +60,15 @@ class Numbers:
             return {}
         return dict(zip(map(as_text, found.tolist()), counts.tolist(), strict=True))
 
+    def likely_gaps(self) -> list[float]:
+        """Return the `gap_codes` that lie far from the rest, or that alone are negative."""
+        low, high = self.span
+        if low > high or (low == high and [*self.gap_codes] == [-1]):
+            return []
+        reach = (high - low) / 2
+        floor = 0 if low >= 0 else low - reach
+        return sorted(code for code in self.gap_codes if not floor <= code <= high + reach)
+
     @property
     def ends(self) -> tuple[float, float]:
         return min([self.span[0], *self.gap_codes]), max([self.span[1], *self.gap_codes])

@@ -16,7 +16,7 @@ from p2p_gnb.text import counted, listed, quoted
 LEAST_ROWS = 3  # for a value to be listed; the draft's own `min_count`
 
 _GAP_WORDS = (
-    r"[-–—*/]+|unk(nown)?|missing|refused|n[./ ]?[adkr]\.?|k\.a\.|nil"
+    r"[-–—*/]+|unk(nown)?|missing|refused|n[./ ]?[adkr]\.?|k\.a\."
     r"|not (done|known|recorded|available|applicable|measured)"
 )
 _MONEY = r"([a-z]{0,3}[$€£¥₹]|usd|eur|gbp|chf)"
@@ -43,11 +43,8 @@ class Note(NamedTuple):
 
     @property
     def shown(self) -> str:
-        return (
-            f"{self.text} ({self.private})"
-            if self.text and self.private
-            else self.text + self.private
-        )
+        both = self.text and self.private
+        return f"{self.text} ({self.private})" if both else self.text + self.private
 
 
 class Verdict(NamedTuple):
@@ -74,11 +71,10 @@ def on(profile: Profile, use: Use, least_rows: int = LEAST_ROWS) -> Verdict:
         return found
     counts, kind = profile.values(), "code" if signs.codes() else "value"
     if len(counts) > MAX_CATEGORIES or signs.free_text() or are_too_long(counts):
-        return _left_out(
-            "it holds too many codes"
-            if signs.codes()
-            else "it looks like free text or an identifier"
+        reason = (
+            "holds too many codes" if signs.codes() else "looks like free text or an identifier"
         )
+        return _left_out(f"it {reason}")
     rare = [name for name, rows in counts.items() if rows < least_rows]
     # A column of mostly rare values tells people apart, whatever it is.
     allowed = {Use.SHARING: 0, Use.REHEARSAL: max(FEW, len(counts) / 2), Use.PYTHON: len(counts)}
@@ -156,25 +152,16 @@ def _fault(profile: Profile, key: str, reason: str) -> Verdict:
 
 
 def _remark(profile: Profile) -> Note | None:
-    numbers, (low, high) = profile.numbers, profile.numbers.span
+    numbers = profile.numbers
     if not numbers.rows:
         return Note("empty in this table")
-    reach = (high - low) / 2
-    apart = [
-        n
-        for n in sorted(numbers.gap_codes)
-        if n > high + reach or n < min(0, low - reach) or n < 0 <= low
-    ]
-    if apart and low <= high and not (low == high and apart == [-1]):
-        common = [as_text(n) for n in apart if numbers.gap_codes[n] >= LEAST_ROWS]
-        found, rare = (
-            listed(common) or "a value",
-            [n for n in map(as_text, apart) if n not in common],
-        )
-        text = (
-            f"{found} may mark a gap: if so, list {'them' if common[1:] else 'it'} under `missing`"
-        )
-        return Note(text, listed(rare), warning=True)
+    if codes := numbers.likely_gaps():
+        common = [as_text(n) for n in codes if numbers.gap_codes[n] >= LEAST_ROWS]
+        rare = [
+            text for text in map(as_text, codes) if text not in common
+        ]  # each may be a person's
+        cure = f"if so, list {'them' if common[1:] else 'it'} under `missing`"
+        return Note(f"{listed(common) or 'a value'} may mark a gap: {cure}", listed(rare), True)
     if any(map(has_leading_zero, profile.written.values())):
         return Note("some begin with a zero: if they are codes, list them as `categories`")
     if 2 < numbers.codes <= min(10, numbers.rows / 4):

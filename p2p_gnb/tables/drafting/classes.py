@@ -1,0 +1,55 @@
+"""The label of a draft. Unlike a feature it cannot be left out, so it is refused if it is unfit."""
+
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.schema import MAX_CLASSES, Column
+from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
+from p2p_gnb.tables.drafting.signs import Signs
+from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, are_too_long
+from p2p_gnb.text import listed, quoted, trimmed
+
+_STAND_INS = "another class", "one more class"
+
+
+def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]:
+    counts = labels.values()
+    if fault := _fault(labels, counts, use):
+        raise InputError(
+            f"{table}: column {quoted(labels.name)} {fault}",
+            "give --label the column that holds each row's class, or write the schema",
+        )
+    classes, notes = _to_share(counts) if use == Use.SHARING else ([*counts], [])
+    return Column(trimmed(labels.name), categories=categories(classes)), notes
+
+
+def _fault(labels: Profile, counts: dict[str, int], use: Use) -> str:
+    if not counts:
+        return "has no values"
+    if len(counts) > MAX_CLASSES:
+        return f"has more than {MAX_CLASSES} different values"
+    if len(counts) > max(FEW, labels.rows / 2) or are_too_long(counts):
+        found = f"{len(counts)} different values in {labels.rows} rows"
+        return f"has {found}, which do not look like classes"
+    if use != Use.SHARING:
+        return "has one class only" if len(counts) == 1 else ""
+    signs = Signs(labels)
+    return (
+        "looks like personal details or dates" if signs.surely_personal() or signs.dates() else ""
+    )
+
+
+def _to_share(counts: dict[str, int]) -> tuple[list[str], list[Note]]:
+    common = [name for name, rows in counts.items() if rows >= LEAST_ROWS]
+    rare = listed([quoted(name) for name in counts if name not in common])
+    if rare and len(counts) == 2:  # any study of this label knows its two classes
+        text = f"{rare}: listed, though fewer than {LEAST_ROWS} rows have it"
+        return [*counts], [Note("", text, warning=True)]
+    text = (
+        f"classes that fewer than {LEAST_ROWS} rows have are not listed: add them, "
+        "or empty those cells, or this table will be refused"
+    )
+    notes = [Note(text, rare, warning=True)] if rare else []
+    if len(common) >= 2:
+        return common, notes
+    lack = "has one class only" if len(counts) == 1 else "has too few common classes"
+    text = f"this table {lack}: put the others in place of {quoted(_STAND_INS[0])}"
+    return [*dict.fromkeys([*common, *_STAND_INS])][:2], [*notes, Note(text, warning=True)]
