@@ -85,6 +85,28 @@ def test_a_stray_delimiter_in_every_row_is_not_taken_for_row_names():
     text = ROWS.rename_axis("id").to_csv().replace(".", ",")
     with pytest.raises(InputError, match="R's row name, or some cell holds a delimiter"):
         read_table(write("t.csv", text), SCHEMA)
+    named = NUMBERS.set_axis([f"P{i}" for i in range(48)]).rename_axis("id")
+    with pytest.raises(InputError, match="some cell holds a delimiter"):
+        text = named.to_csv(quoting=csv.QUOTE_NONNUMERIC).replace(".", ",")
+        read_table(write("t.csv", text), CODED)
+
+
+def test_rs_quotes_settle_any_row_names():
+    names = [f"{i // 2 + 1}.{i % 2 + 1}" for i in range(48)]
+    path = from_r(NUMBERS.assign(notes=None), names, quoting=csv.QUOTE_NONNUMERIC)
+    assert_read(write(path, path.read_text().replace('""', "")), CODED)
+
+
+def test_a_draft_never_takes_a_counter_for_row_names():
+    def trailing(first):
+        frame = ROWS[["age", "outcome", "smoker"]].set_axis(range(1, 49)).rename_axis(first)
+        return write("t.csv", frame.to_csv().replace("\n", ",\n").replace(",\n", "\n", 1))
+
+    with heard() as said:
+        assert drafted(trailing("Serial")).label == SCHEMA.label
+    assert any("is taken to end in a delimiter" in text for text in said)
+    with pytest.raises(InputError, match="or it ends in a delimiter"):
+        drafted(trailing("ticket"))
 
 
 @pytest.mark.parametrize("copies", [1, 100])
@@ -148,7 +170,8 @@ def test_totals_below_the_table_are_left_out_and_told(writer, word):
 @both_kinds
 def test_rows_of_statistics_are_left_out(writer):
     rows = [[name, *NUMBERS.agg(name.lower())] for name in ("Median", "Max", "Min")]
-    assert_read(writer(cells_of(NUMBERS.reset_index()) + rows), CODED)
+    for last in (rows, rows[1:2], [["Average", *NUMBERS.mean().round(2)]]):
+        assert_read(writer(cells_of(NUMBERS.set_axis([*"AB"] * 24).reset_index()) + last), CODED)
 
 
 def test_a_note_that_is_merged_across_the_table_fills_no_cells():
@@ -180,7 +203,12 @@ def test_subtotals_are_refused(writer):
 
 @both_kinds
 def test_total_may_be_a_category(writer):
-    for kinds in (["Partial", "Total"] * 24, ["Partial"] * 47 + ["Total"], ["Y"] * 47 + ["N"]):
+    for kinds in (
+        ["Partial", "Total"] * 24,
+        ["Partial"] * 47 + ["Total"],
+        ["Y"] * 46 + ["ALL", "N"],
+        [None] * 47 + ["all normal"],
+    ):
         assert_read(writer(cells_of(NUMBERS.assign(hip=kinds))), CODED)
 
 

@@ -134,6 +134,7 @@ def test_a_column_is_left_out_with_its_reason_and_none_of_its_values(name, value
         ("ID14", cycle(0, 0, 1), []),
         ("lipid", WHOLE, []),
         ("PT", _rng.integers(10, 40, 48), []),
+        ("c", cycle("Austin, TX", "Boise, ID"), ["Austin, TX", "Boise, ID"]),
         ("price", _rng.integers(1000, 9999, 48) * 1000, []),
         ("income", _rng.integers(20_000, 90_000, 48), []),
     ],
@@ -295,6 +296,12 @@ def test_a_table_like_the_titanics_runs_in_one_line():
     said = run("local", "--data", write("t.csv", frame.to_csv(index=False)), "--label", "outcome")
     assert len(read_json("results/peer-1/model.json")["schema"]["features"]) == 3
     assert all(f"peer-{i}: t.csv: left out" in said.stderr for i in (1, 2, 3))
+
+
+def test_simulate_keeps_numbers_that_only_look_like_identifiers():
+    x = clinic().assign(cells=_rng.integers(10**6, 10**7, 48), code=WHOLE)
+    model = simulate([(x.drop(columns="outcome"), x.outcome)] * 3)
+    assert model.theta_.shape[1] >= 4 and {"cells", "code"} <= {*model.feature_names_in_}
 
 
 def test_simulate_keeps_rare_values_and_refuses_a_faulty_column():

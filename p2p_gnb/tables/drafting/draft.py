@@ -87,7 +87,9 @@ def _decide(table: str, survey: Survey, use: Use) -> Draft:
         if column.missing:
             words = listed([*map(quoted, column.missing)])
             notes.append(Note(f"in {quoted(column.name)}, took {words} for a gap", warning=True))
-        if column.categories or 0 < profile.numbers.codes <= _COMPARED_CODES:
+        if use != Use.PYTHON and (
+            column.categories or 0 < profile.numbers.codes <= _COMPARED_CODES
+        ):
             notes += filter(None, [discord(profile, is_label=column is outcome)])
     return Draft(
         Schema(outcome, (*kept.values(),), missing), survey.complete, (*notes,), (*remarks,)

@@ -65,8 +65,9 @@ ADDRESS = (
     r"|(calle .*|via .*|.*(straße|strasse|str\.)) \d.*"
     r"|[a-z]{1,2}\d[a-z\d]? \d[a-z]{2}"  # a British postcode
 )
+SURNAME_FIRST = r"[^\W\da-z]\w+, [^\W\da-z][^\W\dA-Z]+"
 A_NAME = (
-    r"(.*, )?(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? [^\Wa-z].*|[^\W\da-z]\w+, [^\W\da-z]\w+"
+    r"(.*, )?(Mr|Mrs|Ms|Miss|Dr|Prof|Herr|Frau|Mme)\.? [^\Wa-z].*"
     r"|\w{3,} ([^\W\da-z]\. ?){2}|([^\W\da-z]\. ?){2}\w{3,}"  # with initials
     "|[王李张刘陈杨赵吴徐孙朱胡郭김박최].{1,2}|(佐藤|鈴木|高橋|田中|伊藤|渡辺|山本|山田|中村).{1,4}"
     "|(.*, )?(Adam|Ahmed|Alice|Ana|Andrew|Ann[ae]?|Barbara|Ben|Bob|Carlos|Carol|Charles|Daniel"

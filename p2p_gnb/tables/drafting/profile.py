@@ -149,7 +149,7 @@ class Profile:
         names = {key: key if key in tidied else word for key, word in self.words.items()}
         counts = Counter({names[key]: count for key, count in self.word_counts.items()})
         counts.update({word: self.word_counts[key] for word, key in self._respellings.items()})
-        if self._none and not all(cells.to_number(key, ".") is not None for key in self.words):
+        if self._none and (self.nominal or not all(map(_is_decimal, self.words))):
             counts[next(iter(self._none))] = self._none.total()
         # The zeros of a code are part of it, but not those of `2.0`.
         as_written = not self.numbers.whole or any(

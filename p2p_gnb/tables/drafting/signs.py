@@ -47,8 +47,10 @@ class Signs:
         )
 
     def personal(self) -> bool:
+        few_each = self._profile.rows_each <= 3 * MOST_VISITS
         return (
             self.surely_personal()
+            or (few_each and _share(patterns.SURNAME_FIRST, self._words) > 0.5)
             or (len(self._words) > 2 and self._named(patterns.ROLE_NAME))
             or (self._is_thin and _share(r"[^\W\da-z]\D* [^\W\da-z]\D*", self._words) > 0.85)
         )
@@ -60,20 +62,27 @@ class Signs:
             return False
         return numbers.rows >= (3 if self._named(patterns.POSSIBLE_ID_NAME) else _MANY)
 
-    def identifier(self) -> bool:
+    def identifier(self, by_numbers: bool) -> bool:
+        """Unless `by_numbers`, it takes a name to make an identifier of numbers."""
+        numbers = self._numbers
         is_flag = self._distinct <= 2 and self._distinct < self._profile.rows
         if self._named(patterns.ID_NAME) and not is_flag:
             return True
-        if not self._words and not self._numbers.whole:
+        if self._distinct < 1 or not (self._words or numbers.whole):
             return False
         if self._distinct >= _MANY and self._named(patterns.LIKELY_ID_NAME):
             return True
-        return self._distinct > 0 and (self._serial_words() if self._words else self._serials())
+        if self._words:
+            return self._serial_words()
+        unique = numbers.distinct and numbers.rows >= _MANY
+        named = unique and self._named(patterns.POSSIBLE_ID_NAME)
+        return named or (by_numbers and self._serials())
 
     def codes(self) -> bool:
         """Whether the numbers here are names, such as postcodes and diagnoses."""
         padded = (text for text in self._profile.written.values() if has_leading_zero(text))
-        named = self._distinct > 2 and self._named(patterns.CODE_NAME)
+        could_be = self._distinct > 2 and (self._numbers.whole or "icd" in self._name)
+        named = could_be and self._named(patterns.CODE_NAME)
         return self._profile.nominal or named or any(len(text) >= 5 for text in padded)
 
     def free_text(self) -> bool:
@@ -109,21 +118,25 @@ class Signs:
 
     def _serials(self) -> bool:
         numbers, (low, high) = self._numbers, self._numbers.ends
-        if numbers.distinct and numbers.rows >= _MANY and self._named(patterns.POSSIBLE_ID_NAME):
-            return True
         if numbers.rising and numbers.rows >= FEW and high - low < FEW * numbers.rows:
             return True
-        # A table may as well be sorted by age or by year.
-        if self._in_visits() and (low == 1 or low > 100) and not 1900 <= low <= 2100:
-            return high - low < 1.2 * self._distinct or low > 1e4
-        digits = len(as_text(high))
-        if digits < (7 if self._distinct >= _MANY else 9) or self.codes():
+        if high < 1e6 and not self._in_visits():
             return False
         # Large measurements are round, or of many lengths, or not spread evenly.
-        alike = [n for n in numbers.counts if n >= 10 ** (digits - 1) and n % 100]
-        middle = sum(abs(n - (low + high) / 2) < (high - low) / 4 for n in alike)
-        is_even = digits >= 9 or 0.25 * len(alike) < middle < 0.68 * len(alike)
-        return len(alike) > 0.75 * self._distinct and is_even
+        digits = len(as_text(high))
+        alike = sorted(n for n in numbers.counts if n >= 10 ** (digits - 1) and n % 100)
+        are_alike = len(alike) > 0.75 * self._distinct
+        # A table may as well be sorted by age or by year.
+        if self._in_visits() and (low == 1 or low > 100) and not 1900 <= low <= 2100:
+            return high - low < 1.2 * self._distinct or (digits > 4 and are_alike)
+        if not are_alike or digits < (7 if self._distinct >= _MANY else 9) or self.codes():
+            return False
+        places = [(n - alike[0]) / (alike[-1] - alike[0] or 1) for n in alike]
+        uneven = max(abs(place - i / len(alike)) for i, place in enumerate(places))
+        central = sum(0.25 < place < 0.75 for place in places) / len(alike)
+        return digits >= 9 or (
+            uneven < 1.6 / len(alike) ** 0.5 and central < 0.68
+        )  # Kolmogorov's test
 
 
 def _share(pattern: str, texts: Collection[str]) -> float:

@@ -50,6 +50,7 @@ class Survey:
             _refuse_second_header(chunk, grid, labelled, [*places])
             mark, coded = numbers.decimal_mark(chunk, [*places], grid.header), chunk.texts[labelled]
             self.labels.add_words(chunk, coded, range(len(coded.cells)), site)
+            self.labels.nominal |= labelled in chunk.nominal
             for place, profile in places.items():
                 profile.add(chunk, place, mark, site)
             self._cells += chunk.rows * len(places)

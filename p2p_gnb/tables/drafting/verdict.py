@@ -65,9 +65,11 @@ def on(profile: Profile, use: Use, least_rows: int = LEAST_ROWS) -> Verdict:
         return _left_out("it holds dates")
     if profile.numbers.rows and signs.row_numbers():
         return _left_out("it holds row numbers")
-    if (personal := signs.personal()) or (signs.identifier() and not _has_units(profile)):
+    guessing = use != Use.PYTHON  # a program chose its numeric columns, and expects them used
+    personal = signs.personal()
+    if personal or (signs.identifier(guessing) and not _has_units(profile)):
         return _identifier(profile, "personal details" if personal else "an identifier")
-    if not (signs.codes() and profile.rows) and (found := as_numbers(profile)):
+    if not (guessing and profile.rows and signs.codes()) and (found := as_numbers(profile)):
         return found
     counts, kind = profile.values(), "code" if signs.codes() else "value"
     if len(counts) > MAX_CATEGORIES or signs.free_text() or are_too_long(counts):

@@ -151,7 +151,7 @@ class _Variable:
 
     def choose(self, use_labels: bool, gaps: set[str]) -> None:
         """The converter sees a value's code or its label. Gaps by the other are made here."""
-        self._gaps = gaps
+        self._gaps, self.nominal = gaps, use_labels and bool(self.labels)
         if use_labels:
             self._swaps = {k: "" if code(k) in gaps else label for k, label in self.labels.items()}
         else:
@@ -162,7 +162,7 @@ class _Variable:
         if self.labels:
             known = {*filter(str.strip, self._coded(values).cells)}
             if known and known <= self.labels.keys():
-                self.nominal = self._as_text = True
+                self._as_text = True
                 self.choose(True, self._gaps)
 
     def add(self, values: Floats | Coded, chunk: Chunk, place: int) -> None:

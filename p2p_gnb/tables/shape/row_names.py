@@ -20,45 +20,48 @@ Rows = Sequence[Sequence[str]]
 
 _ENOUGH_ROWS = 10  # for cells to rise by no chance
 _SERIAL = (
-    r"(.*[\W_])?(\w*(id|num|nummer|number|name)|no|nr|index|idx|key|row|mrn|seqn|pt|pat\w*|subj\w*"
-    r"|part\w*|case|record|sample|obs|time|day|visit|rank|.)\W*"
+    r"(.*[\W_])?(\w*(id|num|nummer|number|name)|no|nr|sn|serial|index|idx|key|row|mrn|seqn|pt"
+    r"|pat\w*|subj\w*|part\w*|case|record|sample|obs|time|day|visit|rank|序号|编号|.)\W*"
 )
+_AS_R_WRITES = r'"[1-9][0-9.]*"("[^"]*"|[^"])*?[\t ,;|]-?[0-9]'  # a quoted number, then a bare one
+_MEASURE = r"(age|sex|gender|weight|height|bmi|income|score|dose)\b.*"
 
 
 def are_present(
-    header: Sequence[str], rows: Rows, quoted: bool, expected: Expected, place: str
+    header: Sequence[str], rows: Rows, line: str, expected: Expected, place: str
 ) -> bool:
-    """`quoted` is whether the header and a row both begin with a quote, as R's do by default."""
+    """`rows` are the first below the header, and `line` is the first of them as it is written."""
     longer = [row for row in rows if len(row) == len(header) + 1]
-    if len(longer) <= len(rows) / 2 or not header[-1].strip() or not _could_name(longer, 0):
+    if len(longer) <= len(rows) / 2 or not header[-1].strip():
         return False
+    is_rs = bool(re.match(_AS_R_WRITES, line))
     shifted, plain = (misfits(header, [row[at:] for row in longer], expected) for at in (1, 0))
-    if shifted > plain:
+    if shifted > plain or not (is_rs or _could_name(longer, 0)):
         return False
-    is_serial = bool(re.fullmatch(_SERIAL, normalise(header[0])))
+    # Under a name such as `id` the first cells are its own, unless the second would do too.
+    is_own = bool(re.fullmatch(_SERIAL, normalise(header[0]))) and not _could_name(longer, 1)
+    start = f"{place}: each row has one cell more than the header"
     if any(row[-1].strip() for row in longer):
-        if quoted:
-            return True
-        # Under a name such as `id` the first cells are its own, unless the second would do too.
-        likely, other = not is_serial or _could_name(longer, 1), "some cell holds a delimiter"
+        likely, other = is_rs or not is_own, "some cell holds a delimiter"
     else:
-        lookup = lookup_of(expected.columns)
-        first, last = lookup.find(header[0]), lookup.find(header[-1])
+        last = lookup_of(expected.columns).find(header[-1])
         if last == len(expected.columns) - 1 and not expected.predicting:
             return False  # the label would have no values
-        # No feature rises from row to row, and with row names the last column is empty.
-        is_feature = not is_serial if expected.drafting else first is not None
-        likely = shifted < plain or (is_feature and last is None and _rises(longer))
+        likely = shifted < plain or is_rs or (last is None and _counts(header[0], longer, expected))
         other = "it ends in a delimiter"
+        # Without classes to check the cells by, this everyday case would always be refused.
+        if not likely and is_own and (expected.drafting or expected.predicting):
+            advice = "if its first is R's row name, put a delimiter at the start of the header line"
+            events.warn(Topic.TABLES, f"{start}, and is taken to end in a delimiter: {advice}")
+            return False
     if not likely:
         raise InputError(
-            f"{place}: each row has one cell more than the header, so either its first is R's row "
-            f"name, or {other}",
+            f"{start}, so either its first is R's row name, or {other}",
             "for row names, put a delimiter at the start of the header line; otherwise give the "
             "header and the rows as many cells",
         )
-    text = "each row has one cell more than the header, and the first is taken for R's row name"
-    events.warn(Topic.TABLES, f"{place}: {text}")
+    if is_own or not is_rs:
+        events.warn(Topic.TABLES, f"{start}, and the first is taken for R's row name")
     return True
 
 
@@ -69,6 +72,12 @@ def _could_name(rows: Rows, place: int) -> bool:
     return len(cells) == len(rows) and plain > len(rows) / 2
 
 
-def _rises(rows: Rows) -> bool:
+def _counts(name: str, rows: Rows, expected: Expected) -> bool:
+    """Whether the first cells rise from row to row, under the name of a feature."""
+    if expected.drafting:
+        is_feature = bool(re.fullmatch(_MEASURE, normalise(name)))
+    else:
+        is_feature = lookup_of(expected.columns).find(name) is not None
     numbers = [int(row[0]) for row in rows if re.fullmatch(r"\s*[0-9]{1,18}\s*", row[0])]
-    return len(numbers) == len(rows) >= _ENOUGH_ROWS and all(a < b for a, b in pairwise(numbers))
+    rises = all(a < b for a, b in pairwise(numbers))
+    return is_feature and rises and len(numbers) == len(rows) >= _ENOUGH_ROWS

@@ -1,14 +1,15 @@
 """Rows of totals, which would otherwise be taken for a very large person.
 
 A word alone is weak evidence, as `Total`, `Average` and `N` are also categories. So it must not
-recur, nor be in the schema, and in a column of categories the numbers must bear it out.
+recur, nor be in the schema, and unless it plainly heads its row the numbers must bear it out.
 """
 
 import math
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from p2p_gnb import events
 from p2p_gnb.errors import InputError
@@ -31,6 +32,12 @@ _SUMMARY = (
     rf"{_TOTAL}|(all( \w+)?|overall|mean|average|平均|median|min|max|sd|std|stdev|count|n)"
     r"( ?[:(].*)?"
 )
+_STATISTICS: dict[str, Callable[[list[float]], Any]] = {
+    **dict.fromkeys(["mean", "average", "平均", "all", "overall"], np.mean),
+    "median": np.median,
+    "min": min,
+    "max": max,
+}
 _CONVINCING_TERMS = 20  # in sums that no word announces
 
 
@@ -45,16 +52,15 @@ def rows_above(
     rows: Sequence[Cells], earlier: Sequence[Cells], expected: Expected, place: Place
 ) -> int:
     """Return how many of a table's last `rows` are not totals. `earlier` are a sample of others."""
-    end, known, is_certain = len(rows), [*earlier, *rows], False
-    while end and (at := _mark(rows[end - 1], _SUMMARY)) is not None:
-        word, counts = normalise(rows[end - 1][at]), Counter(filter(_is_word, _column(known, at)))
-        if counts[rows[end - 1][at]] > 1 or word in map(normalise, expected.words()):
+    end, known, named = len(rows), [*earlier, *rows], list[tuple[Cells, int]]()
+    while end and (at := _mark(row := rows[end - 1], _SUMMARY)) is not None:
+        if _column(known, at).count(row[at]) > 1 or normalise(row[at]) in map(
+            normalise, expected.words()
+        ):
             break
-        among_categories = max(counts.values()) > 1
-        is_certain = word == "mean" or not (among_categories or word in ("max", "min", "n", "sd"))
-        end -= 1
-    if end == len(rows) - 1 and not is_certain and not _stands_out(known[:-1], rows[-1]):
-        end += 1
+        end, named = end - 1, [*named, (row, at)]
+    if not any(_is_borne_out(known[: len(earlier) + end], *each) for each in named):
+        end = len(rows)
     if end == len(rows) > 0 and not earlier and _stands_out(rows[:-1], rows[-1]):
         end -= _adds_up(rows[:-1], rows[-1], _CONVINCING_TERMS)
     if end < len(rows):
@@ -86,6 +92,24 @@ def _mark(row: Cells, pattern: str) -> int | None:
 
 def _is_word(cell: Any) -> bool:
     return isinstance(cell, str) and bool(cell.strip("-+.,0123456789 ")) and is_word(cell)
+
+
+def _is_borne_out(rows: Sequence[Cells], last: Cells, at: int) -> bool:
+    """Whether the word `at` a place in the last row tells of the other rows."""
+    word, words = normalise(last[at]), [*filter(_is_word, _column(rows, at))]
+    leads = not any(map(_number, last[:at])) and len({*words}) == len(words)
+    if (leads and re.fullmatch(rf"{_TOTAL}|mean\b.*", word)) or _stands_out(rows, last):
+        return True
+    if not (statistic := _STATISTICS.get(re.split(r"\W", word)[0])):
+        return False
+    agree = []
+    for place, number in enumerate(map(_number, last)):
+        numbers = [
+            n for n in map(_number, _column(rows, place)) if n is not None and abs(n) < 1e100
+        ]
+        if number is not None and numbers:
+            agree.append(math.isclose(statistic(numbers), number, rel_tol=0.01, abs_tol=0.05))
+    return sum(agree) >= max(2, 0.75 * len(agree))
 
 
 def _stands_out(rows: Sequence[Cells], last: Cells) -> bool:

@@ -107,7 +107,9 @@ def _head(lines: Lines) -> bytes:
 def _of_arff(lines: Lines, name: str) -> Dialect:
     found, nominal, rows = arff.declarations(lines.pieces(1 << 16), name)
     width = len(found.header)
-    mark, rewrite = (",", arff.as_csv) if b"," in rows or len(rows) < 2 else ("\t", arff.as_tsv)
+    mark, rewrite = (
+        (",", arff.as_csv) if b"," in arff.as_csv(rows) or len(rows) < 2 else ("\t", arff.as_tsv)
+    )
     sample = [row.cells for row in _rows(rewrite(rows), mark) if len(row.cells) == width]
     return Dialect(mark, found, rewrite, ARFF, width, sample, nominal)
 
@@ -142,9 +144,8 @@ class _Search(NamedTuple):
         found, rows = dialect.layout, self._below_header(dialect)
         place, cells = found.place(self.name, "line"), [row.cells for row in rows]
         named = found.header_line and found.fit[0]
-        starts = (found.header_line, rows[0].line) if rows else ()
-        quoted = all(blocks.skip_lines(self.head, line - 1).startswith(b'"') for line in starts)
-        if named and row_names.are_present(found.header, cells, quoted, self.expected, place):
+        line = self.head.split(b"\n", HEAD_ROWS)[rows[0].line - 1].decode() if rows else ""
+        if named and row_names.are_present(found.header, cells, line, self.expected, place):
             found = found._replace(header=["", *found.header])
             dialect = dialect._replace(form=f"{dialect.form}, R's row names")
         found = layout.below_headings(found, rows, self.expected, f"{self.name}, line")
