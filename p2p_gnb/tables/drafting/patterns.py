@@ -37,6 +37,10 @@ DATE_NAME = (
     r"(?!.*(to date|days|since|candidate|update))((date|fecha)( .*)?"
     r"|.*(date|dob|dod|datetime|timestamp|datum|dt[cm]?|admitted|日期|年月日))"
 )
+MEASURE_NAME = (
+    r"(.* )?(age|weight|price|cost|amount|amt|income|revenue|sales|salary|balance|value|total|count"
+    r"|population|load|volume|rbc|wbc|platelets)( .*)?"
+)
 CODE_NAME = r"(.* )?(zip|zipcode|postcode|postal|plz|cpt|drg|snomed|loinc|fips|code|icd)|icd .*"
 
 _MONTH = (

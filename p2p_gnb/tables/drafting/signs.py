@@ -76,7 +76,7 @@ class Signs:
             return self._serial_words()
         unique = numbers.distinct and numbers.rows >= _MANY
         named = unique and self._named(patterns.POSSIBLE_ID_NAME)
-        return named or (by_numbers and self._serials())
+        return named or (by_numbers and self._serials() and not self._named(patterns.MEASURE_NAME))
 
     def codes(self) -> bool:
         """Whether the numbers here are names, such as postcodes and diagnoses."""
