@@ -122,7 +122,8 @@ def _schema(request: Request, thorough: bool) -> Draft:
         raise InputError(
             "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
         )
-    dealt_by = [request.split.column] if request.split and request.split.column else []
+    by = request.split.column if request.split else ""
+    dealt_by = [by] if by and normalise(by) != normalise(request.label) else []
     use, ignore = Use.PYTHON if request.in_memory else Use.REHEARSAL, [*dealt_by, *request.ignore]
     return draft([*request.data, *request.tests], request.label, use, ignore, thorough)
 

@@ -286,6 +286,12 @@ def test_local_takes_three_spellings_for_two_classes_and_keeps_each_sites_warnin
     assert all(f"peer-{i}: {s}/t.csv: left out 1 row" in said for i, s in enumerate("abc", 1))
 
 
+def test_local_may_deal_by_the_label():
+    table = write("t.csv", clinic().to_csv(index=False))
+    run("local", "--data", table, "--label", "outcome", "--split", "column:outcome")
+    assert read_json("results/ill/model.json")["classes"] == ["ill", "well"]
+
+
 def test_a_table_like_the_titanics_runs_in_one_line():
     frame = clinic(120).assign(
         PassengerId=range(1, 121),

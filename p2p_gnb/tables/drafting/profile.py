@@ -41,10 +41,8 @@ class Numbers:
         found, counts = np.unique(values, return_counts=True)
         self.rows += len(values)
         if len(self.counts) <= MAX_CATEGORIES:
-            first = slice(MAX_CATEGORIES + 1)
-            self.counts.update(
-                dict(zip(found[first].tolist(), counts[first].tolist(), strict=True))
-            )
+            pairs = zip(found[: MAX_CATEGORIES + 1].tolist(), counts.tolist(), strict=False)
+            self.counts.update(dict(pairs))
         self.whole = self.whole and bool((found == np.rint(found)).all())
         self.distinct &= len(found) == len(values)
         self.rising = self.rising and self.distinct and bool((found == values).all())
@@ -152,9 +150,8 @@ class Profile:
         if self._none and (self.nominal or not all(map(_is_decimal, self.words))):
             counts[next(iter(self._none))] = self._none.total()
         # The zeros of a code are part of it, but not those of `2.0`.
-        as_written = not self.numbers.whole or any(
-            map(cells.has_leading_zero, self.written.values())
-        )
+        padded = any(map(cells.has_leading_zero, self.written.values()))
+        as_written = padded or not self.numbers.whole
         for number, count in self.numbers.counts.items():
             text = as_text(number)
             counts[names.get(text) or (as_written and self.written.get(number)) or text] += count

@@ -27,7 +27,7 @@ class Survey:
         self.unusable: dict[str, Note] = {}
         self.complete = True
         self._ignore, self._thorough = {normalise(name): name for name in ignore}, thorough
-        self._headers: dict[str, list[str]] = {}
+        self._headers: dict[str, tuple[str, ...]] = {}
         self._places: dict[tuple[str, ...], dict[int, Profile]] = {}
         self._cells = 0
 
@@ -35,7 +35,7 @@ class Survey:
         label = Column(self.labels.name)
         grid = source.open(Expected((label,), drafting=True, sampling=not self._thorough))
         (labelled,) = header.locate(grid, [label])
-        self._headers[source.name], names = grid.header, (*grid.header,)
+        self._headers[source.name] = names = (*grid.header,)
         if is_new := names not in self._places:
             self._places[names] = self._profiles_for(grid, labelled)
         places = self._places[names]
@@ -63,14 +63,13 @@ class Survey:
             close = nearest(name, known.values())
             hint = f"did you mean {quoted(close)}?" if close else "check the name"
             hint = "give --ignore once for each column" if "," in name else hint
-            raise InputError(
-                f"{next(iter(self._headers))}: there is no column {quoted(name)}", hint
-            )
-        held = {names: {*places.values()} for names, places in self._places.items()}
-        for key, profile in [*self.profiles.items()] if len(held) > 1 else []:
-            if lacking := [
-                t for t, names in self._headers.items() if profile not in held[(*names,)]
-            ]:
+            problem = f"{next(iter(self._headers))}: there is no column {quoted(name)}"
+            raise InputError(problem, hint)
+        if len(self._places) == 1:
+            return
+        held = {table: {*self._places[names].values()} for table, names in self._headers.items()}
+        for key, profile in [*self.profiles.items()]:
+            if lacking := [table for table, profiles in held.items() if profile not in profiles]:
                 text = "not every table has it; if it has another name there, list its `aliases`"
                 note = Note(text, f"not {listed(lacking, 3)}", warning=True)
                 self.unusable.setdefault(self.profiles.pop(key).name, note)
@@ -105,12 +104,8 @@ class Survey:
 
 def _refuse_second_header(chunk: Chunk, grid: Grid, labelled: int, places: list[int]) -> None:
     """It would be taken for a class, and for a stray word in every column."""
-    coded = chunk.texts[labelled]
-    if (
-        (name := grid.header[labelled]) in coded.cells
-        and places
-        and is_word(grid.header[places[0]])
-    ):
+    coded, name = chunk.texts[labelled], grid.header[labelled]
+    if name in coded.cells and places and is_word(grid.header[places[0]]):
         row, other = coded.first_row(coded.cells.index(name)), chunk.texts.get(places[-1])
         if other and other.cells[other.codes[row]] == grid.header[places[-1]]:
             raise InputError(f"{chunk.place(row)}: the header comes again", "remove this line")

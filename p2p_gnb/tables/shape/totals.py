@@ -14,6 +14,7 @@ import numpy as np
 from p2p_gnb import events
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import MAX_MAGNITUDE
 from p2p_gnb.tables.cells import as_text, either_number
 from p2p_gnb.tables.grid import Expected
 from p2p_gnb.tables.spellings import is_word
@@ -53,10 +54,9 @@ def rows_above(
 ) -> int:
     """Return how many of a table's last `rows` are not totals. `earlier` are a sample of others."""
     end, known, named = len(rows), [*earlier, *rows], list[tuple[Cells, int]]()
+    listed = {*map(normalise, expected.words())}
     while end and (at := _mark(row := rows[end - 1], _SUMMARY)) is not None:
-        if _column(known, at).count(row[at]) > 1 or normalise(row[at]) in map(
-            normalise, expected.words()
-        ):
+        if _column(known, at).count(row[at]) > 1 or normalise(row[at]) in listed:
             break
         end, named = end - 1, [*named, (row, at)]
     if not any(_is_borne_out(known[: len(earlier) + end], *each) for each in named):
@@ -69,9 +69,8 @@ def rows_above(
 
 
 def first_subtotal(rows: Sequence[Cells]) -> int | None:
-    return next(
-        (i for i, row in enumerate(rows[:SEARCHED_ROWS]) if _mark(row, _TOTAL) is not None), None
-    )
+    marks = (_mark(row, _TOTAL) for row in rows[:SEARCHED_ROWS])
+    return next((i for i, at in enumerate(marks) if at is not None), None)
 
 
 def refuse_subtotals(rows: Sequence[Cells], place: Place) -> None:
@@ -95,7 +94,7 @@ def _is_word(cell: Any) -> bool:
 
 
 def _is_borne_out(rows: Sequence[Cells], last: Cells, at: int) -> bool:
-    """Whether the word `at` a place in the last row tells of the other rows."""
+    """Whether the `last` row, whose word stands `at` that place, sums up the others."""
     word, words = normalise(last[at]), [*filter(_is_word, _column(rows, at))]
     leads = not any(map(_number, last[:at])) and len({*words}) == len(words)
     if (leads and re.fullmatch(rf"{_TOTAL}|mean\b.*", word)) or _stands_out(rows, last):
@@ -104,9 +103,8 @@ def _is_borne_out(rows: Sequence[Cells], last: Cells, at: int) -> bool:
         return False
     agree = []
     for place, number in enumerate(map(_number, last)):
-        numbers = [
-            n for n in map(_number, _column(rows, place)) if n is not None and abs(n) < 1e100
-        ]
+        cells = map(_number, _column(rows, place))
+        numbers = [n for n in cells if n is not None and abs(n) <= MAX_MAGNITUDE]
         if number is not None and numbers:
             agree.append(math.isclose(statistic(numbers), number, rel_tol=0.01, abs_tol=0.05))
     return sum(agree) >= max(2, 0.75 * len(agree))
@@ -129,9 +127,8 @@ def _adds_up(rows: Sequence[Cells], total: Cells, least_terms: int) -> bool:
     for at, cell in enumerate(total):
         if number := _number(cell):
             terms = [*filter(None, map(_number, _column(rows, at)))]
-            counts.append(
-                len(terms) if terms[1:] and math.isclose(sum(terms), number, rel_tol=1e-6) else 0
-            )
+            is_sum = len(terms) > 1 and math.isclose(sum(terms), number, rel_tol=1e-6)
+            counts.append(len(terms) if is_sum else 0)
     return sum(counts) >= least_terms and 2 * sum(map(bool, counts)) >= len(counts)
 
 

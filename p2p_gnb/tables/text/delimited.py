@@ -8,22 +8,21 @@ import codecs
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, tell_detected
-from p2p_gnb.tables.shape import layout, totals
+from p2p_gnb.tables.shape import layout
 from p2p_gnb.tables.shape.layout import Row
 from p2p_gnb.tables.stored import Stored
-from p2p_gnb.tables.text import blocks, dialect
+from p2p_gnb.tables.text import blocks, dialect, footer
 from p2p_gnb.tables.text.blocks import Block, Piece
 from p2p_gnb.tables.text.lines import Lines
 from p2p_gnb.text import counted
 
 SMALL_BYTES = 1 << 15  # less than this is read sooner than pyarrow is imported
-_SAMPLE_BYTES = _END_BYTES = 1 << 17
+_SAMPLE_BYTES = 1 << 17
 _THREE_DIGITS = re.compile(rb"\.[0-9]{3}(?![0-9])")
 
 
@@ -88,35 +87,9 @@ class TextGrid:
         # Wide tables get larger blocks, since much of the cost of one is by the column.
         size = min(max(len(self.header) << 12, 1 << 20), 8 << 20)
         pieces = self._lines.pieces(_SAMPLE_BYTES if self._expected.sampling else size)
-        return map(
-            self._without_totals, blocks.cut(self._below_header(pieces), self._dialect.delimiter)
-        )
-
-    def _without_totals(self, block: Block) -> Block:
-        """Only the first and the last block are looked at, and closely only if there is a sign."""
-        is_first, sample = block.line == self._dialect.layout.first_line, self._dialect.sample
-        may_end = False
-        if self._lines.ended:
-            tail = block.data[-_END_BYTES:].rstrip(b"\n\t ,;|").rsplit(b"\n", 2)[-2:]
-            texts = (line.decode(errors="replace").replace('"', "") for line in tail)
-            *before, last = (text.split(self._dialect.delimiter) for text in texts)
-            may_end = totals.may_end([*sample[:-1], *before], last, is_first)
-        if not may_end and not (is_first and totals.first_subtotal(sample) is not None):
-            return block
-        rows: list[Row] = []
-        with suppress(InputError):  # whoever parses the block reports it
-            split = blocks.split(block, self._dialect.delimiter, self._name)
-            filled = (row for row in split if not layout.is_blank(row.cells))
-            rows = [*itertools.islice(filled, None if may_end else totals.SEARCHED_ROWS)]
-
-        def place(row: int) -> str:
-            return f"{self._name}, line {rows[row].line}"
-
-        found, earlier = [row.cells for row in rows], () if is_first else sample
-        kept = totals.rows_above(found, earlier, self._expected, place) if may_end else len(rows)
-        totals.refuse_subtotals(found[:kept] if is_first else [], place)
-        below = blocks.skip_lines(block.data, rows[kept].line - block.line) if rows[kept:] else b""
-        return block._replace(data=block.data[: len(block.data) - len(below)])
+        for block in blocks.cut(self._below_header(pieces), self._dialect.delimiter):
+            is_last = self._lines.ended
+            yield footer.without_totals(block, is_last, self._dialect, self._expected, self._name)
 
     def _below_header(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
         first = self._dialect.layout.first_line
@@ -137,9 +110,8 @@ class TextGrid:
             return chunk._replace(nominal=self._dialect.nominal)
         rows = [*self._rows(block)]
         if self._expected.predicting:
-            layout.warn_of_blanks(
-                [(row.line, row.last_line) for row in rows], f"{self._name}, line"
-            )
+            spans = [(row.line, row.last_line) for row in rows]
+            layout.warn_of_blanks(spans, f"{self._name}, line")
         coded = {at: Coded.of([row.cells[at] for row in rows]) for at in (*numbers, *texts)}
         return Chunk(len(rows), {}, coded, place, decimal, self._dialect.nominal)
 

@@ -49,11 +49,8 @@ class Dialect(NamedTuple):
 
 
 def parse_delimiter(text: str) -> str:
-    names = {name[:-1]: mark for mark, name in DELIMITERS.items()} | {
-        "\\t": "\t",
-        "pipe": "|",
-        "space": " ",
-    }
+    names = {name[:-1]: mark for mark, name in DELIMITERS.items()}
+    names |= {"\\t": "\t", "pipe": "|", "space": " "}
     mark = names.get(text.lower(), text)
     if not re.fullmatch(r"[\t !#-/:-@\[-`{-~]", mark):
         raise ValueError("is not one punctuation mark, `tab` or `space`")
@@ -107,9 +104,8 @@ def _head(lines: Lines) -> bytes:
 def _of_arff(lines: Lines, name: str) -> Dialect:
     found, nominal, rows = arff.declarations(lines.pieces(1 << 16), name)
     width = len(found.header)
-    mark, rewrite = (
-        (",", arff.as_csv) if b"," in arff.as_csv(rows) or len(rows) < 2 else ("\t", arff.as_tsv)
-    )
+    has_commas = b"," in arff.as_csv(rows) or not rows.strip()
+    mark, rewrite = (",", arff.as_csv) if has_commas else ("\t", arff.as_tsv)
     sample = [row.cells for row in _rows(rewrite(rows), mark) if len(row.cells) == width]
     return Dialect(mark, found, rewrite, ARFF, width, sample, nominal)
 
@@ -149,10 +145,8 @@ class _Search(NamedTuple):
             found = found._replace(header=["", *found.header])
             dialect = dialect._replace(form=f"{dialect.form}, R's row names")
         found = layout.below_headings(found, rows, self.expected, f"{self.name}, line")
-        sample, filled = (
-            [r.cells for r in rows if r.line >= found.first_line],
-            filled_width(found.header),
-        )
+        sample = [row.cells for row in rows if row.line >= found.first_line]
+        filled = filled_width(found.header)
         widths = Counter(len(row) for row in sample if filled_width(row) <= filled <= len(row))
         width = max(widths, key=widths.__getitem__, default=len(found.header))
         sample = [row for row in sample if len(row) == width]
