@@ -242,6 +242,12 @@ def test_any_draft_loads_and_reads_its_table(names, values):
     assert read_table(path, found.schema).rows == 48
 
 
+def test_init_shows_a_rare_value_on_the_terminal_alone():
+    frame = clinic().assign(land=["Tuvalu", *cycle("France", "Spain")[1:]])
+    done = run("init", write("t.csv", frame.to_csv(index=False)), "--label", "outcome")
+    assert "Tuvalu" in done.stderr and "Tuvalu" not in done.stdout
+
+
 def test_ignore():
     write("t.csv", clinic().to_csv(index=False))
     done = run("init", "t.csv", "--label", "outcome", "--ignore", "AGE", "--ignore", "smoker")
