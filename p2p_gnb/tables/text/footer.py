@@ -20,7 +20,8 @@ def without_totals(
     """Only the first and the last block are looked at, and closely only if there is a sign."""
     is_first, sample = block.line == dialect.layout.first_line, dialect.sample
     may_end = is_last and _may_end(block, dialect, is_first)
-    if not may_end and not (is_first and totals.first_subtotal(sample) is not None):
+    worded = [row for row in sample if "".join(row).strip("-+.,0123456789 ")] if is_first else []
+    if not may_end and totals.first_subtotal(worded) is None:
         return block
     rows: list[Row] = []
     with suppress(InputError):  # whoever parses the block reports it
