@@ -323,3 +323,10 @@ def test_a_repeated_name_is_refused():
     path = patched(saved("dta 113", ROWS), b"unused", b"town\0\0")
     with pytest.raises(InputError, match="columns 2 and 3 could both be"):
         read_table(path, schema_of(SCHEMA))
+
+
+def test_without_the_extra_the_install_command_is_given(monkeypatch):
+    path = saved("sav", ROWS)
+    monkeypatch.setitem(sys.modules, "pyreadstat", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[readstat\]"'):
+        first_column(path)
