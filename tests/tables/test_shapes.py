@@ -61,6 +61,7 @@ def test_row_names_do_not_shift_the_columns_when_the_last_is_empty():
         assert_read(path, CODED)
     assert any("is taken for R's row name" in text for text in said)
     assert drafted(path).features[:3] == CODED.features
+    assert read_table(path, drafted(path)).values[0].tolist() == NUMBERS.age.tolist()
     assert_read(from_r(ROWS.assign(notes=""), range(200, 104, -2)))  # the schema settles it
     with pytest.raises(InputError, match="R's row name, or it ends in a delimiter"):
         read_table(from_r(NUMBERS.assign(notes=""), range(200, 104, -2)), CODED)

@@ -47,7 +47,7 @@ def are_present(
         last = lookup_of(expected.columns).find(header[-1])
         if last == len(expected.columns) - 1 and not expected.predicting:
             return False  # the label would have no values
-        likely = shifted < plain or is_rs or (last is None and _counts(header[0], longer, expected))
+        likely = shifted < plain or is_rs or _counts(header, longer, expected)
         other = "it ends in a delimiter"
         # Without classes to check the cells by, this everyday case would always be refused.
         if not likely and is_own and (expected.drafting or expected.predicting):
@@ -72,12 +72,14 @@ def _could_name(rows: Rows, place: int) -> bool:
     return len(cells) == len(rows) and plain > len(rows) / 2
 
 
-def _counts(name: str, rows: Rows, expected: Expected) -> bool:
-    """Whether the first cells rise from row to row, under the name of a feature."""
-    if expected.drafting:
-        is_feature = bool(re.fullmatch(_MEASURE, normalise(name)))
-    else:
-        is_feature = lookup_of(expected.columns).find(name) is not None
+def _counts(header: Sequence[str], rows: Rows, expected: Expected) -> bool:
+    """Whether the first cells rise from row to row, under the name of a feature.
+
+    A feature such as a time may rise, so the schema's word counts only if it can spare the last.
+    """
+    first, last = map(lookup_of(expected.columns).find, (header[0], header[-1]))
+    is_measure = bool(re.fullmatch(_MEASURE, normalise(header[0])))
+    is_feature = is_measure or (first is not None and last is None and not expected.drafting)
     numbers = [int(row[0]) for row in rows if re.fullmatch(r"\s*[0-9]{1,18}\s*", row[0])]
     rises = all(a < b for a, b in pairwise(numbers))
     return is_feature and rises and len(numbers) == len(rows) >= _ENOUGH_ROWS
