@@ -107,10 +107,10 @@ class _Call:
         self._function, self._arguments = function, arguments
 
     def __call__(self, first: Any) -> Any:
+        if isinstance(first, Exception):
+            return first
         try:
-            return (
-                first if isinstance(first, Exception) else self._function(first, *self._arguments)
-            )
+            return self._function(first, *self._arguments)
         except Exception as error:
             return error
 

@@ -12,13 +12,8 @@ from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema
 from p2p_gnb.tables import cells, header, numbers
 from p2p_gnb.tables.grid import Chunk, Grid
 from p2p_gnb.tables.numbers import cell_error
-from p2p_gnb.tables.spellings import Lookup, code
+from p2p_gnb.tables.spellings import Lookup, code, gap_codes
 from p2p_gnb.text import listed, nearest, quoted
-
-
-def gap_codes(schema: Schema, column: Column) -> frozenset[str]:
-    """The cells that mark a gap in a column, as `code` spells them."""
-    return cells.NA_NORMALISED | set(map(code, column.missing + schema.missing))
 
 
 class Converter:
@@ -30,7 +25,7 @@ class Converter:
         self._places = header.locate(grid, columns, schema.label if predicting else None)
         self._lookups = {i: Lookup.of(c.categories) for i, c in enumerate(columns) if c.categories}
         words = {column.missing: column for column in columns}
-        self._gaps = {w: gap_codes(schema, column) for w, column in words.items()}
+        self._gaps = {w: gap_codes(column.missing + schema.missing) for w, column in words.items()}
         self._gap_numbers = {w: _numbers_in(w + schema.missing) for w in words}
         self._warned: set[str] = set()
         self.has_labels = bool(schema.label) and self._places[-1] >= 0

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column
-from p2p_gnb.tables.cells import NA_NORMALISED
 from p2p_gnb.tables.grid import Expected, Grid
-from p2p_gnb.tables.spellings import Lookup, code, is_word
+from p2p_gnb.tables.spellings import Lookup, code, gap_codes, is_word
 from p2p_gnb.text import listed, nearest, quoted
 
 _LIKELY_CLASSES = 10
@@ -23,7 +22,7 @@ def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expe
         if (index := lookup.find(name)) is None:
             continue
         column = expected.columns[index]
-        gaps = NA_NORMALISED | {*map(code, column.missing + expected.missing)}
+        gaps = gap_codes(column.missing + expected.missing)
         cells = [row[place] for row in rows if place < len(row) and code(row[place]) not in gaps]
         if expected.drafting:  # all that is known of a label is that it has few values
             count += max(0, len({*cells}) - _LIKELY_CLASSES)

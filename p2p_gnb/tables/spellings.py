@@ -28,6 +28,11 @@ def meaning(text: str) -> str:
     return TRUTHS.get(key := code(text), key)
 
 
+def gap_codes(missing: Iterable[str]) -> frozenset[str]:
+    """The cells that mark a gap where a schema lists these, as `code` spells them."""
+    return NA_NORMALISED | {*map(code, missing)}
+
+
 def is_word(cell: str) -> bool:
     """Whether a cell is neither a number nor a gap, whatever the schema and the decimal mark."""
     return either_number(cell) is None and meaning(cell) not in _NO_WORDS

@@ -52,7 +52,7 @@ def widened(values: Array) -> Floats:
         return values.astype(str).astype(float)
     data = pa.py_buffer(np.ascontiguousarray(values, np.float32))
     column = pa.Array.from_buffers(pa.float32(), len(values), [None, data])
-    return _floats(column.cast(_TEXT).cast(_FLOAT))
+    return _floats(_as_printed(column))
 
 
 def _is_number(kind: Any) -> bool:

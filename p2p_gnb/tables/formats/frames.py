@@ -11,10 +11,9 @@ from p2p_gnb.batch import NO_LABEL, Array, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables.cells import PROBABLY_POINT, as_text
-from p2p_gnb.tables.convert import gap_codes
 from p2p_gnb.tables.grid import Chunk, Coded, Expected
 from p2p_gnb.tables.header import lookup_of
-from p2p_gnb.tables.spellings import Lookup, code
+from p2p_gnb.tables.spellings import Lookup, code, gap_codes
 
 LABEL = "(label)"  # where no schema names it
 _CHUNK_CELLS = 1 << 20
@@ -124,7 +123,8 @@ def class_indices(y: Any, rows: int, schema: Schema) -> Ints:
     """Return NO_LABEL for a gap, and for a value that is no class an index that none has."""
     assert schema.label
     coded = _coded(_labels("X", y, rows))
-    lookup, gaps = Lookup.of(schema.label.categories), gap_codes(schema, schema.label)
+    lookup = Lookup.of(schema.label.categories)
+    gaps = gap_codes(schema.label.missing + schema.missing)
     others = [NO_LABEL if code(cell) in gaps else len(schema.class_names) for cell in coded.cells]
     found = zip(map(lookup.find, coded.cells), others, strict=True)
     return np.array([other if i is None else i for i, other in found], np.int64).take(coded.codes)

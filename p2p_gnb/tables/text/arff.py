@@ -60,9 +60,9 @@ def as_tsv(data: bytes) -> bytes:
 
 def _rewritten(data: bytes, gap: bytes) -> bytes:
     def cell(match: re.Match[bytes]) -> bytes:
-        return (
-            rewrites.in_quotes(_plain(match[1])) if match[1] else gap if match[0] == b"?" else b""
-        )
+        if match[1]:
+            return rewrites.in_quotes(_plain(match[1]))
+        return gap if match[0] == b"?" else b""
 
     return re.sub(_SPECIAL, cell, data)
 
