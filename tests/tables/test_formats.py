@@ -260,6 +260,15 @@ def test_what_unpacks_past_the_limit_is_refused(monkeypatch, kind):
         read_table(path, PLAIN)
 
 
+def test_an_arff_file_one_column_past_the_limit_is_refused(monkeypatch):
+    path = writers.arff(pd.DataFrame({"x": [1], "y": ["a"]}))
+    monkeypatch.setattr(arff, "MAX_COLUMNS", 2)
+    assert read_table(path, PLAIN).rows == 1
+    monkeypatch.setattr(arff, "MAX_COLUMNS", 1)
+    with pytest.raises(InputError, match="past the limit of 1 columns"):
+        read_table(path, PLAIN)
+
+
 def test_endless_arff_declarations_are_refused(monkeypatch):
     monkeypatch.setattr(arff, "MAX_HEADER_BYTES", 1 << 16)
     with pytest.raises(InputError, match="past the limit"):

@@ -31,7 +31,7 @@ def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[
     for piece, first in pieces:
         lines = piece.split(b"\n")[:-1]
         for number, line in enumerate(map(bytes.strip, lines), first):
-            if line.lower().startswith(b"@data") and names:
+            if line.lower().startswith(b"@data") and 0 < len(names) <= MAX_COLUMNS:
                 layout = Layout(names, 1, number + 1, (len(names),))
                 return layout, frozenset(nominal), _dense(lines[number + 1 - first :], name)
             if match := re.fullmatch(_ATTRIBUTE, line):
@@ -40,6 +40,8 @@ def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[
                     raise InputError(problem, "export a flat table")
                 nominal |= {len(names)} if match[2].startswith(b"{") else set()
                 names.append(_plain(match[1]).decode(errors="replace"))
+            elif len(names) > MAX_COLUMNS:
+                break
             elif line and not line.lower().startswith((b"%", b"@relation")):
                 problem = f"{name}, line {number}: this is no @attribute NAME TYPE"
                 raise InputError(problem, "correct the line; the rows must follow a line @data")
