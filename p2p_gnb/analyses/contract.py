@@ -25,6 +25,10 @@ class Cohort(Protocol):
         """How many there are; 0 without cross-validation."""
 
     @property
+    def sites(self) -> Sequence[str]:
+        """Each fold's site, if the folds are the sites; otherwise none."""
+
+    @property
     def guarantee(self) -> dict[str, float] | None:
         """The run's `epsilon` and `delta`, for a result to record; None if totals are exact."""
 

@@ -66,7 +66,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         schema = study.schema
         data = SourceTable([running.source("X", (X, y), study)], schema)
         test: Table | None = None
-        tests = eval_set is not None or config.has("evaluation") or bool(study.evaluation.folds)
+        tests = eval_set is not None or config.has("evaluation") or study.evaluation.cross_validates
         if eval_set is not None:
             test = SourceTable([running.source("eval_set", eval_set, study)], schema)
         elif not tests:

@@ -90,7 +90,7 @@ def command(
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")
         settings = settings.with_kinds(kinds)
     if dataset:
-        train, *held_out = datasets.load(dataset, whole=bool(settings.evaluation().folds))
+        train, *held_out = datasets.load(dataset, whole=settings.evaluation().cross_validates)
         tables, tests = [[train]], [[rows] for rows in held_out]
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()

@@ -92,8 +92,15 @@ class Config:
 
     def evaluation(self) -> Evaluation:
         default = Evaluation(0.0, folds=STUDY_FOLDS) if self.has("study") else Evaluation()
-        section = self.section("evaluation")
-        return read_evaluation(section, default) if section else default
+        if not (section := self.section("evaluation")):
+            return default
+        evaluation = read_evaluation(section, default)
+        if evaluation.by_site and not self.privacy().shares_site_totals:
+            raise (section.get("by_site") or section).error(
+                "by_site shows every member each site's own totals and figures",
+                "if all sites agree to that, add `privacy: {site_totals: shared}`",
+            )
+        return evaluation
 
     def privacy(self) -> Privacy:
         section = self.section("privacy")

@@ -28,6 +28,7 @@ class Column(NamedTuple):
     """A feature, an outcome or the label. It holds numbers unless it has categories.
 
     Categories are in the order of `sort_categories`. If the file had another, they are `reordered`.
+    `reference` names the category that is not the event, if it is not the first.
     """
 
     name: str
@@ -36,6 +37,7 @@ class Column(NamedTuple):
     categories: tuple[Category, ...] = ()
     bounds: tuple[float, float] | None = None
     reordered: bool = False
+    reference: str | None = None
 
 
 class Schema(NamedTuple):
@@ -62,6 +64,11 @@ class Schema(NamedTuple):
     @property
     def classes(self) -> list[int] | list[str]:
         return _typed(self.class_names)
+
+    @property
+    def event(self) -> int:
+        """Of two classes, the index of the one that is not the reference."""
+        return int(not self.label or self.label.reference != self.class_names[1])
 
     @property
     def numeric(self) -> list[int]:

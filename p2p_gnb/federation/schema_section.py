@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
@@ -25,6 +25,7 @@ def read_schema(element: Element) -> Schema:
     label = None
     if labelled:
         label = _with_categories(_column(fields["label"]), fields["classes"], MAX_CLASSES)
+        label = _with_reference(label, fields["label"])
         if len(label.categories) < 2:
             raise fields["classes"].error("there must be at least two classes")
     features = _columns(fields["features"], 1, MAX_FEATURES)
@@ -42,13 +43,13 @@ def read_schema(element: Element) -> Schema:
 def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:
     if not least <= len(entries := element.items()) <= most:
         raise element.error(f"there must be from {least} to {most:,} {element.key}")
-    return [(entry, _column(entry, "categories", "bounds")) for entry in entries]
+    return [(e, _with_reference(_column(e, "categories", "bounds"), e)) for e in entries]
 
 
 def _column(element: Element, *more: str) -> Column:
     if not isinstance(element.value, dict):
         return Column(_name(element))
-    fields = element.fields("name", "aliases", "missing", *more, required=["name"])
+    fields = element.fields("name", "aliases", "missing", "reference", *more, required=["name"])
     column = Column(
         _name(fields["name"]), _texts(fields.get("aliases")), _texts(fields.get("missing"))
     )
@@ -81,6 +82,16 @@ def _with_categories(column: Column, element: Element, most: int) -> Column:
     _refuse_repeats((entry, category.spellings) for entry, category in pairs)
     categories = sort_categories(found)
     return column._replace(categories=categories, reordered=[*categories] != found)
+
+
+def _with_reference(column: Column, element: Element) -> Column:
+    if not (given := element.get("reference")):
+        return column
+    names = [category.name for category in column.categories]
+    if (name := _name(given)) not in names:
+        hint = suggest(name, names) if names else "list its `categories`, or remove `reference`"
+        raise given.error(f"{quoted(name)} is not a category of {quoted(column.name)}", hint)
+    return column if name == names[0] else column._replace(reference=name)
 
 
 def _name(element: Element) -> str:
@@ -121,6 +132,7 @@ def plain_column(column: Column) -> str | dict[str, Any]:
         "missing": list(column.missing),
         "categories": _plain_categories(column.categories),
         "bounds": list(column.bounds or ()),
+        "reference": column.reference,
     }
     given = {key: value for key, value in details.items() if value}
     return {"name": column.name, **given} if given else column.name

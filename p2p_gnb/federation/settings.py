@@ -10,14 +10,19 @@ HIDDEN, SHARED = "hidden", "shared"
 
 
 class Evaluation(NamedTuple):
-    """With `folds`, nothing is held out."""
+    """With `folds`, nothing is held out. With `by_site`, a run makes a fold of each member."""
 
     holdout: float = 0.3
     seed: int = 0
     folds: int | None = None
+    by_site: bool = False
+
+    @property
+    def cross_validates(self) -> bool:
+        return bool(self.folds or self.by_site)
 
     def plain(self) -> dict[str, Any]:
-        return given(self._asdict())
+        return given(self._asdict() | {"by_site": self.by_site or None})
 
 
 class Privacy(NamedTuple):
@@ -58,6 +63,11 @@ def read_evaluation(element: Element, default: Evaluation) -> Evaluation:
         if "holdout" in fields and evaluation.holdout:
             raise fields["folds"].error("there are both folds and a holdout", "keep one")
         evaluation = evaluation._replace(holdout=0.0, folds=fields["folds"].integer(2, MAX_FOLDS))
+    if "by_site" in fields and fields["by_site"].flag():
+        if "folds" in fields or ("holdout" in fields and evaluation.holdout):
+            problem = "by_site takes the place of folds and of a holdout"
+            raise fields["by_site"].error(problem, "keep one")
+        evaluation = Evaluation(0.0, evaluation.seed, by_site=True)
     return evaluation
 
 

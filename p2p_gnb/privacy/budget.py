@@ -13,7 +13,7 @@ def released(
     declared: Iterable[Release], evaluation: Evaluation, privacy: Privacy
 ) -> list[Release]:
     """A private run that holds nothing out sums nothing over test rows, and saves their cost."""
-    tests = not privacy.epsilon or evaluation.holdout or evaluation.folds
+    tests = not privacy.epsilon or evaluation.holdout or evaluation.cross_validates
     return [release for release in declared if tests or release.side != Side.TEST]
 
 

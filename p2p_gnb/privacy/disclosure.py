@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from p2p_gnb.federation.settings import Privacy
+from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import listed, quoted
 
@@ -21,7 +21,7 @@ _OPENING = (
 def describe(
     releases: Mapping[str, Sequence[Release]],
     outcomes: Sequence[str],
-    folds: bool,
+    evaluation: Evaluation,
     privacy: Privacy,
     members: Sequence[str],
     shown: Sequence[str],
@@ -31,7 +31,8 @@ def describe(
     `shown` are the ways in which a run has found that a site's own totals can be told.
     """
     opening = f"The members ({listed(members)}) learn totals over all of them"
-    opening += ", for each fold" * folds
+    if evaluation.cross_validates:
+        opening += ", and at each site" if evaluation.by_site else ", for each fold"
     totals = {
         name: "; ".join(phrase for release in declared for phrase in release.reveals)
         for name, declared in releases.items()

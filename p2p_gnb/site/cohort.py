@@ -32,6 +32,7 @@ class SiteCohort:
         study, data = census.study, census.data
         analysis = study.analyses[name]
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
+        self.sites = members.names if study.evaluation.by_site else []
         self.cautions = [*census.cautions[name], *census.mended(analysis.schema)]
         self.guarded = census.mended(analysis.schema, MAX_FEATURES)  # all that min_count changed
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
@@ -115,7 +116,7 @@ class SiteCohort:
         return tally
 
     def _tally_folds(self, side: Side, statistics: Statistics) -> Tally:
-        each_batch = partial(_tally_folds, Holdout(self._evaluation), side, statistics)
+        each_batch = partial(_tally_folds, self._data.data.holdout, side, statistics)
         return self._data.view(side, self._selection).reduce(each_batch)
 
     def keep(self, name: str, data: bytes) -> None:
@@ -125,7 +126,9 @@ class SiteCohort:
     def tell(self, topic: Topic, text: str, figures: str = "") -> None:
         if self._gate is None:
             return
-        fold = "" if self._without is None else f"without fold {self._without + 1}, "
+        fold = ""
+        if (left := self._without) is not None:
+            fold = f"without {self.sites[left] if self.sites else f'fold {left + 1}'}, "
         text = self._about(fold + text)
         if fold and topic == Topic.ROUND:  # every fold's rounds would flood the screen
             events.debug(topic, text)

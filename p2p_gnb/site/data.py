@@ -10,6 +10,7 @@ from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
@@ -129,6 +130,11 @@ class SiteData(NamedTuple):
         cells = rows.reduce(partial(_counted, Counting.of(self.study, holdout), mend))
         return whole._replace(cells=cells.split(), mend=mend)
 
+    def as_fold(self, own: int, evaluation: Evaluation) -> "SiteData":
+        """Return the same as one fold among the members'. The first pass could not know which."""
+        kept = self.data._replace(holdout=Holdout(evaluation, own=own))
+        return self._replace(wanted=[], data=kept, test=kept)
+
 
 def read(
     study: Study,
@@ -141,6 +147,11 @@ def read(
 ) -> SiteData:
     """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
     evaluation, private = study.evaluation, bool(study.privacy.epsilon)
+    if test and evaluation.by_site:
+        raise InputError(
+            "peers.yaml asks for by_site, which tests on each site's --data in turn",
+            "leave out the test table",
+        )
     if test and evaluation.folds:
         raise InputError(
             "peers.yaml asks for folds, as a study does by default, and they test on the training "
@@ -164,7 +175,8 @@ def read(
         more, kept_for_testing = scan(test, 1)
         findings += more
     _warn_of_near_twins(study, findings.counts["having_both"])
-    sets = dict(zip(study.schemas, map(_named, findings.fingerprints), strict=True))
+    named = (_named(each, evaluation) for each in findings.fingerprints)
+    sets = dict(zip(study.schemas, named, strict=True))
     again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
     of_cells = findings.counts["column_sums"], findings.cells.split(), findings.ranges
     own = SiteData(study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again)
@@ -172,7 +184,7 @@ def read(
     rows = counted(training, "row") + study.qualifier
     if evaluation.folds:
         rows += f", in {evaluation.folds} folds"
-    else:
+    elif not evaluation.by_site:
         rows += f" to train on and {tested:,} to test on"
     events.info(Topic.READ, f"read {data.name}: {rows}", f"read and checked {data.name}")
     return own
@@ -192,12 +204,13 @@ def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
     return [each for i, each in enumerate(wanted) if each not in wanted[:i]], keeps_all
 
 
-def _named(fingerprints: list[Fingerprint]) -> dict[str, Fingerprint]:
+def _named(fingerprints: list[Fingerprint], evaluation: Evaluation) -> dict[str, Fingerprint]:
     *folds, held_out = fingerprints
     training = reduce(Fingerprint.merged, folds)
     sets = {"training rows": training, "rows": training.merged(held_out)}
-    by_fold = {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
-    return sets | (by_fold if folds[1:] else {"test rows": held_out})
+    if evaluation.folds:
+        return sets | {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
+    return sets if evaluation.by_site else sets | {"test rows": held_out}
 
 
 def _warn_of_near_twins(study: Study, having_both: Ints) -> None:

@@ -101,7 +101,9 @@ class FirstPass:
             Tally.stack([statistic.tally(select(fold)) for fold in folds[side]])
             for select, side, statistic in self._wanted
         ]
-        held_out = rows.take(np.empty(0, np.intp)) if holdout.evaluation.folds else sides[Side.TEST]
+        held_out = sides[Side.TEST]
+        if holdout.evaluation.cross_validates:
+            held_out = rows.take(np.empty(0, np.intp))
         fingerprints = [
             [fingerprint(select(some)) for some in (*folds[Side.TRAINING], held_out)]
             for select, fingerprint in self._used

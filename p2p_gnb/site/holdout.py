@@ -19,10 +19,12 @@ class Holdout(NamedTuple):
     """Divides one table's rows by their positions.
 
     A table that is given for testing has a `holdout` of 1. A private run has secret `coins`.
+    With `by_site`, all the rows are in the site's `own` fold.
     """
 
     evaluation: Evaluation
     coins: bytes = b""
+    own: int = 0
 
     def placed(self, batch: Batch) -> Batch:
         """Call once, as the rows are read."""
@@ -32,8 +34,8 @@ class Holdout(NamedTuple):
         return batch._replace(positions=draws.secret_positions(self.coins, batch.positions))
 
     def side(self, side: Side, batch: Batch) -> Batch:
-        holdout, seed, folds = self.evaluation
-        if folds:  # each row is tested by the model of the other folds
+        holdout, seed = self.evaluation.holdout, self.evaluation.seed
+        if self.evaluation.cross_validates:  # each row is tested by the model of the other folds
             return batch
         if holdout in (0, 1) or side == Side.ALL:
             held_out = np.full(batch.rows, holdout == 1)
@@ -51,5 +53,7 @@ class Holdout(NamedTuple):
         return batch if fold is None else batch.take(self._folds(batch) != fold)
 
     def _folds(self, batch: Batch) -> Ints:
+        if self.evaluation.by_site:
+            return np.full(batch.rows, self.own)
         drawn = draws.seeded(self.evaluation.seed, batch.positions)
         return (drawn * (self.evaluation.folds or 1)).astype(np.int64)

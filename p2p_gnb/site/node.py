@@ -165,7 +165,12 @@ def _open(node: Node, own: SiteData, guard: Guard, members: Members) -> Census:
     counted = census.take(study, own, members)
     going = {each.schema for name, each in study.analyses.items() if name not in counted.refusals}
     guard.record([schema in going for schema in study.schemas], opening.accepted, opening.permits)
-    return counted
+    if not study.evaluation.by_site:
+        return counted
+    study = counted.study.in_folds(members.size)
+    return counted._replace(
+        study=study, data=counted.data.as_fold(members.position, study.evaluation)
+    )
 
 
 def _announce(node: Node) -> None:

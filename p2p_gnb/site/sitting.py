@@ -136,6 +136,8 @@ def _basis(study: Study) -> str:
     folds, epsilon = study.evaluation.folds, study.privacy.epsilon
     text = f"Cross-validated in {folds} folds" if folds else "On the test rows"
     text += " of all sites together."
+    if study.evaluation.by_site:
+        text = "On all sites' rows together, with each site held out of the training in turn."
     if epsilon:
         text += (
             f" Every figure and count holds noise, since the analyses share epsilon {epsilon:g}. "

@@ -66,14 +66,19 @@ class Study(NamedTuple):
         main = self.main_outcome
         return f" with {quoted(main.name)}" if main and self.outcomes != [self.schema.label] else ""
 
+    def in_folds(self, count: int) -> "Study":
+        return self._replace(evaluation=self.evaluation._replace(folds=count))
+
     def releases(self, name: str) -> list[Release]:
         return budget.released(self.analyses[name].releases(), self.evaluation, self.privacy)
 
     def disclosure(self, members: Sequence[str], shown: Sequence[str] = ()) -> list[str]:
         """`shown` are the ways, found in a run, in which a site's own totals can be told."""
         releases = {name: self.releases(name) for name in self.analyses}
-        outcomes, folds = [o.name for o in self.outcomes if o], bool(self.evaluation.folds)
-        return [*disclosure.describe(releases, outcomes, folds, self.privacy, members, shown)]
+        outcomes = [outcome.name for outcome in self.outcomes if outcome]
+        return [
+            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown)
+        ]
 
     def settings(self) -> dict[str, Any]:
         """The sections of `peers.yaml` that say all this, with every default spelt out."""

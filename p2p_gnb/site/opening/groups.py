@@ -106,6 +106,7 @@ class Counting(NamedTuple):
             parts = [holdout.side(Side.ALL, batch)]
         else:
             parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
-            if Side.ALL in self.sides and not holdout.evaluation.folds:  # all, less the training
+            if Side.ALL in self.sides and not holdout.evaluation.cross_validates:
+                # The total of all rows, less that of the training rows, is one of these.
                 parts = [*parts, holdout.side(Side.TEST, holdout.side(Side.ALL, batch))]
         return Tally.joined([Tally.stack([*map(group.count, parts)]) for group in self.groups])
