@@ -1,10 +1,12 @@
 """What an analysis is, what it may ask of the cohort, and what it gives back."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Fields
@@ -15,6 +17,8 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
 
 T = TypeVar("T")
+
+TABLE = "table.csv"
 
 
 class Cohort(Protocol):
@@ -31,6 +35,10 @@ class Cohort(Protocol):
     @property
     def guarantee(self) -> dict[str, float] | None:
         """The run's `epsilon` and `delta`, for a result to record; None if totals are exact."""
+
+    @property
+    def least(self) -> int:
+        """How few people a cell of an analysis's own making should hold, at the least."""
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
         """Sum a statistic over the members, as the declared release of that name."""
@@ -99,6 +107,25 @@ class Analysis(ABC):
     explains: ClassVar[bool] = False
 
     schema: Schema
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "schema"]
+        return ["features", *["outcome"] * cls.explains, *own]
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        """Choose its columns from the whole schema, and `parse` its other keys."""
+        label, whole = entry.outcome() if cls.explains else None, entry.schema
+        return cls.parse(entry.fields, Schema(label, entry.features(whole.features), whole.missing))
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        """The keys that would choose its columns."""
+        label, features = self.schema.label, self.schema.features
+        keys: dict[str, Any] = {"outcome": label.name} if label and label != whole.label else {}
+        return keys | (
+            {} if features == whole.features else {"features": [f.name for f in features]}
+        )
 
     @classmethod
     def parse(cls, fields: Fields, schema: Schema) -> Self:

@@ -8,6 +8,7 @@ from p2p_gnb.analyses.contract import Analysis
 KINDS = {
     "naive-bayes": "p2p_gnb.analyses.naive_bayes:NaiveBayes",
     "logistic": "p2p_gnb.analyses.logistic:Logistic",
+    "describe": "p2p_gnb.analyses.describe:Describe",
 }
 DEFAULT = "naive-bayes"
 

@@ -8,7 +8,8 @@ import click
 from p2p_gnb.cli.node import make_node, node_options
 from p2p_gnb.errors import error_for
 from p2p_gnb.report import text
-from p2p_gnb.site import check
+from p2p_gnb.sections import Medium, Section
+from p2p_gnb.site import check, contribution
 from p2p_gnb.site.check import Finding
 from p2p_gnb.text import counted, printable
 
@@ -27,10 +28,10 @@ def command(network: bool, **options: Any) -> None:
     problems = _show(check.of_files(node))
     if node.data or not (network or node.peer.relay):
         if table := node.own_table():
-            own, contribution = check.read(node, table)
+            own, (tables, suspicions) = contribution.read(node, table)
             _show([Finding("the table fits the schema")])
-            if contribution:
-                _show_contribution(contribution, node.study.qualifier)
+            click.echo(f"\n{text.of_sections([Section('', '', '', tables, Medium.TERMINAL)])}\n")
+            _show(suspicions)
             problems += _show(check.of_cells(node, own)) + _show(check.of_ledger(node, own))
     elif not node.peer.relay:
         _show([Finding("the table is unchecked", "give it with --data")])
@@ -42,14 +43,6 @@ def command(network: bool, **options: Any) -> None:
     if problems:
         error = error_for(min(problem.status for problem in problems))
         raise error(f"not ready: {counted(len(problems), 'problem')}", problems[0].hint)
-
-
-def _show_contribution(found: check.Contribution, qualifier: str) -> None:
-    rows = [[name, f"{count:,}"] for name, count in found.rows_by_class.items()]
-    click.echo(f"\n{text.table([['class', f'training rows{qualifier}'], *rows])}\n")
-    gaps = [[name, f"{count:,}"] for name, count in found.gaps_by_feature.items() if count]
-    click.echo(f"{text.table([['feature', 'gaps'], *gaps])}\n" if gaps else "No gaps.\n")
-    _show(found.suspicions)
 
 
 def _show(findings: Iterable[Finding]) -> list[Finding]:

@@ -32,10 +32,13 @@ _KEYS = (
 
 
 class Config:
-    """A parsed file, whose peers and schema may still be missing: `local` supplies its own."""
+    """A parsed file, whose peers and schema may still be missing: `local` supplies its own.
 
-    def __init__(self, root: Element | None = None) -> None:
-        self.root = root or Element({}, "the file", "the settings")
+    Any paths in it start from `folder`.
+    """
+
+    def __init__(self, root: Element | None = None, folder: Path = Path()) -> None:
+        self.root, self.folder = root or Element({}, "the file", "the settings"), folder
         stated = self.root.get("format")
         if stated and stated.integer(1, 10**6) > FORMAT:  # before the keys a newer one may add
             raise stated.error(f"format {stated.text()} is too new", "upgrade p2p-gnb")
@@ -47,7 +50,7 @@ class Config:
             raise InputError(
                 f"there is no file {path}", "give the federation's peers.yaml with --config"
             )
-        return cls(document.load(path))
+        return cls(document.load(path), path.parent)
 
     def has(self, section: str) -> bool:
         return section in self._fields
@@ -110,9 +113,8 @@ class Config:
         """Return the same file with these kinds of analysis, at their defaults, for its own."""
         kept = {k: v for k, v in self._fields.items() if k not in ("model", "study")}
         key, section = analyses_section(kinds)
-        return Config(
-            self.root._replace(value=kept | {key: Element.of(section, key, "--analysis")})
-        )
+        kept[key] = Element.of(section, key, "--analysis")
+        return Config(self.root._replace(value=kept), self.folder)
 
 
 def analyses_section(kinds: Sequence[str]) -> tuple[str, Any]:

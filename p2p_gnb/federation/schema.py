@@ -10,6 +10,12 @@ MAX_OUTCOMES = 100
 MAX_CLASSES = 500
 MAX_CATEGORIES = 2_000
 
+_NINES = [10**digits - less for digits in range(1, 9) for less in (1, 2, 3)]
+_REPEATED = [digit * ones for digit in (6, 7, 8) for ones in (11, 111, 1111)]
+_DECIMAL_NINES = [99.9, 99.99, 999.9, 999.99, 9999.9]
+LIKELY_GAP_CODES = {*_NINES[3:], *_REPEATED, *_DECIMAL_NINES}
+LIKELY_GAP_CODES |= {-code for code in (1, *_NINES, *LIKELY_GAP_CODES)}
+
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -22,6 +28,9 @@ class Category(NamedTuple):
     @property
     def spellings(self) -> tuple[str, ...]:
         return self.values or (self.name,)
+
+
+_GAPS = Category("(gap)", ("",))
 
 
 class Column(NamedTuple):
@@ -38,6 +47,14 @@ class Column(NamedTuple):
     bounds: tuple[float, float] | None = None
     reordered: bool = False
     reference: str | None = None
+
+    def keeping_gaps(self) -> "Column":
+        """As a label, the result puts every row in a class: its gaps are the last."""
+        return self._replace(categories=(*self.categories, _GAPS))
+
+    @property
+    def keeps_gaps(self) -> bool:
+        return self.categories[-1:] == (_GAPS,)
 
 
 class Schema(NamedTuple):
@@ -66,6 +83,11 @@ class Schema(NamedTuple):
         return _typed(self.class_names)
 
     @property
+    def strata(self) -> int:
+        """The number of classes. Without a label, all rows are in one."""
+        return len(self.label.categories) if self.label else 1
+
+    @property
     def event(self) -> int:
         """Of two classes, the index of the one that is not the reference."""
         return int(not self.label or self.label.reference != self.class_names[1])
@@ -77,6 +99,11 @@ class Schema(NamedTuple):
     @property
     def categorical(self) -> list[int]:
         return [i for i, feature in enumerate(self.features) if feature.categories]
+
+
+def explained(label: Column | None) -> Column | None:
+    """Return the label, unless its rows are all the rows, as a description's are."""
+    return None if label is None or label.keeps_gaps else label
 
 
 def _typed(names: list[str]) -> list[int] | list[str]:

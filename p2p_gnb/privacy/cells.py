@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from p2p_gnb.batch import Array, Batch, Ints
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import quoted
 
@@ -21,7 +21,7 @@ def count(schema: Schema, batch: Batch) -> Tally:
     """`known` is (classes, numbers), `coded` (CODES, numbers), and `categories` is flat."""
     labels, numeric = np.maximum(batch.labels, 0), schema.numeric
     numbers = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
-    rows = np.bincount(labels, minlength=len(schema.class_names) or 1)
+    rows = np.bincount(labels, minlength=schema.strata)
     known, gaps = np.repeat(rows[:, None], len(numeric), axis=1), np.isnan(numbers)
     for place in np.flatnonzero(gaps.any(axis=1)).tolist():
         known[:, place] -= np.bincount(labels[gaps[place]], minlength=len(rows))
@@ -102,4 +102,5 @@ def name_others(schema: Schema, marked: Tally) -> Iterator[tuple[str, str]]:
 
 
 def _classes(schema: Schema) -> list[str]:
-    return [f"class {quoted(name)}" for name in schema.class_names] or ["the table"]
+    word = "class" if explained(schema.label) else "group"
+    return [f"{word} {quoted(name)}" for name in schema.class_names] or ["the table"]

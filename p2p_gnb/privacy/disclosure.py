@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.stats.release import Release
-from p2p_gnb.text import listed, quoted
+from p2p_gnb.text import listed
 
 _OPENING_WITH_NOISE = (
     "They also learn who questions or declines the run because of an earlier one, and who cannot "
@@ -26,7 +26,7 @@ def describe(
     members: Sequence[str],
     shown: Sequence[str],
 ) -> Iterator[str]:
-    """`releases` are by the name of their analysis, and `outcomes` are the columns explained.
+    """`releases` are by the name of their analysis, and `outcomes` say whose rows they use.
 
     `shown` are the ways in which a run has found that a site's own totals can be told.
     """
@@ -45,6 +45,8 @@ def describe(
             alike = [name for name in totals if totals[name] == phrases]
             yield f"For {listed(alike, len(alike))}: {phrases}."
     yield _OPENING_WITH_NOISE if privacy.epsilon else _OPENING
+    if not privacy.epsilon and "" not in totals:
+        yield "They learn whether some site seems to differ in a column, but not which site."
     yield "No row leaves its site. Relays and outsiders cannot read the totals."
     yield _of_sites(privacy, len(members), shown)
     if privacy.epsilon:
@@ -70,8 +72,8 @@ def describe(
     yield f"{no_guarantee}, and nothing stops a total over one or two rows from being released."
     if len(outcomes) > 1:
         yield (
-            f"The analyses of {listed([*map(quoted, outcomes)])} each use the rows that have that "
-            "outcome. The difference of their totals shows the rows that have one and lack "
+            f"The analyses of {listed(outcomes)} may use different rows, since outcomes can be "
+            "missing. The difference of their totals shows the rows that have one and lack "
             "another, however few, and even if they are all one site's."
         )
 

@@ -49,7 +49,7 @@ class Fingerprinter:
         names = [feature.name for feature in schema.columns]
         drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
         words = np.frombuffer(drawn, "<u8") | np.uint64(1)
-        self._classes = len(schema.classes) or 1
+        self._classes = schema.strata
         self._label_weight, self._weights = words[0], words[1:][np.argsort(np.argsort(names))]
 
     def __call__(self, batch: Batch) -> Fingerprint:

@@ -41,23 +41,38 @@ class Mend(NamedTuple):
     label: int = 0
 
 
-def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
-    values = batch.values.copy()
+class Omission(NamedTuple):
+    """The `rows`, in words, that have a `label` go altogether. They lack the `spared` outcome."""
+
+    rows: str
+    labels: Callable[[Batch], Ints]
+    label: int
+    spared: Column | None = None
+
+
+Change = Mend | Omission
+
+
+def apply(schema: Schema, mends: Sequence[Change], batch: Batch) -> Batch:
+    batch = batch._replace(values=batch.values.copy())  # each mend sees the work of the last
     for mend in mends:
-        column = values[schema.features.index(mend.column)]
+        if isinstance(mend, Omission):
+            batch = batch.take(mend.labels(batch) != mend.label)
+            continue
+        column = batch.values[schema.columns.index(mend.column)]
         if mend.way == Way.MOVE:
             chosen = np.isnan(column) if isnan(mend.value) else column == mend.value
         else:
             chosen = mend.labels(batch) == mend.label if mend.labels else ~np.isnan(column)
         column[chosen] = mend.to
-    return batch._replace(values=values)
+    return batch
 
 
 class Mender:
     """`agreed` are the mends of all members so far, and `own` those that this site applies."""
 
     def __init__(self, least: int) -> None:
-        self.agreed, self.own = list[Mend](), list[Mend]()
+        self.agreed, self.own = list[Change](), list[Change]()
         self._least, self._tries = least, Counter[Column]()
         self._mended_now: dict[Column, Way] = {}
 
@@ -79,6 +94,10 @@ class Mender:
                 (t["categories"][at] for t in (marked, few, whole)),
             )
             self._adopt(column, [*_of_categories(column, *parts)])
+
+    def omit(self, omission: Omission, own_rows: int) -> None:
+        self.agreed.append(omission)
+        self.own += [omission] * (0 < own_rows < self._least)
 
     def note_spent(self, constant: Iterable[Column]) -> None:
         """A column that mending has made constant is as good as dropped, and is said to be."""
@@ -122,12 +141,13 @@ def _of_categories(
         yield Mend(column, Way.MOVE, values[cell], values[into]), few[cell]
 
 
-def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
+def narrowed(column: Column, mends: Sequence[Change], left: Ints) -> Column:
     """Return the column with its emptied categories spelt as what they joined, so that a model
     treats them alike. `left` are the people now in each category."""
     into = {
         int(mend.value): None if isnan(mend.to) else int(mend.to)
         for mend in mends
+        if isinstance(mend, Mend)
         if (mend.column, mend.way) == (column, Way.MOVE) and not isnan(mend.value)
         if not left[int(mend.value)] and (isnan(mend.to) or left[int(mend.to)])
     }
@@ -147,7 +167,13 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
     return column._replace(categories=sort_categories(kept), missing=missing)
 
 
-def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
+def bears_on(mend: Change, schema: Schema) -> bool:
+    if isinstance(mend, Omission):
+        return not mend.spared or mend.spared != schema.label
+    return any(column.name == mend.column.name for column in schema.with_label)
+
+
+def describe(mends: Sequence[Change], least: int, most: int) -> Iterator[str]:
     """Say what was done, naming up to `most` things in each sentence."""
     done: dict[str, list[str]] = {}
     for mend in mends:
@@ -157,8 +183,11 @@ def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
         yield f"for min_count {least}, {sentence.format(listed([*dict.fromkeys(whats)], most))}"
 
 
-def _words(mend: Mend) -> tuple[str, str]:
-    name, where = quoted(mend.column.name), "at each site that has few"
+def _words(mend: Change) -> tuple[str, str]:
+    where = "at each site that has few"
+    if isinstance(mend, Omission):
+        return f"the rows {{}} were left out, {where}", mend.rows
+    name = quoted(mend.column.name)
     if mend.way == Way.DROP:
         loss = "so no effect shows, whatever the truth: fewer folds or more rows may help"
         return f"nothing is left to learn from {{}}, {loss}", name

@@ -63,7 +63,7 @@ def _page(
         analyses = [html.of_sections(filter(None, [overview])), *map(_article, chapters, bodies)]
     else:
         title = f"A model of {first.outcome}" if first.outcome else first.title
-        about = f"{first.subject}, trained by {members}. "
+        about = f"{first.subject}, worked out by {members}. "
         analyses = [_cautions(first.cautions), *bodies]
     title = run.federation.name or title
     released = Section("privacy", "What this run released", "", [Lines(run.released)])

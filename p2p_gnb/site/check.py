@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from p2p_gnb.errors import FederationError, InputError, PrivacyError
-from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.guard import Doubt, Guard
 from p2p_gnb.privacy.ledger import ROWS, SITE
@@ -15,16 +14,11 @@ from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import state
 from p2p_gnb.site.data import SiteData
-from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.opening.consent import how_to_allow
 from p2p_gnb.site.opening.groups import groups_of
 from p2p_gnb.site.opening.site_totals import LEAST_SITES
-from p2p_gnb.stats.moments import Moments, summarise
-from p2p_gnb.stats.release import Side
-from p2p_gnb.stats.summary import Summary
-from p2p_gnb.tables.table import Table
-from p2p_gnb.text import counted, listed, quoted
+from p2p_gnb.text import counted, listed
 
 
 class Finding(NamedTuple):
@@ -102,55 +96,10 @@ def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:
     if limit and limit.within_site:
         for group, counts in zip(groups_of(study), own.cells, strict=True):
             small = cells.name_classes(group.schema, is_thin(counts["rows"], limit.least))
-            if small and not group.outcomes[1:]:
+            if small and not (group.outcomes[1:] or group.is_described):
                 text = f"this site has fewer than {limit.least} rows for {listed(small)}"
                 hint = "with `site_totals: shared`, min_count holds within each site"
                 yield Finding(text, hint, PrivacyError.status)
-
-
-class Contribution(NamedTuple):
-    """What a site would add to a run, for its own eyes."""
-
-    rows_by_class: dict[str, int]
-    gaps_by_feature: dict[str, int]
-    suspicions: list[Finding]
-
-
-def read(node: Node, table: Table) -> tuple[SiteData, Contribution | None]:
-    """Read as a run would. The contribution is by the classes of the main outcome, if any."""
-    whole, label = node.study.schema, node.study.main_outcome
-    if label is None:
-        return node.read(table), None
-    schema = Schema(label, whole.features, whole.missing)
-    wanted = Wanted(schema, Side.TRAINING, Moments(schema))
-    own = node.read(table, also=[wanted])
-    tallied = own.tallied(wanted)
-    assert tallied
-    return own, _contribution(schema, summarise(schema, tallied.total()))
-
-
-def _contribution(schema: Schema, summary: Summary) -> Contribution:
-    rows = int(summary.rows.sum())
-    counts = [table.sum(axis=0) for table in summary.categories]
-    known = [*summary.known.sum(axis=0), *(found.sum() for found in counts)]
-    constant = [*(summary.overall_variance == 0), *((found > 0).sum() == 1 for found in counts)]
-    facts = sorted(zip(schema.numeric + schema.categorical, known, constant, strict=True))
-    gaps, suspicions = {}, []
-    for feature, count, is_constant in facts:
-        name = schema.features[feature].name
-        gaps[name] = rows - int(count)
-        if rows and not count:
-            suspicions.append(
-                Finding(f"{quoted(name)} is missing in every row", "was it exported?")
-            )
-        elif count > 1 and is_constant:
-            hint = (
-                "if that value marks a gap, list it under `missing` in peers.yaml; if it marks "
-                "this site, it shows this site's own totals"
-            )
-            suspicions.append(Finding(f"{quoted(name)} is constant: the same in every row", hint))
-    by_class = dict(zip(schema.class_names, map(int, summary.rows), strict=True))
-    return Contribution(by_class, gaps, suspicions)
 
 
 def of_network(node: Node, longest_s: float) -> Iterator[Finding]:

@@ -11,13 +11,16 @@ from p2p_gnb import events
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
+from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.results.folder import RunFiles
+from p2p_gnb.site.comparison import Comparison
 from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.holdout import Holdout, fold_count
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.census import WARNED, Census
 from p2p_gnb.site.selection import Selection
+from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
@@ -28,21 +31,25 @@ T = TypeVar("T")
 class SiteCohort:
     """Meets `analyses.contract.Cohort`. A view is a shallow copy, so all share what is cached."""
 
-    def __init__(self, census: Census, name: str, members: Members, files: RunFiles) -> None:
+    def __init__(
+        self, census: Census, name: str, members: Members, files: RunFiles, comparison: Comparison
+    ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
         self.sites = members.names if study.evaluation.by_site else []
-        self.cautions = [*census.cautions[name], *census.mended(analysis.schema)]
-        self.guarded = census.mended(analysis.schema, MAX_FEATURES)  # all that min_count changed
+        self.least = limit.least if (limit := Limit.of(study.privacy)) else 1
+        self.cautions = [*census.cautions[name], *census.mended(name)]
+        self.guarded = census.mended(name, most=MAX_FEATURES)  # all that min_count changed
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
         self._evaluation, self._limited = study.evaluation, bool(study.privacy.min_count)
         self._selection = Selection(study.schema, analysis.schema)
         self._gate: Gate | None = Gate(study, name, members, self._note)
+        self._comparison = comparison
         self._without: int | None = None
         self._first_totals: dict[tuple[str, bool], Totals] = {}
-        self._own_by_fold: dict[str, tuple[Statistics, Tally]] = {}
+        self._own_by_fold: dict[tuple[str, bool], tuple[Statistics, Tally]] = {}
 
     def without(self, fold: int) -> Self:
         view = copy.copy(self)
@@ -100,19 +107,22 @@ class SiteCohort:
 
         def tallied(forms: Statistics) -> Tally:
             found = self._data.tallied(Wanted(self._schema, release.side, forms[0]))
-            return found or self._tally_folds(release.side, forms)
+            return found or self._by_fold(release, forms)
 
         if (key := (release.name, self._gate is None)) not in self._first_totals:
             statistics = [statistic] * fold_count(self._evaluation, release.side)
-            self._first_totals[key] = self._add(release, None, statistics, tallied)
+            totals = self._first_totals[key] = self._add(release, None, statistics, tallied)
+            if self._gate and not self.guarantee and isinstance(statistic, Moments):
+                self._comparison.compare(self._schema, tallied(statistics).total(), totals.whole)
         return self._first_totals[key]
 
     def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
         """The latest is kept, since a site wants its own figures beside the members'."""
-        earlier, tally = self._own_by_fold.get(release.name, ((), Tally()))
+        key = release.name, bool(self._data.mend) and not release.side.is_scored
+        earlier, tally = self._own_by_fold.get(key, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
             tally = self._tally_folds(release.side, statistics)
-            self._own_by_fold[release.name] = statistics, tally
+            self._own_by_fold[key] = statistics, tally
         return tally
 
     def _tally_folds(self, side: Side, statistics: Statistics) -> Tally:

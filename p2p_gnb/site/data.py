@@ -9,18 +9,19 @@ from p2p_gnb import events
 from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
-from p2p_gnb.site.first_pass import Findings, FirstPass, Ranges, Wanted, clipped_features
+from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, bounded_columns
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats.draws import Words
+from p2p_gnb.stats.extremes import Extremes
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.tables.table import Table
@@ -80,7 +81,7 @@ class SiteData(NamedTuple):
     row_sets: dict[Schema, dict[str, Fingerprint]]
     column_sums: Words
     cells: list[Tally]
-    ranges: Ranges
+    extremes: Extremes
     again: "Callable[[], SiteData] | None"
     mend: Mending | None = None
 
@@ -109,9 +110,8 @@ class SiteData(NamedTuple):
         return self.tallies[self.wanted.index(wanted)] if holds else None
 
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
-        if side == Side.TEST:  # never mended: a model is tested on rows as it will meet them
-            return View(self.test, side, selection, without)
-        return View(self.data, side, selection, without, self.mend)
+        kept = self.test if side == Side.TEST else self.data
+        return View(kept, side, selection, without, None if side.is_scored else self.mend)
 
     def whole(self) -> "SiteData":
         """Return the same with all its rows kept."""
@@ -124,7 +124,7 @@ class SiteData(NamedTuple):
             raise InputError("this site's table changed during the run", "start the node again")
         return found
 
-    def mended(self, mends: Sequence[mending.Mend]) -> "SiteData":
+    def mended(self, mends: Sequence[mending.Change]) -> "SiteData":
         whole, mend = self.whole(), partial(mending.apply, self.study.schema, (*mends,))
         rows, holdout = whole.data
         cells = rows.reduce(partial(_counted, Counting.of(self.study, holdout), mend))
@@ -147,6 +147,11 @@ def read(
 ) -> SiteData:
     """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
     evaluation, private = study.evaluation, bool(study.privacy.epsilon)
+    if test and not study.trains:
+        raise InputError(
+            "no analysis in peers.yaml trains a model, and the others use every row of --data",
+            "leave out the test table",
+        )
     if test and evaluation.by_site:
         raise InputError(
             "peers.yaml asks for by_site, which tests on each site's --data in turn",
@@ -175,16 +180,16 @@ def read(
         more, kept_for_testing = scan(test, 1)
         findings += more
     _warn_of_near_twins(study, findings.counts["having_both"])
-    named = (_named(each, evaluation) for each in findings.fingerprints)
+    named = map(partial(_named, evaluation), study.schemas, findings.fingerprints)
     sets = dict(zip(study.schemas, named, strict=True))
     again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
-    of_cells = findings.counts["column_sums"], findings.cells.split(), findings.ranges
+    of_cells = findings.counts["column_sums"], findings.cells.split(), findings.extremes
     own = SiteData(study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again)
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
     if evaluation.folds:
         rows += f", in {evaluation.folds} folds"
-    elif not evaluation.by_site:
+    elif study.trains and not evaluation.by_site:
         rows += f" to train on and {tested:,} to test on"
     events.info(Topic.READ, f"read {data.name}: {rows}", f"read and checked {data.name}")
     return own
@@ -204,10 +209,14 @@ def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
     return [each for i, each in enumerate(wanted) if each not in wanted[:i]], keeps_all
 
 
-def _named(fingerprints: list[Fingerprint], evaluation: Evaluation) -> dict[str, Fingerprint]:
+def _named(
+    evaluation: Evaluation, schema: Schema, fingerprints: list[Fingerprint]
+) -> dict[str, Fingerprint]:
     *folds, held_out = fingerprints
     training = reduce(Fingerprint.merged, folds)
     sets = {"training rows": training, "rows": training.merged(held_out)}
+    if not explained(schema.label):  # its only total is of all the rows
+        return dict.fromkeys(sets, sets["rows"])
     if evaluation.folds:
         return sets | {f"rows of fold {number}": fold for number, fold in enumerate(folds, 1)}
     return sets if evaluation.by_site else sets | {"test rows": held_out}
@@ -215,8 +224,12 @@ def _named(fingerprints: list[Fingerprint], evaluation: Evaluation) -> dict[str,
 
 def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
     """Two analyses' exact totals differ by the rows that only one of them uses."""
-    names = [quoted(outcome.name) if outcome else "no outcome" for outcome in study.outcomes]
-    for i, j in [] if study.privacy.epsilon else combinations(range(len(names)), 2):
+    places = {explained(outcome): place for place, outcome in enumerate(study.outcomes)}
+    summed = {explained(schema.label) for schema in study.summing.values()}
+    if study.privacy.min_count:  # which leaves the few rows out of a description, and says so
+        summed.discard(None)
+    names = {i: quoted(o.name) if o else "every row" for o, i in places.items() if o in summed}
+    for i, j in [] if study.privacy.epsilon else combinations(names, 2):
         each = having_both[i, i], having_both[j, j]
         apart = int(sum(each) - 2 * having_both[i, j])
         if apart and (apart < FEW_ROWS or not all(each)):
@@ -241,10 +254,14 @@ def _warn_of(table: Table, counts: Tally, study: Study) -> None:
                 f"{table.name}: left out {counted(rows, 'row')} without {lacking}{only}",
                 f"{table.name}: left out rows without {lacking}{only}",
             )
-    if (clipped := counts["clipped"]).any():
-        names = [study.schema.features[i].name for i in clipped_features(study)]
-        where = [f"{n:,} of {quoted(name)}" for name, n in zip(names, clipped, strict=True) if n]
-        values = counted(clipped.sum(), "value")
-        events.warn(
-            Topic.SITE, f"{table.name}: clipped {values} to the bounds: {listed(where)}", ""
+    if (outside := counts["outside"]).any():
+        names = [study.schema.columns[i].name for i in bounded_columns(study)]
+        where = [f"{n:,} of {quoted(name)}" for name, n in zip(names, outside, strict=True) if n]
+        values = counted(outside.sum(), "value")
+        text = (
+            f"used {values} outside the bounds: {listed(where)}; look for another unit or a gap "
+            "code, or leave such rows out with `where`"
         )
+        if study.privacy.epsilon:
+            text = f"clipped {values} to the bounds: {listed(where)}"
+        events.warn(Topic.SITE, f"{table.name}: {text}", "")

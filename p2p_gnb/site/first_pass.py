@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints
+from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter, column_sums
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
+from p2p_gnb.stats.extremes import Extremes
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally
@@ -26,27 +27,6 @@ class Wanted(NamedTuple):
     statistic: Statistic[Any]
 
 
-class Ranges(NamedTuple):
-    """Each feature's least and greatest value; of one that varies, perhaps only in some rows."""
-
-    low: Floats
-    high: Floats
-
-    @classmethod
-    def of(cls, values: Floats) -> "Ranges":
-        found = cls._exactly(values[:, :64])  # which settles most columns
-        if (steady := np.flatnonzero(found.low >= found.high)).size:
-            found.low[steady], found.high[steady] = cls._exactly(values[steady])
-        return found
-
-    @classmethod
-    def _exactly(cls, x: Floats) -> "Ranges":
-        return cls(np.fmin.reduce(x, 1, initial=np.inf), np.fmax.reduce(x, 1, initial=-np.inf))
-
-    def merged(self, other: "Ranges") -> "Ranges":
-        return Ranges(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
-
-
 class Findings:
     """`tallies` has one for each statistic wanted, and `cells` are for the census.
 
@@ -58,11 +38,11 @@ class Findings:
         self,
         tallies: list[Tally],
         cells: Tally,
-        ranges: Ranges,
+        extremes: Extremes,
         fingerprints: list[list[Fingerprint]],
         counts: Tally,
     ) -> None:
-        self.tallies, self.cells, self.ranges = tallies, cells, ranges
+        self.tallies, self.cells, self.extremes = tallies, cells, extremes
         self.fingerprints, self.counts = fingerprints, counts
 
     def __add__(self, other: "Findings") -> "Findings":
@@ -70,7 +50,7 @@ class Findings:
         return Findings(
             [*map(add, self.tallies, other.tallies)],
             self.cells + other.cells,
-            self.ranges.merged(other.ranges),
+            self.extremes.merged(other.extremes),
             [[*map(Fingerprint.merged, *pair)] for pair in pairs],
             self.counts + other.counts,
         )
@@ -84,12 +64,14 @@ class FirstPass:
     ) -> None:
         schema = study.schema
         self._holdout, self._keeps_all = holdout, keeps_all
-        self._counting, self._features = Counting.of(study, holdout), len(schema.features)
+        self._counting = Counting.of(study, holdout)
         self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
         self._used = [(Selection(schema, part), Fingerprinter(part, key)) for part in study.schemas]
-        self._bounded = [(i, schema.features[i].bounds) for i in clipped_features(study)]
+        self._bounded = [(i, schema.columns[i].bounds) for i in bounded_columns(study)]
+        summed = Side.ALL if Side.ALL in self._counting.sides else Side.TRAINING
+        self._clipped = summed if study.privacy.epsilon else None
 
     def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
         holdout = self._holdout
@@ -112,15 +94,17 @@ class FirstPass:
         counts = Tally(
             left_out=Part(batch.rows - both.diagonal()),
             having_both=Part(both),
-            clipped=Part(self._clipped(sides[Side.TRAINING])),
+            outside=Part(
+                self._outside(holdout.side(self._clipped, rows) if self._clipped else rows)
+            ),
             column_sums=Part(column_sums(rows)),
         )
         cells = self._counting(rows, folds[Side.TRAINING])
-        ranges = Ranges.of(sides[Side.TRAINING].values[: self._features])
+        extremes = Extremes.of(holdout.side(Side.ALL, rows).values)
         kept = rows if self._keeps_all else sides[Side.TEST]
-        return Findings(tallies, cells, ranges, fingerprints, counts), kept
+        return Findings(tallies, cells, extremes, fingerprints, counts), kept
 
-    def _clipped(self, batch: Batch) -> Ints:
+    def _outside(self, batch: Batch) -> Ints:
         outside = [
             np.count_nonzero((batch.values[i] < ends[0]) | (batch.values[i] > ends[1]))
             for i, ends in self._bounded
@@ -129,9 +113,7 @@ class FirstPass:
         return np.array(outside, np.int64)
 
 
-def clipped_features(study: Study) -> list[int]:
-    """The features that a private run clips to their bounds."""
-    if not study.privacy.epsilon:
-        return []
-    used = {feature for analysis in study.analyses.values() for feature in analysis.schema.features}
-    return [i for i in study.schema.numeric if study.schema.features[i] in used]
+def bounded_columns(study: Study) -> list[int]:
+    """The places of the columns in use that have bounds."""
+    used = {feature.name for schema in study.schemas for feature in schema.features}
+    return [i for i, c in enumerate(study.schema.columns) if c.bounds and c.name in used]

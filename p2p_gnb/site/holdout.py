@@ -12,7 +12,8 @@ from p2p_gnb.stats.release import Side
 
 def fold_count(evaluation: Evaluation, side: Side) -> int:
     """Rows that are not cross-validated are a single fold."""
-    return 1 if side == Side.ALL else evaluation.folds or 1
+    whole = side == Side.ALL or (side == Side.VALIDATION and not evaluation.by_site)
+    return 1 if whole else evaluation.folds or 1
 
 
 class Holdout(NamedTuple):
@@ -37,7 +38,7 @@ class Holdout(NamedTuple):
         holdout, seed = self.evaluation.holdout, self.evaluation.seed
         if self.evaluation.cross_validates:  # each row is tested by the model of the other folds
             return batch
-        if holdout in (0, 1) or side == Side.ALL:
+        if holdout in (0, 1) or side in (Side.ALL, Side.VALIDATION):
             held_out = np.full(batch.rows, holdout == 1)
         else:
             held_out = draws.seeded(seed, batch.positions) < holdout

@@ -7,33 +7,44 @@ from p2p_gnb.federation.schema import Column, Schema
 
 
 class Selection:
+    """Any column of the whole may be the part's label, or one of its features."""
+
     def __init__(self, whole: Schema, part: Schema) -> None:
-        places = {column.name: place for place, column in enumerate(whole.columns)}
-        self._explains = part.label is not None
-        self._outcome = places.get(part.label.name) if part.label else None
+        known, label = whole.with_label, part.label
+        places = {column.name: place for place, column in enumerate(known)}
+        self._label_place = len(whole.columns)
+        self._outcome = places[label.name] if label else None
+        self._gaps = part.strata - 1 if label and label.keeps_gaps else NO_LABEL
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
         self._recoded = [
-            (i, _recoding(whole.columns[place], column))
+            (i, _recoding(known[place], column))
             for i, (place, column) in enumerate(zip(self._columns, part.columns, strict=True))
-            if column.categories != whole.columns[place].categories
+            if column.categories != known[place].categories
         ]
 
     def labels(self, batch: Batch) -> Ints:
+        """Without a label, all rows are in one class."""
         if self._outcome is None:
-            return batch.labels if self._explains else np.full(batch.rows, NO_LABEL)
-        return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=NO_LABEL), np.int64)
+            return np.zeros(batch.rows, np.int64)
+        if self._outcome < self._label_place:
+            return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=self._gaps), np.int64)
+        if self._gaps == NO_LABEL:
+            return batch.labels
+        return np.where(batch.labels == NO_LABEL, self._gaps, batch.labels)
 
     def uses(self, batch: Batch) -> Array:
-        """Mark the rows that have the outcome; all, if there is none to explain."""
-        return self.labels(batch) > NO_LABEL if self._explains else np.full(batch.rows, True)
+        return self.labels(batch) > NO_LABEL
 
     def __call__(self, batch: Batch) -> Batch:
-        values = batch.values if self._is_all else batch.values[self._columns]
+        values = batch.values
+        if self._label_place in self._columns:
+            values = np.vstack([values, np.where(batch.labels == NO_LABEL, np.nan, batch.labels)])
+        values = values if self._is_all else values[self._columns]
         for i, codes in self._recoded:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
         rows = Batch(values, self.labels(batch), batch.positions)
-        return rows.take(rows.labels > NO_LABEL) if self._explains else rows
+        return rows.take(rows.labels > NO_LABEL)
 
 
 def _recoding(column: Column, merged: Column) -> Floats:

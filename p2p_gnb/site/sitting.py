@@ -10,6 +10,7 @@ from p2p_gnb.analyses.contract import Result
 from p2p_gnb.errors import P2PError, PrivacyError, error_for
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.peers import Federation
+from p2p_gnb.federation.schema import explained
 from p2p_gnb.report.chapters import Chapter, side_by_side
 from p2p_gnb.results import settings_file
 from p2p_gnb.results.folder import RunFiles
@@ -17,6 +18,7 @@ from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.sections import Section
 from p2p_gnb.site.cohort import SiteCohort
+from p2p_gnb.site.comparison import Comparison, some_site_differs
 from p2p_gnb.site.members import RESUMABLE, Members
 from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.study import Study
@@ -48,8 +50,10 @@ class Results(NamedTuple):
 def run(
     ring: Ring, members: Members, census: Census, files: RunFiles, federation: Federation
 ) -> Results:
-    study = census.study
-    cohorts = {name: SiteCohort(census, name, members, files) for name in study.analyses}
+    study, comparison = census.study, Comparison(census)
+    cohorts = {
+        name: SiteCohort(census, name, members, files, comparison) for name in study.analyses
+    }
     finished, failed = dict[str, Result](), dict[str, P2PError]()
 
     @contextmanager
@@ -75,6 +79,10 @@ def run(
             finished[name] = analysis.run(cohorts[name])
             for file, content in finished[name].files().items():
                 files.keep(name, file, content)
+    differing = comparison.differing(members)
+    for name in finished:
+        used = [f.name for f in study.analyses[name].schema.features if f.name in differing]
+        cohorts[name].cautions += [some_site_differs(used)] if used else []
     guarded = {name: cohorts[name].guarded for name in finished if cohorts[name].guarded}
     files.keep("", settings_file.NAME, settings_file.dump(federation, guarded))
     receipt = _signed(ring, files)
@@ -85,7 +93,8 @@ def run(
             for file, content in result.local_files().items():
                 files.keep_local(name, file, content)
             described = chapters[name]._replace(figures=result.figures())
-            chapters[name] = described._replace(sections=[*result.sections()])
+            doubts = comparison.sections(study.analyses[name].schema)
+            chapters[name] = described._replace(sections=[*doubts, *result.sections()])
     for name, error in failed.items():
         failure = f"{name} {_verdict(error)}: {error.message}"
         if kept := [path for path in files.digests if path.startswith(f"{name}/")]:
@@ -123,7 +132,7 @@ def _verdict(error: P2PError) -> str:
 
 def _chapter(study: Study, name: str, cohort: SiteCohort) -> Chapter:
     analysis = study.analyses[name]
-    label, features = analysis.schema.label, len(analysis.schema.features)
+    label, features = explained(analysis.schema.label), len(analysis.schema.features)
     chosen = [
         f"{k}: {v}" for k, v in analysis.settings().items() if v != getattr(type(analysis), k, None)
     ]

@@ -1,20 +1,23 @@
 """What a run is to work out: the analyses of `peers.yaml`, and the settings that they share."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.contract import Analysis
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.errors import InputError
+from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.element import Element, Fields, suggest
+from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.peers import Federation, parse_name
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema
+from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.privacy import budget, disclosure
 from p2p_gnb.results.folder import RESERVED_NAMES
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.text import listed, normalise, quoted, trimmed
 
 MAX_ANALYSES = 50  # so that one record can sign all their files
@@ -33,12 +36,24 @@ class Study(NamedTuple):
     def read(cls, config: Config, schema: Schema) -> "Study":
         study = cls(schema, {}, config.evaluation(), config.privacy())
         for name, entry in _entries(config):
-            analysis = study.analyses[name] = _analysis(name, entry, schema)
-            _refuse_too_wide(entry if name else config.section("schema") or entry, analysis, study)
+            analysis = study.analyses[name] = _analysis(name, entry, schema, config)
+            where = entry if name else config.section("schema") or entry
+            _refuse_too_wide(where, analysis, _folds(config) if analysis.explains else 1)
             if (section := config.section("privacy")) and study.privacy.epsilon:
                 analysis = study.analyses[name] = _bounded(entry, analysis)
                 _refuse_without_noise(entry if name else section, analysis)
-        return study
+        if study.trains:
+            return study
+        return study._replace(evaluation=Evaluation(0.0, by_site=study.evaluation.by_site))
+
+    @property
+    def trains(self) -> bool:
+        return any(r.side == Side.TRAINING for a in self.analyses.values() for r in a.releases())
+
+    @property
+    def summing(self) -> dict[str, Schema]:
+        """The schemas of the analyses that sum values, and not just a model's scores."""
+        return {name: each.schema for name, each in self.analyses.items() if _sums_values(each)}
 
     @property
     def is_one_model(self) -> bool:
@@ -51,9 +66,11 @@ class Study(NamedTuple):
 
     @property
     def outcomes(self) -> list[Column | None]:
-        """The columns that are explained, the label first. None is for analyses of every row."""
-        explained = dict.fromkeys(analysis.schema.label for analysis in self.analyses.values())
-        return sorted(explained, key=lambda column: (not column, column != self.schema.label))
+        """The columns that are explained, the label first. Analyses of every row come last."""
+        labels = dict.fromkeys(analysis.schema.label for analysis in self.analyses.values())
+        return sorted(
+            labels, key=lambda column: (not explained(column), column != self.schema.label)
+        )
 
     @property
     def main_outcome(self) -> Column | None:
@@ -63,7 +80,7 @@ class Study(NamedTuple):
     @property
     def qualifier(self) -> str:
         """Follows the word "rows" in those counts, unless the label is all that there is."""
-        main = self.main_outcome
+        main = explained(self.main_outcome)
         return f" with {quoted(main.name)}" if main and self.outcomes != [self.schema.label] else ""
 
     def in_folds(self, count: int) -> "Study":
@@ -75,7 +92,8 @@ class Study(NamedTuple):
     def disclosure(self, members: Sequence[str], shown: Sequence[str] = ()) -> list[str]:
         """`shown` are the ways, found in a run, in which a site's own totals can be told."""
         releases = {name: self.releases(name) for name in self.analyses}
-        outcomes = [outcome.name for outcome in self.outcomes if outcome]
+        labels = dict.fromkeys(explained(schema.label) for schema in self.summing.values())
+        outcomes = [quoted(label.name) if label else "every row" for label in labels]
         return [
             *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown)
         ]
@@ -91,13 +109,8 @@ class Study(NamedTuple):
         }
 
     def _entry(self, name: str, analysis: Analysis) -> dict[str, Any]:
-        entry: dict[str, Any] = {"name": name} if name else {}
-        entry["kind"], used = analysis.kind, analysis.schema
-        if used.label and used.label != self.schema.label:
-            entry["outcome"] = used.label.name
-        if used.features != self.schema.features:
-            entry["features"] = [feature.name for feature in used.features]
-        return entry | analysis.settings()
+        head = ({"name": name} if name else {}) | {"kind": analysis.kind}
+        return head | analysis.chosen(self.schema) | analysis.settings()
 
 
 def agreed(config: Config) -> tuple[Federation, Study]:
@@ -136,59 +149,43 @@ def _parse_name(text: str) -> str:
     return parse_name(trimmed(text))
 
 
-def _analysis(name: str, entry: Element, schema: Schema) -> Analysis:
-    given = entry.get("kind")
-    kind = kinds.load(given.choice(kinds.KINDS) if given else kinds.DEFAULT)
-    keys = [*["name"] * bool(name), "kind", "features", *["outcome"] * kind.explains]
-    keys += [field.name for field in dataclasses.fields(kind) if field.name != "schema"]
+def _analysis(name: str, entry: Element, schema: Schema, config: Config) -> Analysis:
+    kind = _kind(entry)
     called = f"a {kind.kind} {'analysis' if name else 'model'}"
-    fields = entry._replace(key=called).fields(*keys)
-    label = _outcome(entry, fields, schema) if kind.explains else None
-    return kind.parse(fields, Schema(label, _features(fields, schema), schema.missing))
+    fields = entry._replace(key=called).fields(*["name"] * bool(name), "kind", *kind.keys())
+    return kind.read(Entry(entry, fields, schema, partial(_model, config)))
 
 
-def _features(fields: Fields, schema: Schema) -> tuple[Column, ...]:
-    """They keep the schema's order, so that an array's columns mean one thing everywhere."""
-    if "features" not in fields:
-        return schema.features
-    known, chosen = {feature.name: feature for feature in schema.features}, set()
-    for entry in fields["features"].items():
-        if (feature := _column(entry, known, "features")) in chosen:
-            raise entry.error(f"{quoted(feature.name)} is listed twice", "remove one of the two")
-        chosen.add(feature)
-    if not chosen:
-        raise fields["features"].error("there are no features", "remove the key to use them all")
-    return tuple(feature for feature in schema.features if feature in chosen)
+def _kind(entry: Element) -> type[Analysis]:
+    given = entry.get("kind")
+    return kinds.load(given.choice(kinds.KINDS) if given else kinds.DEFAULT)
 
 
-def _outcome(entry: Element, fields: Fields, schema: Schema) -> Column:
-    if "outcome" not in fields:
-        if schema.label:
-            return schema.label
-        hint = "add `label` and `classes` to the schema, or name one of its `outcomes` as `outcome`"
-        raise entry.error("the schema has no label to predict", hint)
-    known = {column.name: column for column in (schema.label, *schema.outcomes) if column}
-    outcome = _column(fields["outcome"], known, "label or outcomes")
-    if not 2 <= len(outcome.categories) <= MAX_CLASSES:
-        raise fields["outcome"].error(
-            f"a classifier's outcome needs from 2 to {MAX_CLASSES} categories, and "
-            f"{quoted(outcome.name)} has {len(outcome.categories) or 'none'}",
-            "list its `categories` in the schema, or choose another outcome",
-        )
-    return outcome
+def _model(config: Config, element: Element) -> Predictor:
+    from p2p_gnb.results import model_file
+
+    try:
+        return model_file.load(config.folder / element.text())
+    except InputError as error:
+        hint = f"every site needs a copy of that model, at this path from {config.folder.resolve()}"
+        raise element.error(error.message, hint) from None
 
 
-def _column(element: Element, known: dict[str, Column], among: str) -> Column:
-    if (name := trimmed(element.text())) not in known:
-        hint = suggest(name, known) if known else "list it under `outcomes` in the schema"
-        raise element.error(f"{quoted(name)} is not among the schema's {among}", hint)
-    return known[name]
+def _sums_values(analysis: Analysis) -> bool:
+    return not all(release.side.is_scored for release in analysis.releases())
 
 
-def _refuse_too_wide(element: Element, analysis: Analysis, study: Study) -> None:
+def _folds(config: Config) -> int:
+    evaluation = config.evaluation()
+    if evaluation.by_site and config.has("peers"):
+        return sum(not peer.relay for peer in config.peers(rehearsal=True))
+    return evaluation.folds or 1
+
+
+def _refuse_too_wide(element: Element, analysis: Analysis, folds: int) -> None:
     schema = analysis.schema
     width = len(schema.numeric) + sum(len(feature.categories) for feature in schema.features) / 10
-    if (cells := len(schema.class_names) * width * (study.evaluation.folds or 1)) > MAX_CELLS:
+    if (cells := schema.strata * width * folds) > MAX_CELLS:
         raise element.error(
             f"classes times features times folds is {cells:,.0f}, and the limit is {MAX_CELLS:,}",
             "use fewer of one of them",
@@ -208,7 +205,8 @@ def _refuse_without_noise(element: Element, analysis: Analysis) -> None:
     if not all(release.budget for release in analysis.releases()):
         hint = f"remove epsilon, or use another kind, such as {kinds.DEFAULT}"
         raise element.error(f"a {analysis.kind} model cannot have epsilon", hint)
-    if unbounded := [f.name for f in analysis.schema.features if not f.categories and not f.bounds]:
+    summed = analysis.schema.features if _sums_values(analysis) else ()
+    if unbounded := [f.name for f in summed if not f.categories and not f.bounds]:
         raise element.error(
             f"epsilon needs bounds for {listed([*map(quoted, unbounded)])}",
             "write `{name: NAME, bounds: [LOW, HIGH]}` in the schema, from what is known of the "

@@ -52,7 +52,7 @@ def _tally(schema: Schema, batch: Batch) -> Tally:
     u = 2 * (np.clip(batch.values[schema.numeric], low, high) - low) / (high - low) - 1
     known = np.nan_to_num(np.rint(ONE * np.array([u, 2 * u * u - 1]))).astype(np.int64)
     each_row = np.concatenate([known, np.isnan(u)[None] * _GAP])
-    classes = len(schema.class_names)
+    classes = schema.strata
     by_class = [each_row[:, :, batch.labels == label].sum(axis=2) for label in range(classes)]
     return Tally(
         rows=wide(np.bincount(batch.labels, minlength=classes), ONE),

@@ -32,7 +32,7 @@ class Moments(Statistic[Summary]):
     def size(self) -> int:
         schema = self.schema
         categories = sum(len(feature.categories) for feature in schema.features)
-        return len(schema.class_names) * (1 + 3 * len(schema.numeric) + categories)
+        return schema.strata * (1 + 3 * len(schema.numeric) + categories)
 
     def tally(self, rows: Rows) -> Tally:
         return rows.reduce(partial(tally_moments, self.schema))
@@ -48,7 +48,7 @@ def tally_moments(schema: Schema, batch: Batch) -> Tally:
     """Summarise labelled rows. A missing cell counts for nothing."""
     numeric = schema.numeric
     values = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
-    rows = np.bincount(batch.labels, minlength=len(schema.class_names))
+    rows = np.bincount(batch.labels, minlength=schema.strata)
     known = np.zeros((len(rows), len(numeric)), np.int64)
     sums, squares = np.zeros((2, *known.shape), object)
     for label in np.flatnonzero(rows):

@@ -12,6 +12,12 @@ class Side(Enum):
     ALL = auto()  # of --data
     TRAINING = auto()
     TEST = auto()
+    VALIDATION = auto()  # all of --data, as test rows
+
+    @property
+    def is_scored(self) -> bool:
+        """Such rows are never mended: a model is tested on rows as it will meet them."""
+        return self in (Side.TEST, Side.VALIDATION)
 
 
 class Release(NamedTuple):

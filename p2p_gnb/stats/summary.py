@@ -1,5 +1,6 @@
 """Each class's rows, means, variances and category counts, however they were summed."""
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Ints
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.likeness import Sample
 
 
 class Summary(NamedTuple):
@@ -25,10 +27,15 @@ class Summary(NamedTuple):
     categories: list[Floats]
     noise_rows: float = 0.0  # the standard deviation of the noise in a count
 
+    def sample(self, number: int) -> Sample:
+        """One numeric feature, over all classes."""
+        people, mean = float(self.known[:, number].sum()), float(self.overall_mean[number])
+        return Sample(people, mean, math.sqrt(self.overall_variance[number]))
+
 
 def count_categories(schema: Schema, batch: Batch) -> Ints:
     """Return (classes, categories of all categorical features in turn)."""
-    classes = len(schema.class_names)
+    classes = schema.strata
     counts = [np.zeros((classes, 0), np.int64)]
     for feature in schema.categorical:
         size, codes = len(schema.features[feature].categories), batch.values[feature]

@@ -343,6 +343,7 @@ def test_no_member_finds_a_merged_bin_thin(seed, members, least, within_site):
 
 
 COUNTS = ("the roll call", "the census", "census ", "the thin", "the sites that", "counts in")
+COUNTS += ("the columns that", "histograms", "quartiles")
 
 
 def people_in(name, parts):

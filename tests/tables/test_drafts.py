@@ -138,7 +138,7 @@ def test_check_shows_what_was_detected_and_what_the_site_would_add():
     assert "UTF-16-LE, separated by semicolons, decimal commas, header on line 2" in done.stderr
     assert "left out 1 row without a label" in done.stderr
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
-    assert {"0 2", "1 0", "2 1", "x2 3", "x3 1"} <= {*lines}
+    assert {"0 2", "1 0", "2 1", "x0 0 1.5 2.33333 3", "x2 3", "x3 1 1 1.5 2"} <= {*lines}
     assert '"x1" is constant' in done.stdout and '"x2" is missing in every row' in done.stdout
 
 

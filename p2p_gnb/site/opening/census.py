@@ -11,13 +11,15 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
 from p2p_gnb import events
 from p2p_gnb.batch import Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.privacy import cells, mending, thin
-from p2p_gnb.privacy.mending import Mend, Mender
+from p2p_gnb.privacy.mending import Change, Mender, Omission
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
@@ -34,19 +36,33 @@ WARNED = "gave a warning, which is in the report"  # for the log, since a warnin
 class Census(NamedTuple):
     """The study and this site's rows as mended, and by analysis what was refused and warned of.
 
-    `shown` says how any site's own totals can be told from the rest.
+    `shown` says how any site's own totals can be told from the rest. `counts` are all members' for
+    each of the `groups`.
     """
 
     study: Study
     data: SiteData
     refusals: dict[str, PrivacyError]
     cautions: dict[str, list[str]]
-    mends: Sequence[Mend] = ()
+    mends: Sequence[Change] = ()
     shown: Sequence[str] = ()
+    groups: Sequence[Group] = ()
+    counts: Sequence[Tally] = ()
 
-    def mended(self, schema: Schema, most: int = _IN_A_SENTENCE) -> list[str]:
-        names = {feature.name for feature in schema.features}
-        mends = [mend for mend in self.mends if mend.column.name in names]
+    def coded(self, label: Column | None) -> dict[str, tuple[Ints, Ints]]:
+        """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
+        place = next(i for i, group in enumerate(self.groups) if group.outcomes == [label])
+        schema = self.groups[place].schema
+        own, total = self.data.cells[place]["coded"], self.counts[place]["coded"]
+        parts = len(own) if self.study.evaluation.folds else 1  # any other is the rows held out
+        own, others = own[:parts].sum(axis=0), (total - own)[:parts].sum(axis=0)
+        names = (schema.features[i].name for i in schema.numeric)
+        return {name: (own[:, i], others[:, i]) for i, name in enumerate(names)}
+
+    def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
+        """Say what was changed in the rows of these analyses."""
+        schemas = [schema for name, schema in self.study.summing.items() if name in names]
+        mends = [m for m in self.mends if any(mending.bears_on(m, each) for each in schemas)]
         return [*mending.describe(mends, self.study.privacy.min_count or 0, most)]
 
 
@@ -57,6 +73,7 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
     groups, limit = groups_of(study), Limit.of(study.privacy)
     first = members.count("the census", Tally.joined([*data.cells, site_totals.tally(study, data)]))
     *totals, of_sites = first.split()
+    census = census._replace(groups=groups, counts=totals)
     shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
     for reason, names in shown:
         for name in names:
@@ -71,7 +88,7 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
         _caution(census, groups, totals)
     going = [reason.text for reason, names in shown if {*names} - {*census.refusals}]
     said = [text for name in study.analyses for text in census.cautions[name]]
-    for text in dict.fromkeys([*said, *census.mended(study.schema)]):
+    for text in dict.fromkeys([*said, *census.mended(*study.analyses)]):
         events.warn(Topic.MODEL, text, WARNED)
     return census._replace(shown=going)
 
@@ -100,8 +117,12 @@ def _mended(
             _refuse_thin_rows(census, group, marked, limit)
         agreed, applied = len(mender.agreed), len(mender.own)
         mender.next_round()
-        for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
-            if _is_summed(census, group):
+        each = zip(groups, data.cells, totals, marks, strict=True)
+        summed = [counted for counted in each if _is_summed(census, counted[0])]
+        for group, own, _, marked in summed:
+            _omit_thin_rows(mender, group, own, marked)
+        if len(mender.agreed) == agreed:  # otherwise the other cells are about to change
+            for group, *tallies in summed:
                 mender.mend(group.schema, group.labels, *tallies)
         if len(mender.agreed) == agreed:
             break
@@ -113,26 +134,34 @@ def _mended(
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
-    return census._replace(study=study, data=data, mends=mender.agreed)
+    return census._replace(study=study, data=data, mends=mender.agreed, counts=totals)
 
 
 def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
     watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
     marks = {k: is_thin(p.values, limit.least) for k, p in cells.people(watched).parts.items()}
-    for part in ("unusual", "gaps") if group.is_between_classes else ():
-        marks[part][:] = False  # these show only in products, which are not summed by class
+    for part in () if group.has_products else ("unusual", "gaps"):
+        marks[part][:] = False  # these show only in products
     return counts(**marks)
 
 
 def _is_summed(census: Census, group: Group) -> bool:
     """Whether each outcome that the group rests on still has an analysis."""
-    analyses = census.study.analyses
-    going = {analyses[name].schema.label for name in analyses if name not in census.refusals}
+    summing = census.study.summing
+    going = {schema.label for name, schema in summing.items() if name not in census.refusals}
     return going >= {*group.outcomes}
 
 
+def _omit_thin_rows(mender: Mender, group: Group, own: Tally, marked: Tally) -> None:
+    """A description can do without a few rows, unlike a model without a class."""
+    spared = None if group.is_between_classes or not group.sets[1:] else group.outcomes[0]
+    for label in np.flatnonzero(marked["rows"][0]).tolist():
+        omission = Omission(group.rows_named(label), group.labels, label, spared)
+        mender.omit(omission, int(own["rows"][0, label]))
+
+
 def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit) -> None:
-    if not _is_summed(census, group):
+    if not _is_summed(census, group) or (group.is_described and group.outcomes != [None]):
         return
     if len(group.outcomes) == 1:
         small = cells.name_classes(group.schema, marked["rows"])
@@ -151,7 +180,7 @@ def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit)
 
 
 def _narrowed(
-    study: Study, mends: Sequence[Mend], groups: Sequence[Group], totals: Sequence[Tally]
+    study: Study, mends: Sequence[Change], groups: Sequence[Group], totals: Sequence[Tally]
 ) -> Study:
     left: dict[Column, Ints] = {}
     for group, total in zip(groups, totals, strict=True):
@@ -163,7 +192,8 @@ def _narrowed(
     def narrow(schema: Schema) -> Schema:
         return schema._replace(features=tuple(columns.get(f, f) for f in schema.features))
 
-    analyses = {
-        n: dataclasses.replace(a, schema=narrow(a.schema)) for n, a in study.analyses.items()
+    narrowed = {
+        name: dataclasses.replace(study.analyses[name], schema=narrow(schema))
+        for name, schema in study.summing.items()
     }
-    return study._replace(analyses=analyses)
+    return study._replace(analyses=study.analyses | narrowed)

@@ -64,9 +64,9 @@ def entries(
     """Return this run as the ledger would hold it: an entry for each of the study's schemas."""
     study, key = own.study, identity.subkey("ledger")
     privacy, now = study.privacy, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    sums = dict(zip(study.schema.columns, own.column_sums, strict=True))
+    sums = dict(zip((c.name for c in study.schema.columns), own.column_sums, strict=True))
     # A private run gives its rows secret positions, so its slots say nothing.
-    tags = {c: "" if privacy.epsilon else fingerprint.tags(c.name, sums[c], key) for c in sums}
+    tags = {c: "" if privacy.epsilon else fingerprint.tags(c, sums[c], key) for c in sums}
 
     def entry(schema: Schema) -> Entry:
         columns = sorted((f.name, [c.name for c in f.categories]) for f in schema.columns)
@@ -84,7 +84,7 @@ def entries(
             sets={name: RowSet.of(rows, key) for name, rows in own.row_sets[schema].items()},
             outcome=schema.label.name if schema.label else "",
             classes=schema.class_names,
-            features={feature.name: tags[feature] for feature in schema.features},
+            features={feature.name: tags.get(feature.name, "") for feature in schema.features},
             sums=sorted({release.name for name in names for release in study.releases(name)}),
             permits=[],
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, Batch, Ints
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.privacy import cells
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
@@ -25,7 +25,7 @@ class Whose(NamedTuple):
     label: int | None = None
 
     def __str__(self) -> str:
-        if self.outcome is None:
+        if self.outcome is None or (self.outcome.keeps_gaps and self.label is None):
             return "every row"
         name, label = quoted(self.outcome.name), self.label
         return name if label is None else f"{name} = {quoted(self.outcome.categories[label].name)}"
@@ -36,21 +36,26 @@ class Group:
 
     Subtracting the totals of the two gives totals of those. Only numbers are summed by class, so
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
-    two outcomes, the later's.
+    two outcomes, the later's. If one set is a description's, which is never summed by fold and
+    multiplies no columns, the group is `described`.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
-        schemas = {name: analysis.schema for name, analysis in study.analyses.items()}
+        schemas = study.summing
         self.sets, self.outcomes = sets, [each.outcome for each in sets]
         self.is_between_classes = any(each.label is not None for each in sets)
+        self.is_described = not all(map(explained, self.outcomes))
+        self.has_products = not (sets[1:] and (self.is_between_classes or self.is_described))
         used = [
             {f for s in schemas.values() if s.label == o for f in s.features} for o in self.outcomes
         ]
+        # An outcome's categories are some analysis's classes, so they must not be mended.
+        numbers = (outcome for outcome in study.schema.outcomes if not outcome.categories)
         features = tuple(
             feature
-            for feature in study.schema.features
+            for feature in (*study.schema.features, *numbers)
             if all(feature in some for some in used)
-            if not (self.is_between_classes and feature.categories)
+            if self.has_products or not feature.categories
         )
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
@@ -67,13 +72,23 @@ class Group:
         ]
         return np.where(np.logical_xor.reduce(inside), 0, NO_LABEL)
 
+    def rows_named(self, label: int) -> str:
+        """Finishes "the rows ..."."""
+        first, *other = self.sets
+        if not other:
+            return f"with {Whose(first.outcome, label)}"
+        if not self.is_between_classes:
+            return f"without {first}"
+        return f"in just one of {first} and {other[0]}"
+
     def count(self, batch: Batch) -> Tally:
         rows = self._features(batch)._replace(labels=self.labels(batch))
         return cells.count(self.schema, rows.take(rows.labels > NO_LABEL))
 
 
 def groups_of(study: Study) -> list[Group]:
-    outcomes = dict.fromkeys(analysis.schema.label for analysis in study.analyses.values())
+    labels = dict.fromkeys(schema.label for schema in study.summing.values())
+    outcomes = sorted(labels, key=lambda label: not explained(label))
     groups = [Group(study, Whose(outcome)) for outcome in outcomes]
     for two in combinations(outcomes, 2) if study.privacy.min_count else []:
         pairs = [*product(*map(_sets_of, two))]
@@ -102,11 +117,9 @@ class Counting(NamedTuple):
     def __call__(self, batch: Batch, folds: list[Batch] | None = None) -> Tally:
         """`folds` are those of its training rows, if they are at hand."""
         holdout = self.holdout
-        if Side.TRAINING not in self.sides:
-            parts = [holdout.side(Side.ALL, batch)]
-        else:
-            parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
-            if Side.ALL in self.sides and not holdout.evaluation.cross_validates:
-                # The total of all rows, less that of the training rows, is one of these.
-                parts = [*parts, holdout.side(Side.TEST, holdout.side(Side.ALL, batch))]
-        return Tally.joined([Tally.stack([*map(group.count, parts)]) for group in self.groups])
+        parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
+        whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []
+        if whole and not holdout.evaluation.cross_validates:  # all rows, less the training rows
+            parts = [*parts, holdout.side(Side.TEST, whole[0])]
+        each = (map(group.count, whole if group.is_described else parts) for group in self.groups)
+        return Tally.joined([Tally.stack([*counted]) for counted in each])

@@ -32,7 +32,7 @@ class Reason(NamedTuple):
 def tally(study: Study, data: SiteData) -> Tally:
     """Whether this site has rows and test rows of each outcome, and varies in each feature."""
     has_rows = [[rows > 0 for rows in data.sizes(outcome)] for outcome in study.outcomes]
-    return counts(has_rows=has_rows, varies=data.ranges.low < data.ranges.high)
+    return counts(has_rows=has_rows, varies=data.extremes.low < data.extremes.high)
 
 
 def shown(
@@ -45,17 +45,17 @@ def shown(
 ) -> Iterator[tuple[Reason, list[str]]]:
     """Yield each way, with the analyses that it concerns. `of_sites` is the total of `tally`."""
     yield from _too_few(study, members.size, of_sites["has_rows"])
-    features = study.schema.features
+    features = study.schema.with_label
     known = _known(groups, data.cells)
     steady = [i for i, f in enumerate(features) if f in known and not of_sites["varies"][i]]
-    if not (steady or any(g.schema.categorical or g.outcomes[1:] for g in groups)):
+    if not (steady or any(g.schema.categorical or g.outcomes[1:] or _by(g) for g in groups)):
         return
     each_group = [*zip(groups, data.cells, totals, strict=True)]
     least = study.privacy.min_count or USUAL_LEAST
     apart = {column for each in each_group for column in _columns_apart(*each, least)}
     enough = np.array([known[features[i]] >= least for i in steady], bool)
     own = counts(
-        constants=_tagged(data.ranges.low[steady], enough),
+        constants=_tagged(data.extremes.low[steady], enough),
         columns=[feature in apart for feature in features],
         groups=[_is_all_of(*each, data) for each in each_group],
     )
@@ -64,7 +64,11 @@ def shown(
     marking = [*np.flatnonzero(total["columns"]), *np.compress(sites * squares != tags**2, steady)]
     for feature in (features[i] for i in sorted(marking)):
         text = f"the values of {quoted(feature.name)} set a site apart, which shows its own totals"
-        using = [name for name, each in study.analyses.items() if feature in each.schema.features]
+        using = [
+            name
+            for name, schema in study.summing.items()
+            if feature in schema.features or schema.label == feature.keeping_gaps()
+        ]
         yield Reason(text, "remove that feature"), using
     for group in (groups[i] for i in np.flatnonzero(total["groups"]).tolist()):
         names = " and ".join(map(str, group.sets))
@@ -89,12 +93,24 @@ def _too_few(study: Study, members: int, having: Ints) -> Iterator[tuple[Reason,
 
 def _columns_apart(group: Group, own: Tally, total: Tally, least: int) -> Iterator[Column]:
     """Yield the columns that this site mostly has values of, in categories that no other has."""
-    mine, theirs = (each["categories"].sum(axis=0) for each in (own, total - own))
-    for place, at in [] if group.outcomes[1:] else cells.categories(group.schema):
-        here, there = mine[at][:-1], theirs[at][:-1]
-        mostly = here.sum() >= max(least, mine[at][-1])
-        if mostly and there.any() and not ((here > 0) & (there > 0)).any():
-            yield group.schema.features[place]
+    if group.outcomes[1:]:
+        return
+    both = Tally.stack([own.total(), (total - own).total()])
+    counted = {
+        group.schema.features[place]: both["categories"][:, at]
+        for place, at in cells.categories(group.schema)
+    }
+    if by := _by(group):
+        counted[by._replace(categories=by.categories[:-1])] = both["rows"]
+    for column, people in counted.items():
+        (here, there), gaps = people[:, :-1], people[0, -1]
+        if here.sum() >= max(least, gaps) and there.any() and not (here * there).any():
+            yield column
+
+
+def _by(group: Group) -> Column | None:
+    """The column that a description is grouped by."""
+    return group.schema.label if group.is_described else None
 
 
 def _is_all_of(group: Group, own: Tally, total: Tally, data: SiteData) -> bool:

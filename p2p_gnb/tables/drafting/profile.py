@@ -6,7 +6,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from p2p_gnb.batch import Floats
-from p2p_gnb.federation.schema import MAX_CATEGORIES, MAX_MAGNITUDE, Category, sort_categories
+from p2p_gnb.federation.schema import (
+    LIKELY_GAP_CODES,
+    MAX_CATEGORIES,
+    MAX_MAGNITUDE,
+    Category,
+    sort_categories,
+)
 from p2p_gnb.tables import cells, numbers
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.grid import Chunk, Coded
@@ -15,12 +21,6 @@ from p2p_gnb.text import trimmed
 
 GAP_MARK = "?"
 FEW = 20  # distinct numbers that may still be codes
-
-_NINES = [10**digits - less for digits in range(1, 9) for less in (1, 2, 3)]
-_REPEATED = [digit * ones for digit in (6, 7, 8) for ones in (11, 111, 1111)]
-_DECIMAL_NINES = [99.9, 99.99, 999.9, 999.99, 9999.9]
-_GAP_CODES = {*_NINES[3:], *_REPEATED, *_DECIMAL_NINES}
-_GAP_CODES |= {-code for code in (1, *_NINES, *_GAP_CODES)}
 
 
 class Numbers:
@@ -48,8 +48,8 @@ class Numbers:
         self.rising = self.rising and self.distinct and bool((found == values).all())
         self.counting = self.counting and self.rising and found[-1] - found[0] == len(found) - 1
         low, high = 0, len(found) - 1
-        while low <= high and (found[low] in _GAP_CODES or found[high] in _GAP_CODES):
-            at = low if found[low] in _GAP_CODES else high
+        while low <= high and (found[low] in LIKELY_GAP_CODES or found[high] in LIKELY_GAP_CODES):
+            at = low if found[low] in LIKELY_GAP_CODES else high
             self.gap_codes[float(found[at])] += int(counts[at])
             low, high = (low + 1, high) if at == low else (low, high - 1)
         if low <= high:

@@ -1,0 +1,190 @@
+"""A paper's first table: each column's counts, gaps, mean, SD and quartiles, by group and in all.
+
+Its schema's label is `by`, with the gaps as one more class, so that every row is in a group.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from p2p_gnb.analyses import pooled
+from p2p_gnb.analyses.contract import Analysis, Cohort
+from p2p_gnb.analyses.describe.table import EVERYONE, Bars, Description, Key, Spread, spreads
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.stats import quantiles
+from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
+from p2p_gnb.stats.moments import Moments
+from p2p_gnb.stats.release import Release
+from p2p_gnb.text import listed, quoted
+
+MAX_GROUPS = 100
+MAX_LINES = 10_000  # numbers times groups
+MAX_ROUNDS = 100
+
+_HISTOGRAMS, _QUARTILES = "histograms", "quartiles"
+_BARS = 40
+_BARS_REACH = 3.5  # standard deviations
+
+Shapes = tuple[dict[int, Bars], dict[Key, list[float]]]
+
+
+@dataclass(frozen=True)
+class Describe(Analysis):
+    kind, title = "describe", "Description"
+
+    by: str | None = None
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        whole, by = entry.schema, _grouping(entry) if "by" in entry.fields else None
+        schema = Schema(by, entry.features(whole.with_label, "columns"), whole.missing)
+        if (lines := len(schema.numeric) * schema.strata) > MAX_LINES:
+            raise entry.element.error(
+                f"numbers times groups is {lines:,}, and the limit is {MAX_LINES:,}",
+                "list fewer `features`, or use a `by` with fewer categories",
+            )
+        return cls(schema, by.name if by else None)
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        features = self.schema.features
+        return {} if features == whole.with_label else {"features": [f.name for f in features]}
+
+    def bounded(self) -> "Describe":
+        return NoisyDescribe(self.schema, self.by)
+
+    @property
+    def _groups(self) -> str:
+        return f", in each group of {quoted(self.by)}" if self.by else ""
+
+    def releases(self) -> list[Release]:
+        schema, moments = self.schema, Moments(self.schema)
+        reveals = ["the count, mean and variance of each number"] * bool(schema.numeric)
+        reveals += ["how often each category occurs"] * bool(schema.categorical)
+        phrases = (*(phrase + self._groups for phrase in reveals),)
+        first = Release(pooled.NAME, phrases, moments.size, budget=1, statistic=moments)
+        return [first, *self._of_shapes()] if schema.numeric else [first]
+
+    def _of_shapes(self) -> list[Release]:
+        numbers = len(self.schema.numeric)
+        bars = "how many values are in each bar of a histogram"
+        cuts = f"how many are below or equal to each of some cuts near the quartiles{self._groups}"
+        size = numbers * self.schema.strata * quantiles.MOST_CUTS
+        return [
+            Release(_HISTOGRAMS, (bars,), numbers * (_BARS + 2)),
+            Release(_QUARTILES, (cuts,), size, MAX_ROUNDS),
+        ]
+
+    def run(self, cohort: Cohort) -> Description:
+        summary = cohort.total(pooled.NAME, Moments(self.schema))
+        found = spreads(self.schema, summary)
+        bars, quartiles = self._shapes(cohort, found) if self.schema.numeric else ({}, {})
+        if (faint := summary.rows[: -1 if self.by else None].min()) < 10 * summary.noise_rows:
+            cohort.warn(
+                f"the noise, of about {summary.noise_rows:,.0f} rows in each count, is large "
+                f"beside a group of about {faint:,.0f}: fewer columns or a larger privacy.epsilon "
+                "would help"
+            )
+        cohort.tell(Topic.MODEL, "described the rows")
+        return Description(self.schema, summary, found, quartiles, bars, cohort.least)
+
+    def _shapes(self, cohort: Cohort, found: dict[Key, Spread]) -> Shapes:
+        least = cohort.least
+        lines = [
+            Line(place, ALL, (*round_cuts(*_reach(each), min(_BARS, each.people // least + 1)),))
+            for (place, label), each in found.items()
+            if label == ALL and each.sd
+        ]
+        counted = cohort.total(_HISTOGRAMS, Histograms((*lines,)))
+        bars = {
+            place: Bars([low, *cuts, high], people)
+            for (place, _, cuts), people in zip(lines, counted, strict=True)
+            for low, high in [_outer_edges(cuts, found[place, ALL].sd or 0)]
+        }
+        searches = {
+            key: quantiles.Search(each.people, each.mean, each.sd or 0, least)
+            for key, each in found.items()
+        }
+        going = searches
+        for _ in range(MAX_ROUNDS):
+            if not (lines := [Line(*k, cuts) for k, s in going.items() if (cuts := s.cuts())]):
+                break
+            going = {line[:2]: searches[line[:2]] for line in lines}
+            counted = cohort.total(_QUARTILES, Histograms((*lines,)))
+            for line, people in zip(lines, counted, strict=True):
+                going[line[:2]].learn(line.cuts, people)
+        if rough := {self.schema.features[k[0]].name for k, s in going.items() if s.cuts()}:
+            names = listed([*map(quoted, sorted(rough))])
+            cohort.warn(
+                f"the quartiles of {names} are rough: its values span too many powers of ten"
+            )
+        return bars, {key: search.quartiles() for key, search in searches.items()}
+
+
+class NoisyDescribe(Describe):
+    """Each round would need its own noise, so one histogram on the bounds gives the quartiles."""
+
+    def _of_shapes(self) -> list[Release]:
+        bars, reveals = self._histograms(), "how many values are in each bar of a histogram"
+        return [
+            Release(_HISTOGRAMS, (reveals + self._groups,), bars.size, budget=1, statistic=bars)
+        ]
+
+    def _edges(self) -> Iterator[tuple[int, list[float]]]:
+        """The first and last cells are the values at the bounds, where clipping puts many."""
+        for place in self.schema.numeric:
+            low, high = self.schema.features[place].bounds or (0, 1)  # a study requires them
+            yield place, [low, low, *round_cuts(low, high, _BARS), high, high]
+
+    def _histograms(self) -> Histograms:
+        lines = (
+            Line(place, label, (math.nextafter(edges[0], math.inf), *edges[2:-1]))
+            for place, edges in self._edges()
+            for label in range(self.schema.strata)
+        )
+        return Histograms((*lines,))
+
+    def _shapes(self, cohort: Cohort, found: dict[Key, Spread]) -> Shapes:
+        counted = iter(cohort.total(_HISTOGRAMS, self._histograms()))
+        bars, quartiles = {}, dict[Key, list[float]]()
+        for place, edges in self._edges():
+            each = {label: next(counted) for label in range(self.schema.strata)}
+            each[ALL] = people = np.array([*map(math.fsum, zip(*each.values(), strict=True))])
+            quartiles |= {(place, k): quantiles.interpolated(edges, v) for k, v in each.items()}
+            inner = people[1:-1].copy()
+            inner[0] += people[0]
+            inner[-1] += people[-1]
+            bars[place] = Bars(edges[1:-1], np.maximum(inner, 0))
+        return bars, quartiles
+
+
+def _grouping(entry: Entry) -> Column:
+    by, given = entry.column("by"), entry.fields["by"]
+    if not 1 <= len(by.categories) <= MAX_GROUPS:
+        raise given.error(
+            f"`by` needs a column with 1 to {MAX_GROUPS} categories, and {quoted(by.name)} has "
+            f"{len(by.categories) or 'none'}",
+            "list its `categories` in the schema, or choose another column",
+        )
+    if any(category.name == EVERYONE for category in by.categories):
+        raise given.error(
+            f"{quoted(by.name)} has a category {quoted(EVERYONE)}, which is the table's word for "
+            "every group",
+            f"rename it in the schema, as in `categories: {{every: [{EVERYONE}], ...}}`",
+        )
+    return by.keeping_gaps()
+
+
+def _reach(spread: Spread) -> tuple[float, float]:
+    reach = _BARS_REACH * (spread.sd or 0) + 4 * math.ulp(spread.mean)
+    return spread.mean - reach, spread.mean + reach
+
+
+def _outer_edges(cuts: tuple[float, ...], sd: float) -> tuple[float, float]:
+    """The end bars are open, since the extremes are some person's. They are drawn like the rest."""
+    step = cuts[1] - cuts[0] if cuts[1:] else _BARS_REACH * sd + 4 * math.ulp(cuts[0])
+    return cuts[0] - step, cuts[-1] + step

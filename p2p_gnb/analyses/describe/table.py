@@ -1,0 +1,195 @@
+"""A description's figures, as `table.csv` and as the report's first table and histograms."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import TABLE, Result
+from p2p_gnb.batch import Floats
+from p2p_gnb.csv_text import to_csv
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.sections import Axis, Chart, Charts, Content, Medium, Section, Series, Table
+from p2p_gnb.stats.histograms import ALL
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import counted, quoted
+
+EVERYONE = "all"
+
+Key = tuple[int, int]  # a column's place, and a group or ALL
+
+_HEADER = "column,category,group,rows,missing,mean,sd,q1,median,q3"
+_MAX_COLUMNS = 60
+_MAX_CATEGORIES = 24
+_MAX_GROUPS = 19
+_GROUPS_ACROSS = 4
+
+
+class Spread(NamedTuple):
+    people: int
+    mean: float
+    sd: float | None
+
+
+class Bars(NamedTuple):
+    edges: Sequence[float]
+    people: Floats
+
+
+def spreads(schema: Schema, summary: Summary) -> dict[Key, Spread]:
+    """Of each number, in all and in each group that has any value of it."""
+    known = np.vstack([summary.known, summary.known.sum(axis=0)]).astype(np.int64).tolist()
+    mean = np.vstack([summary.mean, summary.overall_mean]).tolist()
+    variance = np.vstack([summary.variance, summary.overall_variance]).tolist()
+    return {
+        (place, label): Spread(
+            n, mean[label][i], math.sqrt(variance[label][i] * n / (n - 1)) if n > 1 else None
+        )
+        for i, place in enumerate(schema.numeric)
+        for label in _labels(schema)
+        if (n := known[label][i])
+    }
+
+
+def _labels(schema: Schema) -> list[int]:
+    """The rows with a gap in `by` count in ALL, and are no group."""
+    return [ALL, *range(schema.strata - 1)]
+
+
+@dataclass
+class Description(Result):
+    """No bar is drawn with fewer people than `least`."""
+
+    schema: Schema
+    summary: Summary
+    spreads: dict[Key, Spread]
+    quartiles: dict[Key, list[float]]
+    bars: dict[int, Bars]
+    least: int
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        """In each group, and last in ALL."""
+        return [*map(int, self.summary.rows), int(self.summary.rows.sum())]
+
+    @cached_property
+    def _categories(self) -> dict[int, list[list[int]]]:
+        tables = (np.vstack([t, t.sum(axis=0)]).astype(np.int64) for t in self.summary.categories)
+        return dict(zip(self.schema.categorical, (t.tolist() for t in tables), strict=True))
+
+    def _name(self, label: int) -> str:
+        return EVERYONE if label == ALL else self.schema.class_names[label]
+
+    def _known(self, place: int, label: int) -> int:
+        if place in self._categories:
+            return sum(self._categories[place][label])
+        return self.spreads[place, label].people if (place, label) in self.spreads else 0
+
+    def _gaps(self, place: int, label: int) -> int:
+        gaps = self._rows[label] - self._known(place, label)
+        if place in self._categories:  # with noise, the two counts never quite agree
+            cells = len(self._categories[place][label]) + 1
+            cells *= self.schema.strata if label == ALL else 1
+            return gaps if gaps > 3 * self.summary.noise_rows * math.sqrt(cells) else 0
+        return gaps
+
+    def files(self) -> dict[str, bytes]:
+        return {TABLE: to_csv([_HEADER.split(","), *self._records()])}
+
+    def _records(self) -> Iterator[list[str | float | None]]:
+        for place, column in enumerate(self.schema.features):
+            for i, category in enumerate([c.name for c in column.categories] or [""]):
+                for label in _labels(self.schema):
+                    rows, figures = 0, list[float | None]([None] * 5)
+                    if category:
+                        rows = self._categories[place][label][i]
+                    elif spread := self.spreads.get((place, label)):
+                        rows, figures = spread.people, [*spread[1:], *self.quartiles[place, label]]
+                    gaps = self._gaps(place, label)
+                    yield [column.name, category, self._name(label), rows, gaps, *figures]
+
+    def sections(self) -> Iterator[Section]:
+        labels = _labels(self.schema)[: 1 + _MAX_GROUPS]
+        firsts = range(0, len(labels), _GROUPS_ACROSS)
+        tables: list[Content] = [self._table(labels[i : i + _GROUPS_ACROSS]) for i in firsts]
+        yield Section("table", "Who is in the study", self._lead(), tables, Medium.BOTH)
+        names = [column.name for column in self.schema.features]
+        charts = [_chart(names[i], bars, self.least) for i, bars in self.bars.items()]
+        if drawn := [*filter(None, charts)][:_MAX_COLUMNS]:
+            lead = "Of all rows. The bars at the ends also hold any values beyond them."
+            if self.least > 1:
+                lead += f" A bar of fewer than {self.least} rows is joined to its neighbour."
+            yield Section("histograms", "How the numbers are spread", lead, [Charts(drawn)])
+
+    def _lead(self) -> str:
+        schema, by = self.schema, self.schema.label
+        lead = f"{counted(self._rows[ALL], 'row')} at all sites together"
+        lead += f", by {quoted(by.name)}." if by else "."
+        if by and (ungrouped := self._rows[-2]) > 3 * self.summary.noise_rows:
+            lead += f" Of them, {ungrouped:,} lack it, and count under All alone."
+        lead += " Percentages are of the rows that have a value." * bool(schema.categorical)
+        if self.summary.noise_rows:
+            lead += " Every figure includes noise, and values are clipped to their bounds."
+        widest = max(len(column.categories) for column in schema.features)
+        sizes = len(schema.features), widest, schema.strata - 1
+        if np.greater(sizes, (_MAX_COLUMNS, _MAX_CATEGORIES, _MAX_GROUPS)).any():
+            lead += f" This is the first part of {TABLE}, which has it all."
+        return lead
+
+    def _table(self, labels: list[int]) -> Table:
+        by = self.schema.label
+        rows = [["Rows", *(f"{self._rows[label]:,}" for label in labels)]]
+        for place, column in enumerate(self.schema.features[:_MAX_COLUMNS]):
+            if by and column.name == by.name:
+                continue
+            cells = zip(*(self._cells(place, label) for label in labels), strict=True)
+            titles = [f": {c.name}" for c in column.categories[:_MAX_CATEGORIES]]
+            titles = titles or [", mean (SD)", ", median [quartiles]"]
+            rows += [[column.name + t, *row] for t, row in zip(titles, cells, strict=True)]
+            if self._gaps(place, ALL):
+                gaps = (f"{self._gaps(place, label):,}" for label in labels)
+                rows.append([f"{column.name}, gaps", *gaps])
+        names = (f"{by.name}: {self._name(i)}" if by and i != ALL else "All" for i in labels)
+        return Table(["", *names], rows)
+
+    def _cells(self, place: int, label: int) -> list[str]:
+        if place in self._categories:
+            people, known = self._categories[place][label], self._known(place, label)
+            return [f"{n:,} ({n / known:.1%})" if known else "–" for n in people[:_MAX_CATEGORIES]]
+        if not (spread := self.spreads.get((place, label))):
+            return ["–", "–"]
+        scale = self.spreads[place, ALL].sd or abs(spread.mean) or 1
+        mean, sd = (_rounded(x, scale) for x in spread[1:])
+        q1, median, q3 = (_rounded(x, scale, True) for x in self.quartiles[place, label])
+        return [f"{mean} ({sd})", f"{median} [{q1}, {q3}]"]
+
+
+def _rounded(value: float | None, scale: float, short: bool = False) -> str:
+    """Give the digits that matter beside the column's spread."""
+    if value is None:
+        return "–"
+    decimals = max(0, math.ceil(1.5 - math.log10(scale)))
+    if decimals > 9 or abs(value) >= 1e15:
+        return f"{value:.6g}"
+    text = f"{value:z,.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if short and decimals else text
+
+
+def _chart(name: str, bars: Bars, least: int) -> Chart | None:
+    if not (used := np.flatnonzero(bars.people)).size:
+        return None
+    before, end = np.cumsum([0, *bars.people]), int(used[-1]) + 1
+    kept = [int(used[0])]
+    for cut in range(kept[0] + 1, end):
+        if not 0 < before[cut] - before[kept[-1]] < least and before[end] - before[cut] >= least:
+            kept.append(cut)
+    x, y = [bars.edges[kept[0]]], [0.0]
+    for a, b in pairwise([*kept, end]):
+        x += bars.edges[a], bars.edges[b]
+        y += [(before[b] - before[a]) / (bars.edges[b] - bars.edges[a])] * 2
+    axes = Axis("", x[0], x[-1]), Axis(None, 0, max(y))
+    return Chart(name, *axes, [Series(0, [*x, x[-1]], [*y, 0])], 120, filled=True)

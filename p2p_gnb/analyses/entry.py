@@ -1,0 +1,64 @@
+"""An analysis's entry in `peers.yaml`, and the columns of the schema that it chooses."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.federation.element import Element, Fields, suggest
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema
+from p2p_gnb.text import quoted, trimmed
+
+
+class Entry(NamedTuple):
+    """`schema` is the whole study's, and `model` opens the model file that an element names."""
+
+    element: Element
+    fields: Fields
+    schema: Schema
+    model: Callable[[Element], Predictor]
+
+    def features(self, known: tuple[Column, ...], among: str = "features") -> tuple[Column, ...]:
+        """They keep the schema's order, so that an array's columns mean one thing everywhere."""
+        if not (given := self.fields.get("features")):
+            return known
+        by_name, chosen = _by_name(known), set()
+        for item in given.items():
+            if (feature := _named(item, by_name, among)) in chosen:
+                raise item.error(f"{quoted(feature.name)} is listed twice", "remove one of the two")
+            chosen.add(feature)
+        if not chosen:
+            raise given.error("there are no features", "remove the key to use them all")
+        return tuple(feature for feature in known if feature in chosen)
+
+    def column(self, key: str) -> Column:
+        return _named(self.fields[key], _by_name(self.schema.with_label), "columns")
+
+    def outcome(self) -> Column:
+        schema = self.schema
+        if not (given := self.fields.get("outcome")):
+            if schema.label:
+                return schema.label
+            raise self.element.error(
+                "the schema has no label to predict",
+                "add `label` and `classes` to the schema, or name one of its `outcomes` as "
+                "`outcome`",
+            )
+        outcome = _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
+        if not 2 <= len(outcome.categories) <= MAX_CLASSES:
+            raise given.error(
+                f"a classifier's outcome needs from 2 to {MAX_CLASSES} categories, and "
+                f"{quoted(outcome.name)} has {len(outcome.categories) or 'none'}",
+                "list its `categories` in the schema, or choose another outcome",
+            )
+        return outcome
+
+
+def _by_name(columns: Iterable[Column | None]) -> dict[str, Column]:
+    return {column.name: column for column in columns if column}
+
+
+def _named(element: Element, known: dict[str, Column], among: str) -> Column:
+    if (name := trimmed(element.text())) not in known:
+        hint = suggest(name, known) if known else "list it under `outcomes` in the schema"
+        raise element.error(f"{quoted(name)} is not among the schema's {among}", hint)
+    return known[name]

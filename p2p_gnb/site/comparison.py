@@ -1,0 +1,173 @@
+"""Do the sites mean the same thing? Each compares its own columns with the total less its part.
+
+It has both already, so nothing is sent for this. A study adds one sum, from which the members learn
+only that some site has a doubt about a column.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb import events
+from p2p_gnb.batch import Array
+from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Column, Schema, explained
+from p2p_gnb.sections import Lines, Section
+from p2p_gnb.site.members import Members
+from p2p_gnb.site.opening.census import WARNED, Census
+from p2p_gnb.stats import likeness
+from p2p_gnb.stats.likeness import Sample
+from p2p_gnb.stats.moments import summarise
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.text import counted, listed, quoted
+
+_PRIME = 2**61 - 1
+_FLAG_BYTES = 18
+_MOST_TOLD = 8
+
+
+class Doubt(NamedTuple):
+    """Without a `text`, it is not clear that this site is the odd one."""
+
+    name: str
+    text: str = ""
+
+
+class Comparison:
+    def __init__(self, census: Census) -> None:
+        self._census, self._doubts = census, dict[str, str]()
+        self._compared: dict[str, None] = {}
+
+    def compare(self, schema: Schema, own: Tally, total: Tally) -> None:
+        """Both are tallies of `Moments`. Each column is judged once, by class if it ever is."""
+        census, done = self._census, {*self._compared}
+        if not explained(schema.label):
+            by_class = (s for s in census.study.summing.values() if explained(s.label))
+            done |= {feature.name for each in by_class for feature in each.features}
+        if not (names := [f.name for f in schema.features if f.name not in done]):
+            return
+        sides = summarise(schema, own), summarise(schema, total - own)
+        doubts = [*self._of_numbers(schema, *sides), *_of_categories(schema, *sides)]
+        self.note(names, [doubt for doubt in doubts if doubt.name not in done])
+
+    def note(self, compared: Sequence[str], doubts: Sequence[Doubt]) -> None:
+        self._compared |= dict.fromkeys(compared)
+        self._doubts |= doubts
+        own = [doubt for doubt in doubts if doubt.text]
+        for name, text in own[:_MOST_TOLD]:
+            events.warn(Topic.SITE, text, f"{quoted(name)} may mean something else at this site")
+        if more := [quoted(doubt.name) for doubt in own[_MOST_TOLD:]]:
+            events.warn(Topic.SITE, f"the report has a like warning about {listed(more)}", "")
+        unclear = [doubt.name for doubt in doubts if not doubt.text]
+        if unclear and self._census.study.is_one_model:
+            events.warn(Topic.MODEL, some_site_differs(unclear), WARNED)
+
+    def _of_numbers(self, schema: Schema, own: Summary, others: Summary) -> Iterator[Doubt]:
+        census = self._census
+        places = {column.name: i for i, column in enumerate(census.study.schema.columns)}
+        coded, (ends, at_ends) = census.coded(schema.label), census.data.extremes
+        by_mix = _explained_by_classes(schema, own, others)
+        for i, column in enumerate(schema.features[place] for place in schema.numeric):
+            here, there = own.sample(i), others.sample(i)
+            at = places[column.name]
+            for value, rows in zip(ends[:, at].tolist(), at_ends[:, at].tolist(), strict=True):
+                if likeness.is_gap_code(value, rows, here, there):
+                    yield _gap_code(column, value, counted(rows, "row"), there)
+                    break
+            else:
+                if not by_mix[i]:
+                    yield from _of_number(column, here, there, *coded[column.name])
+
+    def differing(self, members: Members) -> list[str]:
+        """Return the columns that some member has a doubt about. All must ask, or none."""
+        if self._census.study.is_one_model or not (names := [*self._compared]):
+            return []
+        flags = np.array([_flag(name in self._doubts) for name in names], object)
+        total = members.count("the columns that differ", Tally(flags=Part(flags, _FLAG_BYTES)))
+        if found := [name for name, n in zip(names, total["flags"], strict=True) if n % _PRIME]:
+            events.warn(Topic.MODEL, some_site_differs(found), WARNED)
+        return found
+
+    def sections(self, schema: Schema) -> Iterator[Section]:
+        names = [f.name for f in schema.features if f.name in self._doubts]
+        lines = [self._doubts[name] for name in names if self._doubts[name]]
+        unclear = [name for name in names if not self._doubts[name]]
+        if unclear and self._census.study.is_one_model:
+            lines.append(some_site_differs(unclear))
+        if lines:
+            content = [Lines([f"{line[0].upper()}{line[1:]}." for line in lines])]
+            yield Section("columns", "Do the columns mean the same?", "", content, local=True)
+
+
+def _flag(raised: bool) -> int:
+    """A total of these is a multiple of the prime only if none is raised; the random multiples
+    hide how many are."""
+    residue, multiple = (int.from_bytes(os.urandom(8)) for _ in range(2))
+    return raised * (1 + residue % (_PRIME - 1)) + multiple * _PRIME
+
+
+def some_site_differs(names: Sequence[str]) -> str:
+    return (
+        f"some site seems to differ in {listed([*map(quoted, names)])}, by a unit, a coding or a "
+        "gap code: before trusting the results, compare the ranges that `p2p-gnb check` shows"
+    )
+
+
+def _explained_by_classes(schema: Schema, own: Summary, others: Summary) -> list[bool]:
+    """Mark the numbers whose difference mostly goes once like is compared with like."""
+    if not explained(schema.label):
+        return [False] * len(schema.numeric)
+    weights = own.known * (others.known >= 3)
+    shared = weights.sum(axis=0)
+    within = (weights * (own.mean - others.mean)).sum(axis=0) / np.maximum(shared, 1)
+    goes = 2 * np.abs(within) < np.abs(own.overall_mean - others.overall_mean)
+    return list((goes | (2 * shared < own.known.sum(axis=0))).tolist())
+
+
+def _of_number(
+    column: Column, here: Sample, there: Sample, own: Array, others: Array
+) -> Iterator[Doubt]:
+    """`own` and `others` count the values that are 0, 1 and 2."""
+    name = column.name
+    own, others = (np.append(n, s.people - n.sum()) for n, s in ((own, here), (others, there)))
+    mine, theirs = here.without(own[0]), there.without(others[0])
+    if likeness.has_zeros_for_gaps(own, others, theirs):
+        yield _gap_code(column, 0, f"{own[0] / here.people:.0%} of its values", theirs)
+    elif not (own[-1] and others[-1]) and likeness.has_another_coding(
+        own.tolist(), others.tolist()
+    ):
+        yield Doubt(name, _coding(name, f"it has {here} here and {there} at the other sites"))
+    elif likeness.has_another_unit(mine, theirs):
+        yield Doubt(name, likeness.unit_warning(name, mine, theirs, "at the other sites"))
+    elif likeness.some_have_another_unit(mine, theirs):
+        yield Doubt(name)
+
+
+def _of_categories(schema: Schema, own: Summary, others: Summary) -> Iterator[Doubt]:
+    for place, here, there in zip(
+        schema.categorical, own.categories, others.categories, strict=True
+    ):
+        column = schema.features[place]
+        alike = (own.rows > 0) & (others.rows > 0) | (not explained(schema.label))
+        mine, theirs = here[alike].sum(axis=0), there[alike].sum(axis=0)
+        if likeness.has_another_coding(mine.tolist(), theirs.tolist()):
+            lone = [quoted(column.categories[i].name) for i in np.flatnonzero(mine * (theirs == 0))]
+            yield Doubt(column.name, _coding(column.name, f"only this site has {listed(lone, 4)}"))
+
+
+def _gap_code(column: Column, value: float, often: str, others: Sample) -> Doubt:
+    text = (
+        f"{quoted(column.name)} is {value:g} in {often} here, while the other sites "
+        f"have {others}: if that marks a gap, give the column `missing: [{value:g}]` in peers.yaml"
+    )
+    return Doubt(column.name, text)
+
+
+def _coding(name: str, evidence: str) -> str:
+    return (
+        f"{quoted(name)} may be coded otherwise at this site: {evidence}; if so, recode it with "
+        "--convert, or map the codes under `categories` in peers.yaml"
+    )

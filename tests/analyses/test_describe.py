@@ -1,0 +1,243 @@
+"""`describe`, against pandas on the pooled rows."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hospitals import BOUNDED, SCHEMA, Hospitals, hospitals, patients, real
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DATA, config_of, needs_data, read_json, run
+
+from p2p_gnb import InputError
+from p2p_gnb.batch import Batch
+from p2p_gnb.privacy import noise
+from p2p_gnb.site.study import Study
+from p2p_gnb.stats import quantiles
+from p2p_gnb.stats.histograms import ALL, Histograms, Line
+
+BY_REGION = "model: {kind: describe, by: region}\n"
+WITH_A_MODEL = "study: [{name: cohort, kind: describe, by: %s}, {kind: naive-bayes}]\n"
+TEN = "privacy: {min_count: 10}\n"
+
+
+def described(path):
+    table = pd.read_csv(path, dtype={"category": str, "group": str})
+    return table.fillna({"category": ""}).set_index(["column", "category", "group"]).sort_index()
+
+
+def rank_error(values, share, found):
+    """In rows."""
+    rank = share * len(values)
+    return max((values < found).sum() - rank, rank - (values <= found).sum(), 0)
+
+
+def assert_describes(path, frame, by=None, rows_off=0):
+    groups = {"all": frame} | ({str(k): v for k, v in frame.groupby(by)} if by else {})
+    for (column, category, group), found in described(path).iterrows():
+        cells = groups.get(group, frame[:0])[column]
+        known = cells.dropna()
+        assert found.missing == cells.isna().sum()
+        assert found.rows == ((known.astype(str) == category).sum() if category else len(known))
+        if category or not len(known):
+            assert found[2:].isna().all()
+            continue
+        assert [found["mean"], found.sd] == pytest.approx([known.mean(), known.std()], nan_ok=True)
+        for share, quartile in zip((0.25, 0.5, 0.75), found[-3:], strict=True):
+            assert rank_error(known, share, quartile) <= max(len(known) / 1000, rows_off)
+
+
+def test_every_row_and_column_is_described_by_group_and_in_all():
+    sites = hospitals()
+    sites.schema += "\n  outcomes: [days]"
+    for seed, table in enumerate(sites.tables.values()):
+        rng = np.random.default_rng(seed)
+        table["days"] = rng.pareto(0.7, len(table))
+        for column in ("dose", "region", "y"):
+            table[column] = table[column].mask(rng.random(len(table)) < 0.1)
+    said = sites.run(BY_REGION)["a"].said
+    pooled = pd.concat(sites.tables.values())
+    assert_describes("a/table.csv", pooled, "region")
+    table = Path("a/table.csv").read_text()
+    assert table.startswith("column,category,group,rows,missing,mean,sd,q1,median,q3\n")
+    assert table == Path("c/table.csv").read_text()
+    assert {*described("a/table.csv").index.levels[0]} == {*pooled}
+    assert {*described("a/table.csv").index.levels[2]} == {"all", "island", "north", "south"}
+    page = Path("a/public-report.html").read_text()
+    assert f"{pooled.region.isna().sum()} lack it" in page and page.count("<figure>") == 4
+    assert "read a.csv: 200 rows\n" in said and "table.csv" in run("verify", "b").stdout
+
+
+def search(values, least=1):
+    batch = Batch(values[None], np.zeros(len(values), np.int64), np.arange(len(values)))
+    spread = values.std(ddof=1) if len({*values}) > 1 else 0
+    found = quantiles.Search(len(values), values.mean() if spread else values[0], spread, least)
+    for _ in range(100):
+        if not (cuts := found.cuts()):
+            break
+        statistic = Histograms((Line(0, ALL, cuts),))
+        assert statistic.size <= quantiles.MOST_CUTS
+        found.learn(cuts, statistic.read(statistic.tally(batch), 0)[0])
+    return found.quartiles()
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(1, 400), st.sampled_from([1, 3, 10]))
+def test_quartiles_are_found_in_any_distribution(seed, rows, least):
+    rng = np.random.default_rng(seed)
+    kinds = [
+        rng.integers(0, 5, rows) / 3,
+        rng.standard_cauchy(rows) ** 3,
+        1.7e9 + rng.normal(size=rows),
+        np.where(rng.random(rows) < 0.6, 0, rng.exponential(1e-7, rows)),
+        np.append(rng.normal(size=rows), 3e38),
+    ]
+    values = kinds[seed % len(kinds)].astype(float)
+    for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=True):
+        assert rank_error(values, share, found) <= max(len(values) / 1000, least // 2 * 1.5)
+
+
+def test_between_two_values_the_median_is_their_mean():
+    assert search(np.array([1.0, 2, 3, 4])) == [1.5, 2.5, 3.5]
+
+
+def people_behind(sums, name):
+    """For each member, the others' known values of each number in each group."""
+    for sent in (sent for sent in sums if sent.name == name):
+        layout = ast.literal_eval(sent.premise.partition(" ")[2])
+        at = [key for key, _, _ in layout].index("known")
+        yield (np.array(sent.total[at]) - sent.own[at]).reshape(layout[at][1]).sum(axis=0)
+
+
+@pytest.mark.parametrize("case", ["a thin group", "a lone gap", "a row without a label"])
+def test_min_count_leaves_out_the_few_rows_that_would_show_and_refuses_nothing(sums, case):
+    sites = hospitals(rows=300)
+    column, value, told = {
+        "a thin group": ("region", "island", 'with "region" = "island"'),
+        "a lone gap": ("region", None, 'with "region" = "(gap)"'),
+        "a row without a label": ("y", None, 'without "y"'),
+    }[case]
+    sites.tables["b"].loc[7, [column, "age"]] = value, 1234.5
+    endings = sites.run(WITH_A_MODEL % "region" + TEN)
+    assert all(f"the rows {told} were left out" in end.said for end in endings.values())
+    pooled = pd.concat(sites.tables.values())
+    assert_describes("a/cohort/table.csv", pooled[pooled.age < 1000], "region", rows_off=5)
+    assert sum(read_json("a/naive-bayes/model.json")["class_count"]) == 899
+    for people in people_behind(sums, "statistics for cohort"):
+        assert not ((people > 0) & (people < 10)).any()
+    assert ("naive-bayes" in read_json("a/settings.json")["guarded"]) >= (column == "region")
+
+
+def test_min_count_hides_a_groups_few_values_and_draws_no_thin_bar():
+    sites = hospitals()
+    for name, table in sites.tables.items():
+        table["dose"] = table.dose.where(
+            (table.region == "north") | (table.index < 2 * (name == "a"))
+        )
+    sites.tables["a"].loc[:1, "region"] = "south"
+    sites.tables["c"].loc[9, "age"] = 300
+    assert '"dose" were left out as gaps' in sites.run(BY_REGION + TEN)["c"].said
+    assert described("a/table.csv").loc["dose", "", "south"].drop("missing").fillna(0).sum() == 0
+    outline = Path("a/report.html").read_text().partition("<polyline")[2].split('"')[1]
+    x, y = np.array([point.split(",") for point in outline.split()], float).T
+    areas = np.diff(x) * (y[0] - y[1:])
+    assert (600 * areas / areas.sum())[areas > 0].min() > 9
+
+
+def test_describing_by_site_needs_site_totals_shared():
+    sites = hospitals()
+    sites.schema += "\n  outcomes: [{name: site, categories: [a, b, c]}]"
+    for name, table in sites.tables.items():
+        table["site"] = name
+    by_site = "model: {kind: describe, by: site, features: [age]}\n"
+    assert '"site" set a site apart' in sites.run(by_site + TEN, status=4)["a"].said
+    sites.run(by_site + "privacy: {min_count: 10, site_totals: shared}")
+    assert_describes("a/table.csv", pd.concat(sites.tables.values()), "site", rows_off=5)
+
+
+def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
+    sites = Hospitals({n: patients(8000, i) for i, n in enumerate("abc")}, BOUNDED)
+    sites.run("model: {kind: describe, by: y}\nprivacy: {epsilon: 2}")
+    assert {sent.name for sent in sums} == {"the roll call", "statistics", "histograms"}
+    pooled, table = pd.concat(sites.tables.values()), described("a/table.csv")
+    for group, ages in (("all", pooled.age), ("ill", pooled.age[pooled.y == "ill"])):
+        found = table.loc["age", "", group]
+        assert found["mean"] != ages.mean() and found.rows == pytest.approx(len(ages), abs=150)
+        assert found[2:].tolist() == pytest.approx(
+            [ages.mean(), ages.std(), *ages.quantile([0.25, 0.5, 0.75])], abs=1.5
+        )
+    assert table.loc["flag", "", "all"].q1 == 0
+    # The bars of `flag` above 1 are empty. A row is in one bar of each of three numbers.
+    own = [sent.own[0][-20:] for sent in sums if sent.name == "histograms"]
+    scale = noise.multiplier(2, 1e-6) * 3**0.5 * 2**36 / (0.5 * 2) ** 0.5
+    assert np.std(np.array(own, float)) == pytest.approx(scale, rel=0.5)
+
+
+def test_one_row_moves_the_noisy_histograms_by_their_sensitivity():
+    config = config_of(f"{BOUNDED}\n{BY_REGION}privacy: {{epsilon: 1}}")
+    (analysis,) = Study.read(config, config.schema()).analyses.values()
+    statistic = analysis.releases()[1].statistic.bounded()
+    row = Batch(np.array([[-5.0], [1e9], [0], [1], [0]]), np.array([1]), np.array([0]))
+    moved = statistic.tally(row)["people"].astype(float)
+    assert np.linalg.norm(moved) == pytest.approx(statistic.sensitivity())
+
+
+def test_users_text_stays_text():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("north", "'=1+1,<b>'")
+    for table in sites.tables.values():
+        table["region"] = table.region.replace("north", "=1+1,<b>")
+    sites.run(BY_REGION)
+    assert "'=1+1,<b>" in described("a/table.csv").index.levels[2]
+    assert "=1+1,&lt;b&gt;" in Path("a/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("by: age", "`by` needs a column with 1 to 100 categories"),
+        ("by: regoin", "is not among the schema's columns"),
+        ("by: ward", 'has a category "all"'),
+        ("outcome: y", 'unknown key "outcome"'),
+    ],
+)
+def test_a_miswritten_entry_names_its_line(entry, message):
+    ward = "\n  outcomes: [{name: ward, categories: [all, day]}]"
+    config = config_of(f"{SCHEMA}{ward}\nmodel: {{kind: describe, {entry}}}")
+    with pytest.raises(InputError, match=f"line 6: .*{message}"):
+        Study.read(config, config.schema())
+
+
+@needs_data
+def test_the_heart_hospitals():
+    sites = real("heart")
+    sites.run("model: {kind: describe, by: disease}")
+    assert_describes("va/table.csv", pd.concat(sites.tables.values()), "disease")
+    table = described("va/table.csv")
+    age = table.loc["age", "", "all"][["mean", "sd", "median"]].tolist()
+    assert age == pytest.approx([53.510870, 9.424685, 54], abs=1e-6)
+    assert table.loc["ca", "", "all"].missing == 611
+
+
+STROKE = """schema:
+  label: ID14
+  classes: [0, 1]
+  features: [AGE, RSBP, RDELAY, {name: SEX, categories: [F, M]}, {name: RXASP, categories: [N, Y]},
+    {name: RCONSC, categories: [D, F, U]}, {name: RATRIAL, categories: [N, Y]},
+    {name: STYPE, categories: [LACS, OTH, PACS, POCS, TACS]},
+    {name: RXHEP, categories: [H, L, M, N]}]
+  outcomes: [DIED, TD]"""
+
+
+@needs_data
+def test_the_stroke_trials_deaths_by_aspirin_with_no_false_alarm():
+    """The International Stroke Trial, Lancet 1997."""
+    sites = Hospitals({path.stem: pd.read_csv(path) for path in DATA.glob("stroke/*.csv")}, STROKE)
+    endings = sites.run(WITH_A_MODEL % "RXASP" + "privacy: {min_count: 3}")
+    deaths = described("uk/cohort/table.csv").loc["ID14"].rows
+    assert [deaths["1", "Y"], deaths[:, "Y"].sum()] == [872, 9720]
+    assert [deaths["1", "N"], deaths[:, "N"].sum()] == [909, 9715]
+    assert not any(" may " in end.said or "differ" in end.said for end in endings.values())
+    assert not any("marks a gap" in end.said for end in endings.values())
