@@ -3,7 +3,7 @@
 Every string is text, never markup. The terminal passes over charts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from typing import Literal, NamedTuple
 
@@ -56,11 +56,32 @@ class Chart(NamedTuple):
     diagonal: bool = False
     dots: bool = False
     filled: bool = False
+    level: float | None = None  # of a dashed line across it
 
 
 class Charts(NamedTuple):
     charts: Sequence[Chart]
     legend: Sequence[str] = ()
+
+
+class Estimate(NamedTuple):
+    value: float | None
+    interval: Sequence[float] | None = None
+
+
+class Panel(NamedTuple):
+    """One figure for each row of a forest, and a dashed line to compare them with."""
+
+    axis: Axis
+    estimates: Sequence[Estimate]
+    line: float | None = None
+
+
+class Forest(NamedTuple):
+    """A forest plot. Its last row sums up the others."""
+
+    names: Sequence[str]
+    panels: Sequence[Panel]
 
 
 class Card(NamedTuple):
@@ -80,7 +101,7 @@ class Lines(NamedTuple):
     lines: Sequence[str]
 
 
-Content = str | Table | Charts | Cards | Lines
+Content = str | Table | Charts | Forest | Cards | Lines
 
 
 class Medium(Flag):
@@ -106,6 +127,10 @@ def percent(share: float | None) -> str:
 
 def decimal(value: float | None) -> str:
     return "–" if value is None else f"{value:.3f}"
+
+
+def span(interval: Sequence[float] | None, shown: Callable[[float], str] = decimal) -> str:
+    return " to ".join(map(shown, interval or ()))
 
 
 def figure(value: float | None) -> str:

@@ -36,17 +36,24 @@ def leaves(value, path=""):
     return {k: v for key, item in items for k, v in leaves(item, f"{path}/{key}").items()}
 
 
+def released(found):
+    """Less the keys that came later, and the calibration, whose groups were then tenths."""
+    later = r"/(event|threshold|sites|calibration|calibration_fit|intervals/roc_auc)\b"
+    return {k: v for k, v in found.items() if not re.match(f"{later}|/curves/.*/threshold/", k)}
+
+
 @pytest.mark.parametrize("case", EXACT)
 def test_the_same_files_give_the_same_model_metrics_and_printed_figures(start, case):
     ana, *others = [start(*node(case, name)) for name in NAMES]
     for other in others:
         finish(other)
-    assert (RUNS / case / "printed.txt").read_text() in ana.communicate()[0]
+    printed = iter(ana.communicate()[0].splitlines())  # in order, with new lines among them
+    assert all(line in printed for line in (RUNS / case / "printed.txt").read_text().splitlines())
     if case.startswith("bayes"):
         assert Path("ana/model.json").read_bytes() == (RUNS / case / "model.json").read_bytes()
     for name in ("model.json", "metrics.json"):  # logarithms differ a little between CPUs
         then = leaves(read_json(RUNS, case, name))
-        assert leaves(read_json("ana", name)) == pytest.approx(then, abs=1e-9)
+        assert released(leaves(read_json("ana", name))) == pytest.approx(released(then), abs=1e-9)
 
 
 def test_with_min_count_only_the_curves_differ(start):
@@ -54,6 +61,7 @@ def test_with_min_count_only_the_curves_differ(start):
         finish(each)
     assert Path("ana/model.json").read_bytes() == (RUNS / "bayes-holdout/model.json").read_bytes()
     now, then = (read_json(folder, "metrics.json") for folder in ("ana", RUNS / "bayes-holdout"))
+    del now["intervals"]["roc_auc"]
     for key in ("confusion_matrix", "log_loss", "brier", "intervals"):
         assert leaves(now[key]) == pytest.approx(leaves(then[key]), abs=1e-9)
 

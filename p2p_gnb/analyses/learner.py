@@ -6,23 +6,23 @@ alone are the same for all, on views of the cohort.
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from functools import cached_property, reduce
-from operator import add
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
+from p2p_gnb.analyses import tested
 from p2p_gnb.analyses.contract import Analysis, Cohort, Result
+from p2p_gnb.analyses.tested import Tested
 from p2p_gnb.errors import FederationError, RunLost
-from p2p_gnb.evaluation import brief, metrics, predictor, sections
-from p2p_gnb.evaluation.counts import Confusion, Scores
-from p2p_gnb.evaluation.metrics import Metrics
-from p2p_gnb.evaluation.predictor import METRICS, MODEL, Parameters, Predictor
+from p2p_gnb.evaluation import joining, predictor
+from p2p_gnb.evaluation.paired import Comparison
+from p2p_gnb.evaluation.predictor import MODEL, Parameters, Predictor, read_threshold
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.json_text import to_json
-from p2p_gnb.sections import Section, figure
+from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release, Side
 
-_TESTS = "test counts"
 _TESTS_BUDGET = 0.25  # of the fit's, so a fifth of the whole
 
 
@@ -37,8 +37,21 @@ class Fit(NamedTuple):
     cut_short: RunLost | None = None  # if so, the model is the best so far, and says that it is
 
 
+@dataclass(frozen=True)
 class Learner(Analysis):
     explains = True
+
+    threshold: float | None = field(default=None, kw_only=True)
+
+    @classmethod
+    def parse(cls, fields: Fields, schema: Schema) -> Self:
+        threshold = read_threshold(fields.get("threshold"), schema)
+        return replace(cls.parse_own(fields, schema), threshold=threshold)
+
+    @classmethod
+    def parse_own(cls, fields: Fields, schema: Schema) -> Self:
+        """Read the keys that are this kind's alone."""
+        return cls(schema)
 
     @abstractmethod
     def fit_releases(self) -> list[Release]:
@@ -54,17 +67,11 @@ class Learner(Analysis):
 
     def releases(self) -> list[Release]:
         fitting = [release._replace(side=Side.TRAINING) for release in self.fit_releases()]
-        testing = Release(
-            _TESTS,
-            ("counts and histograms of the model's results on test rows",),
-            Scores.size(len(self.schema.class_names)),
-            budget=_TESTS_BUDGET * sum(release.budget for release in fitting),
-            side=Side.TEST,
-        )
-        return [*fitting, testing]
+        budget = _TESTS_BUDGET * sum(release.budget for release in fitting)
+        return [*fitting, tested.release(self.schema, budget)]
 
-    def run(self, cohort: Cohort) -> "Tested":
-        fit = self.fit(cohort)
+    def run(self, cohort: Cohort) -> "Trained":
+        fit = self.fitted(cohort)
         if fit.cut_short:
             cohort.keep(MODEL, predictor.dump(fit.model))
             cohort.warn("the model is unfinished: it is the best point that the rounds had reached")
@@ -77,64 +84,59 @@ class Learner(Analysis):
         folds = self.fit_folds(cohort)
         if short := sum(not fold.converged for fold in folds):
             cohort.warn(f"for {short} of the {len(folds)} folds, training had not converged")
-        scores = [Scores(fold.model) for fold in folds or [fit]]
-        pooled = cohort.totals_by_fold(_TESTS, scores)
-        cohort.tell(Topic.METRICS, "tested the model")
-        found = metrics.of_folds(self.schema, pooled, cohort.guarantee)
-        return Tested(self, fit, found, scores, cohort.alone())
+        result = tested.run(cohort, fit.model, [fold.model for fold in folds])
+        return Trained(self, fit, result, cohort.alone())
+
+    def fitted(self, cohort: Cohort) -> Fit:
+        """A fit whose model has the threshold."""
+        fit = self.fit(cohort)
+        return fit._replace(model=fit.model.with_threshold(self.threshold))
 
     def fit_folds(self, cohort: Cohort) -> list[Fit]:
         """For each fold, a model that has not seen it."""
         fits = []
         for fold in range(cohort.folds):
-            fits.append(self.fit(cohort.without(fold)))
+            fits.append(self.fitted(cohort.without(fold)))
             if error := fits[-1].cut_short:
                 raise error
         return fits
 
 
-class Tested(Result):
-    """A predictor, with its metrics on all members' test rows and on this site's."""
+class Trained(Result):
+    """A tested predictor, with how it was fitted and whether this site gained by joining."""
 
-    def __init__(
-        self, learner: Learner, fit: Fit, pooled: Metrics, scores: list[Scores], alone: Cohort
-    ) -> None:
-        self.model, self.metrics = fit.model, pooled
-        self._learner, self._fit, self._scores, self._alone = learner, fit, scores, alone
-
-    @cached_property
-    def local_metrics(self) -> Metrics:
-        return metrics.of_folds(self.model.schema, self._alone.totals_by_fold(_TESTS, self._scores))
+    def __init__(self, learner: Learner, fit: Fit, result: Tested, alone: Cohort) -> None:
+        self.tested, self._learner, self._fit, self._alone = result, learner, fit, alone
 
     def files(self) -> dict[str, bytes]:
-        return {METRICS: to_json(self.metrics)}
+        return self.tested.files()
 
     def local_files(self) -> dict[str, bytes]:
-        return {METRICS: to_json(self.local_metrics)}
+        return self.tested.local_files()
 
     @cached_property
-    def _trained_alone(self) -> Metrics | None:
-        """On this site's test rows, the metrics of the model that its own rows would have given."""
-        if not self.local_metrics["rows"]:
+    def _comparison(self) -> Comparison | None:
+        """With the model that this site's own rows would have given."""
+        learner, alone = self._learner, self._alone
+        if alone.sites or not self.tested.local_metrics["rows"]:
             return None
         try:
-            fits = self._learner.fit_folds(self._alone) or [self._learner.fit(self._alone)]
+            fits = learner.fit_folds(alone) or [learner.fitted(alone)]
         except FederationError:  # too few rows
             return None
-        folds = self._alone.totals_by_fold(_TESTS, [Confusion(fit.model) for fit in fits])
-        return metrics.of_confusion(self.model.schema, reduce(add, folds)["confusion"])
+        return self.tested.against([fit.model for fit in fits])
 
     def sections(self) -> Iterator[Section]:
-        yield from sections.quality(self.metrics, self._fit.rows)
-        yield from self._fit.sections
-        yield sections.comparison(self.local_metrics, self._trained_alone)
-        yield brief.classification_report(self.metrics, withheld=bool(self.local_metrics["rows"]))
-        if self._trained_alone:
-            yield brief.comparison(self.local_metrics, self._trained_alone)
+        yield from self.tested.shared_sections(self._fit.rows, self._fit.sections)
+        if self._alone.sites:
+            yield from joining.held_out(self.tested.local_metrics)
+        else:
+            yield from joining.sections(self._comparison)
 
     def figures(self) -> dict[str, str]:
-        return brief.main_figures(self.metrics)
+        return self.tested.figures()
 
     def local_figures(self) -> dict[str, str]:
-        alone = self._trained_alone["accuracy"] if self._trained_alone else None
-        return {"alone": figure(alone), "together": figure(self.local_metrics["accuracy"])}
+        if self._alone.sites:
+            return self.tested.local_figures()
+        return joining.figures(self.tested.local_metrics, self._comparison)

@@ -27,6 +27,7 @@ def summary(cohort: Cohort, schema: Schema) -> Summary:
     found = cohort.total(NAME, Moments(schema))
     if not found.rows.any():
         hint = "check the tables, and `evaluation` in peers.yaml"
+        hint += "; by_site needs rows at two sites or more" * bool(cohort.sites)
         raise FederationError("there are too few rows to train on", hint)
     return found
 

@@ -1,6 +1,7 @@
 """A scikit-learn classifier whose `fit` is a run."""
 
 import pkgutil
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from p2p_gnb.api import running
 from p2p_gnb.api.running import Labelled, PathLike, Settings
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import Predictor
@@ -109,8 +110,12 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _has_no_names(self) -> bool:
         return [*self.feature_names_in_] == frames.default_names(self.n_features_in_)
 
+    def _decided(self, X: Any) -> Ints:
+        scores = self._scores(X)  # first, since it tells if there is no model yet
+        return self._model.decide(scores)
+
     def predict(self, X: Any) -> Array:
-        best = self._scores(X).argmax(axis=0)
+        best = self._decided(X)
         return np.asarray(self.classes_[best])
 
     def predict_log_proba(self, X: Any) -> Floats:
@@ -121,7 +126,7 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. Labels are read as `fit` reads them, and missing ones left out."""
-        best = self._scores(X).argmax(axis=0)
+        best = self._decided(X)
         labels = frames.class_indices(y, len(best), self._model.schema)
         if not (known := labels != NO_LABEL).any():
             raise InputError("y has no labels to score", "give at least one labelled row")
@@ -134,6 +139,9 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if (equivalent := self._model.equivalent()) is None:
             problem = "only naive Bayes on numeric features has a GaussianNB to export to"
             raise InputError(problem, "use this model as it is: it is a scikit-learn classifier")
+        if (threshold := self._model.threshold) is not None:
+            lost = f"a GaussianNB predicts the likelier class, and not from threshold {threshold:g}"
+            warnings.warn(lost, stacklevel=2)
         plain = pkgutil.resolve_name(equivalent.path)()
         vars(plain).update(equivalent.attributes)
         plain.classes_, plain.n_features_in_ = self.classes_.copy(), self.n_features_in_

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from p2p_gnb import events
-from p2p_gnb.analyses.learner import Learner, Tested
+from p2p_gnb.analyses.learner import Learner, Trained
+from p2p_gnb.analyses.tested import Tested
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.config import Config
@@ -55,8 +56,8 @@ def tested(study: Study, results: Results) -> Tested:
     if (name := first_model(study)) in results.failed:
         raise results.failed[name]
     found = results.finished[name]
-    assert isinstance(found, Tested)
-    return found
+    assert isinstance(found, Trained)
+    return found.tested
 
 
 def source(name: str, rows: Labelled, study: Study | None) -> ArraySource:

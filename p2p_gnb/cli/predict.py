@@ -9,6 +9,8 @@ import click
 from p2p_gnb import files
 from p2p_gnb.cli.options import PATH, read_options
 from p2p_gnb.evaluation.brief import classification_report
+from p2p_gnb.evaluation.predictor import read_threshold
+from p2p_gnb.federation.element import Element
 from p2p_gnb.report import text
 from p2p_gnb.results import model_file, predictions
 from p2p_gnb.results.folder import RESERVED_NAMES
@@ -22,16 +24,25 @@ from p2p_gnb.tables.reader import SourceTable
 @click.argument("table")
 @click.option("--out", type=PATH, metavar="FILE", help="Write here, not to standard output.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy this column, such as an id.")
+@click.option("--threshold", metavar="P", help="Of two classes, predict the event from P up.")
 @read_options
 def command(
-    model_path: Path, table: str, out: Path | None, keep: tuple[str, ...], **reading: Any
+    model_path: Path,
+    table: str,
+    out: Path | None,
+    keep: tuple[str, ...],
+    threshold: str | None,
+    **reading: Any,
 ) -> None:
     """Write each row's predicted class and probabilities as CSV.
 
-    If the table has labels, a classification report goes to standard error.
+    If the table has labels, the figures that a run would give on it go to standard error.
     """
     model_path = model_file.located(model_path)
     model, found = model_file.load(model_path), sources.find(table, ReadOptions(**reading))
+    if threshold is not None:
+        given = Element(threshold, "threshold", "--threshold")
+        model = model.with_threshold(read_threshold(given, model.schema))
     if out:
         _refuse_to_replace(out, [model_path, *(Path(source.name) for source in found)])
     rows = SourceTable(found, model.schema, predicting=True)

@@ -1,17 +1,31 @@
 """A predictor's metrics in brief: for the terminal, and for setting beside others'."""
 
-from p2p_gnb.evaluation.metrics import Metrics, right
-from p2p_gnb.sections import MAX_TERMINAL_COLUMNS, Content, Lines, Medium, Section, Table, figure
+from collections.abc import Iterator
+
+from p2p_gnb.evaluation.metrics import Metrics, interval, rare_class, right
+from p2p_gnb.sections import (
+    MAX_TERMINAL_COLUMNS,
+    Content,
+    Lines,
+    Medium,
+    Section,
+    Table,
+    figure,
+    span,
+)
+from p2p_gnb.text import quoted
 
 _SHARES = ("precision", "recall", "f1")
 _COUNTS = ("support", "tp", "fp", "tn", "fn")
 
 
 def classification_report(metrics: Metrics, withheld: bool = False) -> Section:
-    """As scikit-learn prints it. `metrics` need hold no more than a confusion matrix gives."""
+    """As scikit-learn prints it. A rare class goes first, since accuracy would hide it."""
     content: list[Content] = ["No test rows, so no metrics."]
     if metrics["rows"]:
-        content = [_per_class(metrics), *_confusion(metrics), _overall(metrics)]
+        content = [_per_class(metrics), *_confusion(metrics), Lines([*_overall(metrics)])]
+        if rare := rare_class(metrics):
+            content.insert(0, _rare(metrics, rare))
     elif withheld or metrics.get("privacy"):
         content = ["No global metrics were released."]
     return Section("classification", "", "", content, Medium.TERMINAL)
@@ -37,22 +51,41 @@ def _confusion(metrics: Metrics) -> list[Table]:
     return [Table(["true \\ predicted", *names], rows)]
 
 
-def _overall(metrics: Metrics) -> Lines:
-    accuracy, rows = figure(metrics["accuracy"]), metrics["rows"]
-    lines = [f"accuracy {accuracy}: {right(metrics):,} of {rows:,} test rows right"]
-    if interval := (metrics.get("intervals") or {}).get("accuracy"):
-        lines[0] += f" (95% interval {figure(interval[0])} to {figure(interval[1])})"
-    if "roc_auc" in metrics:
-        lines += [f"ROC AUC {figure(metrics['roc_auc'])}, log loss {figure(metrics['log_loss'])}"]
-    if privacy := metrics.get("privacy"):
-        lines += [f"These figures include noise, for privacy (epsilon {privacy['epsilon']:g})."]
-    return Lines(lines)
+def _within(ends: list[float] | None) -> str:
+    return f" (95% interval {span(ends, figure)})" if ends else ""
 
 
-def comparison(together: Metrics, alone: Metrics) -> Section:
-    accuracies = f"{figure(together['accuracy'])} together, {figure(alone['accuracy'])} alone"
-    line = f"Accuracy on this site's own test rows: {accuracies}"
-    return Section("own-accuracy", "", "", [line], Medium.TERMINAL, local=True)
+def _rare(metrics: Metrics, name: str) -> Lines:
+    found, curve = metrics["per_class"][name], metrics["curves"][name] or {}
+    support, rows = found["support"], metrics["rows"]
+    return Lines(
+        [
+            f"{quoted(name)} is rare: {support:,} of {rows:,} test rows",
+            f"ROC AUC {figure(metrics['roc_auc'])}{_within(interval(metrics, 'roc_auc'))}",
+            f"average precision {figure(curve.get('average_precision'))}, "
+            f"where guessing gives {figure(support / rows)}",
+            f"found {found['tp']:,} of {support:,} (recall {figure(found['recall'])}), "
+            f"with {found['fp']:,} false (precision {figure(found['precision'])})",
+        ]
+    )
+
+
+def _overall(metrics: Metrics) -> Iterator[str]:
+    accuracy, rows, event = figure(metrics["accuracy"]), metrics["rows"], metrics["event"]
+    if metrics["threshold"] is not None:
+        yield f"{quoted(event)} is predicted from a probability of {metrics['threshold']} up"
+    within = _within(interval(metrics, "accuracy"))
+    yield f"accuracy {accuracy}: {right(metrics):,} of {rows:,} test rows right{within}"
+    yield f"ROC AUC {figure(metrics['roc_auc'])}, log loss {figure(metrics['log_loss'])}"
+    if ends := interval(metrics, "roc_auc"):
+        yield f"95% interval of the AUC: {span(ends, figure)}"
+    if fit := metrics["calibration_fit"]:
+        yield (
+            f"calibration for {quoted(event)}: slope {figure(fit['slope'])}, intercept "
+            f"{figure(fit['intercept'])}, observed/expected {figure(fit['observed_expected'])}"
+        )
+    if privacy := metrics["privacy"]:
+        yield f"These figures include noise, for privacy (epsilon {privacy['epsilon']:g})."
 
 
 def main_figures(metrics: Metrics) -> dict[str, str]:

@@ -1,20 +1,22 @@
 """A model's scores on test rows as a statistic, in each form: all that the metrics come from."""
 
 import math
+from abc import abstractmethod
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints, Rows
+from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.scoring import (
-    CALIBRATION_BINS,
     LEAST_PROBABILITY,
+    STEPS,
     SUM_BYTES,
     UNIT,
+    bin_sums,
     curve_bins,
+    distinct,
     histogram_of,
     loss_sums,
-    probability_sums,
     scored,
     tally_confusion,
     tally_scores,
@@ -31,41 +33,45 @@ _MOST_LOSS = math.ceil(-math.log(LEAST_PROBABILITY)) * UNIT
 _MOST_SQUARES = 2 * UNIT + 1
 
 
-class Confusion(Statistic[Tally]):
-    """A predictor's confusion matrix alone."""
+class _OfModel(Statistic[Tally]):
+    """Its log-odds are binned about those of `prior`, which is by default the model's own."""
 
-    def __init__(self, model: Predictor) -> None:
-        self.model = model
+    def __init__(self, model: Predictor, prior: Floats | None = None) -> None:
+        self.model, self.prior = model, model.class_prior if prior is None else prior
 
     def tally(self, rows: Rows) -> Tally:
         return rows.reduce(self._tally)
 
     def _tally(self, batch: Batch) -> Tally:
-        return tally_confusion(self.model.scores(batch.values), batch.labels)
+        return self.of(self.model.scores(batch.values), batch.labels)
 
-    def read(self, total: Tally, noise: float) -> Tally:
-        return total
+    @abstractmethod
+    def of(self, scores: Floats, labels: Ints) -> Tally: ...
 
 
-class Scores(Confusion):
-    """Also histograms of its scores, and its losses."""
+class Scores(_OfModel):
+    """A predictor's confusion matrix, histograms of its scores, and its losses."""
 
     @staticmethod
     def size(classes: int) -> int:
         """In the largest of its forms, which is the binned."""
-        return classes * (classes + 6 * curve_bins(classes)) + 2
+        return classes * (classes + 8 * curve_bins(classes)) + 2
 
-    def _tally(self, batch: Batch) -> Tally:
-        return tally_scores(self.model.scores(batch.values), batch.labels, self.model.class_prior)
+    def of(self, scores: Floats, labels: Ints) -> Tally:
+        confusion = tally_confusion(self.model.decide(scores), labels, len(scores))
+        return Tally(**confusion.parts, **tally_scores(scores, labels, self.prior).parts)
+
+    def read(self, total: Tally, noise: float) -> Tally:
+        return total
 
     def bounded(self) -> "BoundedScores":
-        return BoundedScores(self.model)
+        return BoundedScores(self.model, self.prior)
 
     def binned(self) -> "BinnedScores":
-        return BinnedScores(self.model)
+        return BinnedScores(self.model, self.prior)
 
 
-class BinnedScores(Confusion, Binned[Tally]):
+class BinnedScores(_OfModel, Binned[Tally]):
     """Curves and calibration from one set of bins, since two would differ by a few rows.
 
     A class's line runs over the rows that are predicted otherwise, and then those predicted as it.
@@ -74,18 +80,18 @@ class BinnedScores(Confusion, Binned[Tally]):
 
     rows = "test rows"
 
-    def _tally(self, batch: Batch) -> Tally:
-        scores, labels = self.model.scores(batch.values), batch.labels
-        classes, bins = len(scores), curve_bins(len(scores))
-        probability, position = scored(scores, self.model.class_prior)
-        lines = np.arange(classes)[:, None][classes == 2 :]
-        position = position[classes == 2 :] + bins * (scores.argmax(axis=0) == lines)
+    def of(self, scores: Floats, labels: Ints) -> Tally:
+        classes, bins, called = len(scores), curve_bins(len(scores)), self.model.decide(scores)
+        probability, place = scored(scores, self.prior)
+        lines, place = distinct(np.arange(classes)[:, None]), distinct(place)
+        position = place // STEPS + bins * (called == lines)
         by_truth = histogram_of(position, lines == labels, 2 * bins).reshape(-1, 2, 2, bins)
-        predicted = probability_sums(position, probability[classes == 2 :], 2 * bins)
+        predicted = bin_sums(position, distinct(probability) * UNIT, 2 * bins).astype(object)
         return Tally(
-            **({} if classes == 2 else tally_confusion(scores, labels).parts),
+            **({} if classes == 2 else tally_confusion(called, labels, classes).parts),
             others=Part(by_truth[:, 0]),
             own=Part(by_truth[:, 1]),
+            places=Part(bin_sums(position, place, 2 * bins).reshape(-1, 2, bins)),
             predicted=Part(predicted.reshape(-1, 2, bins), SUM_BYTES),
             losses=loss_sums(probability, labels),
         )
@@ -94,7 +100,8 @@ class BinnedScores(Confusion, Binned[Tally]):
         return np.asarray(tally["others"] + tally["own"])
 
     def merged(self, tally: Tally, merging: Merging) -> Tally:
-        parts = tally.parts | tally.only(["others", "own", "predicted"]).map(merging.applied).parts
+        by_bin = tally.only(["others", "own", "places", "predicted"])
+        parts = tally.parts | by_bin.map(merging.applied).parts
         if "confusion" in parts:
             confusion, few = tally["confusion"].copy(), merging.few[:, 1]
             commonest = merging.people[:, 1].sum(axis=1).argmax()
@@ -117,32 +124,29 @@ class BinnedScores(Confusion, Binned[Tally]):
         return found
 
     def read(self, total: Tally, noise: float) -> Tally:
-        """Return what `Scores` gives. A bin goes to the tenth that its mean probability is in."""
-        by_truth, predicted = np.stack([total["others"], total["own"]], axis=1), total["predicted"]
+        """Return what `Scores` gives, and the sum of the probabilities in each bin."""
+        by_truth = np.stack([total["others"], total["own"]], axis=1)
         confusion = total["confusion"] if len(by_truth) > 1 else by_truth[0].sum(axis=-1)
-        if len(by_truth) == 1:
-            rest = by_truth.sum(axis=1).astype(object) * UNIT - predicted
-            by_truth = np.concatenate([by_truth[:, ::-1, ::-1, ::-1], by_truth])
-            predicted = np.concatenate([rest[:, ::-1, ::-1], predicted])
-        rows = np.maximum(by_truth.sum(axis=1), 1).astype(object)
-        tenths = np.clip(predicted * CALIBRATION_BINS // (rows * UNIT), 0, CALIBRATION_BINS - 1)
-        within = [tenths == tenth for tenth in range(CALIBRATION_BINS)]
-        calibration = [(by_truth * marks[:, None]).sum(axis=(2, 3)) for marks in within]
-        by_tenth = [(predicted * marks).sum(axis=(1, 2)) for marks in within]
+        histogram, predicted = by_truth.sum(axis=2), total["predicted"].sum(axis=1)
+        expected = predicted.sum(axis=1)
+        if len(histogram) == 1:
+            histogram = np.concatenate([histogram[:, ::-1, ::-1], histogram])
+            expected = np.concatenate([int(confusion.sum()) * UNIT - expected, expected])
         return Tally(
             confusion=Part(confusion),
-            histogram=Part(by_truth.sum(axis=2)),
+            histogram=Part(histogram),
+            places=Part(total["places"].sum(axis=1)),
             losses=total.parts["losses"],
-            calibration=Part(np.stack(calibration, axis=-1)),
-            predicted=Part(np.stack(by_tenth, axis=-1), SUM_BYTES),
+            expected=Part(expected, SUM_BYTES),
+            predicted=Part(predicted, SUM_BYTES),
         )
 
 
 class BoundedScores(Scores):
     """The parts that are worth their noise, with coarser curves."""
 
-    def _tally(self, batch: Batch) -> Tally:
-        exact, classes = super()._tally(batch), len(self.model.class_prior)
+    def of(self, scores: Floats, labels: Ints) -> Tally:
+        exact, classes = super().of(scores, labels), len(scores)
         histogram = exact["histogram"].reshape(classes, 2, _NOISY_CURVE_BINS, -1).sum(axis=-1)
         return Tally(
             confusion=wide(exact["confusion"], ONE),
@@ -152,7 +156,7 @@ class BoundedScores(Scores):
 
     @property
     def _bin_weight(self) -> int:
-        return math.isqrt(ONE**2 // len(self.model.class_prior))  # a row is in a bin of each class
+        return math.isqrt(ONE**2 // len(self.prior))  # a row is in a bin of each class
 
     def sensitivity(self) -> float:
         return math.sqrt(2 * ONE**2 + _MOST_LOSS**2 + (_BRIER_WEIGHT * _MOST_SQUARES) ** 2)

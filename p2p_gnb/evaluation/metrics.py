@@ -6,9 +6,10 @@ from functools import reduce
 from operator import add
 from typing import Any
 
-from p2p_gnb.batch import Ints
-from p2p_gnb.evaluation import curves
-from p2p_gnb.evaluation.scoring import UNIT
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.evaluation import calibration, curves
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.scoring import UNIT, edges
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.tally import Tally
 
@@ -18,30 +19,76 @@ FORMAT = 1
 _AVERAGED = ("precision", "recall", "f1")
 _PER_FOLD = ("rows", "confusion_matrix", "accuracy", "macro", "roc_auc", "log_loss", "brier")
 _Z_95 = 1.959963984540054
+_RARE = 0.2  # of an even share, so a tenth of the rows if there are two classes
+_DOMINANT = 0.9
 
 
 def of_folds(
-    schema: Schema, folds: Sequence[Tally], guarantee: dict[str, float] | None = None
+    model: Predictor,
+    folds: Sequence[Tally],
+    priors: Sequence[Floats],
+    sites: Sequence[str] = (),
+    guarantee: dict[str, float] | None = None,
 ) -> Metrics:
     """The contents of `metrics.json`. Without cross-validation there is a single fold.
 
-    Counts that come with a `guarantee` hold noise.
+    Each fold was binned about one of the `priors`, and may be one of the `sites`. Counts that come
+    with a `guarantee` hold noise, which intervals and calibration would ignore.
     """
-    total, names = reduce(add, folds), schema.class_names
-    found = of_scores(schema, total)
-    per_fold = [of_scores(schema, fold) for fold in folds] if len(folds) > 1 else []
-    return found | {
+    schema, names, total = model.schema, model.schema.class_names, reduce(add, folds)
+    found, histograms = of_scores(schema, total), total["histogram"]
+    each = [of_scores(schema, fold) for fold in folds] if len(folds) > 1 else []
+    each = [{key: figures[key] for key in _PER_FOLD} for figures in each]
+    rankings = map(curves.ranking, histograms, edges(model.class_prior, histograms.shape[-1]))
+    found |= {
+        "event": names[schema.event] if len(names) == 2 else None,
+        "threshold": model.threshold,
         "privacy": guarantee,
-        "folds": [{key: fold[key] for key in _PER_FOLD} for fold in per_fold] or None,
-        "intervals": None if guarantee else _intervals(found),  # they would ignore the noise
-        "curves": dict(zip(names, map(curves.ranking, total["histogram"]), strict=True)),
-        "calibration": None if guarantee else _calibration(names, total),
+        "folds": None if sites else each or None,
+        "sites": dict(zip(sites, each, strict=True)) if sites else None,
+        "intervals": None,
+        "curves": dict(zip(names, rankings, strict=True)),
+        "calibration": None,
+        "calibration_fit": None,
+    }
+    for figures, fold, prior in zip(each, folds, priors, strict=True) if sites else ():
+        figures |= {"intervals": None, "calibration_fit": None}
+        if not guarantee:
+            figures["intervals"] = {"roc_auc": _auc_interval(figures, fold)}
+            figures["calibration_fit"] = _fit(schema, calibration.by_class([fold], [prior]), fold)
+    if not guarantee:
+        bins = calibration.by_class(folds, priors)
+        found["intervals"] = _intervals(found) | {"roc_auc": _auc_interval(found, total)}
+        found["calibration"] = dict(zip(names, map(calibration.groups, bins), strict=True))
+        found["calibration_fit"] = _fit(schema, bins, total)
+    return found
+
+
+def _fit(schema: Schema, bins: list[calibration.Bins], total: Tally) -> Metrics | None:
+    if len(bins) != 2:
+        return None
+    event = schema.event
+    intercept, slope = calibration.line(bins[event]) or (None, None)
+    observed, expected = int(total["confusion"][event].sum()), max(total["expected"][event], 0)
+    return {
+        "slope": slope,
+        "intercept": intercept,
+        "observed_expected": ratio(observed * UNIT, expected),
     }
 
 
-def _calibration(names: list[str], total: Tally) -> dict[str, Any]:
-    each = map(curves.calibration, total["calibration"], total["predicted"])
-    return dict(zip(names, each, strict=True))
+def _auc_interval(found: Metrics, total: Tally) -> list[float] | None:
+    """DeLong's. Of three or more classes it errs wide, as if their AUCs all moved as one."""
+    each = [curves.auc_error(h) for h in total["histogram"] if h.any(axis=1).all()]
+    errors = [error for error in each if error is not None]
+    if not errors or len(errors) < len(each):
+        return None
+    ends = normal_interval(found["roc_auc"], math.fsum(errors) / len(errors))
+    return [min(1.0, max(0.0, end)) for end in ends]
+
+
+def normal_interval(estimate: float, error: float) -> list[float]:
+    return [estimate - _Z_95 * error, estimate + _Z_95 * error]
 
 
 def of_scores(schema: Schema, total: Tally) -> Metrics:
@@ -86,6 +133,25 @@ def ratio(part: float, whole: float) -> float | None:
 def right(metrics: Metrics) -> int:
     """The number of test rows predicted correctly."""
     return sum(figures["tp"] for figures in metrics["per_class"].values())
+
+
+def supports(metrics: Metrics) -> dict[str, int]:
+    """The test rows of each class that has any."""
+    return {name: c["support"] for name, c in metrics["per_class"].items() if c["support"]}
+
+
+def interval(metrics: Metrics, key: str) -> Any:
+    """A private run has none."""
+    return (metrics["intervals"] or {}).get(key)
+
+
+def rare_class(metrics: Metrics) -> str | None:
+    """The class that accuracy would hide: the only rare one, or the rarest beside a huge one."""
+    support, rows = supports(metrics), metrics["rows"]
+    rare = [name for name, n in support.items() if n * len(support) < _RARE * rows]
+    if len(rare) == 1 or (rare and max(support.values()) >= _DOMINANT * rows):
+        return min(rare, key=support.__getitem__)
+    return None
 
 
 def _of_class(tp: int, fp: int, fn: int, rows: int) -> dict[str, Any]:

@@ -1,16 +1,22 @@
 """What every fitted model offers, and its form in `model.json`."""
 
-from typing import Any, NamedTuple, Protocol
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
+from p2p_gnb.stats.losses import log_probabilities
 
-FORMAT = 1
+FORMAT = 2
 MODEL, METRICS = "model.json", "metrics.json"  # the files that all members sign
+
+_COLUMN_KEYS_OF_FORMAT_2 = {"reference", "formula"}
 
 
 class Equivalent(NamedTuple):
@@ -20,27 +26,67 @@ class Equivalent(NamedTuple):
     attributes: dict[str, Any]
 
 
-class Predictor(Protocol):
+class Predictor(ABC):
     kind: str
     schema: Schema
     class_prior: Floats
+    threshold: float | None = None  # the probability from which the event is predicted
 
+    @abstractmethod
     def scores(self, values: Floats) -> Floats:
         """Return (classes, rows) log-probabilities, up to a constant for each row."""
 
+    @abstractmethod
     def parameters(self) -> dict[str, Any]:
         """Return plain data for the model file."""
 
+    @abstractmethod
     def attributes(self) -> dict[str, Any]:
         """Return the fitted attributes, under scikit-learn's names."""
 
-    def equivalent(self) -> Equivalent | None: ...
+    @abstractmethod
+    def training_moments(self) -> tuple[Floats, Floats]:
+        """Return the training rows' mean and standard deviation of each of `schema.numeric`."""
+
+    def equivalent(self) -> Equivalent | None:
+        return None
+
+    def with_threshold(self, threshold: float | None) -> Self:
+        """Return a copy. `read_threshold` checks one that a person gave."""
+        model = copy.copy(self)
+        model.threshold = threshold
+        return model
+
+    def decide(self, scores: Floats) -> Ints:
+        """Return the class that each row is predicted as."""
+        if self.threshold is None:
+            return np.asarray(scores.argmax(axis=0))
+        event = self.schema.event
+        # From the probabilities as they are shown, so that the two never disagree by a rounding.
+        reached = np.exp(log_probabilities(scores))[event] >= self.threshold
+        return np.where(reached, event, 1 - event)
+
+
+def read_threshold(element: Element | None, schema: Schema) -> float | None:
+    if element is None:
+        return None
+    if (classes := len(schema.class_names)) != 2:
+        problem = f"a threshold needs two classes, and there are {classes}"
+        raise element.error(problem, "leave it out: the likeliest class is then predicted")
+    if not 0 < (threshold := element.number()) < 1:
+        problem = f"threshold must be above 0 and below 1, not {element.text()}"
+        raise element.error(problem, "give it as a probability, such as 0.2")
+    return threshold
 
 
 def dump(model: Predictor) -> bytes:
-    schema = model.schema
-    head = {"format": FORMAT, "classes": schema.classes, "schema": plain_schema(schema)}
-    return to_json(head | {"kind": model.kind} | model.parameters())
+    """The format is the earliest that holds the model, so older releases read what they can."""
+    schema = plain_schema(model.schema)
+    columns = [c for c in (schema["label"], *schema["features"]) if isinstance(c, dict)]
+    rule = {} if model.threshold is None else {"threshold": model.threshold}
+    is_new = rule or any(column.keys() & _COLUMN_KEYS_OF_FORMAT_2 for column in columns)
+    head = {"format": 2 if is_new else 1, "classes": model.schema.classes, "schema": schema}
+    return to_json(head | {"kind": model.kind} | rule | model.parameters())
 
 
 class Parameters:

@@ -1,9 +1,11 @@
 """The report's sections on how good a predictor is."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from p2p_gnb.evaluation.metrics import Metrics, ratio, right
+from p2p_gnb.evaluation import sites
+from p2p_gnb.evaluation.calibration import LEAST_GROUP
+from p2p_gnb.evaluation.metrics import Metrics, interval, rare_class, ratio, right, supports
 from p2p_gnb.sections import (
     MAX_SERIES,
     Axis,
@@ -12,20 +14,26 @@ from p2p_gnb.sections import (
     Cell,
     Chart,
     Charts,
+    Content,
     Section,
     Series,
     Table,
     decimal,
     percent,
+    span,
 )
+from p2p_gnb.text import quoted
 
 _MAX_MATRIX_CLASSES = 16
 
 
-def quality(metrics: Metrics, training_rows: float) -> Iterator[Section]:
+def quality(metrics: Metrics, training_rows: float | None) -> Iterator[Section]:
+    """`training_rows` are None if this run trained nothing."""
     yield _headline(metrics, training_rows)
     if not metrics["rows"]:
         return
+    if metrics["sites"]:
+        yield sites.section(metrics, held_out=training_rows is not None)
     yield Section(
         "classes",
         "Where it is right and wrong",
@@ -35,35 +43,69 @@ def quality(metrics: Metrics, training_rows: float) -> Iterator[Section]:
         [_confusion(metrics), _per_class(metrics)],
     )
     yield _curves(metrics)
-    if metrics["folds"]:
+    if metrics["folds"] and training_rows is not None:
         yield _folds(metrics["folds"])
 
 
-def _range(interval: list[float] | None) -> str:
-    return f"{interval[0]:.1%} to {interval[1]:.1%}" if interval else ""
+def _within(ends: list[float] | None, shown: Callable[[float], str] = percent) -> str:
+    return f"95% interval: {span(ends, shown)}" if ends else ""
 
 
-def _headline(metrics: Metrics, training_rows: float) -> Section:
-    rows, interval = metrics["rows"], (metrics["intervals"] or {}).get("accuracy")
-    tested = f"in {len(metrics['folds'])} folds" if metrics["folds"] else "at all sites together"
-    within = f"95% interval: {_range(interval)}" if interval else ""
-    cards = [
-        Card("accuracy", "Accuracy", percent(metrics["accuracy"]), within),
-        Card("auc", "ROC AUC", decimal(metrics["roc_auc"]), "0.5 is chance, 1 is perfect"),
-        Card("tested", "Test rows", f"{rows:,}", tested),
-        Card("trained", "Training rows", f"{training_rows:,.0f}", "at all sites together"),
+def _headline(metrics: Metrics, training_rows: float | None) -> Section:
+    rows, rare, trained = metrics["rows"], rare_class(metrics), training_rows is not None
+    note = _within(interval(metrics, "roc_auc"), decimal) or "0.5 is chance, 1 is perfect"
+    auc = Card("auc", "ROC AUC", decimal(metrics["roc_auc"]), note)
+    note = _within(interval(metrics, "accuracy"))
+    accuracy = Card("accuracy", "Accuracy", percent(metrics["accuracy"]), note)
+    tested = "at all sites together"
+    if trained and metrics["folds"]:
+        tested = f"in {len(metrics['folds'])} folds"
+    elif trained and metrics["sites"]:
+        tested = "each site held out in turn"
+    sizes = [Card("tested", "Test rows", f"{rows:,}", tested)]
+    if trained:
+        sizes += [
+            Card("trained", "Training rows", f"{training_rows:,.0f}", "at all sites together")
+        ]
+    content: list[Content] = [Cards([accuracy, auc, *sizes]), _summary(metrics, rare)]
+    if rare:
+        content[0] = Cards([auc, *_rare_cards(metrics, rare)])
+        content.append(Cards([accuracy, *sizes]))
+    return Section("headline", "", "", content)
+
+
+def _rare_cards(metrics: Metrics, name: str) -> list[Card]:
+    found, curve = metrics["per_class"][name], metrics["curves"][name] or {}
+    tp, support, average = found["tp"], found["support"], curve.get("average_precision")
+    chance = f"guessing gives {decimal(support / metrics['rows'])}"
+    named = f"{tp:,} right of {tp + found['fp']:,} predicted"
+    return [
+        Card("average-precision", "Average precision", decimal(average), chance),
+        Card("recall", "Recall", percent(found["recall"]), f"{tp:,} found of {support:,}"),
+        Card("precision", "Precision", percent(found["precision"]), named),
     ]
-    sentence = "There are no figures on test rows, so nothing here says how good the model is."
-    if rows:
-        commonest = max(figures["support"] for figures in metrics["per_class"].values())
-        sentence = (
-            f"The model was right for {right(metrics):,} of {rows:,} test rows. Always answering "
-            f"with the commonest class would have been right for {percent(commonest / rows)}."
+
+
+def _summary(metrics: Metrics, rare: str | None) -> str:
+    if not (rows := metrics["rows"]):
+        if metrics["privacy"]:
+            return "This private run released no figures on test rows."
+        return "There are no figures on test rows, so nothing here says how good the model is."
+    always = (
+        "answering with the commonest class would have been right for "
+        f"{percent(max(supports(metrics).values()) / rows)}"
+    )
+    text = f"The model was right for {right(metrics):,} of {rows:,} test rows. Always {always}."
+    if rare:
+        found = metrics["per_class"][rare]
+        text = (
+            f"The class {quoted(rare)} is rare, at {percent(found['support'] / rows)} of the test "
+            f"rows, and the model found {found['tp']:,} of those {found['support']:,}. Accuracy "
+            f"says little here: always {always}."
         )
-    if metrics["privacy"]:
-        noted = f"{sentence} These figures include noise, added for privacy."
-        sentence = noted if rows else "This private run released no figures on test rows."
-    return Section("headline", "", "", [Cards(cards), sentence])
+    if (threshold := metrics["threshold"]) is not None:
+        text += f" It predicts {quoted(metrics['event'])} from a probability of {threshold} up."
+    return text + " These figures include noise, added for privacy." * bool(metrics["privacy"])
 
 
 def _confusion(metrics: Metrics) -> Table:
@@ -85,7 +127,7 @@ def _per_class(metrics: Metrics) -> Table:
     intervals, rows = metrics["intervals"], []
     for name, found in metrics["per_class"].items():
         shares = [
-            Cell(percent(found[key]), _range(intervals[key][name]) if intervals else "")
+            Cell(percent(found[key]), span(intervals[key][name], percent) if intervals else "")
             for key in ("recall", "precision")
         ]
         specificity = percent(ratio(found["tn"], found["tn"] + found["fp"]))
@@ -99,6 +141,11 @@ def _curves(metrics: Metrics) -> Section:
     support = {name: found["support"] for name, found in metrics["per_class"].items()}
     largest = sorted(support, key=lambda name: -support[name])[:MAX_SERIES]
     names = [name for name in support if name in largest]
+    lead, chance = "Each line is one class against the rest.", None
+    if metrics["event"]:  # the other class's lines would mirror these, and stretch the axes
+        names = [rare_class(metrics) or metrics["event"]]
+        lead = f"These are for {quoted(names[0])}."
+        chance = support[names[0]] / metrics["rows"]
     roc, precision, calibration = [], [], []
     for style, name in enumerate(names):
         if curve := metrics["curves"][name]:
@@ -106,26 +153,47 @@ def _curves(metrics: Metrics) -> Section:
             roc.append(Series(style, [0, *curve["false_positive_rate"]], recall))
             precision.append(Series(style, recall, [curve["precision"][0], *curve["precision"]]))
         if found := (metrics["calibration"] or {}).get(name):
-            enough = [i for i, rows in enumerate(found["rows"]) if rows >= 5]
+            enough = [i for i, rows in enumerate(found["rows"]) if rows >= LEAST_GROUP]
             x, y = ([found[key][i] for i in enough] for key in ("predicted", "observed"))
-            calibration.append(Series(style, x, y))
+            calibration += [Series(style, x, y)] * bool(enough)
+    _, highest = _fitted([value for series in precision for value in series.y])
+    axes = Axis("Recall"), Axis("Precision", 0, highest)
     charts = [
         Chart("ROC", Axis("False positive rate"), Axis("Recall"), roc, diagonal=True),
-        Chart("Precision and recall", Axis("Recall"), Axis("Precision"), precision),
+        Chart("Precision and recall", *axes, precision, level=chance),
     ]
-    lead = "Each line is one class against the rest. In the first two, higher is better."
+    lead += " In the first two, higher is better, and a dashed line is chance."
     if calibration:
-        axes = Axis("Predicted probability"), Axis("Observed share")
+        ends = _fitted([value for _, x, y in calibration for value in (*x, *y)])
+        axes = Axis("Predicted probability", *ends), Axis("Observed share", *ends)
         charts.append(Chart("Calibration", *axes, calibration, diagonal=True, dots=True))
         lead += (
-            " Probabilities can be taken at face value where the third, which shows groups of five "
-            "or more rows, follows the diagonal."
+            " Probabilities can be taken at face value where the third, which shows groups of "
+            "about equal size, follows the diagonal."
         )
-    if len(names) < len(support):
+    if 1 < len(names) < len(support):
         lead += f" These are the {len(names)} largest classes."
     log_loss, brier = decimal(metrics["log_loss"]), decimal(metrics["brier"])
     losses = f"Log loss {log_loss}, Brier score {brier}. For both, lower is better."
-    return Section("curves", "Curves", lead, [Charts(charts, names), losses])
+    drawn = Charts(charts, names if len(names) > 1 else ())
+    return Section("curves", "Curves", lead, [drawn, losses, *_fit(metrics)])
+
+
+def _fitted(shares: list[float]) -> tuple[float, float]:
+    """The ends of an axis that holds these with a little room, and starts at 0 if near it."""
+    low, high = min(shares, default=0), max(shares, default=1)
+    room = max(high - low, high / 10, 1e-5) / 10
+    return low - room if low > high / 2 else 0, min(high + room, 1)
+
+
+def _fit(metrics: Metrics) -> Iterator[str]:
+    if fit := metrics["calibration_fit"]:
+        yield (
+            f"For {quoted(metrics['event'])}, the calibration slope is {decimal(fit['slope'])} and "
+            f"the intercept {decimal(fit['intercept'])}, where 1 and 0 are ideal; a slope below 1 "
+            "means that the probabilities are too extreme. Observed over expected is "
+            f"{decimal(fit['observed_expected'])}; above 1, the model expects too few."
+        )
 
 
 def _folds(folds: list[dict[str, Any]]) -> Section:
@@ -144,29 +212,3 @@ def _folds(folds: list[dict[str, Any]]) -> Section:
         "Each fold was tested with a model trained on the others. The final model uses every row.",
         [Table(["Fold", "Rows", "Accuracy", "Macro F1", "ROC AUC", "Log loss"], rows)],
     )
-
-
-def comparison(together: Metrics, alone: Metrics | None) -> Section:
-    """Both are on this site's own test rows."""
-    section = Section("comparison", "Was joining worth it?", "", local=True)
-    if alone is None:
-        return section._replace(lead="A site needs both training and test rows of its own to tell.")
-    gain = right(together) - right(alone)
-    verdict = f"{abs(gain):,} {'more' if gain > 0 else 'fewer'}" if gain else "the same number"
-    lead = (
-        f"On this site's {together['rows']:,} test rows, the federated model gets {verdict} right, "
-        "compared with the model that the site would have trained alone. A few rows either way "
-        "may be chance."
-    )
-    rows = [
-        [
-            label,
-            f"{right(m):,}",
-            percent(m["accuracy"]),
-            percent(m["macro"]["recall"]),
-            decimal(m["macro"]["f1"]),
-        ]
-        for label, m in (("Together", together), ("Alone", alone))
-    ]
-    header = ["Trained", "Rows right", "Accuracy", "Mean recall", "Macro F1"]
-    return section._replace(lead=lead, content=[Table(header, rows)])

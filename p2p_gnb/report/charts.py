@@ -17,7 +17,7 @@ _DASHES = ("none", "60 30")
 _WIDTH = 300
 
 
-def _ticks(axis: Axis) -> list[float]:
+def ticks_of(axis: Axis) -> list[float]:
     if axis.title is None:
         return []
     rough = (axis.high - axis.low) / 5.01
@@ -27,7 +27,7 @@ def _ticks(axis: Axis) -> list[float]:
     return [i * step for i in range(first, last + 1)]
 
 
-def _placed(axis: Axis, values: Sequence[float] | Array, start: int, end: int) -> list[int]:
+def placed(axis: Axis, values: Sequence[float] | Array, start: int, end: int) -> list[int]:
     shares = (np.asarray(values, float) - axis.low) / (axis.high - axis.low)
     shares = np.minimum(np.maximum(shares, 0), 1)
     return list((start + shares * (end - start) + 0.5).astype(int).tolist())
@@ -51,14 +51,14 @@ def drawn(chart: Chart) -> Markup:
     left, right, top = 44 if y.title else 12, _WIDTH - 12, 8
     bottom = height - (40 if x.title else 22)
     parts = [tag("path.axis", d=f"M{left} {bottom}H{right}")]
-    ticks = _ticks(x)
-    for text, at in zip(_labels(ticks), _placed(x, ticks, left, right), strict=True):
+    ticks = ticks_of(x)
+    for text, at in zip(labels_of(ticks), placed(x, ticks, left, right), strict=True):
         parts += [
             tag("path.grid", d=f"M{at} {top}V{bottom}"),
             tag("text", text, x=at, y=bottom + 15),
         ]
-    ticks = _ticks(y)
-    for text, at in zip(_labels(ticks), _placed(y, ticks, bottom, top), strict=True):
+    ticks = ticks_of(y)
+    for text, at in zip(labels_of(ticks), placed(y, ticks, bottom, top), strict=True):
         parts += [
             tag("path.grid", d=f"M{left} {at}H{right}"),
             tag("text.end", text, x=left - 6, y=at + 4),
@@ -69,9 +69,12 @@ def drawn(chart: Chart) -> Markup:
     )
     if chart.diagonal:
         parts.append(tag("path.chance", d=f"M{left} {bottom}L{right} {top}"))
+    if chart.level is not None:
+        (at,) = placed(y, [chart.level], bottom, top)
+        parts.append(tag("path.chance", d=f"M{left} {at}H{right}"))
     for style, xs, ys in chart.series:
         # In tenths of a pixel, since integers are much quicker to print than floats.
-        across, up = _placed(x, xs, 10 * left, 10 * right), _placed(y, ys, 10 * bottom, 10 * top)
+        across, up = placed(x, xs, 10 * left, 10 * right), placed(y, ys, 10 * bottom, 10 * top)
         points = [*dict.fromkeys(zip(across, up, strict=True))]
         stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
         fill = stroke["stroke"] if chart.filled else "none"
@@ -84,7 +87,7 @@ def drawn(chart: Chart) -> Markup:
     return tag("figure", tag("figcaption", title), picture)
 
 
-def _labels(ticks: list[float]) -> list[str]:
+def labels_of(ticks: list[float]) -> list[str]:
     """Use as few digits as tell the ticks apart, and fewer ticks if that is many."""
     for digits in range(4, 18):
         labels = [f"{tick:.{digits}g}" for tick in ticks]

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from p2p_gnb.report import charts
+from p2p_gnb.report import charts, forest
 from p2p_gnb.report.markup import Markup, join, tag
-from p2p_gnb.sections import Cards, Cell, Charts, Content, Lines, Medium, Section, Table
+from p2p_gnb.sections import Cards, Cell, Charts, Content, Forest, Lines, Medium, Section, Table
 
 
 def of_sections(sections: Iterable[Section], site: str = "", prefix: str = "") -> Markup:
@@ -45,6 +45,8 @@ def _drawn(content: Content, prefix: str) -> Markup:
         case Charts(drawings, legend):
             key = charts.legend(legend) if legend else ""
             return join(key, tag("div.charts", map(charts.drawn, drawings)))
+        case Forest():
+            return forest.drawn(content)
 
 
 def _cell(cell: str | Cell) -> Markup:

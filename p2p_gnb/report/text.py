@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from p2p_gnb.report.chapters import Chapter
-from p2p_gnb.sections import Cards, Cell, Charts, Content, Lines, Medium, Section, Table
+from p2p_gnb.sections import Cards, Cell, Charts, Content, Forest, Lines, Medium, Section, Table
 from p2p_gnb.text import printable
 
 _WIDTH = 96
@@ -48,7 +48,7 @@ def _drawn(content: Content) -> str:
             return table([[card.title, card.value] for card in cards])
         case Table(header, rows):
             return table([header, *([*map(_cell_text, row)] for row in rows)])
-        case Charts():
+        case Charts() | Forest():
             return ""
 
 

@@ -7,7 +7,7 @@ from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.learner import Learner
 from p2p_gnb.analyses.rounds import UNFINISHED
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.predictor import FORMAT, MODEL, Parameters, Predictor
+from p2p_gnb.evaluation.predictor import FORMAT, MODEL, Parameters, Predictor, read_threshold
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema_section import read_schema
@@ -44,7 +44,10 @@ def parse(data: bytes, path: str) -> Predictor:
         schema = read_schema(Element.of(content["schema"], "schema", path))
         if not schema.label or schema.outcomes or content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
-        return kind.load(schema, Parameters(content))
+        given = (
+            Element.of(content["threshold"], "threshold", path) if "threshold" in content else None
+        )
+        return kind.load(schema, Parameters(content)).with_threshold(read_threshold(given, schema))
     except InputError as error:
         raise InputError(error.message, _HINT) from None
     except (ValueError, RecursionError) as error:

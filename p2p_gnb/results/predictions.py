@@ -6,11 +6,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL
+from p2p_gnb.batch import NO_LABEL, Batch
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.metrics import of_confusion
+from p2p_gnb.evaluation.counts import Scores
+from p2p_gnb.evaluation.metrics import Metrics, of_folds
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.evaluation.scoring import tally_confusion
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
@@ -26,9 +26,7 @@ def inert(text: str) -> str:
     return f"'{text}" if runs and not _NUMBER.fullmatch(text.strip()) else text
 
 
-def write(
-    model: Predictor, table: SourceTable, keep: Sequence[str], out: IO[bytes]
-) -> dict[str, Any]:
+def write(model: Predictor, table: SourceTable, keep: Sequence[str], out: IO[bytes]) -> Metrics:
     """Write a row for each input row, and return the metrics of those that have a label."""
     names = model.schema.class_names
     header = [*keep, "prediction", *(f"p_{name}" for name in names)]
@@ -39,17 +37,21 @@ def write(
         )
     pending = _csv([map(_cell, header)])  # held back until the table has been opened
     classes = np.array([_cell(name) for name in names], object)
-    confusion = np.zeros((len(names), len(names)), np.int64)
+    statistic = Scores(model)
+    total = statistic.tally(Batch.empty(model.schema))
     for batch, kept in table.batches_with(keep):
         scores = model.scores(batch.values)
         columns = [coded._replace(cells=[*map(_cell, coded.cells)]).texts() for coded in kept]
-        columns += [classes[scores.argmax(axis=0)], *np.exp(log_probabilities(scores)).tolist()]
+        columns += [
+            classes[model.decide(scores)].tolist(),
+            *np.exp(log_probabilities(scores)).tolist(),
+        ]
         out.write(pending + _csv(zip(*columns, strict=True)))
         pending = b""
-        labelled = batch.labels != NO_LABEL
-        confusion += tally_confusion(scores[:, labelled], batch.labels[labelled])["confusion"]
+        if (labelled := batch.labels != NO_LABEL).any():
+            total += statistic.of(scores[:, labelled], batch.labels[labelled])
     out.write(pending)
-    return of_confusion(model.schema, confusion)
+    return of_folds(model, [total], [statistic.prior])
 
 
 def _cell(text: str) -> str:

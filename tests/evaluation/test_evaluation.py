@@ -9,7 +9,6 @@ from scipy.special import logsumexp
 from scipy.stats import binomtest
 from sklearn import datasets
 from sklearn import metrics as reference
-from sklearn.calibration import calibration_curve
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 from support import DATA, IRIS_X, IRIS_Y, GapsSkipped, heart, needs_data, run, write
@@ -18,7 +17,9 @@ from p2p_gnb import InputError, simulate
 from p2p_gnb.evaluation.metrics import wilson
 from p2p_gnb.stats import draws
 
-pytestmark = pytest.mark.filterwarnings("ignore:smoothing swamps", "ignore:some class never")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:smoothing swamps", "ignore:some class never", "ignore:the model"
+)
 
 
 def adult():
@@ -56,11 +57,12 @@ def test_curves_and_losses_match_the_pooled_ones(load):
         assert drawn == pytest.approx(area, abs=0.002)
         precision = reference.average_precision_score(y == label, log_odds)
         assert curve["average_precision"] == pytest.approx(precision, abs=0.02)
-        observed, predicted = calibration_curve(
-            y == label, p[:, label], n_bins=10, strategy="uniform"
-        )
-        assert found["calibration"][name]["observed"] == pytest.approx(observed, abs=1e-6)
-        assert found["calibration"][name]["predicted"] == pytest.approx(predicted, abs=1e-6)
+        groups, order = found["calibration"][name], np.argsort(log_odds)
+        each = np.split(order, np.cumsum(groups["rows"])[:-1])
+        assert groups["observed"] == pytest.approx([np.mean(y[i] == label) for i in each], abs=1e-6)
+        assert groups["predicted"] == pytest.approx([p[i, label].mean() for i in each], abs=0.001)
+        if len(joint) == 2:
+            assert groups["rows"] == pytest.approx([len(y) / 10] * 10, rel=0.3)
     assert found["log_loss"] == pytest.approx(reference.log_loss(y, p), abs=1e-6)
     squares = np.square(p - np.eye(len(joint))[y]).sum(axis=1).mean()
     assert found["brier"] == pytest.approx(squares / (2 if len(joint) == 2 else 1), abs=1e-6)

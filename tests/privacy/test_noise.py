@@ -121,8 +121,8 @@ def test_the_sensitivity_is_reached():
 def test_one_row_moves_the_test_counts_by_at_most_the_sensitivity(seed, classes, scale):
     rng = np.random.default_rng(seed)
     scores, labels = rng.normal(0, scale, (classes, 9)), rng.integers(classes, size=9)
-    model = SimpleNamespace(scores=lambda values: values, class_prior=np.full(classes, 1 / classes))
-    statistic = Scores(model).bounded()
+    model = SimpleNamespace(scores=lambda values: values, decide=lambda scores: scores.argmax(0))
+    statistic = Scores(model, np.full(classes, 1 / classes)).bounded()
     moved = distance(*(statistic.tally(Batch(scores[:, i:], labels[i:], None)) for i in (0, 1)))
     assert 0.8 * statistic.sensitivity() < moved <= statistic.sensitivity()
 

@@ -166,8 +166,8 @@ def smallest_bins():
     rows = (
         np.array(curve["recall"]) * positives + np.array(curve["false_positive_rate"]) * negatives
     )
-    tenths = [count for each in found["calibration"].values() for count in each["rows"]]
-    return round(np.diff(rows, prepend=0).min()), min(tenths)
+    groups = [count for each in found["calibration"].values() for count in each["rows"]]
+    return round(np.diff(rows, prepend=0).min()), min(groups)
 
 
 def test_bins_of_test_rows(sums):
@@ -176,10 +176,9 @@ def test_bins_of_test_rows(sums):
     held_out = draws.seeded(0, np.arange(200)) < 0.3
     tested = pd.concat(table[held_out] for table in sites.tables.values())
     risk, bins = load_model("a").predict_proba(tested)[:, 0], read_json("a/metrics.json")
-    tenths = bins["calibration"]["ill"]
-    lone = tenths["rows"].index(1)
-    (person,) = np.flatnonzero(abs(risk - tenths["predicted"][lone]) < 1e-6)
-    assert tenths["observed"][lone] == (tested.y.iloc[person] == "ill")
+    curve = bins["curves"]["ill"]  # whose first point is one person, of a class that it shows
+    (person,) = np.flatnonzero(risk >= curve["threshold"][0])
+    assert curve["precision"][0] == (tested.y.iloc[person] == "ill")
 
     sums.clear()
     assert "thin bins of test rows were merged" in sites.run(TEN)["c"].said
@@ -362,10 +361,10 @@ def people_in(name, parts):
         }
     if name.startswith("test counts") and "own" in parts:
         people = parts["own"] + parts["others"]
-        assert not parts["predicted"][people == 0].any()
+        assert not (parts["predicted"] + parts["places"])[people == 0].any()
         return {"bin": people, "side": people.sum(axis=-1)}
     if name.startswith("test counts"):
-        return {"bin": parts["histogram"].sum(axis=2), "tenth": parts["calibration"].sum(axis=2)}
+        return {"bin": parts["histogram"].sum(axis=2)}
     assert name.startswith((*COUNTS, "round", "the update")), name
     return {}
 

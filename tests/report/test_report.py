@@ -60,10 +60,7 @@ def test_the_figures_are_right_and_names_stay_text():
     assert rows_of(page, "classes")[1:4] == [[name, *map(str, row)] for name, row in matrix]
     assert rows_of(page, "spread")[1] == ["ana", "50", "0", "30", "80"]
     alone = GaussianNB().fit(IRIS_X[:80], labels[:80]).predict(IRIS_X) == labels
-    assert [row[:2] for row in rows_of(page, "comparison")[1:]] == [
-        ["Together", "144"],
-        ["Alone", str(alone.sum())],
-    ]
+    assert rows_of(page, "comparison")[3][:3] == ["Rows right", "144", str(alone.sum())]
     assert page.count("<polyline") >= 3 * 2 + 3 * 4
 
 

@@ -143,8 +143,7 @@ LAYOUTS = {
         "statistics": "rows:7*2 known:7*2 sums:48*2 squares:88*2 categories:7*6",
         "round": "x:14*21",
         "the update after round": "x:10*7",
-        "test counts": "confusion:7*4 histogram:7*4096 losses:12*2 "
-        "calibration:7*40 predicted:12*20",
+        "test counts": "confusion:7*4 histogram:7*4096 places:7*1024 losses:12*2 expected:12*2",
     },
 }
 GUARDED_LAYOUTS = {
@@ -152,7 +151,7 @@ GUARDED_LAYOUTS = {
         "the thin cells": "rows_0:7*2 known_0:7*2 categories_0:7*4 unusual_0:7*3 gaps_0:7*1",
         "counts in test counts": "people:7*2048",
         "the thin bins in test counts": "no:7*2",
-        "test counts": "others:7*2048 own:7*2048 predicted:12*2048 losses:12*2",
+        "test counts": "others:7*2048 own:7*2048 places:7*2048 predicted:12*2048 losses:12*2",
     },
 }
 PRIVATE_LAYOUTS = {

@@ -117,7 +117,10 @@ def test_metrics_come_from_summed_counts(seed):
     scores, y = rng.normal(size=(4, 30)), rng.integers(3, size=30)
     total = reduce(
         add,
-        (tally_confusion(scores[:, part], y[part]) for part in np.split(np.arange(30), [3, 20])),
+        (
+            tally_confusion(scores[:, part].argmax(axis=0), y[part], 4)
+            for part in np.split(np.arange(30), [3, 20])
+        ),
     )
     found, predicted = of_confusion(numeric_schema(1, 4), total["confusion"]), scores.argmax(axis=0)
     assert (

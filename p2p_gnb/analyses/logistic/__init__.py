@@ -39,7 +39,7 @@ class Logistic(Learner):
     load = staticmethod(LogisticModel.from_parameters)
 
     @classmethod
-    def parse(cls, fields: Fields, schema: Schema) -> Self:
+    def parse_own(cls, fields: Fields, schema: Schema) -> Self:
         averaging = cls.averaging
         if "averaging" in fields:
             averaging = fields["averaging"].choice(["gradients", "models"])
@@ -64,7 +64,8 @@ class Logistic(Learner):
     def bounded(self) -> "Logistic":
         from p2p_gnb.analyses.logistic.noisy import NoisyLogistic  # which imports this class
 
-        return NoisyLogistic(self.schema, self.C, max_rounds=self.max_rounds)
+        fixed = {key: getattr(Logistic, key) for key in ("averaging", "tol", "max_time")}
+        return NoisyLogistic(**vars(self) | fixed)
 
     def fit_releases(self) -> list[Release]:
         parameters = len(self.schema.class_names) * (terms(self.schema) + 1)

@@ -6,12 +6,12 @@ import numpy as np
 
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.predictor import Parameters
+from p2p_gnb.evaluation.predictor import Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.design import Design
 
 
-class LogisticModel:
+class LogisticModel(Predictor):
     """`weights` is (classes, inputs of the design), with the intercepts last."""
 
     kind = "logistic"
@@ -62,8 +62,11 @@ class LogisticModel:
             "n_iter_": self.history.rounds,
         }
 
-    def equivalent(self) -> None:
-        return None
+    def training_moments(self) -> tuple[Floats, Floats]:
+        # A constant column is stored with a scale of 1, but unlike a varying one has no weight.
+        scale, weights = self.design.scale, self.weights[:, self.design.starts[self.schema.numeric]]
+        constant = (scale == 1) & (np.abs(weights) < 1e-12).all(axis=0)
+        return self.design.mean, np.where(constant, 0.0, scale)
 
     def scores(self, values: Floats) -> Floats:
         scores = np.empty((len(self.weights), values.shape[1]))

@@ -40,7 +40,7 @@ class NoisyLogistic(Logistic):
 
     def settings(self) -> dict[str, Any]:
         """No `tol` or `max_time`: the budget is divided between the rounds beforehand."""
-        return {"C": self.C, "averaging": self.averaging, "max_rounds": self.max_rounds}
+        return {key: value for key, value in super().settings().items() if key != "tol"}
 
     def fit_releases(self) -> list[Release]:
         statistics, classes = pooled.release(self.schema), len(self.schema.class_names)

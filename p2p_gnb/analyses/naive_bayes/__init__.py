@@ -30,7 +30,7 @@ class NaiveBayes(Learner):
     load = staticmethod(NaiveBayesModel.from_parameters)
 
     @classmethod
-    def parse(cls, fields: Fields, schema: Schema) -> Self:
+    def parse_own(cls, fields: Fields, schema: Schema) -> Self:
         smoothing, alpha, priors = map(fields.get, ("var_smoothing", "alpha", "priors"))
         return cls(
             schema,

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.predictor import Equivalent, Parameters
+from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.moments import FRACTION_BITS
 
@@ -15,7 +15,7 @@ LEAST_VARIANCE = 2.0 ** (-2 * FRACTION_BITS)  # the resolution of the sums; keep
 _LEAST_PROBABILITY = 1e-100  # so that, with alpha 0, a row that fits no class still has an answer
 
 
-class NaiveBayesModel:
+class NaiveBayesModel(Predictor):
     """`theta` and `var` are (classes, numeric features); `var` includes `epsilon`."""
 
     kind = "naive-bayes"
@@ -72,6 +72,14 @@ class NaiveBayesModel:
         names = ("class_count", "class_prior", "theta", "var", "epsilon", "category_count")
         fitted = {f"{name}_": getattr(self, name) for name in names}
         return {**fitted, "feature_log_prob_": self._category_log_probability}
+
+    def training_moments(self) -> tuple[Floats, Floats]:
+        """Approximate if the classes differ in their share of gaps, which is not kept."""
+        shares = self.class_count / max(self.class_count.sum(), 1)
+        first = self.theta[shares.argmax()]  # measured from it, a constant stays exactly that
+        mean = first + shares @ (self.theta - first)
+        variance = shares @ (np.maximum(self.var - self.epsilon, 0) + np.square(self.theta - mean))
+        return mean, np.sqrt(variance)
 
     def equivalent(self) -> Equivalent | None:
         if self.schema.categorical:

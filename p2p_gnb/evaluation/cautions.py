@@ -1,0 +1,66 @@
+"""Warnings about a tested model. They come from the totals, so all members give the same."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from p2p_gnb.evaluation import sites
+from p2p_gnb.evaluation.metrics import Metrics, interval, right, supports
+from p2p_gnb.text import listed, quoted
+
+_LEAST_THRESHOLD = 1e-6  # that is worth typing
+
+
+def cautions(metrics: Metrics) -> Iterator[str]:
+    if len(support := supports(metrics)) < 2:
+        return
+    subject = "by the noisy counts, the model" if metrics["privacy"] else "the model"
+    classes, rows = metrics["per_class"], metrics["rows"]
+    commonest = max(support, key=support.__getitem__)
+    if never := [name for name in support if not classes[name]["tp"] + classes[name]["fp"]]:
+        missed = sum(support[name] for name in never)
+        yield (
+            f"{subject} never predicts {listed([*map(quoted, never)], 4)}, the true class "
+            f"of {missed:,} of the {rows:,} test rows: {_advice(metrics)}"
+        )
+    # Whoever sets a threshold has chosen to give up accuracy.
+    elif right(metrics) <= support[commonest] and metrics["threshold"] is None:
+        yield (
+            f"{subject} is right for {metrics['accuracy']:.1%} of the test rows, no better than "
+            f"always answering {quoted(commonest)} ({support[commonest] / rows:.1%}): "
+            f"{_advice(metrics)}"
+        )
+    if worse := sites.worse(metrics, surely=True):
+        yield f"the pooled AUC of {metrics['roc_auc']:.3f} hides a much lower one at {worse}"
+
+
+def _advice(metrics: Metrics) -> str:
+    if (event := metrics["event"]) is None:
+        return "try other features or another kind of model, or join rare classes under `classes`"
+    share = metrics["per_class"][event]["support"] / metrics["rows"]
+    advice = f"try `threshold: {_short(share)}`"
+    # A noisy curve is too coarse to choose from.
+    if not metrics["privacy"] and (best := _best_point(metrics["curves"][event])):
+        threshold, recall, alarms = best
+        advice = (
+            f"try `threshold: {threshold}`, which would predict {quoted(event)} for about "
+            f"{recall:.0%} of the rows that are, and {alarms:.0%} of those that are not"
+        )
+    if (ends := interval(metrics, "roc_auc")) and ends[0] <= 0.5:
+        advice += f"; but an AUC of {metrics['roc_auc']:.2f} shows no skill, so try other features"
+    return advice
+
+
+def _best_point(curve: dict[str, list[float]]) -> tuple[str, float, float] | None:
+    """Of the thresholds that are short to type, the one with the highest Youden's index."""
+    falling, points = [-threshold for threshold in curve["threshold"]], []
+    for text in dict.fromkeys(map(_short, curve["threshold"])):
+        if reached := bisect_right(falling, -float(text)):
+            recall, alarms = (curve[key][reached - 1] for key in ("recall", "false_positive_rate"))
+            points += [(text, recall, alarms)] * (recall > alarms)
+    return max(points, key=lambda point: point[1] - point[2], default=None)
+
+
+def _short(probability: float) -> str:
+    """Two figures of its distance from 0 or 1, without an exponent."""
+    near = float(f"{max(min(probability, 1 - probability), _LEAST_THRESHOLD):.2g}")
+    return f"{near if probability < 0.5 else 1 - near:.7f}".rstrip("0")
