@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from p2p_gnb.evaluation.metrics import Metrics, interval, rare_class, right
+from p2p_gnb.evaluation.metrics import Metrics, average_precision, interval, rare_class, right
 from p2p_gnb.sections import (
     MAX_TERMINAL_COLUMNS,
     Content,
@@ -56,13 +56,13 @@ def _within(ends: list[float] | None) -> str:
 
 
 def _rare(metrics: Metrics, name: str) -> Lines:
-    found, curve = metrics["per_class"][name], metrics["curves"][name] or {}
+    found = metrics["per_class"][name]
     support, rows = found["support"], metrics["rows"]
     return Lines(
         [
             f"{quoted(name)} is rare: {support:,} of {rows:,} test rows",
             f"ROC AUC {figure(metrics['roc_auc'])}{_within(interval(metrics, 'roc_auc'))}",
-            f"average precision {figure(curve.get('average_precision'))}, "
+            f"average precision {figure(average_precision(metrics, name))}, "
             f"where guessing gives {figure(support / rows)}",
             f"found {found['tp']:,} of {support:,} (recall {figure(found['recall'])}), "
             f"with {found['fp']:,} false (precision {figure(found['precision'])})",
@@ -91,4 +91,8 @@ def _overall(metrics: Metrics) -> Iterator[str]:
 def main_figures(metrics: Metrics) -> dict[str, str]:
     keys = {"Accuracy": "accuracy", "ROC AUC": "roc_auc", "Log loss": "log_loss", "Brier": "brier"}
     figures = {title: figure(metrics[key]) for title, key in keys.items()}
+    if rare := rare_class(metrics):
+        del figures["Accuracy"], figures["Brier"]
+        figures["Avg precision"] = figure(average_precision(metrics, rare))
+        figures[f"Recall of {quoted(rare, 20)}"] = figure(metrics["per_class"][rare]["recall"])
     return {"Test rows": f"{metrics['rows']:,}", **figures}

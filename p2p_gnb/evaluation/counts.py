@@ -87,8 +87,11 @@ class BinnedScores(_OfModel, Binned[Tally]):
         position = place // STEPS + bins * (called == lines)
         by_truth = histogram_of(position, lines == labels, 2 * bins).reshape(-1, 2, 2, bins)
         predicted = bin_sums(position, distinct(probability) * UNIT, 2 * bins).astype(object)
+        first = tally_confusion(called, labels, classes)
+        if classes == 2:  # these are the `people`, who have been counted already
+            first = Tally(unmerged=Part(by_truth.sum(axis=(1, 2))))
         return Tally(
-            **({} if classes == 2 else tally_confusion(called, labels, classes).parts),
+            **first.parts,
             others=Part(by_truth[:, 0]),
             own=Part(by_truth[:, 1]),
             places=Part(bin_sums(position, place, 2 * bins).reshape(-1, 2, bins)),
@@ -124,7 +127,7 @@ class BinnedScores(_OfModel, Binned[Tally]):
         return found
 
     def read(self, total: Tally, noise: float) -> Tally:
-        """Return what `Scores` gives, and the sum of the probabilities in each bin."""
+        """Return what `Scores` gives, with each bin's sum of probabilities and any `unmerged`."""
         by_truth = np.stack([total["others"], total["own"]], axis=1)
         confusion = total["confusion"] if len(by_truth) > 1 else by_truth[0].sum(axis=-1)
         histogram, predicted = by_truth.sum(axis=2), total["predicted"].sum(axis=1)
@@ -133,6 +136,7 @@ class BinnedScores(_OfModel, Binned[Tally]):
             histogram = np.concatenate([histogram[:, ::-1, ::-1], histogram])
             expected = np.concatenate([int(confusion.sum()) * UNIT - expected, expected])
         return Tally(
+            **total.only(total.parts.keys() & {"unmerged"}).parts,
             confusion=Part(confusion),
             histogram=Part(histogram),
             places=Part(total["places"].sum(axis=1)),

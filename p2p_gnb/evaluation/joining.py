@@ -35,7 +35,8 @@ def _verdict(found: Comparison) -> str:
         answer, how = "In part", f"a better {better} but a worse {worse}"
     else:
         answer, how = ("Yes", f"a better {better}") if better else ("No", f"a worse {worse}")
-    return f"{answer}. On {rows}, the federated model has {how} than {own}."
+    unsure = "".join(f" By its {name}, we cannot tell." for name in _by(found, 0))
+    return f"{answer}. On {rows}, the federated model has {how} than {own}.{unsure}"
 
 
 def _signed(value: float) -> str:

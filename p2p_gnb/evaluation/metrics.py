@@ -7,7 +7,7 @@ from operator import add
 from typing import Any
 
 from p2p_gnb.batch import Floats, Ints
-from p2p_gnb.evaluation import calibration, curves
+from p2p_gnb.evaluation import calibration, curves, recalibration
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.scoring import UNIT, edges
 from p2p_gnb.federation.schema import Schema
@@ -55,25 +55,24 @@ def of_folds(
         figures |= {"intervals": None, "calibration_fit": None}
         if not guarantee:
             figures["intervals"] = {"roc_auc": _auc_interval(figures, fold)}
-            figures["calibration_fit"] = _fit(schema, calibration.by_class([fold], [prior]), fold)
+            figures["calibration_fit"] = _fit(schema, [fold], [prior])
     if not guarantee:
-        bins = calibration.by_class(folds, priors)
         found["intervals"] = _intervals(found) | {"roc_auc": _auc_interval(found, total)}
-        found["calibration"] = dict(zip(names, map(calibration.groups, bins), strict=True))
-        found["calibration_fit"] = _fit(schema, bins, total)
+        found["calibration"] = dict(zip(names, calibration.groups(folds, priors), strict=True))
+        found["calibration_fit"] = _fit(schema, folds, priors)
     return found
 
 
-def _fit(schema: Schema, bins: list[calibration.Bins], total: Tally) -> Metrics | None:
-    if len(bins) != 2:
+def _fit(schema: Schema, folds: Sequence[Tally], priors: Sequence[Floats]) -> Metrics | None:
+    if len(schema.class_names) != 2:
         return None
-    event = schema.event
-    intercept, slope = calibration.line(bins[event]) or (None, None)
-    observed, expected = int(total["confusion"][event].sum()), max(total["expected"][event], 0)
+    event, line = schema.event, recalibration.line(folds, priors)
+    observed = sum(int(fold["confusion"][event].sum()) for fold in folds)
+    expected = sum(fold["expected"][event] for fold in folds)
     return {
-        "slope": slope,
-        "intercept": intercept,
-        "observed_expected": ratio(observed * UNIT, expected),
+        "slope": line and line.slope,
+        "intercept": line and (line.intercept if event else -line.intercept),
+        "observed_expected": ratio(observed * UNIT, max(expected, 0)),
     }
 
 
@@ -143,6 +142,10 @@ def supports(metrics: Metrics) -> dict[str, int]:
 def interval(metrics: Metrics, key: str) -> Any:
     """A private run has none."""
     return (metrics["intervals"] or {}).get(key)
+
+
+def average_precision(metrics: Metrics, name: str) -> float | None:
+    return (metrics["curves"][name] or {}).get("average_precision")
 
 
 def rare_class(metrics: Metrics) -> str | None:

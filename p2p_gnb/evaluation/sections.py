@@ -5,7 +5,15 @@ from typing import Any
 
 from p2p_gnb.evaluation import sites
 from p2p_gnb.evaluation.calibration import LEAST_GROUP
-from p2p_gnb.evaluation.metrics import Metrics, interval, rare_class, ratio, right, supports
+from p2p_gnb.evaluation.metrics import (
+    Metrics,
+    average_precision,
+    interval,
+    rare_class,
+    ratio,
+    right,
+    supports,
+)
 from p2p_gnb.sections import (
     MAX_SERIES,
     Axis,
@@ -14,7 +22,6 @@ from p2p_gnb.sections import (
     Cell,
     Chart,
     Charts,
-    Content,
     Section,
     Series,
     Table,
@@ -52,60 +59,77 @@ def _within(ends: list[float] | None, shown: Callable[[float], str] = percent) -
 
 
 def _headline(metrics: Metrics, training_rows: float | None) -> Section:
-    rows, rare, trained = metrics["rows"], rare_class(metrics), training_rows is not None
+    rows, rare = metrics["rows"], rare_class(metrics)
     note = _within(interval(metrics, "roc_auc"), decimal) or "0.5 is chance, 1 is perfect"
     auc = Card("auc", "ROC AUC", decimal(metrics["roc_auc"]), note)
-    note = _within(interval(metrics, "accuracy"))
-    accuracy = Card("accuracy", "Accuracy", percent(metrics["accuracy"]), note)
-    tested = "at all sites together"
-    if trained and metrics["folds"]:
-        tested = f"in {len(metrics['folds'])} folds"
-    elif trained and metrics["sites"]:
-        tested = "each site held out in turn"
-    sizes = [Card("tested", "Test rows", f"{rows:,}", tested)]
-    if trained:
-        sizes += [
-            Card("trained", "Training rows", f"{training_rows:,.0f}", "at all sites together")
-        ]
-    content: list[Content] = [Cards([accuracy, auc, *sizes]), _summary(metrics, rare)]
     if rare:
-        content[0] = Cards([auc, *_rare_cards(metrics, rare)])
-        content.append(Cards([accuracy, *sizes]))
-    return Section("headline", "", "", content)
+        cards = [auc, *_rare_cards(metrics, rare)]
+        sentences = [_of_rare(metrics, rare)]
+        if training_rows is not None:
+            sentences += [f"The model was trained on {training_rows:,.0f} rows."]
+    else:
+        note = _within(interval(metrics, "accuracy"))
+        accuracy = Card("accuracy", "Accuracy", percent(metrics["accuracy"]), note)
+        cards, sentences = [accuracy, auc, *_sizes(metrics, training_rows)], [_of_all(metrics)]
+    if rows and (threshold := metrics["threshold"]) is not None:
+        sentences += [
+            f"It predicts {quoted(metrics['event'])} from a probability of {threshold} up."
+        ]
+    if rows and metrics["privacy"]:
+        sentences += ["These figures include noise, added for privacy."]
+    return Section("headline", "", "", [Cards(cards), " ".join(sentences)])
+
+
+def _sizes(metrics: Metrics, training_rows: float | None) -> Iterator[Card]:
+    tested = everywhere = "at all sites together"
+    if training_rows is not None and metrics["folds"]:
+        tested = f"in {len(metrics['folds'])} folds"
+    elif training_rows is not None and metrics["sites"]:
+        tested = "each site held out in turn"
+    yield Card("tested", "Test rows", f"{metrics['rows']:,}", tested)
+    if training_rows is not None:
+        yield Card("trained", "Training rows", f"{training_rows:,.0f}", everywhere)
 
 
 def _rare_cards(metrics: Metrics, name: str) -> list[Card]:
-    found, curve = metrics["per_class"][name], metrics["curves"][name] or {}
-    tp, support, average = found["tp"], found["support"], curve.get("average_precision")
+    found = metrics["per_class"][name]
+    tp, support, average = found["tp"], found["support"], average_precision(metrics, name)
     chance = f"guessing gives {decimal(support / metrics['rows'])}"
     named = f"{tp:,} right of {tp + found['fp']:,} predicted"
     return [
         Card("average-precision", "Average precision", decimal(average), chance),
-        Card("recall", "Recall", percent(found["recall"]), f"{tp:,} found of {support:,}"),
+        Card(
+            "recall",
+            f"Recall of {quoted(name, 20)}",
+            percent(found["recall"]),
+            f"{tp:,} found of {support:,}",
+        ),
         Card("precision", "Precision", percent(found["precision"]), named),
     ]
 
 
-def _summary(metrics: Metrics, rare: str | None) -> str:
-    if not (rows := metrics["rows"]):
-        if metrics["privacy"]:
-            return "This private run released no figures on test rows."
-        return "There are no figures on test rows, so nothing here says how good the model is."
-    always = (
-        "answering with the commonest class would have been right for "
-        f"{percent(max(supports(metrics).values()) / rows)}"
-    )
-    text = f"The model was right for {right(metrics):,} of {rows:,} test rows. Always {always}."
-    if rare:
-        found = metrics["per_class"][rare]
-        text = (
-            f"The class {quoted(rare)} is rare, at {percent(found['support'] / rows)} of the test "
-            f"rows, and the model found {found['tp']:,} of those {found['support']:,}. Accuracy "
-            f"says little here: always {always}."
+def _always(metrics: Metrics) -> str:
+    share = percent(max(supports(metrics).values()) / metrics["rows"])
+    return f"Always answering with the commonest class would have been right for {share}."
+
+
+def _of_all(metrics: Metrics) -> str:
+    if rows := metrics["rows"]:
+        return (
+            f"The model was right for {right(metrics):,} of {rows:,} test rows. {_always(metrics)}"
         )
-    if (threshold := metrics["threshold"]) is not None:
-        text += f" It predicts {quoted(metrics['event'])} from a probability of {threshold} up."
-    return text + " These figures include noise, added for privacy." * bool(metrics["privacy"])
+    if metrics["privacy"]:
+        return "This private run released no figures on test rows."
+    return "There are no figures on test rows, so nothing here says how good the model is."
+
+
+def _of_rare(metrics: Metrics, name: str) -> str:
+    found = metrics["per_class"][name]
+    return (
+        f"The class {quoted(name)} is rare: {found['support']:,} of {metrics['rows']:,} test rows, "
+        f"and the model found {found['tp']:,} of them. Its accuracy of "
+        f"{percent(metrics['accuracy'])} says little. {_always(metrics)}"
+    )
 
 
 def _confusion(metrics: Metrics) -> Table:

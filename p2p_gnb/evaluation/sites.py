@@ -102,7 +102,7 @@ def _table(named: Named) -> Table:
 def _panels(named: Named) -> Iterator[Panel]:
     each, pooled = [found for _, found in named], named[-1][1]
     areas = [Estimate(found["roc_auc"], interval(found, "roc_auc")) for found in each]
-    lowest = min(0.5, *_reached(areas, 0.5))
+    lowest = max(min(_reached(areas, 0.5)) - 0.02, 0)
     yield Panel(Axis("ROC AUC", lowest, 1), areas, pooled["roc_auc"])
     if pooled["calibration_fit"]:
         for key, title in (("slope", "Calibration slope"), ("observed_expected", "O/E")):

@@ -157,6 +157,18 @@ def test_merged_bins_give_nearly_the_same_figures():
     assert found["confusion_matrix"] == confusion_matrix(y, expit(z) >= 0.2).tolist()
 
 
+@needs_data
+def test_a_mistake_in_a_wide_merged_bin_is_not_put_at_its_far_end():
+    """On Adult, a few low incomes with large gains share a bin with log-odds of thousands."""
+    frame = pd.read_csv(DATA / "adult/adult.data", header=None)
+    x, y = frame[[0, 4, 10, 11, 12]].to_numpy(float), (frame[14] == " >50K").to_numpy(int)
+    sites = [(x[i::3], y[i::3]) for i in range(3)]
+    model = simulate(sites, eval_sets=sites, config={"privacy": {"min_count": 3}})
+    line = sm.Logit(y, sm.add_constant(log_odds(KINDS[0], x, y, x))).fit(disp=0)
+    fit = model.metrics_["calibration_fit"]
+    assert [fit["intercept"], fit["slope"]] == pytest.approx(line.params, abs=0.02)
+
+
 def test_separated_classes_have_no_slope():
     x, y = np.arange(40.0)[:, None], np.arange(40) // 20
     fit = simulate([(x, y)] * 2, eval_sets=[(x, y)] * 2).metrics_["calibration_fit"]
@@ -194,7 +206,7 @@ def test_a_rare_outcome_is_warned_of_and_the_threshold_that_is_named_cures_it():
         for s in said
     }
     cards = re.findall('<b id="(.*?)"', Path("a/report.html").read_text())
-    assert cards[:5] == ["auc", "average-precision", "recall", "precision", "accuracy"]
+    assert cards == ["auc", "average-precision", "recall", "precision"]
 
     for ending in sites.run(f"model: {{kind: logistic, C: 0.01, threshold: {threshold}}}").values():
         assert "never predicts" not in ending.said and "no better" not in ending.said
@@ -251,10 +263,10 @@ def test_only_a_model_that_an_older_release_would_misread_has_format_2():
     assert model.predict([[6, None], [9, None]]).tolist() == model.classes_.tolist()
 
 
-@pytest.mark.parametrize(("own_rows", "verdict"), [(12, "Yes."), (3000, "cannot tell")])
+@pytest.mark.parametrize(("own_rows", "verdict"), [(12, "Yes."), (2000, "cannot tell")])
 def test_alone_and_together_are_compared_row_by_row(own_rows, verdict):
     rng = np.random.default_rng(3)
-    y = np.arange(own_rows + 1500) % 2
+    y = np.arange(own_rows + 700) % 2
     x = rng.normal(size=(len(y), 6)) + 0.5 * y[:, None]
     test, own, other = slice(500), slice(500, 500 + own_rows), slice(500 + own_rows, None)
     sites = [(x[own], y[own]), (x[other], y[other])]

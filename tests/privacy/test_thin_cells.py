@@ -361,6 +361,7 @@ def people_in(name, parts):
         }
     if name.startswith("test counts") and "own" in parts:
         people = parts["own"] + parts["others"]
+        assert parts["unmerged"].sum() == people.sum()  # counts alone, which went first
         assert not (parts["predicted"] + parts["places"])[people == 0].any()
         return {"bin": people, "side": people.sum(axis=-1)}
     if name.startswith("test counts"):

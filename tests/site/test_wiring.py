@@ -151,7 +151,8 @@ GUARDED_LAYOUTS = {
         "the thin cells": "rows_0:7*2 known_0:7*2 categories_0:7*4 unusual_0:7*3 gaps_0:7*1",
         "counts in test counts": "people:7*2048",
         "the thin bins in test counts": "no:7*2",
-        "test counts": "others:7*2048 own:7*2048 places:7*2048 predicted:12*2048 losses:12*2",
+        "test counts": "unmerged:7*1024 others:7*2048 own:7*2048 "
+        "places:7*2048 predicted:12*2048 losses:12*2",
     },
 }
 PRIVATE_LAYOUTS = {
