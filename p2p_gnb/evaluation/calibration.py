@@ -9,7 +9,6 @@ from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.evaluation.curves import rounded
 from p2p_gnb.evaluation.scoring import STEPS, UNIT, centres, log_odds_at
 from p2p_gnb.stats import portable
-from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.tally import Tally
 
 GROUPS = 10
@@ -55,8 +54,8 @@ def _grouped(bins: _Bins) -> dict[str, Any]:
     whole = int(bins.rows.sum())
     count = min(GROUPS, max(1, whole // LEAST_GROUP))
     group = count * (2 * np.cumsum(bins.rows) - bins.rows) // max(2 * whole, 1)
-    within = [group == number for number in dict.fromkeys(group.tolist())]
-    rows, observed, expected = (np.array([total(part[w]) for w in within]) for part in bins)
+    sums = np.array([np.bincount(group, part) for part in bins])  # added in order, on any CPU
+    rows, observed, expected = sums[:, sums[0] > 0]
     return {
         "rows": rows.astype(np.int64).tolist(),
         "predicted": rounded(expected / rows),

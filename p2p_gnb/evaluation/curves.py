@@ -31,11 +31,11 @@ def influence(histogram: Ints) -> Floats:
     That is its placement (the share of the other side that it is rightly ranked against) less the
     AUC, scaled so that the squares over all rows add up to DeLong's variance.
     """
-    if (area := roc_auc(histogram)) is None:
+    if not (sizes := histogram.sum(axis=1, keepdims=True).astype(float)).all():
         return np.zeros(histogram.shape)
-    sizes = histogram.sum(axis=1, keepdims=True).astype(float)
     below = (np.cumsum(histogram, axis=1) - histogram / 2) / sizes
     placements = np.array([1 - below[1], below[0]])
+    area = total((histogram[1] * below[0])[histogram[1] > 0]) / sizes[1]
     return np.asarray((placements - area) / np.sqrt(sizes * np.maximum(sizes - 1, 1)))
 
 

@@ -15,7 +15,7 @@ from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.tally import Tally
 
 _MAX_STEPS = 200
-_CLOSE = 1e-13  # a gain, as a share of the loss, that rounding would hide
+_CLOSE = 1e-7  # a gain, as a share of the loss, after which one more step is enough
 _SHARINGS = 4
 
 
@@ -90,7 +90,7 @@ def _fit(points: _Points) -> Line | None:
         while gain > _CLOSE * loss and (lower := _loss(points, level + rise, slope + turn)) >= loss:
             rise, turn, gain = rise / 2, turn / 2, gain / 2
         if gain <= _CLOSE * loss:
-            return Line(level - slope * median, slope)
+            return Line(level + rise - (slope + turn) * median, slope + turn)
         level, slope, loss = level + rise, slope + turn, lower
     return None
 

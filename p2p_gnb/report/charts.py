@@ -48,7 +48,8 @@ def legend(names: Sequence[str]) -> Markup:
 
 def drawn(chart: Chart) -> Markup:
     title, x, y, height = chart.title, chart.x, chart.y, chart.height
-    left, right, top = 44 if y.title else 12, _WIDTH - 12, 8
+    longest = max([3, *map(len, labels_of(ticks_of(y)))])
+    left, right, top = 23 + 7 * longest if y.title else 12, _WIDTH - 12, 8
     bottom = height - (40 if x.title else 22)
     parts = [tag("path.axis", d=f"M{left} {bottom}H{right}")]
     ticks = ticks_of(x)
