@@ -30,7 +30,7 @@ COMMANDS = {
     "init": f"table --label --analysis --ignore {READING}",
     "check": f"{NODE} --query --dask --network --allow",
     "node": f"{NODE} --query --dask --allow",
-    "predict": f"model_path table --out --keep {READING}",
+    "predict": f"model_path table --out --keep --threshold {READING}",
     "logs": "places --peer --follow",
     "verify": "folder --config",
 }
