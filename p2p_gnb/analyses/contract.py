@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
@@ -135,6 +136,14 @@ class Analysis(ABC):
     def settings(self) -> dict[str, Any]:
         """Its keys as plain data, with the defaults spelt out. All peers must agree on these."""
         return given(vars(self) | {"schema": None})
+
+    def paths(self) -> dict[str, str]:
+        """Where this site keeps the files that `settings` give a digest of, by their keys."""
+        return {}
+
+    def finished_model(self) -> Predictor | None:
+        """Any that it was given. A site is warned if its rows are far from that model's."""
+        return None
 
     def bounded(self) -> "Analysis":
         """The form to run when totals get noise.

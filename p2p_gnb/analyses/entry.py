@@ -10,12 +10,15 @@ from p2p_gnb.text import quoted, trimmed
 
 
 class Entry(NamedTuple):
-    """`schema` is the whole study's, and `model` opens the model file that an element names."""
+    """`schema` is the whole study's, and `model` opens the file that an element names.
+
+    It returns the file's absolute path too.
+    """
 
     element: Element
     fields: Fields
     schema: Schema
-    model: Callable[[Element], Predictor]
+    model: Callable[[Element], tuple[Predictor, str]]
 
     def features(self, known: tuple[Column, ...], among: str = "features") -> tuple[Column, ...]:
         """They keep the schema's order, so that an array's columns mean one thing everywhere."""

@@ -9,6 +9,7 @@ KINDS = {
     "naive-bayes": "p2p_gnb.analyses.naive_bayes:NaiveBayes",
     "logistic": "p2p_gnb.analyses.logistic:Logistic",
     "describe": "p2p_gnb.analyses.describe:Describe",
+    "validate": "p2p_gnb.analyses.validate:Validate",
 }
 DEFAULT = "naive-bayes"
 

@@ -48,6 +48,10 @@ class Column(NamedTuple):
     reordered: bool = False
     reference: str | None = None
 
+    @property
+    def category_names(self) -> list[str]:
+        return [category.name for category in self.categories]
+
     def keeping_gaps(self) -> "Column":
         """As a label, the result puts every row in a class: its gaps are the last."""
         return self._replace(categories=(*self.categories, _GAPS))
@@ -76,7 +80,7 @@ class Schema(NamedTuple):
 
     @property
     def class_names(self) -> list[str]:
-        return [category.name for category in self.label.categories] if self.label else []
+        return self.label.category_names if self.label else []
 
     @property
     def classes(self) -> list[int] | list[str]:
@@ -104,6 +108,18 @@ class Schema(NamedTuple):
 def explained(label: Column | None) -> Column | None:
     """Return the label, unless its rows are all the rows, as a description's are."""
     return None if label is None or label.keeps_gaps else label
+
+
+def recoding(column: Column, other: Column) -> list[int | None]:
+    """Return each category's index among another column's: by a spelling, or else by its name."""
+    spelt = {text: i for i, category in enumerate(other.categories) for text in category.spellings}
+    named = {name: i for i, name in enumerate(other.category_names)}
+    return [
+        next(
+            (spelt[text] for text in category.spellings if text in spelt), named.get(category.name)
+        )
+        for category in column.categories
+    ]
 
 
 def _typed(names: list[str]) -> list[int] | list[str]:

@@ -52,7 +52,7 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
     # Each --site is read again by its own peer, which then says what it found.
     with events.muting(*(() if request.split else (Topic.DETECTED, Topic.TABLES))):
         planned = plan.make(request, thorough)
-    if not request.config.has("schema"):
+    if planned.drafted:
         schema = planned.study.schema
         names = [quoted(schema.features[i].name) for i in schema.categorical]
         also = f", and categories in {listed(names)}" if names else ""
@@ -66,7 +66,8 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
 def _run(planned: Plan, out: Path) -> Rehearsed:
     folder, outcome = Folder(out), planned.study.main_outcome
     with rehearsal.staged(planned, out) as nodes:
-        _write_config(nodes[0].federation, folder)
+        settings = planned.study.settings(paths=True)
+        _write_config(nodes[0].federation._replace(settings=settings), folder)
         events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
         peers = processes.run_all(nodes)
     classes = [category.name for category in outcome.categories] if outcome else []

@@ -14,7 +14,7 @@ from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer, p
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, stated_schema
 from p2p_gnb.tables.drafting.draft import Draft, draft
 from p2p_gnb.tables.drafting.verdict import Note, Use
 from p2p_gnb.tables.grid import Source
@@ -54,6 +54,7 @@ class Plan(NamedTuple):
     federation: Federation
     study: Study
     sites: list[Tables]
+    drafted: bool
     provisional: bool
     notes: list[Note]
 
@@ -91,7 +92,8 @@ def make(request: Request, thorough: bool = False) -> Plan:
     peers = given or tuple(Peer(name, b"") for name in found)
     study = _study(request, schema)
     federation = config.federation(peers, study.settings())
-    return Plan(federation, study, sites, not drafted.complete, drafted.told())
+    is_drafted = stated_schema(config) is None
+    return Plan(federation, study, sites, is_drafted, not drafted.complete, drafted.told())
 
 
 def _study(request: Request, schema: Schema) -> Study:
@@ -108,8 +110,7 @@ def _study(request: Request, schema: Schema) -> Study:
 
 
 def _schema(request: Request, thorough: bool) -> Draft:
-    if request.config.has("schema"):
-        schema = request.config.schema()
+    if schema := stated_schema(request.config):
         names = (schema.label.name, *schema.label.aliases) if schema.label else ()
         if request.label and normalise(request.label) not in map(normalise, names):
             there = quoted(names[0]) if names else "absent"

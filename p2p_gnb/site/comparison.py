@@ -26,7 +26,6 @@ from p2p_gnb.text import counted, listed, quoted
 
 _PRIME = 2**61 - 1
 _FLAG_BYTES = 18
-_MOST_TOLD = 8
 
 
 class Doubt(NamedTuple):
@@ -38,8 +37,8 @@ class Doubt(NamedTuple):
 
 class Comparison:
     def __init__(self, census: Census) -> None:
-        self._census, self._doubts = census, dict[str, str]()
-        self._compared: dict[str, None] = {}
+        self._census, self._doubts = census, {**census.data.drifts}
+        self._compared = set[str]()
 
     def compare(self, schema: Schema, own: Tally, total: Tally) -> None:
         """Both are tallies of `Moments`. Each column is judged once, by class if it ever is."""
@@ -51,18 +50,11 @@ class Comparison:
             return
         sides = summarise(schema, own), summarise(schema, total - own)
         doubts = [*self._of_numbers(schema, *sides), *_of_categories(schema, *sides)]
-        self.note(names, [doubt for doubt in doubts if doubt.name not in done])
-
-    def note(self, compared: Sequence[str], doubts: Sequence[Doubt]) -> None:
-        self._compared |= dict.fromkeys(compared)
-        self._doubts |= doubts
-        own = [doubt for doubt in doubts if doubt.text]
-        for name, text in own[:_MOST_TOLD]:
-            events.warn(Topic.SITE, text, f"{quoted(name)} may mean something else at this site")
-        if more := [quoted(doubt.name) for doubt in own[_MOST_TOLD:]]:
-            events.warn(Topic.SITE, f"the report has a like warning about {listed(more)}", "")
-        unclear = [doubt.name for doubt in doubts if not doubt.text]
-        if unclear and self._census.study.is_one_model:
+        new = {name: text for name, text in doubts if name not in done and name not in self._doubts}
+        self._compared.update(names)
+        self._doubts |= new
+        likeness.warn_of(Topic.SITE, {name: text for name, text in new.items() if text})
+        if census.study.is_one_model and (unclear := [name for name in new if not new[name]]):
             events.warn(Topic.MODEL, some_site_differs(unclear), WARNED)
 
     def _of_numbers(self, schema: Schema, own: Summary, others: Summary) -> Iterator[Doubt]:
@@ -83,8 +75,10 @@ class Comparison:
 
     def differing(self, members: Members) -> list[str]:
         """Return the columns that some member has a doubt about. All must ask, or none."""
-        if self._census.study.is_one_model or not (names := [*self._compared]):
+        study = self._census.study
+        if study.is_one_model or study.privacy.epsilon:
             return []
+        names = [column.name for column in study.schema.with_label]
         flags = np.array([_flag(name in self._doubts) for name in names], object)
         total = members.count("the columns that differ", Tally(flags=Part(flags, _FLAG_BYTES)))
         if found := [name for name, n in zip(names, total["flags"], strict=True) if n % _PRIME]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from p2p_gnb import events
 from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
+from p2p_gnb.evaluation import drift
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.federation.settings import Evaluation
@@ -20,8 +21,10 @@ from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.sodium import derive
+from p2p_gnb.stats import likeness
 from p2p_gnb.stats.draws import Words
 from p2p_gnb.stats.extremes import Extremes
+from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.tables.table import Table
@@ -70,7 +73,8 @@ class SiteData(NamedTuple):
     """`row_sets` names each set of rows that the members learn a total of, for the ledger.
 
     `cells` are the census's counts, for each of its groups. Unless all rows have been kept,
-    `again` reads them once more.
+    `again` reads them once more. `drifts` are the warnings about features, by name, that are far
+    from a finished model's training rows.
     """
 
     study: Study
@@ -83,6 +87,7 @@ class SiteData(NamedTuple):
     cells: list[Tally]
     extremes: Extremes
     again: "Callable[[], SiteData] | None"
+    drifts: dict[str, str]
     mend: Mending | None = None
 
     @property
@@ -183,8 +188,19 @@ def read(
     named = map(partial(_named, evaluation), study.schemas, findings.fingerprints)
     sets = dict(zip(study.schemas, named, strict=True))
     again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
-    of_cells = findings.counts["column_sums"], findings.cells.split(), findings.extremes
-    own = SiteData(study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again)
+    own = SiteData(
+        study=study,
+        wanted=wanted,
+        tallies=findings.tallies,
+        data=kept,
+        test=kept_for_testing,
+        row_sets=sets,
+        column_sums=findings.counts["column_sums"],
+        cells=findings.cells.split(),
+        extremes=findings.extremes,
+        again=again,
+        drifts=_warn_of_drift(study, wanted, findings.tallies),
+    )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
     if evaluation.folds:
@@ -199,6 +215,7 @@ def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
     """Return what to tally at once, and whether any later sum needs more than the test rows."""
     wanted, keeps_all = [*also], False
     for analysis in study.analyses.values():
+        wanted += [_moments_of(analysis.schema)] if analysis.finished_model() else []
         for release in analysis.releases():
             if statistic := release.statistic:
                 # The exact form serves the site's own comparisons, even in a private run.
@@ -207,6 +224,20 @@ def _plan(study: Study, also: Sequence[Wanted]) -> tuple[list[Wanted], bool]:
             else:
                 keeps_all |= release.side != Side.TEST
     return [each for i, each in enumerate(wanted) if each not in wanted[:i]], keeps_all
+
+
+def _moments_of(schema: Schema) -> Wanted:
+    return Wanted(schema, Side.VALIDATION, Moments(schema))
+
+
+def _warn_of_drift(study: Study, wanted: list[Wanted], tallies: list[Tally]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for analysis in study.analyses.values():
+        if model := analysis.finished_model():
+            tally = tallies[wanted.index(_moments_of(analysis.schema))]
+            found |= drift.drifts(model, summarise(analysis.schema, tally.total()))
+    likeness.warn_of(Topic.SITE, found)
+    return found
 
 
 def _named(

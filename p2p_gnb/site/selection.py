@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
+from p2p_gnb.federation.schema import Schema, recoding
 
 
 class Selection:
@@ -18,7 +18,7 @@ class Selection:
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
         self._recoded = [
-            (i, _recoding(known[place], column))
+            (i, np.array([*recoding(known[place], column), None], float))  # the last is a gap
             for i, (place, column) in enumerate(zip(self._columns, part.columns, strict=True))
             if column.categories != known[place].categories
         ]
@@ -45,10 +45,3 @@ class Selection:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
         rows = Batch(values, self.labels(batch), batch.positions)
         return rows.take(rows.labels > NO_LABEL)
-
-
-def _recoding(column: Column, merged: Column) -> Floats:
-    """Return each category's index among the merged ones, and last the same for a gap."""
-    places = {text: i for i, c in enumerate(merged.categories) for text in c.spellings}
-    spelt = (c.spellings[0] for c in column.categories)
-    return np.array([*(places.get(text, np.nan) for text in spelt), np.nan], float)

@@ -147,6 +147,9 @@ def _basis(study: Study) -> str:
     text += " of all sites together."
     if study.evaluation.by_site:
         text = "On all sites' rows together, with each site held out of the training in turn."
+    if finished := [name for name, each in study.analyses.items() if each.finished_model()]:
+        every = f"Every row tested the finished model of {listed(finished)}."
+        text = f"{text} {every}" if study.trains else every
     if epsilon:
         text += (
             f" Every figure and count holds noise, since the analyses share epsilon {epsilon:g}. "

@@ -1,5 +1,6 @@
 """What a run is to work out: the analyses of `peers.yaml`, and the settings that they share."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -98,9 +99,15 @@ class Study(NamedTuple):
             *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown)
         ]
 
-    def settings(self) -> dict[str, Any]:
-        """The sections of `peers.yaml` that say all this, with every default spelt out."""
-        entries = [self._entry(name, analysis) for name, analysis in self.analyses.items()]
+    def settings(self, paths: bool = False) -> dict[str, Any]:
+        """The sections of `peers.yaml` that say all this, with every default spelt out.
+
+        A file that an analysis is given appears as its digest, unless `paths` are asked for.
+        """
+        entries = [
+            self._entry(name, analysis) | (analysis.paths() if paths else {})
+            for name, analysis in self.analyses.items()
+        ]
         return {
             "schema": plain_schema(self.schema),
             **({"model": entries[0]} if self.is_one_model else {"study": entries}),
@@ -115,8 +122,16 @@ class Study(NamedTuple):
 
 def agreed(config: Config) -> tuple[Federation, Study]:
     """Read the whole of a real federation's file."""
-    peers, study = config.peers(), Study.read(config, config.schema())
+    peers, study = config.peers(), Study.read(config, stated_schema(config) or config.schema())
     return config.federation(peers, study.settings()), study
+
+
+def stated_schema(config: Config) -> Schema | None:
+    """Return the file's schema, or else that of the first model file that it names."""
+    if config.has("schema"):
+        return config.schema()
+    named = (entry.get("model") for _, entry in _entries(config))
+    return next((_model(config, element)[0].schema for element in named if element), None)
 
 
 def _entries(config: Config) -> Iterator[tuple[str, Element]]:
@@ -161,14 +176,15 @@ def _kind(entry: Element) -> type[Analysis]:
     return kinds.load(given.choice(kinds.KINDS) if given else kinds.DEFAULT)
 
 
-def _model(config: Config, element: Element) -> Predictor:
+def _model(config: Config, element: Element) -> tuple[Predictor, str]:
     from p2p_gnb.results import model_file
 
+    path = config.folder / element.text()
     try:
-        return model_file.load(config.folder / element.text())
+        return model_file.load(path), str(path.absolute())
     except InputError as error:
-        hint = f"every site needs a copy of that model, at this path from {config.folder.resolve()}"
-        raise element.error(error.message, hint) from None
+        hint = "every site needs a copy of that model; the path starts from this file's folder"
+        raise element.error(error.message, error.hint if os.path.exists(path) else hint) from None
 
 
 def _sums_values(analysis: Analysis) -> bool:

@@ -5,14 +5,17 @@ the odd site from the rest: to them, the others are a mixture, with a spread out
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from p2p_gnb import events
 from p2p_gnb.batch import Floats
-from p2p_gnb.text import quoted
+from p2p_gnb.events import Topic
+from p2p_gnb.text import listed, quoted
 
 LEAST_VALUES = 10
 
+_MOST_TOLD = 8
 _COMMON = 0.1  # a share of a column's values
 
 
@@ -101,3 +104,12 @@ def unit_warning(name: str, own: Sample, others: Sample, where: str) -> str:
         f"{quoted(name)} may be in another unit: it has {own} here, and {others} {where}; if so, "
         f"give --convert '{spelt} = {spelt} * FACTOR'"
     )
+
+
+def warn_of(topic: Topic, warnings: Mapping[str, str]) -> None:
+    """They are by the name of a column, and hold figures, which the log must not."""
+    names = [*warnings]
+    for name in names[:_MOST_TOLD]:
+        events.warn(topic, warnings[name], f"{quoted(name)} may mean something else at this site")
+    if more := names[_MOST_TOLD:]:
+        events.warn(topic, f"the like holds for {listed([*map(quoted, more)])}", "")

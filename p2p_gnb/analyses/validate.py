@@ -1,0 +1,94 @@
+"""Testing a finished model on every row of every site. Nothing is trained, and no value summed."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from p2p_gnb.analyses import tested
+from p2p_gnb.analyses.contract import Analysis, Cohort
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.evaluation import predictor
+from p2p_gnb.evaluation.predictor import MODEL, Predictor, read_threshold
+from p2p_gnb.federation.schema import Column, Schema, recoding
+from p2p_gnb.federation.schema_section import plain_column
+from p2p_gnb.federation.yaml_text import flow
+from p2p_gnb.sodium import sha256
+from p2p_gnb.stats.release import Release, Side
+from p2p_gnb.text import listed, quoted
+
+
+@dataclass(frozen=True)
+class Validate(Analysis):
+    """Its features are the model's, which the study's are recoded to; its label is the study's."""
+
+    kind, title = "validate", "Validation of a finished model"
+
+    model: Predictor
+    path: str
+    strangers: tuple[str, ...]  # the study's categories that the model does not know
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return ["model", "threshold"]
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        if "model" not in entry.fields:
+            hint = "add `model: FILE`, the path of a model.json that every site holds"
+            raise entry.element.error("there is no model to validate", hint)
+        model, path = entry.model(entry.fields["model"])
+        if threshold := read_threshold(entry.fields.get("threshold"), model.schema):
+            model = model.with_threshold(threshold)
+        *features, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
+        strangers = (
+            f"{quoted(category.name)} in {quoted(ours.name)}"
+            for ours, theirs in zip(features, model.schema.features, strict=True)
+            for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
+            if place is None and category.spellings[0] not in theirs.missing
+        )
+        return cls(Schema(label, model.schema.features), model, path, (*strangers,))
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Sites must agree on the model, wherever each keeps it."""
+        digest, threshold = sha256(predictor.dump(self.model)), self.model.threshold
+        return {"model": f"sha256 {digest[:16]}"} | ({"threshold": threshold} if threshold else {})
+
+    def paths(self) -> dict[str, str]:
+        return {"model": self.path}
+
+    def finished_model(self) -> Predictor:
+        return self.model
+
+    def releases(self) -> list[Release]:
+        return [tested.release(self.schema, 1, Side.VALIDATION)]
+
+    def run(self, cohort: Cohort) -> tested.Tested:
+        cohort.keep(MODEL, predictor.dump(self.model))  # so the receipt says what was tested
+        if self.strangers:
+            cohort.warn(f"the model does not know {listed(self.strangers)}: any count as gaps")
+        return tested.run(cohort, self.model, [self.model] * len(cohort.sites))
+
+
+def _counterpart(entry: Entry, of_model: Schema, theirs: Column) -> Column:
+    """Return the study's column of that name, if it is read as the model's own was."""
+    ours = next((c for c in entry.schema.with_label if c.name == theirs.name), None)
+    gaps = {*theirs.missing, *of_model.missing}
+    if ours is None:
+        fault = "the schema lacks it"
+    elif theirs == of_model.label and ours.category_names != theirs.category_names:
+        fault = "the schema gives it other classes"
+    elif bool(ours.categories) != bool(theirs.categories):
+        fault = f"the schema reads it as {'categories' if ours.categories else 'a number'}"
+    elif ours.categories and {*recoding(ours, theirs)} == {None}:
+        fault = "the schema gives it other categories"
+    elif not ours.categories and (unread := gaps - {*ours.missing, *entry.schema.missing}):
+        fault = f"the schema does not take {listed(sorted(map(quoted, unread)))} for a gap in it"
+    else:
+        return ours
+    written = flow(plain_column(theirs._replace(missing=(*sorted(gaps),))))
+    raise entry.fields["model"].error(
+        f"the model uses {quoted(theirs.name)}, but {fault}",
+        f"the model has it as `{written}`; a file with no `schema` takes the model's own",
+    )

@@ -1,0 +1,132 @@
+"""`validate`, against scikit-learn on the pooled rows."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hospitals import SCHEMA, Hospitals, hospitals, patients
+from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
+from support import config_of, each, read_json, run, write
+
+from p2p_gnb import InputError, load_model
+from p2p_gnb.site.study import Study
+
+VALIDATE = "model: {kind: validate, model: old.json}\n"
+
+
+@pytest.fixture
+def elsewhere():
+    """Other sites than those that made old.json, in which "island" was merged with "north"."""
+    makers = hospitals()
+    makers.tables["a"].loc[0, "region"] = "island"
+    makers.run("evaluation: {holdout: 0}\nprivacy: {min_count: 3}")
+    shutil.copy("a/model.json", "old.json")
+    sites = Hospitals({n: patients(300, 7 + i, ill=0.3) for i, n in enumerate("xyz")}, "")
+    sites.tables["y"].loc[:1, "region"] = "island"
+    return sites
+
+
+def assert_is_of(metrics, rows, threshold=0.5):
+    well = load_model("old.json").predict_proba(rows.drop(columns="y"))[:, 1]
+    truth = rows.y == "well"
+    assert metrics["confusion_matrix"] == confusion_matrix(truth, well >= threshold).tolist()
+    assert metrics["roc_auc"] == pytest.approx(roc_auc_score(truth, well), abs=0.002)
+    assert metrics["log_loss"] == pytest.approx(log_loss(truth, well))
+
+
+def test_every_row_is_tested_and_no_value_is_summed_and_predict_agrees(elsewhere, sums):
+    elsewhere.run(VALIDATE)
+    assert {sent.name for sent in sums} == {"the roll call", "the census", "test counts"}
+    pooled, metrics = pd.concat(elsewhere.tables.values()), read_json("x/metrics.json")
+    assert_is_of(metrics, pooled)
+    assert_is_of(read_json("z/local-metrics.json"), elsewhere.tables["z"])
+    assert Path("x/model.json").read_bytes() == Path("old.json").read_bytes()
+    assert "raining" not in Path("x/report.html").read_text()
+    assert "so are the settings" in run("verify", "y", "--config", "peers.yaml").stdout
+
+    said = run("predict", "old.json", write("all.csv", pooled.to_csv(index=False))).stderr
+    figures = [metrics["roc_auc"], *metrics["intervals"]["roc_auc"]]
+    assert all(f"{x:.4f}" in said for x in [*figures, *metrics["calibration_fit"].values()])
+    assert "warning" not in said
+
+
+def test_in_a_guarded_study_it_meets_the_rows_as_they_are(elsewhere):
+    elsewhere.schema = SCHEMA
+    elsewhere.tables["y"].loc[2, "flag"] = None  # a lone gap, which the other analysis loses
+    old = "{name: old, kind: validate, model: old.json, threshold: 0.7}"
+    elsewhere.run(f"study: [{old}, {{kind: naive-bayes}}]\nprivacy: {{min_count: 3}}")
+    assert_is_of(read_json("x/old/metrics.json"), pd.concat(elsewhere.tables.values()), 0.7)
+    guarded = read_json("x/settings.json")["guarded"]
+    assert "flag" in str(guarded["naive-bayes"]) and "flag" not in str(guarded["old"])
+
+
+def test_by_site_gives_each_sites_figures(elsewhere):
+    elsewhere.run(VALIDATE + "evaluation: {by_site: true}\nprivacy: {site_totals: shared}")
+    for name, figures in read_json("x/metrics.json")["sites"].items():
+        assert_is_of(figures, elsewhere.tables.pop(name))
+    assert not elsewhere.tables
+
+
+def test_with_epsilon_it_needs_no_bounds_and_sends_only_noisy_counts(elsewhere, sums):
+    elsewhere.tables["z"]["dose"] *= 18
+    entry = "study: [{kind: validate, model: old.json}]\n"
+    assert "another unit" in elsewhere.run(entry + "privacy: {epsilon: 1}")["z"].said
+    assert {sent.name for sent in sums} == {"the roll call", "test counts for validate"}
+    assert read_json("x/validate/metrics.json")["privacy"]["epsilon"] == 1
+
+
+def test_a_table_far_from_the_training_rows_is_warned_of(elsewhere):
+    table = elsewhere.tables["z"]
+    table["dose"], table["age"] = table.dose / 38.67, table.age + 50
+    endings = elsewhere.run("study: [{kind: validate, model: old.json}]")
+    predicted = run("predict", "old.json", "z.csv").stderr
+    for said in (endings["z"].said, predicted, run("check", *elsewhere.options("z")).stderr):
+        assert '"dose" may be in another unit' in said and '"age" is far from' in said
+    assert 'differ in "age" and "dose"' in endings["x"].said
+    assert "training rows" not in endings["x"].said
+
+
+def test_local_writes_a_file_that_finds_the_model_again(elsewhere):
+    elsewhere.agree()
+    shutil.move("old.json", write("elsewhere/old.json", ""))
+    config = write("elsewhere/c.yaml", VALIDATE)
+    run("local", *each("--site", ["x.csv", "y.csv", "z.csv"]), "--config", config)
+    run("verify", "results/x", "--config", "results/peers.yaml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("dose, ", "", 'uses "dose", but the schema lacks it'),
+        ("[ill, well]", "[ill, well, dead]", "other classes"),
+        ("flag", "{name: flag, categories: [0, 1]}", "reads it as categories"),
+        ("island, north, south", "east, west", "other categories"),
+        ("old.json", "new.json", "new.json"),
+        (", model: old.json", "", "no model to validate"),
+    ],
+)
+def test_a_schema_that_reads_the_rows_otherwise_is_refused(old, new, message):
+    features = ["age", "dose", "flag", {"name": "region", "categories": ["north", "south"]}]
+    model = {
+        "format": 1,
+        "kind": "logistic",
+        "classes": ["ill", "well"],
+        "schema": {"label": "y", "classes": ["ill", "well"], "features": features},
+        "class_count": [1, 1],
+        "mean": [0, 0, 0],
+        "scale": [1, 1, 1],
+        "weights": np.zeros((2, 6)).tolist(),
+        "rounds": 0,
+        "losses": [],
+        "stopped_by": "tol",
+    }
+    write("old.json", json.dumps(model))
+    config = config_of(f"{SCHEMA}\n{VALIDATE}")
+    (fit,) = Study.read(config, config.schema()).analyses.values()
+    assert fit.strangers == ('"island" in "region"',)
+    config = config_of(f"{SCHEMA}\n{VALIDATE}".replace(old, new))
+    with pytest.raises(InputError, match=f"line 5: .*{message}"):
+        Study.read(config, config.schema())
