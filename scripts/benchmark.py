@@ -21,6 +21,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,8 +93,11 @@ class Bench:
         sites = [word for train, test in tables for word in ("--site", train, "--test", test)]
         return timed([*COMMAND, "local", *sites, "--label", "label", "--out", self.out])
 
-    def nodes(self, tables: list[tuple[Path, Path]]) -> Timing:
-        """Separately started commands, with the schema of the last `local` run."""
+    def nodes(self, tables: Sequence[tuple[Path, Path | None]], model: str = "") -> Timing:
+        """Separately started commands, with the schema of the last `local` run.
+
+        Its analysis too, unless another `model` is given.
+        """
         folder = self.work / "keys"
         folder.mkdir(exist_ok=True)
         text, commands = "peers:\n", []
@@ -119,12 +123,14 @@ class Bench:
                     *own,
                     "--data",
                     train,
-                    "--test",
-                    test,
+                    *(("--test", test) if test else ()),
                 ]
             )
         drafted = (self.out / "peers.yaml").read_text()
-        (folder / "peers.yaml").write_text(text + drafted[drafted.index("quorum:") :])
+        end = drafted.index("\nmodel:") if model else None
+        (folder / "peers.yaml").write_text(
+            f"{text}{drafted[drafted.index('quorum:') : end]}\n{model}"
+        )
         shutil.rmtree(self.out)
         return timed(*commands)
 
@@ -233,11 +239,14 @@ def scale_rows(bench: Bench) -> None:
                 with path.open("rb") as part:
                     part.readline()
                     shutil.copyfileobj(part, file)
-        bench.local([(small, small)] * 2)
-        timing = bench.nodes([(big, test), (small, small)])
-        print(
-            f"{millions} million rows: {timing.seconds:.1f} s, {timing.peak_mb:.0f} MB", flush=True
-        )
+        jobs = {
+            "naive Bayes": ([(big, test), (small, small)], ""),
+            "describe": ([(big, None), (small, None)], "model: {kind: describe, by: label}"),
+        }
+        for name, job in jobs.items():
+            bench.local([(small, small)] * 2)
+            seconds, peak_mb, _ = bench.nodes(*job)
+            print(f"{name}, {millions} million rows: {seconds:.1f} s, {peak_mb:.0f} MB", flush=True)
     big.unlink()
 
 

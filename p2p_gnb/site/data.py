@@ -278,7 +278,7 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
 def _warn_of(table: Table, counts: Tally, study: Study) -> None:
     for outcome, rows in zip(study.outcomes, counts["left_out"], strict=True):
         if outcome and rows:
-            lacking = "a label" if study.outcomes == [study.schema.label] else quoted(outcome.name)
+            lacking = quoted(outcome.name) if study.qualifier else "a label"
             only = ", from its analyses" if study.outcomes[1:] else ""
             events.warn(
                 Topic.SITE,

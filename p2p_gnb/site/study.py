@@ -82,7 +82,8 @@ class Study(NamedTuple):
     def qualifier(self) -> str:
         """Follows the word "rows" in those counts, unless the label is all that there is."""
         main = explained(self.main_outcome)
-        return f" with {quoted(main.name)}" if main and self.outcomes != [self.schema.label] else ""
+        plain = [*filter(explained, self.outcomes)] == [self.schema.label]
+        return f" with {quoted(main.name)}" if main and not plain else ""
 
     def in_folds(self, count: int) -> "Study":
         return self._replace(evaluation=self.evaluation._replace(folds=count))
