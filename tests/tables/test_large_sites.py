@@ -195,6 +195,12 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
         assert outcomes[0]["confusion_matrix"] == outcomes[1]["confusion_matrix"]
         assert outcomes[0]["log_loss"] == pytest.approx(outcomes[1]["log_loss"], rel=1e-9)
 
+    write("peers.yaml", sites.text.replace(ALL_TRAIN, "model: {kind: describe, by: y}"))
+    train(start, sites, folder, "--state", "state2", "--dask", address)
+    x0 = pd.read_csv("ana/table.csv").iloc[0]
+    assert [x0.rows, x0["mean"], x0.sd] == pytest.approx([24_000, ROWS.x0.mean(), ROWS.x0.std()])
+    assert (ROWS.x0 < x0["median"]).mean() == pytest.approx(0.5, abs=0.0011)
+
     check = sites.node("ana", "--data", "parts/9.csv", "--dask", address, command="check")
     write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,3,4,0\nTotal,2,3,4,0\n")
     assert "9.csv, line 3: left out the totals" in run(*check).stderr
