@@ -20,7 +20,7 @@ class Batch(NamedTuple):
 
     `values` is (columns, rows), so that each column is contiguous. It holds a category as its
     index, and a missing cell as NaN. `labels` holds class indices or NO_LABEL, and `positions`
-    each row's place in its table.
+    each row's place in its table; or, if the schema has an id, a hash that one person's rows share.
     """
 
     values: Floats

@@ -8,15 +8,18 @@ import csv
 import itertools
 import logging
 import random
+import re
 import sys
 import tempfile
 import time
+import warnings
 import zipfile
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import msgpack
+import numpy as np
 import pandas as pd
 import writers
 from simulation import Network, federation_of, identity_of
@@ -25,6 +28,10 @@ from writers import FILES
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.formula import parse_conversion
+from p2p_gnb.federation.schema import MAX_MAGNITUDE
+from p2p_gnb.federation.schema_section import plain_schema, read_schema
 from p2p_gnb.federation.template import commented
 from p2p_gnb.federation.yaml_text import to_yaml
 from p2p_gnb.ring.protocol import codec, records
@@ -211,11 +218,60 @@ def _try_table(path, columns=()):
         return "refused"
 
 
+FORMULAS = [
+    *("x / (n - 2) ** 2", "log(x) + exp(n) - sqrt(abs(-x))", "min(x, n, 3) * max(k, 1e30)"),
+    *("k in [1, '2'] and not w == 'é'", "missing(w) or `a b` >= .5", "w != k", "x", "f + 1"),
+]
+WORDS = re.findall(r"\w+|'.'|\*\*|[<>=!]=|\S", " ".join([*FORMULAS, "y 0 9 not in < ''"]))
+CELLS = "x,n,k,w,a b,y\n1.5,2,1,é,0,a\n,1e30,2,,-1,b\n-3,0,,NA,999,a\n0,-2,1,2,1e-300,\n"
+
+
+def fuzz_formulas(rng):
+    """As a feature, a condition or a conversion. Any that is read must mean the same when it has
+    been written out again, and in a model that has none of its inputs."""
+    path = write("fuzzed.csv", CELLS)
+    while True:
+        text = rng.choice(FORMULAS)
+        for _ in range(rng.choice([0, 1, 1, 2, 4])):
+            word, other = rng.choice(re.findall(r"\w+|\S", text)), rng.choice(FORMULAS)
+            text = text.replace(word, rng.choice([rng.choice(WORDS), f"({other})"]), 1)
+        if rng.random() < 0.4:
+            text = mutated(rng, text.encode()).decode(errors="replace")
+        started = time.process_time()
+        try:
+            _try_formula(rng, path, text)
+            yield "read"
+        except InputError as error:
+            assert re.match("fuzzed|--convert", error.message) and error.hint, text
+            yield "refused"
+        assert time.process_time() - started < 1, text
+
+
+def _try_formula(rng, path, text):
+    role = rng.choice(["feature", "category", "condition", "conversion"])
+    made = {"name": "made", "formula": text if role in ("feature", "category") else "x"}
+    made |= {"categories": [0, 1]} if role == "category" else {}
+    others = ["x", {"name": "k", "categories": [1, 2]}, {"name": "f", "formula": "1 / x"}]
+    plain = {"label": "y", "classes": [*"ab"], "missing": [999], "features": [made, *others]}
+    plain |= {"where": [text]} if role == "condition" else {}
+    convert = (parse_conversion(f"x = {text}"),) if role == "conversion" else ()
+    schema = read_schema(Element.of(plain, "schema", "fuzzed"))
+    with warnings.catch_warnings(action="error"):
+        values = read_table(path, schema, convert=convert).values
+    assert not (np.abs(values) > MAX_MAGNITUDE).any(), text
+    part = schema._replace(features=schema.features[:1], where=())
+    for each in (schema, part):
+        assert read_schema(Element.of(plain_schema(each), "schema", "fuzzed")) == each, text
+    if role in ("feature", "category"):
+        np.testing.assert_array_equal(read_table(path, part).values[0], values[0], text)
+
+
 TARGETS = {
     "records": fuzz_records,
     "config": fuzz_config,
     "tables": fuzz_tables,
     "statistical": fuzz_statistical,
+    "formulas": fuzz_formulas,
 }
 
 

@@ -21,13 +21,13 @@ from p2p_gnb.sodium import derive, seal
 SAMPLE = ROOT / "tests/samples/1"
 ZERO_KEY = "p2pgnb1-secret-" + "a" * 51 + "e4nd6"  # the seed is 32 zero bytes
 
-READING = "--columns --sheet --delimiter --decimal --encoding"
+READING = "--columns --sheet --delimiter --decimal --encoding --convert"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
 COMMANDS = {
     "local": f"--site --data --ignore --dataset --test --label --peers --split --config --out "
-    f"--seed --analysis {READING}",
+    f"--seed --analysis --id {READING}",
     "keygen": "name --address",
-    "init": f"table --label --analysis --ignore {READING}",
+    "init": f"table --label --analysis --ignore --id {READING}",
     "check": f"{NODE} --query --dask --network --allow",
     "node": f"{NODE} --query --dask --allow",
     "predict": f"model_path table --out --keep {READING}",

@@ -76,7 +76,9 @@ def test_three_machines_from_nothing_to_a_shared_model(shell):
             finish(shell(line.replace("p2p-gnb node", "p2p-gnb check"), "ana"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/studies.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/commands.md", "docs/studies.md", "docs/cohort.md"]
+)
 def test_commands_on_one_machine(shell, page):
     for seed, name in enumerate(["patients", "ana", "ben", "cleo"]):
         patients(f"{name}.csv", seed)

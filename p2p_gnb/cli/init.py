@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from p2p_gnb.analyses.kinds import DEFAULT, KINDS
+from p2p_gnb.analyses.kinds import DEFAULT, KINDS, load
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import analysis_option, ignore_option, read_options
+from p2p_gnb.cli.options import analysis_option, id_option, ignore_option, read_options
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.document import MAX_BYTES
 from p2p_gnb.federation.template import commented
@@ -18,16 +18,26 @@ from p2p_gnb.tables.grid import ReadOptions
 
 @click.command("init")
 @click.argument("table")
-@click.option("--label", required=True, metavar="COLUMN", help="The column to predict.")
+@click.option("--label", metavar="COLUMN", help="The column to predict, if an analysis needs one.")
 @analysis_option(KINDS)
 @ignore_option
+@id_option
 @read_options
 def command(
-    table: str, label: str, kinds: tuple[str, ...], ignore: tuple[str, ...], **reading: Any
+    table: str,
+    label: str | None,
+    kinds: tuple[str, ...],
+    ignore: tuple[str, ...],
+    person: str | None,
+    **reading: Any,
 ) -> None:
     """Print a draft of peers.yaml, made from a table."""
-    found = draft([sources.find(table, ReadOptions(**reading))], label, Use.SHARING, ignore)
-    text = commented(found.schema, kinds or [DEFAULT], *found.comments()).encode()
+    kinds = kinds or (DEFAULT,)
+    if not label and any(load(kind).explains for kind in kinds):
+        raise InputError("which column is to be predicted?", "give --label COLUMN")
+    sites = [sources.find(table, ReadOptions(**reading))]
+    found = draft(sites, label, Use.SHARING, ignore, person=person)
+    text = commented(found.schema, kinds, *found.comments()).encode()
     if len(text) > 0.9 * MAX_BYTES:  # the peers and other sites' categories need room too
         problem = f"the draft of {table} would be too large for peers.yaml"
         raise InputError(problem, "leave out the columns that have most categories, with --ignore")

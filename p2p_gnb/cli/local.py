@@ -7,7 +7,14 @@ import click
 
 from p2p_gnb.analyses.kinds import KINDS
 from p2p_gnb.cli import terminal
-from p2p_gnb.cli.options import PATH, Parsed, analysis_option, ignore_option, read_options
+from p2p_gnb.cli.options import (
+    PATH,
+    Parsed,
+    analysis_option,
+    id_option,
+    ignore_option,
+    read_options,
+)
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
 from p2p_gnb.federation.settings import MAX_SEED
@@ -18,7 +25,7 @@ from p2p_gnb.local.splits import Split
 from p2p_gnb.report import text
 from p2p_gnb.sections import MAX_TERMINAL_COLUMNS
 from p2p_gnb.tables import sources
-from p2p_gnb.tables.grid import ReadOptions
+from p2p_gnb.tables.grid import Converting, ReadOptions
 
 _MAX_PEERS_SHOWN = 12
 
@@ -48,6 +55,7 @@ _MAX_PEERS_SHOWN = 12
 )
 @analysis_option(KINDS)
 @ignore_option
+@id_option
 @click.option("--config", type=PATH, metavar="FILE", help="A peers.yaml, whole or in part.")
 @click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True)
 @click.option(
@@ -64,6 +72,7 @@ def command(
     split: Split | None,
     kinds: tuple[str, ...],
     ignore: tuple[str, ...],
+    person: str | None,
     config: Path | None,
     out: Path,
     seed: int | None,
@@ -83,18 +92,20 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
-    if ignore and settings.has("schema"):
-        raise click.UsageError(f"--ignore steers a draft, and {config} has a schema: edit that")
+    if (ignore or person) and settings.has("schema"):
+        option = "--ignore" if ignore else "--id"
+        raise click.UsageError(f"{option} steers a draft, and {config} has a schema: edit that")
     if kinds:
         for section in filter(settings.has, ("model", "study")):
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")
         settings = settings.with_kinds(kinds)
     if dataset:
         train, *held_out = datasets.load(dataset, whole=settings.evaluation().cross_validates)
-        tables, tests = [[train]], [[rows] for rows in held_out]
+        convert = reading["convert"]
+        tables, tests = [[Converting(train, convert)]], [[Converting(r, convert)] for r in held_out]
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
-    done = launch(Request(settings, tables, tests, label, split, peers, seed, ignore), out)
+    done = launch(Request(settings, tables, tests, label, split, peers, seed, ignore, person), out)
     printed = next(iter(done.peers.values())).printed
     click.echo(f"{_spread(done)}\n\n{printed}\n" if done.classes else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")

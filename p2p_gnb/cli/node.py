@@ -89,7 +89,7 @@ def command(**options: Any) -> None:
     """
     if (results := node.run(make_node(**options))) is None:
         return
-    click.echo(f"{text.of_run(results.chapters, results.overview)}\n")
+    click.echo(f"{results.printed()}\n")
     for line in text.of_site(results.chapters):
         click.echo(line)
     click.echo(f"Members: {listed([*results.receipt.members], 20)}")

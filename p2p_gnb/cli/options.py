@@ -73,6 +73,22 @@ ignore_option = click.option(
     "--ignore", multiple=True, metavar="COLUMN", help="Leave this column out of the draft."
 )
 
+id_option = click.option(
+    "--id",
+    "person",
+    metavar="COLUMN",
+    help="The column that says whose row it is, if a person may have several.",
+)
+
+
+def _parse_conversions(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Any:
+    if not given:
+        return ()
+    from p2p_gnb.federation.formula import parse_conversion
+
+    return (*map(parse_conversion, given),)
+
+
 # Named as the fields of ReadOptions.
 read_options = together(
     click.option(
@@ -88,5 +104,12 @@ read_options = together(
     click.option("--decimal", type=Parsed("MARK", _parse_decimal), help="The decimal mark: . or ,"),
     click.option(
         "--encoding", type=Parsed("NAME", encodings.parse_name), help="Such as cp1252 or gbk."
+    ),
+    click.option(
+        "--convert",
+        multiple=True,
+        metavar="'COLUMN = FORMULA'",
+        callback=_parse_conversions,
+        help="Bring a column to the agreed unit or coding, as in 'chol = chol * 38.67'.",
     ),
 )

@@ -1,12 +1,16 @@
 """The columns that all sites share."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:  # most schemas have none, and need not load the parser
+    from p2p_gnb.federation.formula import Formula
 
 MAX_MAGNITUDE = 3.5e38  # every float32 fits; the slots of a sum of moments are sized from this
 MAX_FEATURES = 10_000
 MAX_OUTCOMES = 100
+MAX_CONDITIONS = 100
 MAX_CLASSES = 500
 MAX_CATEGORIES = 2_000
 
@@ -28,7 +32,8 @@ class Column(NamedTuple):
     """A feature, an outcome or the label. It holds numbers unless it has categories.
 
     Categories are in the order of `sort_categories`. If the file had another, they are `reordered`.
-    `reference` names the category that is not the event, if it is not the first.
+    `reference` names the category that is not the event, if it is not the first. A column with a
+    `formula` is worked out from others.
     """
 
     name: str
@@ -38,15 +43,26 @@ class Column(NamedTuple):
     bounds: tuple[float, float] | None = None
     reordered: bool = False
     reference: str | None = None
+    formula: "Formula | None" = None
+
+    @property
+    def read(self) -> list["Column"]:
+        """The table's own columns that this one comes from."""
+        return [c for each in self.formula.inputs for c in each.read] if self.formula else [self]
 
 
 class Schema(NamedTuple):
-    """The label's categories are the classes. `outcomes` are further columns to explain."""
+    """The label's categories are the classes. `outcomes` are further columns to explain.
+
+    Only rows that meet every condition of `where` are used, and `id` says whose each is.
+    """
 
     label: Column | None
     features: tuple[Column, ...]
     missing: tuple[str, ...] = ()
     outcomes: tuple[Column, ...] = ()
+    id: Column | None = None
+    where: "tuple[Formula, ...]" = ()
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -56,6 +72,25 @@ class Schema(NamedTuple):
     @property
     def with_label(self) -> tuple[Column, ...]:
         return (*self.columns, self.label) if self.label else self.columns
+
+    @property
+    def listed(self) -> tuple[Column, ...]:
+        return (self.id, *self.with_label) if self.id else self.with_label
+
+    @property
+    def read(self) -> list[Column]:
+        """The table's own columns that all this comes from. Some may come more than once."""
+        named = (column for condition in self.where for column in condition.inputs)
+        return [column for each in (*named, *self.listed) for column in each.read]
+
+    def with_each(self, change: Callable[[Column], Column]) -> "Schema":
+        """Change every column that is listed."""
+        return self._replace(
+            label=self.label and change(self.label),
+            features=(*map(change, self.features),),
+            outcomes=(*map(change, self.outcomes),),
+            id=self.id and change(self.id),
+        )
 
     @property
     def class_names(self) -> list[str]:

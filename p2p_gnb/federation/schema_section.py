@@ -1,12 +1,14 @@
 """The `schema` section, to and from plain data. Model files hold the same section."""
 
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.schema import (
     MAX_CATEGORIES,
     MAX_CLASSES,
+    MAX_CONDITIONS,
     MAX_FEATURES,
     MAX_MAGNITUDE,
     MAX_OUTCOMES,
@@ -15,44 +17,69 @@ from p2p_gnb.federation.schema import (
     Schema,
     sort_categories,
 )
-from p2p_gnb.text import quoted, trimmed
+from p2p_gnb.text import normalise, quoted, trimmed
+
+if TYPE_CHECKING:
+    from p2p_gnb.federation.formula import Formula
+    from p2p_gnb.federation.scope import Scope
+
+_OF_A_FEATURE = "reference", "categories", "bounds"
 
 
-def read_schema(element: Element) -> Schema:
+def read_schema(element: Element, stored: bool = True) -> Schema:
+    """A `stored` schema may be part of another, so its formulas may spell out their `inputs`."""
+    working = ("formula", "inputs") if stored else ("formula",)
     labelled = ["label", "classes"] if element.get("label") or element.get("classes") else []
-    keys = "label", "classes", "features", "outcomes", "missing"
+    keys = "label", "classes", "features", "outcomes", "missing", "id", "where"
     fields = element.fields(*keys, required=[*labelled, "features"])
     label = None
     if labelled:
-        label = _with_categories(_column(fields["label"]), fields["classes"], MAX_CLASSES)
+        label = _column(fields["label"], "reference", *working)
+        label = _with_categories(label, fields["classes"], MAX_CLASSES)
         label = _with_reference(label, fields["label"])
         if len(label.categories) < 2:
             raise fields["classes"].error("there must be at least two classes")
-    features = _columns(fields["features"], 1, MAX_FEATURES)
-    outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES) if "outcomes" in fields else []
+    features = _columns(fields["features"], 1, MAX_FEATURES, working)
+    outcomes = []
+    if "outcomes" in fields:
+        outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES, working)
     columns = [*([(fields["label"], label)] if label else []), *features, *outcomes]
     _refuse_repeats((entry, (column.name, *column.aliases)) for entry, column in columns)
-    return Schema(
+    schema = Schema(
         label,
         tuple(column for _, column in features),
         _texts(fields.get("missing")),
         tuple(column for _, column in outcomes),
+        _column(fields["id"]) if "id" in fields else None,
+        _conditions(fields["where"]) if "where" in fields else (),
     )
+    if scope := _scope(schema):
+        schema = schema.with_each(partial(_bound, scope))
+        schema = schema._replace(where=(*map(scope.bound, schema.where),))
+    if schema.id:
+        _refuse_to_send(fields["id"], schema.id, schema.with_label)
+    return schema
 
 
-def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:
+def _columns(
+    element: Element, least: int, most: int, working: tuple[str, ...]
+) -> list[tuple[Element, Column]]:
     if not least <= len(entries := element.items()) <= most:
         raise element.error(f"there must be from {least} to {most:,} {element.key}")
-    return [(e, _with_reference(_column(e, "categories", "bounds"), e)) for e in entries]
+    return [(e, _with_reference(_column(e, *_OF_A_FEATURE, *working), e)) for e in entries]
 
 
 def _column(element: Element, *more: str) -> Column:
     if not isinstance(element.value, dict):
         return Column(_name(element))
-    fields = element.fields("name", "aliases", "missing", "reference", *more, required=["name"])
+    # First, since YAML takes what follows a formula's comma for another key.
+    formula = _formula(given) if (given := element.get("formula")) else None
+    fields = element.fields("name", "aliases", "missing", *more, required=["name"])
+    if formula and "inputs" in fields:
+        formula = _with_inputs(formula, fields["inputs"])
     column = Column(
         _name(fields["name"]), _texts(fields.get("aliases")), _texts(fields.get("missing"))
-    )
+    )._replace(formula=formula)
     if "categories" in fields and "bounds" in fields:
         raise element.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
     if "categories" in fields:
@@ -63,6 +90,57 @@ def _column(element: Element, *more: str) -> Column:
             raise fields["bounds"].error("bounds must be [lowest, highest]")
         return column._replace(bounds=(ends[0], ends[1]))
     return column
+
+
+def _formula(element: Element) -> "Formula":
+    from p2p_gnb.federation.formula import parse
+
+    if not (formula := parse(element.text(), element.where)).names:
+        raise formula.error("names no column", "a name with spaces takes `backticks`, not quotes")
+    return formula
+
+
+def _conditions(element: Element) -> "tuple[Formula, ...]":
+    entries = [element] if isinstance(element.value, str) else element.items()
+    if len(entries) > MAX_CONDITIONS:
+        raise element.error(f"there are more than {MAX_CONDITIONS} conditions")
+    return (*map(_formula, entries),)
+
+
+def _with_inputs(formula: "Formula", element: Element) -> "Formula":
+    count = len(formula.names)
+    inputs = _columns(element, count, count, ("formula", "inputs"))
+    return formula.on(column for _, column in inputs)
+
+
+def _scope(schema: Schema) -> "Scope | None":
+    if not (schema.where or any(column.formula for column in schema.with_label)):
+        return None
+    from p2p_gnb.federation.scope import Scope
+
+    return Scope(schema.listed)
+
+
+def _bound(scope: "Scope", column: Column) -> Column:
+    if not column.formula:
+        return column
+    formula = scope.bound(column.formula, column)
+    if (
+        column.missing
+        and not column.categories
+        and all(c.name != column.name for c in formula.inputs)
+    ):
+        problem = f"does not read {quoted(column.name)}, so its `missing` would do nothing"
+        raise formula.error(problem, "list the gap codes with their own columns, or for all")
+    return column._replace(formula=formula)
+
+
+def _refuse_to_send(element: Element, person: Column, columns: Iterable[Column]) -> None:
+    names = {*map(normalise, (person.name, *person.aliases))}
+    for column in columns:
+        if any(normalise(n) in names for c in (column, *column.read) for n in (c.name, *c.aliases)):
+            problem = f"the id is never sent, so {quoted(column.name)} cannot be it, or use it"
+            raise element.error(problem, "remove that column, or choose another id")
 
 
 def _with_categories(column: Column, element: Element, most: int) -> Column:
@@ -115,19 +193,27 @@ def _refuse_repeats(entries: Iterable[tuple[Element, Iterable[str]]]) -> None:
 
 def plain_schema(schema: Schema) -> dict[str, Any]:
     """The inverse of `read_schema`."""
-    label = schema.label
+    label, plain = schema.label, partial(plain_column, scope=_scope(schema))
     entries = {
-        "label": label and plain_column(label._replace(categories=())),
+        "id": schema.id and plain(schema.id),
+        "label": label and plain(label._replace(categories=())),
         "classes": label and _plain_categories(label.categories),
         "missing": list(schema.missing),
-        "outcomes": [plain_column(outcome) for outcome in schema.outcomes],
-        "features": [plain_column(feature) for feature in schema.features],
+        "where": [condition.text for condition in schema.where],
+        "outcomes": [*map(plain, schema.outcomes)],
+        "features": [*map(plain, schema.features)],
     }
     return {key: value for key, value in entries.items() if value}
 
 
-def plain_column(column: Column) -> str | dict[str, Any]:
+def plain_column(column: Column, scope: "Scope | None" = None) -> str | dict[str, Any]:
+    """A formula's inputs are spelt out unless its names would find just those in the `scope`."""
+    formula, inputs = column.formula, []
+    if formula and not (scope and scope.meant(formula, column) == formula.inputs):
+        inputs = [plain_column(each, scope) for each in formula.inputs]
     details = {
+        "formula": formula and formula.text,
+        "inputs": inputs,
         "aliases": list(column.aliases),
         "missing": list(column.missing),
         "categories": _plain_categories(column.categories),

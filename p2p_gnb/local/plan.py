@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses import kinds
 from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     peers: int | None = None
     seed: int | None = None
     ignore: Sequence[str] = ()
+    person: str | None = None
     in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
 
 
@@ -118,14 +120,22 @@ def _schema(request: Request, thorough: bool) -> Draft:
                 "leave out --label, or use a file that fits this data",
             )
         return Draft(schema)
-    if not request.label:
+    if not request.label and _explains(request.config):
         raise InputError(
             "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
         )
     by = request.split.column if request.split else ""
-    dealt_by = [by] if by and normalise(by) != normalise(request.label) else []
+    dealt_by = [by] if by and normalise(by) != normalise(request.label or "") else []
     use, ignore = Use.PYTHON if request.in_memory else Use.REHEARSAL, [*dealt_by, *request.ignore]
-    return draft([*request.data, *request.tests], request.label, use, ignore, thorough)
+    sites = [*request.data, *request.tests]
+    return draft(sites, request.label, use, ignore, thorough, request.person)
+
+
+def _explains(config: Config) -> bool:
+    """Whether any analysis needs an outcome."""
+    study, model = config.section("study"), config.section("model")
+    named = (entry and entry.get("kind") for entry in (study.items() if study else [model]))
+    return any(kinds.load(n.choice(kinds.KINDS) if n else kinds.DEFAULT).explains for n in named)
 
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:
@@ -133,7 +143,7 @@ def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> d
     if split.is_by_class and not schema.label:
         raise InputError("that --split needs a label", "add one to the schema, or split evenly")
     count = request.peers or len(names) or DEFAULT_PEERS
-    dealt: list[tuple[str, Batch, Ints]] = []
+    dealt: list[tuple[Table, Batch, Ints]] = []
     for sources in (*request.data, *request.tests):
         table = SourceTable(sources, schema)
         batches, owned = [Batch.empty(schema)], [np.empty(0, np.int64)]
@@ -144,8 +154,11 @@ def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> d
                 owned.append(np.array(found, np.int64)[index])
         rows, owners = Batch.join(batches), np.concatenate(owned)
         if not split.column:
-            owners = split.owners(rows.labels, len(schema.classes), count, request.seed or 0)
-        dealt.append((table.name, rows, owners))
+            # Whole people, each by the class of their first row. Without an id, a row is a person.
+            _, firsts, people = np.unique(rows.positions, return_index=True, return_inverse=True)
+            labels = rows.labels[firsts]
+            owners = split.owners(labels, len(schema.classes), count, request.seed or 0)[people]
+        dealt.append((table, rows, owners))
     if split.column:
         count = len(values)
         if count > MAX_PEERS or (request.peers or count) != count:
@@ -156,10 +169,11 @@ def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> d
     sites = {}
     wishes = [value or "blank" for _, value in values.values()] or [""] * count
     for peer, name in enumerate(_names(wishes)):
-        data, *test = (
-            MemoryTable(n, schema, rows.take(owners == peer)) for n, rows, owners in dealt
-        )
-        sites[name] = Tables(data, test[0] if test else None)
+        own = [MemoryTable(t.name, schema, rows.take(owners == peer)) for t, rows, owners in dealt]
+        if not peer:  # the rows that `where` removed were never dealt, so one peer counts them all
+            for part, (whole, _, _) in zip(own, dealt, strict=True):
+                part.losses = whole.losses
+        sites[name] = Tables(own[0], own[1] if own[1:] else None)
     return sites
 
 

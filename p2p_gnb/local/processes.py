@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from p2p_gnb import events
 from p2p_gnb.errors import InputError, P2PError, error_for
 from p2p_gnb.events import Event, Level, Progress, Topic
-from p2p_gnb.report import text
 from p2p_gnb.site.node import Node, run
 from p2p_gnb.site.sitting import Results
 
@@ -48,7 +47,7 @@ class Scorecard(NamedTuple):
             for title, value in result.local_figures().items()
         }
         printed, error = (
-            text.of_run(results.chapters, results.overview) if prints else "",
+            results.printed() if prints else "",
             results.error(),
         )
         ending = (error.status, error.message, error.hint) if error else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import listed, quoted
@@ -73,6 +74,25 @@ def describe(
             f"The analyses of {listed([*map(quoted, outcomes)])} each use the rows that have that "
             "outcome. The difference of their totals shows the rows that have one and lack "
             "another, however few, and even if they are all one site's."
+        )
+
+
+def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
+    """What `where` and `id` add."""
+    if schema.where and privacy.epsilon:
+        yield "How many rows each condition of `where` removed is not sent."
+    elif schema.where:
+        least = privacy.min_count
+        yield (
+            "The members learn how many rows there are in all, and how many each condition of "
+            "`where` removed, however few."
+            + (f" The reports show no such count below {least}." if least and least > 1 else "")
+        )
+    if schema.id:
+        yield (
+            f"No value of {quoted(schema.id.name)} is sent. It keeps a person's rows in one fold, "
+            "and nothing more: min_count, epsilon and intervals count rows, not people. Someone "
+            "with several rows is less protected than they say, and intervals are too narrow."
         )
 
 

@@ -23,6 +23,7 @@ from p2p_gnb.sodium import derive
 from p2p_gnb.stats.draws import Words
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
+from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
 
@@ -82,6 +83,7 @@ class SiteData(NamedTuple):
     cells: list[Tally]
     ranges: Ranges
     again: "Callable[[], SiteData] | None"
+    losses: Losses
     mend: Mending | None = None
 
     @property
@@ -164,7 +166,9 @@ def read(
     keeps_all = keeping_all or needs_all
 
     def scan(table: Table, held_out: float) -> tuple[Findings, _Kept]:
-        holdout = Holdout(evaluation._replace(holdout=held_out), coins if private else b"")
+        # With an id, a row's position depends on no other row, so it need not be secret.
+        secret = coins if private and not study.schema.id else b""
+        holdout = Holdout(evaluation._replace(holdout=held_out), secret)
         findings, rows = table.scan(FirstPass(study, wanted, holdout, key, keeps_all))
         _warn_of(table, findings.counts, study)
         return findings, _Kept(rows, holdout)
@@ -179,7 +183,10 @@ def read(
     sets = dict(zip(study.schemas, named, strict=True))
     again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
     of_cells = findings.counts["column_sums"], findings.cells.split(), findings.ranges
-    own = SiteData(study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again)
+    losses = data.losses + test.losses if test else data.losses
+    own = SiteData(
+        study, wanted, findings.tallies, kept, kept_for_testing, sets, *of_cells, again, losses
+    )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
     if evaluation.folds:

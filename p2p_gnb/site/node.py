@@ -25,7 +25,7 @@ from p2p_gnb.site import data, sitting, state
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening import census, consent
+from p2p_gnb.site.opening import census, consent, eligibility
 from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.opening.consent import Consent
 from p2p_gnb.site.sitting import Results
@@ -120,6 +120,7 @@ def run(node: Node) -> Results | None:
         with connect(own.digest) as ring:
             results = _take_part(ring, node, own, ledger, folder)
             about = page.Run(federation, peer.name, results.receipt, results.released, steps)
+            about = about._replace(eligibility=results.eligibility)
             pages = page.render(about, results.chapters, results.overview)
             for name, content in zip((REPORT, PUBLIC_REPORT), pages, strict=True):
                 folder.write(name, content)
@@ -151,8 +152,10 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
         try:
             members = Members(ring, roster)
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
+            eligible = eligibility.count(own, members)
             files = folder.begin(roster.run, roster.members)
-            return sitting.run(ring, members, counted, files, node.federation)
+            results = sitting.run(ring, members, counted, files, node.federation)
+            return results._replace(eligibility=eligible)
         except RunAbandoned as reason:
             events.warn(Topic.RESTART, f"{reason}, so the run starts again")
 

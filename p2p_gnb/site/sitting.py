@@ -11,6 +11,7 @@ from p2p_gnb.errors import P2PError, PrivacyError, error_for
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.report.chapters import Chapter, side_by_side
+from p2p_gnb.report.text import of_run, of_sections
 from p2p_gnb.results import settings_file
 from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.results.receipt import Receipt
@@ -33,6 +34,12 @@ class Results(NamedTuple):
     class_rows: list[int]
     receipt: Receipt
     released: list[str]  # in words
+    eligibility: Section | None = None
+
+    def printed(self) -> str:
+        """What all members have, for a terminal."""
+        opening = of_sections(filter(None, [self.eligibility]))
+        return "\n\n".join(filter(None, [opening, of_run(self.chapters, self.overview)]))
 
     def error(self) -> P2PError | None:
         """What the command should end with, if any analysis has no result."""

@@ -77,7 +77,8 @@ class Study(NamedTuple):
         releases = {name: self.releases(name) for name in self.analyses}
         outcomes = [outcome.name for outcome in self.outcomes if outcome]
         return [
-            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown)
+            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown),
+            *disclosure.of_rows(self.schema, self.privacy),
         ]
 
     def settings(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import duration
@@ -131,6 +132,8 @@ class _Files(Table):
             self.name, [cluster.submit(itemgetter(2), f) for f in scanned]
         ):
             events.emit(warning)
+        self.losses = cluster.merged(self.name, [cluster.submit(itemgetter(3), f) for f in scanned])
+        self.losses.tell(self.name, self.schema)
         return total, _Kept(cluster, self.name, self.schema, scanned)
 
 
@@ -148,17 +151,19 @@ class _Kept:
 
 def _scan_file(
     number: int, source: Source, schema: Schema, summarise: Callable[[Batch], tuple[M, Batch]]
-) -> tuple[M, list[Batch], list[Event]]:
-    """Return the file's summary, its kept rows, and the warnings for the node to give."""
+) -> tuple[M, list[Batch], list[Event], Losses]:
+    """Return the file's summary, its kept rows, and what the node is to say of it."""
     total, nothing = summarise(Batch.empty(schema))
     kept, heard = [nothing], list[Event | Progress]()
+    table = SourceTable([source], schema, threads=1, first_source=number)
     with events.listening(heard.append):
-        for batch in SourceTable([source], schema, threads=1, first_source=number).batches():
+        for batch in table.batches():
             summary, rows = summarise(batch)
             total = total + summary
             kept.append(rows)
-    return total, kept, [e for e in heard if isinstance(e, Event) and e.level >= Level.WARNING]
+    warnings = [e for e in heard if isinstance(e, Event) and e.level >= Level.WARNING]
+    return total, kept, warnings, table.losses
 
 
-def _reduce_kept(scanned: tuple[Any, list[Batch], Any], summarise: Callable[[Batch], M]) -> M:
+def _reduce_kept(scanned: tuple[Any, list[Batch], Any, Any], summarise: Callable[[Batch], M]) -> M:
     return reduce(add, map(summarise, scanned[1]))

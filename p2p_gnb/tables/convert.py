@@ -1,118 +1,113 @@
-"""Checking chunks of cells against the schema. The one place where a cell becomes a value."""
+"""From a chunk of cells to a batch: the rows that meet `where`, checked against the schema."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from p2p_gnb import events
-from p2p_gnb.batch import NO_LABEL, Batch, Floats, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
 from p2p_gnb.errors import InputError
-from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema
-from p2p_gnb.tables import cells, header, numbers
-from p2p_gnb.tables.grid import Chunk, Grid
-from p2p_gnb.tables.numbers import cell_error
-from p2p_gnb.tables.spellings import Lookup, code, gap_codes
-from p2p_gnb.text import listed, nearest, quoted
+from p2p_gnb.federation.schema import Column
+from p2p_gnb.tables import header, ids, numbers
+from p2p_gnb.tables.grid import Chunk, Coded, Grid
+from p2p_gnb.tables.losses import Losses
+from p2p_gnb.tables.recipe import Recipe
+from p2p_gnb.tables.values import Values, check_range
+
+if TYPE_CHECKING:
+    from p2p_gnb.tables.formulas import Evaluator
+
+
+class Converted(NamedTuple):
+    """`chunk` has the batch's rows alone. Without an id, positions count from the whole chunk's."""
+
+    batch: Batch
+    chunk: Chunk
+    losses: Losses
 
 
 class Converter:
-    """For `predicting`, the label is optional and a value that is not listed counts as missing."""
+    """`numbers` and `texts` are the places to read in each way. Some may be in both."""
 
-    def __init__(self, schema: Schema, grid: Grid, predicting: bool = False) -> None:
-        self._schema, self._header, self._predicting = schema, grid.header, predicting
-        self._columns = columns = schema.with_label
-        self._places = header.locate(grid, columns, schema.label if predicting else None)
-        self._lookups = {i: Lookup.of(c.categories) for i, c in enumerate(columns) if c.categories}
-        words = {column.missing: column for column in columns}
-        self._gaps = {w: gap_codes(column.missing + schema.missing) for w, column in words.items()}
-        self._gap_numbers = {w: _numbers_in(w + schema.missing) for w in words}
-        self._warned: set[str] = set()
-        self.has_labels = bool(schema.label) and self._places[-1] >= 0
-        self.numbers = [self._places[i] for i, c in enumerate(columns) if not c.categories]
-        self.texts = [self._places[i] for i in self._lookups if self._places[i] >= 0]
-
-    def __call__(self, chunk: Chunk) -> Batch:
-        """The batch's positions count from the start of the chunk."""
-        values = np.empty((len(self._schema.columns), chunk.rows))
-        mark = numbers.decimal_mark(chunk, self.numbers, self._header)
-        for i, column in enumerate(self._schema.columns):
-            if column.categories:
-                codes = self._codes(i, chunk)
-                values[i] = np.where(codes < 0, np.nan, codes)
-                continue
-            np.add(self._numbers(i, chunk, mark), 0.0, out=values[i])  # makes -0 the same as 0
-            for gap in self._gap_numbers[column.missing]:
-                values[i, values[i] == gap] = np.nan
-        self._check_range(values, chunk)
-        unlabelled = np.full(chunk.rows, NO_LABEL)
-        labels = self._codes(len(values), chunk) if self.has_labels else unlabelled
-        return Batch(values, labels, np.arange(chunk.rows))
-
-    def _numbers(self, index: int, chunk: Chunk, mark: str) -> Floats:
-        column, place = self._columns[index], self._places[index]
-        values, words = numbers.read(chunk, place, mark)
-        for i in words:
-            coded = chunk.texts[place]
-            if code(cell := coded.cells[i]) in self._gaps[column.missing]:
-                continue
-            if truth := cells.TRUTHS.get(code(cell)):
-                values[coded.codes == i] = float(truth)
-                continue
-            hint = "correct it; or, if it marks a gap, list it under `missing` in peers.yaml"
-            if cells.either_number(cell) is not None:
-                hint = (
-                    f"the decimal mark here is {quoted(mark)}; correct the cell, or give --decimal"
-                )
-            elif header.lookup_of([column]).find(cell) is not None:
-                hint = "remove this repeated header line"
-            where = chunk.place(coded.first_row(i))
-            raise cell_error(where, column.name, cell, "is not a number", hint)
-        return values
-
-    def _check_range(self, values: Floats, chunk: Chunk) -> None:
-        if values.min(initial=0) >= -MAX_MAGNITUDE and values.max(initial=0) <= MAX_MAGNITUDE:
-            return
-        values[np.isnan(values)] = np.nan  # one bit pattern, since rows are fingerprinted
-        if (beyond := np.abs(values) > MAX_MAGNITUDE).any():
-            row, feature = np.argwhere(beyond.T)[0]
-            value = values[feature, row]
-            problem = (
-                "is infinite" if np.isinf(value) else f"is past the limit of {MAX_MAGNITUDE:g}"
-            )
-            hint = "correct it, empty the cell, or rescale the column at every site"
-            raise cell_error(
-                chunk.place(row), self._columns[feature].name, f"{value:g}", problem, hint
-            )
-
-    def _codes(self, index: int, chunk: Chunk) -> Ints:
-        column, coded = self._columns[index], chunk.texts[self._places[index]]
-        codes = np.full(len(coded.cells), NO_LABEL)
-        for i, cell in enumerate(coded.cells):
-            if (found := self._lookups[index].find(cell)) is not None:  # listed beats missing
-                codes[i] = found
-            elif code(cell) not in self._gaps[column.missing] and column.name not in self._warned:
-                error = self._unlisted(column, cell, chunk.place(coded.first_row(i)))
-                if not self._predicting:
-                    raise error
-                self._warned.add(column.name)
-                events.warn(Topic.TABLES, f"{error.message}; such cells count as missing", "")
-        return codes.take(coded.codes)
-
-    def _unlisted(self, column: Column, cell: str, place: str) -> InputError:
-        kind = "classes" if column is self._schema.label else "categories"
-        names = [category.name for category in column.categories]
-        spellings = [text for c in column.categories for text in (c.name, *c.values)]
-        close = nearest(cell, spellings)
-        hint = f"correct it, or list it under `{kind}` or `missing` in every site's peers.yaml"
-        return cell_error(
-            place,
-            column.name,
-            cell,
-            f"is not one of the {kind} ({listed([quoted(name) for name in names])})",
-            f"did you mean {quoted(close)}? If so, {hint}" if close else hint,
+    def __init__(self, recipe: Recipe, grid: Grid) -> None:
+        self._schema, self._header = recipe.schema, grid.header
+        self._values, self._has_formulas = (
+            Values(recipe.schema, recipe.predicting),
+            recipe.has_formulas,
         )
+        self.places = _places(recipe, grid)
+        label = self._schema.label
+        self._label = label if label and all(self.places[c.name] >= 0 for c in label.read) else None
+        self.numbers, self.texts = self._among(recipe.as_numbers), self._among(recipe.as_text)
+
+    def _among(self, names: set[str]) -> list[int]:
+        return [*dict.fromkeys(p for name, p in self.places.items() if name in names and p >= 0)]
+
+    def __call__(self, chunk: Chunk) -> Converted:
+        mark = numbers.decimal_mark(chunk, self.numbers, self._header)
+        size, rows, removed = chunk.rows, np.arange(chunk.rows), dict[int, int]()
+        worked = list[tuple["Evaluator", Ints]]()
+        # One at a time, so that a row that has gone cannot be refused for anything that follows.
+        for place, condition in enumerate(self._schema.where):
+            worked.append((formulas := self._evaluator(chunk, mark, True), rows))
+            kept = np.flatnonzero(np.abs(formulas.numbers(condition)) > 0)
+            removed[place], chunk, rows = chunk.rows - len(kept), chunk.take(kept), rows[kept]
+        if self._has_formulas:
+            worked.append((self._evaluator(chunk, mark, False), rows))
+        batch = self._batch(chunk, mark, rows, worked[-1][0] if worked else None)
+        return Converted(batch, chunk, Losses(size, removed, _undefined(worked, size)))
+
+    def _evaluator(self, chunk: Chunk, mark: str, screening: bool) -> "Evaluator":
+        from p2p_gnb.tables.formulas import Evaluator
+
+        return Evaluator(self._values, chunk, self.places, mark, screening)
+
+    def _batch(self, chunk: Chunk, mark: str, rows: Ints, formulas: "Evaluator | None") -> Batch:
+        def cells(column: Column) -> Coded:
+            return formulas.cells(column) if formulas else chunk.texts[self.places[column.name]]
+
+        def codes(column: Column) -> Ints:
+            return self._values.codes(column, cells(column), chunk.place)
+
+        columns, person = self._schema.columns, self._schema.id
+        values = np.empty((len(columns), chunk.rows))
+        for i, column in enumerate(columns):
+            if column.categories:
+                found = codes(column)
+                values[i] = np.where(found < 0, np.nan, found)
+            elif formulas and column.formula:
+                values[i] = formulas.numbers(column.formula)
+            else:
+                self._values.numbers(column, chunk, self.places[column.name], mark, values[i])
+        check_range(values, columns, chunk)
+        labels = codes(self._label) if self._label else np.full(chunk.rows, NO_LABEL)
+        if person:
+            rows = ids.positions(person, cells(person), self._values.gaps(person), chunk.place)
+        return Batch(values, labels, rows)
 
 
-def _numbers_in(words: Sequence[str]) -> list[float]:
-    return [n for word in words if (n := cells.to_number(word, ".")) is not None]
+def _places(recipe: Recipe, grid: Grid) -> dict[str, int]:
+    """Return each column's place in the header; -1 for an optional one that is absent."""
+    columns, optional = recipe.columns, recipe.optional
+    inputs = {*columns} - {column.name for column in recipe.schema.listed if not column.formula}
+    found = header.locate(grid, [*columns.values()], optional | inputs)
+    places = dict(zip(columns, found, strict=True))
+    for name in (name for name in columns if places[name] < 0 and name in inputs):
+        try:  # alone, since two formulas may spell one column in two ways
+            (places[name],) = header.locate(grid, [columns[name]], optional)
+        except InputError as error:
+            hint = (
+                "a formula names it: rename the column, or make it with --convert; if it is text, "
+                "put quotes round it"
+            )
+            raise InputError(error.message, hint, error.logged) from None
+    return places
+
+
+def _undefined(worked: Iterable[tuple["Evaluator", Ints]], size: int) -> dict[str, int]:
+    """A formula that a condition uses is worked out again later, but each row counts once."""
+    marks: dict[str, Array] = {}
+    for formulas, rows in worked:
+        for text, marked in formulas.undefined.items():
+            marks.setdefault(text, np.zeros(size, bool))[rows[marked]] = True
+    return {text: int(marked.sum()) for text, marked in marks.items()}

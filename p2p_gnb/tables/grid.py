@@ -1,14 +1,17 @@
 """A table before it has met the schema: a header, and chunks of cells."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
 from p2p_gnb import events
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Column
+
+if TYPE_CHECKING:
+    from p2p_gnb.federation.formula import Conversion
 
 MAX_COLUMNS = 20_000
 MAX_CELL_CHARACTERS = 131_072  # the csv module's own limit
@@ -29,6 +32,11 @@ class Coded(NamedTuple):
     def first_row(self, cell: int) -> int:
         return int(np.argmax(self.codes == cell))
 
+    def compact(self) -> "Coded":
+        """Drop the cells that no row has."""
+        used, codes = np.unique(self.codes, return_inverse=True)
+        return Coded([self.cells[i] for i in used.tolist()], codes)
+
     def texts(self) -> list[str]:
         return [self.cells[i] for i in self.codes.tolist()]
 
@@ -48,6 +56,18 @@ class Chunk(NamedTuple):
     decimal: str = ""
     nominal: frozenset[int] = frozenset()
 
+    def take(self, rows: Array) -> "Chunk":
+        """Select rows by rising indices. Each keeps its `place`."""
+        if len(rows) == self.rows:
+            return self
+        place = self.place  # not `self`, whose cells could then never be freed
+        return self._replace(
+            rows=len(rows),
+            numbers={at: each[rows] for at, each in self.numbers.items()},
+            texts={at: Coded(c.cells, c.codes[rows]).compact() for at, c in self.texts.items()},
+            place=lambda row: place(int(rows[row])),
+        )
+
 
 class Grid(Protocol):
     header: list[str]
@@ -65,10 +85,7 @@ class Expected(NamedTuple):
     drafting: bool = False  # there is no schema yet, so only the label's name is known
     predicting: bool = False  # so the label may be absent or empty
     sampling: bool = False  # only the first chunk is wanted, so let it be small
-
-    @classmethod
-    def by(cls, schema: Schema, predicting: bool) -> "Expected":
-        return cls(schema.with_label, schema.missing, predicting=predicting)
+    free: frozenset[str] = frozenset()  # the columns that may hold any text
 
     def words(self) -> Iterator[str]:
         yield from self.missing
@@ -83,6 +100,24 @@ class Source(Protocol):
     def name(self) -> str: ...
 
     def open(self, expected: Expected) -> Grid: ...
+
+
+class Converting(NamedTuple):
+    """A source, with the conversions that its reader is to apply."""
+
+    source: Source
+    conversions: "tuple[Conversion, ...]"
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def open(self, expected: Expected) -> Grid:
+        return self.source.open(expected)
+
+
+def conversions_of(source: Source) -> "tuple[Conversion, ...]":
+    return source.conversions if isinstance(source, Converting) else ()
 
 
 def row_namer(name: str, rows_before: int) -> Callable[[int], str]:
@@ -102,3 +137,4 @@ class ReadOptions(NamedTuple):
     decimal: str | None = None
     encoding: str | None = None
     query: str | None = None
+    convert: "tuple[Conversion, ...]" = ()

@@ -1,6 +1,6 @@
 """Matching a table's header to the schema's columns, by name and never by position."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column
@@ -19,7 +19,7 @@ def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expe
     """Count the cells that the schema would refuse, if the rows stood under this header."""
     lookup, count = lookup_of(expected.columns), 0
     for place, name in enumerate(header):
-        if (index := lookup.find(name)) is None:
+        if (index := lookup.find(name)) is None or expected.columns[index].name in expected.free:
             continue
         column = expected.columns[index]
         gaps = gap_codes(column.missing + expected.missing)
@@ -33,8 +33,8 @@ def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expe
     return count
 
 
-def locate(grid: Grid, columns: Sequence[Column], optional: Column | None = None) -> list[int]:
-    """Return each column's place in the header; -1 for the `optional` one if it is absent."""
+def locate(grid: Grid, columns: Sequence[Column], optional: Collection[str] = ()) -> list[int]:
+    """Return each column's place in the header; -1 for an `optional` one that is absent."""
     lookup, places = lookup_of(columns), [-1] * len(columns)
     for place, name in enumerate(grid.header):
         if (index := lookup.find(name)) is None:
@@ -47,7 +47,9 @@ def locate(grid: Grid, columns: Sequence[Column], optional: Column | None = None
             )
         places[index] = place
     absent = [
-        c.name for c, place in zip(columns, places, strict=True) if place < 0 and c != optional
+        c.name
+        for c, place in zip(columns, places, strict=True)
+        if place < 0 and c.name not in optional
     ]
     if not absent:
         return places

@@ -8,7 +8,7 @@ from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
 from p2p_gnb.tables.formats import signatures
-from p2p_gnb.tables.grid import ReadOptions, Source
+from p2p_gnb.tables.grid import Converting, ReadOptions, Source
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text.delimited import TextSource
 from p2p_gnb.text import listed
@@ -22,6 +22,11 @@ def is_url(location: str) -> bool:
 
 def find(location: str, options: ReadOptions) -> list[Source]:
     """`location` is a file, a folder, a glob or a database's URL."""
+    found = _located(location, options)
+    return [Converting(source, options.convert) for source in found] if options.convert else found
+
+
+def _located(location: str, options: ReadOptions) -> list[Source]:
     if is_url(location):
         from p2p_gnb.tables.formats import sql
 

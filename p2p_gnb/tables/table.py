@@ -15,6 +15,7 @@ import numpy as np
 from p2p_gnb import files
 from p2p_gnb.batch import Batch, M, Rows
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.threads import in_order
 
 _MEMORY_BYTES = 32 << 20
@@ -22,8 +23,10 @@ _BATCH_CELLS = 1 << 18
 
 
 class Table(ABC):
+    """`losses` are known once it has been read to the end."""
+
     def __init__(self, name: str, schema: Schema) -> None:
-        self.name, self.schema = name, schema
+        self.name, self.schema, self.losses = name, schema, Losses()
 
     @abstractmethod
     def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Rows]:

@@ -195,6 +195,12 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
         assert outcomes[0]["confusion_matrix"] == outcomes[1]["confusion_matrix"]
         assert outcomes[0]["log_loss"] == pytest.approx(outcomes[1]["log_loss"], rel=1e-9)
 
+    write("peers.yaml", sites.text.replace("features:", "where: [x0 > 2000], features:"))
+    reading = "--data", folder, "--dask", address, "--convert", "x0 = 2 * x0", "--state", "new"
+    said = run(*sites.node("ana", *reading, command="check")).stderr
+    assert f"removed {(ROWS.x0 <= 1000).sum():,} of 24,000 rows" in said
+
+    write("peers.yaml", sites.text)
     check = sites.node("ana", "--data", "parts/9.csv", "--dask", address, command="check")
     write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,3,4,0\nTotal,2,3,4,0\n")
     assert "9.csv, line 3: left out the totals" in run(*check).stderr

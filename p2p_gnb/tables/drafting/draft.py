@@ -45,35 +45,42 @@ class Draft(NamedTuple):
 
 def draft(
     sites: Sequence[Sequence[Source]],
-    label: str,
+    label: str | None,
     use: Use,
     ignore: Sequence[str] = (),
     thorough: bool = True,
+    person: str | None = None,
 ) -> Draft:
-    """Unless `thorough`, the first rows of each source will do, if they show only numbers."""
-    if normalise(label) in map(normalise, ignore):
+    """Unless `thorough`, the first rows of each source will do, if they show only numbers.
+
+    `person` names the id.
+    """
+    if label and normalise(label) in map(normalise, ignore):
         raise InputError(f"the label {quoted(label)} cannot be left out", "choose another column")
-    survey = Survey(label, ignore, thorough, strict=use == Use.PYTHON)
+    if label and person and code(label) == code(person):
+        raise InputError(f"the label {quoted(label)} cannot be the id", "choose another column")
+    survey = Survey(label, person, ignore, thorough, strict=use == Use.PYTHON)
     for sources in sites:
         for source in sources:
             survey.add(source, sources[0].name)
     survey.finish()
     if survey.complete or _is_plain(survey):
         return _decide(sites[0][0].name, survey, use)
-    return draft(sites, label, use, ignore)
+    return draft(sites, label, use, ignore, person=person)
 
 
 def _is_plain(survey: Survey) -> bool:
     """Whether a sample shows only measurements, and the same few classes at each site."""
-    if not 2 <= len(survey.labels.words) <= FEW or discord(survey.labels, is_label=True):
+    labels = survey.labels
+    if labels and (not 2 <= len(labels.words) <= FEW or discord(labels, is_label=True)):
         return False
     return not any(p.word_rows or Signs(p).codes() for p in survey.profiles.values())
 
 
 def _decide(table: str, survey: Survey, use: Use) -> Draft:
-    outcome, notes = label_of(table, survey.labels, use)
+    outcome, notes = label_of(table, survey.labels, use) if survey.labels else (None, [])
     kept, remarks, reasons = dict[Profile, Column](), list[tuple[str, Note]](), survey.unusable
-    for profile, found in _verdicts([*survey.profiles.values()], survey.labels, use).items():
+    for profile, found in _verdicts(survey, use).items():
         if found.column:
             kept[profile] = found.column
             remarks += [(profile.name, found.note)] if found.note else []
@@ -81,9 +88,12 @@ def _decide(table: str, survey: Survey, use: Use) -> Draft:
             reasons[profile.name] = found.note
     left_out = [n._replace(text=f"left out {quoted(c)}: {n.text}") for c, n in reasons.items()]
     _refuse_if_unfit(table, len(kept), left_out)
-    missing = (GAP_MARK,) if any(p.has_gap_mark for p in [survey.labels, *kept]) else ()
+    listing = ({survey.labels: outcome} if survey.labels and outcome else {}) | kept
+    missing = (GAP_MARK,) if any(profile.has_gap_mark for profile in listing) else ()
     notes += left_out + [Note(f"took {quoted(mark)} for a missing value") for mark in missing]
-    for profile, column in [(survey.labels, outcome), *kept.items()]:
+    if added := listed([*map(quoted, sorted(survey.added))]):  # perhaps by a slip in a name
+        notes.append(Note("", f"--convert adds {added}, which the table lacks", warning=True))
+    for profile, column in listing.items():
         if column.missing:
             words = listed([*map(quoted, column.missing)])
             notes.append(Note(f"in {quoted(column.name)}, took {words} for a gap", warning=True))
@@ -91,20 +101,21 @@ def _decide(table: str, survey: Survey, use: Use) -> Draft:
             column.categories or 0 < profile.numbers.codes <= _COMPARED_CODES
         ):
             notes += filter(None, [discord(profile, is_label=column is outcome)])
-    return Draft(
-        Schema(outcome, (*kept.values(),), missing), survey.complete, (*notes,), (*remarks,)
-    )
+    schema = Schema(outcome, (*kept.values(),), missing, id=survey.person)
+    return Draft(schema, survey.complete, (*notes,), (*remarks,))
 
 
-def _verdicts(profiles: list[Profile], labels: Profile, use: Use) -> dict[Profile, Verdict]:
+def _verdicts(survey: Survey, use: Use) -> dict[Profile, Verdict]:
+    profiles, label = [*survey.profiles.values()], survey.labels and survey.labels.name
     # No number is left out of a table with one column, or of an array, whose columns are all meant.
-    bare = [p.name for p in profiles] == default_names(len(profiles)) and labels.name == LABEL
+    bare = [p.name for p in profiles] == default_names(len(profiles)) and label == LABEL
     if (bare or len(profiles) == 1) and not any(p.word_rows or p.nominal for p in profiles):
         found = {p: verdict.as_numbers(p) or Verdict(None) for p in profiles}
     else:
         found = {p: verdict.on(p, use) for p in profiles}
     # Where a person has several rows, it takes more than two people's to make a value common.
     visits = min((v.visits for v in found.values() if v.visits > 1), default=1)
+    visits = survey.people.rows_each if survey.person else visits
     if 1 < visits <= MOST_VISITS:
         listing = [p for p, each in found.items() if each.column and each.column.categories]
         found |= {p: verdict.on(p, use, int((LEAST_ROWS - 1) * visits) + 1) for p in listing}

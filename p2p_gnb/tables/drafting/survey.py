@@ -9,7 +9,7 @@ from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.cells import unquoted
 from p2p_gnb.tables.drafting.profile import Profile
 from p2p_gnb.tables.drafting.verdict import Note, are_too_long
-from p2p_gnb.tables.grid import Chunk, Expected, Grid, Source
+from p2p_gnb.tables.grid import Chunk, Expected, Grid, Source, conversions_of
 from p2p_gnb.tables.spellings import code, is_word, meaning
 from p2p_gnb.text import listed, nearest, normalise, quoted, trimmed
 
@@ -19,12 +19,22 @@ _SAMPLE_CELLS = 15_000
 class Survey:
     """Unless `thorough`, only each table's first rows are seen; `complete` is whether that was all.
 
-    `unusable` are the columns that their names alone rule out.
+    `unusable` are the columns that their names alone rule out. `people` has the values of the id.
     """
 
-    def __init__(self, label: str, ignore: Sequence[str], thorough: bool, strict: bool) -> None:
-        self.labels, self.profiles = Profile(label, strict), dict[str, Profile]()
+    def __init__(
+        self,
+        label: str | None,
+        person: str | None,
+        ignore: Sequence[str],
+        thorough: bool,
+        strict: bool,
+    ) -> None:
+        self.labels = Profile(label, strict) if label else None
+        self.person, self.people = Column(trimmed(person)) if person else None, Profile("")
+        self.profiles: dict[str, Profile] = {}
         self.unusable: dict[str, Note] = {}
+        self.added: set[str] = set()  # by --convert
         self.complete = True
         self._ignore, self._thorough = {normalise(name): name for name in ignore}, thorough
         self._headers: dict[str, tuple[str, ...]] = {}
@@ -32,25 +42,35 @@ class Survey:
         self._cells = 0
 
     def add(self, source: Source, site: str) -> None:
-        label = Column(self.labels.name)
-        grid = source.open(Expected((label,), drafting=True, sampling=not self._thorough))
-        (labelled,) = header.locate(grid, [label])
+        label = (Column(self.labels.name),) if self.labels else ()
+        grid = source.open(Expected(label, drafting=True, sampling=not self._thorough))
+        if conversions := conversions_of(source):
+            from p2p_gnb.tables.drafting.converted import ConvertedGrid
+
+            width, grid = len(grid.header), ConvertedGrid(grid, conversions)
+            self.added |= {*grid.header[width:]}
+        labelled = header.locate(grid, label)
+        texts = labelled + (header.locate(grid, [self.person]) if self.person else [])
         self._headers[source.name] = names = (*grid.header,)
         if is_new := names not in self._places:
-            self._places[names] = self._profiles_for(grid, labelled)
+            self._places[names] = self._profiles_for(grid, texts)
         places = self._places[names]
         if not (is_new or self._thorough or self._cells < _SAMPLE_CELLS):
             # Enough is known of these features, but each site may have classes of its own.
             places, self.complete = {}, False
-        for i, parse in enumerate(grid.chunks([*places], [labelled])):
+        for i, parse in enumerate(grid.chunks([*places], texts) if places or texts else ()):
             if i and not self._thorough:
                 self.complete = False
                 break
             chunk = parse()
-            _refuse_second_header(chunk, grid, labelled, [*places])
-            mark, coded = numbers.decimal_mark(chunk, [*places], grid.header), chunk.texts[labelled]
-            self.labels.add_words(chunk, coded, range(len(coded.cells)), site)
-            self.labels.nominal |= labelled in chunk.nominal
+            if self.labels:
+                _refuse_second_header(chunk, grid, labelled[0], [*places])
+            mark = numbers.decimal_mark(chunk, [*places], grid.header)
+            named = filter(None, [self.labels, self.person and self.people])
+            for profile, place in zip(named, texts, strict=True):
+                coded = chunk.texts[place]
+                profile.add_words(chunk, coded, range(len(coded.cells)), site)
+                profile.nominal |= place in chunk.nominal
             for place, profile in places.items():
                 profile.add(chunk, place, mark, site)
             self._cells += chunk.rows * len(places)
@@ -76,20 +96,20 @@ class Survey:
 
     def _refuse_headless(self) -> None:
         """A row that was taken for the header would go into the draft as its columns' names."""
-        profiles = self.profiles.values()
-        if is_word(self.labels.name) and meaning(self.labels.name) in self.labels.words:
+        profiles, labels = self.profiles.values(), self.labels
+        if not labels or (is_word(labels.name) and meaning(labels.name) in labels.words):
             like_cells = sum(meaning(p.name) in p.words or not is_word(p.name) for p in profiles)
-            if like_cells >= len(profiles) / 3 > 0:
+            if like_cells >= len(profiles) * (1 / 3 if labels else 2 / 3) > 0:
                 problem = f"{next(iter(self._headers))} seems to have no header line"
                 raise InputError(problem, "name its columns with --columns")
 
-    def _profiles_for(self, grid: Grid, labelled: int) -> dict[int, Profile]:
+    def _profiles_for(self, grid: Grid, taken: list[int]) -> dict[int, Profile]:
         names, places = [*map(trimmed, grid.header)], dict[int, Profile]()
-        last = max(place for place, name in enumerate(names) if name)
+        last = max((place for place, name in enumerate(names) if name), default=-1)
         exact, loose = Counter(names), Counter(map(code, names))
         twice = {code(name) for name, count in exact.items() if count > 1}
         for place, name in enumerate(names[: last + 1]):
-            if place == labelled or normalise(name) in self._ignore:
+            if place in taken or normalise(name) in self._ignore:
                 continue
             if not name or are_too_long([name]):
                 reason = "its name is too long" if name else "it has no name"

@@ -102,8 +102,8 @@ def _identifier(profile: Profile, kind: str) -> Verdict:
         return _left_out(f"it looks like {kind}")
     text = (
         f"it looks like {kind}, and repeats. If it is a person's id, one person's rows are both "
-        "trained and tested on, which flatters the metrics: keep one row a person, or test on "
-        "other people with --test"
+        "trained and tested on, which flatters the metrics: name it with --id, or as the schema's "
+        "`id`"
     )
     return Verdict(None, Note(text, warning=True), visits=profile.rows_each)
 

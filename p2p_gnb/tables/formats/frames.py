@@ -14,6 +14,7 @@ from p2p_gnb.tables.cells import PROBABLY_POINT, as_text
 from p2p_gnb.tables.grid import Chunk, Coded, Expected
 from p2p_gnb.tables.header import lookup_of
 from p2p_gnb.tables.spellings import Lookup, code, gap_codes
+from p2p_gnb.text import quoted
 
 LABEL = "(label)"  # where no schema names it
 _CHUNK_CELLS = 1 << 20
@@ -97,6 +98,12 @@ def labelled(
     features = _source(name, rows[0], [[f.name for f in schema.features]] if schema else [])
     labels = _labels(name, rows[1], len(features.columns[0]))
     label = schema.label if schema and schema.label else Column(LABEL)
+    if label.formula:
+        problem = f"y gives {quoted(label.name)}, so it cannot have a formula too"
+        raise InputError(problem, "remove the formula, or run this file with `p2p-gnb node`")
+    if schema:  # a formula would take the stand-in for a column of gaps
+        used = schema._replace(label=None, outcomes=(*({*schema.outcomes} - {*unused}),)).read
+        unused = [c for c in dict.fromkeys(c for u in unused for c in u.read) if c not in used]
     lookup = lookup_of([label, *unused])
     found = [lookup.find(text) for text in features.header]
     kept = [i for i, index in enumerate(found) if index != 0]
