@@ -193,7 +193,7 @@ def test_ids_match_across_spellings_files_and_formats():
     first = read_table(write("t.csv", "who,x\n7,1\n 999,2\n07.0,3\n"), schema).positions
     assert first[0] == first[2] != first[1] and first.min() >= 0
     rows.to_parquet("t.parquet")
-    assert read_table("t.parquet", schema).positions.tolist() == first.tolist()
+    assert read_table("t.*", schema).positions.tolist() == first.tolist() * 2
     gappy = write("t.csv", "who,x\na,1\nNA,2\n")
     with pytest.raises(InputError, match=r"line 3, .*missing\n.*not missing\(who\)"):
         read_table(gappy, schema)
