@@ -8,9 +8,9 @@ from p2p_gnb.analyses.contract import Analysis, Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import MODEL, Predictor, read_threshold
+from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, Schema, recoding
 from p2p_gnb.federation.schema_section import plain_column
-from p2p_gnb.federation.yaml_text import flow
 from p2p_gnb.sodium import sha256
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.text import listed, quoted

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from p2p_gnb.federation.config import STUDY_FOLDS, analyses_section
+from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
-from p2p_gnb.federation.yaml_text import block, flow
+from p2p_gnb.federation.yaml_text import block
 from p2p_gnb.text import printable
 
 _HEAD = """\

@@ -1,13 +1,11 @@
 """Writing `peers.yaml`."""
 
-import re
 from typing import Any
 
+from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.text import duration
-
-_BARE = re.compile(r"\w(?:[\w ()./-]*[\w)])?")  # no colon, which libyaml refuses inside brackets
 
 
 def to_yaml(federation: Federation) -> str:
@@ -38,17 +36,3 @@ def peer_entry(peer: Peer) -> str:
 
 def _address(address: Address) -> str:
     return flow(str(address)) if ":" in address.host else str(address)
-
-
-def flow(value: Any) -> str:
-    """Write a value as one line of YAML."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{flow(k)}: {flow(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(flow, value)) + "]"
-    if not isinstance(value, str):
-        return repr(value)
-    if _BARE.fullmatch(value) and value != "null":
-        return value
-    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
-    return '"' + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in escaped) + '"'

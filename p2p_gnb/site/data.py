@@ -27,6 +27,7 @@ from p2p_gnb.stats.extremes import Extremes
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
+from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
 
@@ -88,6 +89,7 @@ class SiteData(NamedTuple):
     extremes: Extremes
     again: "Callable[[], SiteData] | None"
     drifts: dict[str, str]
+    losses: Losses
     mend: Mending | None = None
 
     @property
@@ -174,7 +176,9 @@ def read(
     keeps_all = keeping_all or needs_all
 
     def scan(table: Table, held_out: float) -> tuple[Findings, _Kept]:
-        holdout = Holdout(evaluation._replace(holdout=held_out), coins if private else b"")
+        # With an id, a row's position depends on no other row, so it need not be secret.
+        secret = coins if private and not study.schema.id else b""
+        holdout = Holdout(evaluation._replace(holdout=held_out), secret)
         findings, rows = table.scan(FirstPass(study, wanted, holdout, key, keeps_all))
         _warn_of(table, findings.counts, study)
         return findings, _Kept(rows, holdout)
@@ -200,6 +204,7 @@ def read(
         extremes=findings.extremes,
         again=again,
         drifts=_warn_of_drift(study, wanted, findings.tallies),
+        losses=data.losses + test.losses if test else data.losses,
     )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier

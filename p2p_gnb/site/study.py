@@ -97,7 +97,8 @@ class Study(NamedTuple):
         labels = dict.fromkeys(explained(schema.label) for schema in self.summing.values())
         outcomes = [quoted(label.name) if label else "every row" for label in labels]
         return [
-            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown)
+            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown),
+            *disclosure.of_rows(self.schema, self.privacy),
         ]
 
     def settings(self, paths: bool = False) -> dict[str, Any]:

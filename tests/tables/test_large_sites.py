@@ -201,6 +201,12 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     assert [x0.rows, x0["mean"], x0.sd] == pytest.approx([24_000, ROWS.x0.mean(), ROWS.x0.std()])
     assert (ROWS.x0 < x0["median"]).mean() == pytest.approx(0.5, abs=0.0011)
 
+    write("peers.yaml", sites.text.replace("features:", "where: [x0 > 2000], features:"))
+    reading = "--data", folder, "--dask", address, "--convert", "x0 = 2 * x0", "--state", "new"
+    said = run(*sites.node("ana", *reading, command="check")).stderr
+    assert f"removed {(ROWS.x0 <= 1000).sum():,} of 24,000 rows" in said
+
+    write("peers.yaml", sites.text)
     check = sites.node("ana", "--data", "parts/9.csv", "--dask", address, command="check")
     write("parts/9.csv", "x0,x1,x2,x3,y\n1,2,3,4,0\nTotal,2,3,4,0\n")
     assert "9.csv, line 3: left out the totals" in run(*check).stderr
