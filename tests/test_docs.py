@@ -95,4 +95,4 @@ def test_links_lead_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
-            assert anchor in [heading.replace(" ", "-") for heading in headings]
+            assert anchor in [heading.replace(" ", "-").rstrip("?") for heading in headings]

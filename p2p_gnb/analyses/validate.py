@@ -74,21 +74,32 @@ class Validate(Analysis):
 def _counterpart(entry: Entry, of_model: Schema, theirs: Column) -> Column:
     """Return the study's column of that name, if it is read as the model's own was."""
     ours = next((c for c in entry.schema.with_label if c.name == theirs.name), None)
-    gaps = {*theirs.missing, *of_model.missing}
+    gaps = {*of_model.missing} - {*entry.schema.missing}
     if ours is None:
-        fault = "the schema lacks it"
+        fault = "lacks it"
     elif theirs == of_model.label and ours.category_names != theirs.category_names:
-        fault = "the schema gives it other classes"
-    elif bool(ours.categories) != bool(theirs.categories):
-        fault = f"the schema reads it as {'categories' if ours.categories else 'a number'}"
-    elif ours.categories and {*recoding(ours, theirs)} == {None}:
-        fault = "the schema gives it other categories"
-    elif not ours.categories and (unread := gaps - {*ours.missing, *entry.schema.missing}):
-        fault = f"the schema does not take {listed(sorted(map(quoted, unread)))} for a gap in it"
-    else:
+        fault = "gives it other classes"
+    elif not (fault := _difference(ours, theirs, "it", gaps)):
         return ours
-    written = flow(plain_column(theirs._replace(missing=(*sorted(gaps),))))
+    common = f" and `missing: {flow([*of_model.missing])}`" if of_model.missing else ""
     raise entry.fields["model"].error(
-        f"the model uses {quoted(theirs.name)}, but {fault}",
-        f"the model has it as `{written}`; a file with no `schema` takes the model's own",
+        f"the model uses {quoted(theirs.name)}, but the schema {fault}",
+        f"the model has `{flow(plain_column(theirs))}`{common}; a file with no `schema` takes the "
+        "model's own",
     )
+
+
+def _difference(ours: Column, theirs: Column, it: str, gaps: set[str]) -> str:
+    """`gaps` are the codes that only the model's schema has for every column."""
+    if bool(ours.categories) != bool(theirs.categories):
+        return f"reads {it} as {'categories' if ours.categories else 'a number'}"
+    if ours.categories and {*recoding(ours, theirs)} == {None}:
+        return f"gives {it} other categories"
+    if ours.formula and theirs.formula and ours.formula.text == theirs.formula.text:
+        inputs = zip(ours.formula.inputs, theirs.formula.inputs, strict=True)
+        return next(filter(None, (_difference(a, b, quoted(b.name), gaps) for a, b in inputs)), "")
+    if ours.formula or theirs.formula:
+        return f"gives {it} {'another' if ours.formula else 'no'} formula"
+    if not ours.categories and (unread := {*theirs.missing, *gaps} - {*ours.missing}):
+        return f"does not take {listed(sorted(map(quoted, unread)))} for a gap in {it}"
+    return ""

@@ -139,6 +139,9 @@ class FederatedClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if (equivalent := self._model.equivalent()) is None:
             problem = "only naive Bayes on numeric features has a GaussianNB to export to"
             raise InputError(problem, "use this model as it is: it is a scikit-learn classifier")
+        if any(feature.formula for feature in self._model.schema.features):
+            problem = "a GaussianNB would not work out this model's formulas"
+            raise InputError(problem, "use this model as it is: it is a scikit-learn classifier")
         if (threshold := self._model.threshold) is not None:
             lost = f"a GaussianNB predicts the likelier class, and not from threshold {threshold:g}"
             warnings.warn(lost, stacklevel=2)

@@ -20,7 +20,7 @@ from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
 from p2p_gnb.federation.settings import MAX_SEED
 from p2p_gnb.local import datasets
 from p2p_gnb.local.launch import Rehearsed, launch
-from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources
+from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources, explains
 from p2p_gnb.local.splits import Split
 from p2p_gnb.report import text
 from p2p_gnb.sections import MAX_TERMINAL_COLUMNS
@@ -100,7 +100,8 @@ def command(
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")
         settings = settings.with_kinds(kinds)
     if dataset:
-        train, *held_out = datasets.load(dataset, whole=settings.evaluation().cross_validates)
+        whole = settings.evaluation().cross_validates or not explains(settings)
+        train, *held_out = datasets.load(dataset, whole)
         convert = reading["convert"]
         tables, tests = [[Converting(train, convert)]], [[Converting(r, convert)] for r in held_out]
         label = label or datasets.LABELS[dataset]

@@ -59,7 +59,7 @@ class Config:
         return self._fields.get(name)
 
     def schema(self) -> Schema:
-        return read_schema(self.root.fields(*_KEYS, required=["schema"])["schema"], stored=False)
+        return read_schema(self.root.fields(*_KEYS, required=["schema"])["schema"])
 
     def peers(self, rehearsal: bool = False) -> tuple[Peer, ...]:
         """For a rehearsal, which brings its own keys and ports, only names and roles count."""

@@ -23,26 +23,24 @@ if TYPE_CHECKING:
     from p2p_gnb.federation.formula import Formula
     from p2p_gnb.federation.scope import Scope
 
-_OF_A_FEATURE = "reference", "categories", "bounds"
+# A model holds only part of a schema, so its formulas may have to spell out their `inputs`.
+_OF_A_LABEL = "reference", "formula", "inputs"
+_OF_A_FEATURE = *_OF_A_LABEL, "categories", "bounds"
 
 
-def read_schema(element: Element, stored: bool = True) -> Schema:
-    """A `stored` schema may be part of another, so its formulas may spell out their `inputs`."""
-    working = ("formula", "inputs") if stored else ("formula",)
+def read_schema(element: Element) -> Schema:
     labelled = ["label", "classes"] if element.get("label") or element.get("classes") else []
     keys = "label", "classes", "features", "outcomes", "missing", "id", "where"
     fields = element.fields(*keys, required=[*labelled, "features"])
     label = None
     if labelled:
-        label = _column(fields["label"], "reference", *working)
+        label = _column(fields["label"], *_OF_A_LABEL)
         label = _with_categories(label, fields["classes"], MAX_CLASSES)
         label = _with_reference(label, fields["label"])
         if len(label.categories) < 2:
             raise fields["classes"].error("there must be at least two classes")
-    features = _columns(fields["features"], 1, MAX_FEATURES, working)
-    outcomes = []
-    if "outcomes" in fields:
-        outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES, working)
+    features = _columns(fields["features"], 1, MAX_FEATURES)
+    outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES) if "outcomes" in fields else []
     columns = [*([(fields["label"], label)] if label else []), *features, *outcomes]
     _refuse_repeats((entry, (column.name, *column.aliases)) for entry, column in columns)
     schema = Schema(
@@ -61,12 +59,10 @@ def read_schema(element: Element, stored: bool = True) -> Schema:
     return schema
 
 
-def _columns(
-    element: Element, least: int, most: int, working: tuple[str, ...]
-) -> list[tuple[Element, Column]]:
+def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:
     if not least <= len(entries := element.items()) <= most:
         raise element.error(f"there must be from {least} to {most:,} {element.key}")
-    return [(e, _with_reference(_column(e, *_OF_A_FEATURE, *working), e)) for e in entries]
+    return [(e, _with_reference(_column(e, *_OF_A_FEATURE), e)) for e in entries]
 
 
 def _column(element: Element, *more: str) -> Column:
@@ -109,7 +105,7 @@ def _conditions(element: Element) -> "tuple[Formula, ...]":
 
 def _with_inputs(formula: "Formula", element: Element) -> "Formula":
     count = len(formula.names)
-    inputs = _columns(element, count, count, ("formula", "inputs"))
+    inputs = _columns(element, count, count)
     return formula.on(column for _, column in inputs)
 
 

@@ -121,7 +121,7 @@ def _schema(request: Request, thorough: bool) -> Draft:
                 "leave out --label, or use a file that fits this data",
             )
         return Draft(schema)
-    if not request.label and _explains(request.config):
+    if not request.label and explains(request.config):
         raise InputError(
             "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
         )
@@ -132,8 +132,8 @@ def _schema(request: Request, thorough: bool) -> Draft:
     return draft(sites, request.label, use, ignore, thorough, request.person)
 
 
-def _explains(config: Config) -> bool:
-    """Whether any analysis needs an outcome."""
+def explains(config: Config) -> bool:
+    """Whether any analysis is fitted to an outcome."""
     study, model = config.section("study"), config.section("model")
     named = (entry and entry.get("kind") for entry in (study.items() if study else [model]))
     return any(kinds.load(n.choice(kinds.KINDS) if n else kinds.DEFAULT).explains for n in named)

@@ -15,6 +15,7 @@ from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
+from p2p_gnb.site.extremes import Extremes
 from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, bounded_columns
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
@@ -23,7 +24,6 @@ from p2p_gnb.site.study import Study
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats import likeness
 from p2p_gnb.stats.draws import Words
-from p2p_gnb.stats.extremes import Extremes
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally

@@ -9,11 +9,11 @@ import numpy as np
 from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter, column_sums
+from p2p_gnb.site.extremes import Extremes
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study
-from p2p_gnb.stats.extremes import Extremes
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally

@@ -9,13 +9,13 @@ from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables import header, ids, numbers
+from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk, Coded, Grid
 from p2p_gnb.tables.losses import Losses
-from p2p_gnb.tables.recipe import Recipe
 from p2p_gnb.tables.values import Values, check_range
 
 if TYPE_CHECKING:
-    from p2p_gnb.tables.formulas import Evaluator
+    from p2p_gnb.tables.derived.formulas import Evaluator
 
 
 class Converted(NamedTuple):
@@ -58,7 +58,7 @@ class Converter:
         return Converted(batch, chunk, Losses(size, removed, _undefined(worked, size)))
 
     def _evaluator(self, chunk: Chunk, mark: str, screening: bool) -> "Evaluator":
-        from p2p_gnb.tables.formulas import Evaluator
+        from p2p_gnb.tables.derived.formulas import Evaluator
 
         return Evaluator(self._values, chunk, self.places, mark, screening)
 

@@ -7,9 +7,9 @@ from p2p_gnb.batch import Batch
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables import header
 from p2p_gnb.tables.convert import Converter
+from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk, Coded, Source, conversions_of
 from p2p_gnb.tables.losses import Losses
-from p2p_gnb.tables.recipe import Recipe
 from p2p_gnb.tables.table import StreamedTable
 from p2p_gnb.tables.threads import MAX_THREADS, cores, in_order
 

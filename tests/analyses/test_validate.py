@@ -130,3 +130,36 @@ def test_a_schema_that_reads_the_rows_otherwise_is_refused(old, new, message):
     config = config_of(f"{SCHEMA}\n{VALIDATE}".replace(old, new))
     with pytest.raises(InputError, match=f"line 5: .*{message}"):
         Study.read(config, config.schema())
+
+
+def test_a_models_formulas_are_worked_out_and_a_schema_must_have_the_same():
+    made = "{name: made, formula: sqrt(dose) + age}"
+    schema = "schema: {label: y, classes: [ill, well], features: [{name: age, missing: [9]}, %s]}\n"
+    rows = patients(300, 1).assign(dose=lambda rows: rows.dose.abs())
+    data = "--data", write("t.csv", rows.to_csv(index=False))
+    run("local", *data, "--config", write("c.yaml", schema % made + "model: {features: [made]}"))
+    shutil.copy("results/peer-1/model.json", "old.json")
+    assert read_json("old.json")["format"] == 2
+    run("local", *data, "--config", write("c.yaml", VALIDATE))
+    assert_is_of(read_json("results/peer-1/metrics.json"), rows)
+    run("verify", "results/peer-1", "--config", "results/peers.yaml")
+
+    def read(text):
+        config = config_of(text + VALIDATE)
+        return Study.read(config, config.schema())
+
+    read(schema % made)
+    for text, fault in {
+        schema % "made": "gives it no formula",
+        schema % made.replace("sqrt", "log"): "gives it another formula",
+        schema % f"{made}, {{name: dose, formula: dose * 18}}": 'gives "dose" another formula',
+        schema.replace("[9]", "[]") % made: 'take "9" for a gap in "age"',
+    }.items():
+        with pytest.raises(InputError, match=fault) as refusal:
+            read(text)
+        read(schema.replace("[9]", "[]") % refusal.value.hint.split("`")[1])
+
+
+def test_a_bundled_table_is_used_whole_where_nothing_is_trained():
+    run("local", "--dataset", "iris", "--analysis", "describe")
+    assert pd.read_csv("results/peer-1/table.csv").rows[0] == 150

@@ -254,7 +254,7 @@ def test_noise_keeps_each_kinds_threshold():
 
 def test_only_a_model_that_an_older_release_would_misread_has_format_2():
     old, new = (ROOT / "tests/samples" / name for name in ("1/model.json", "2/threshold.json"))
-    for path in (old, new):
+    for path in (old, new, new.with_stem("formula")):
         assert predictor.dump(model_file.load(path)) == path.read_bytes()
     assert b'"format": 2' in predictor.dump(model_file.load(old).with_threshold(0.2))
     assert b'"format": 2' in predictor.dump(model_file.load(new).with_threshold(None))

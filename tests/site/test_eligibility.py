@@ -88,6 +88,8 @@ def test_formulas_travel_with_a_model_that_has_none_of_their_inputs():
 
     raw = ROWS[["Kilos", "height"]]
     np.testing.assert_allclose(load_model("out/peer-1").predict_proba(raw)[:, 1], expected)
+    with pytest.raises(InputError, match="would not work out"):
+        load_model("out/peer-1").to_sklearn()
     write("new.csv", raw.assign(height=raw.height * 100).to_csv(index=False))
     printed = run("predict", "out/peer-1", "new.csv", "--convert", "height = height / 100").stdout
     np.testing.assert_allclose(pd.read_csv(io.StringIO(printed)).p_1, expected)

@@ -7,10 +7,10 @@ from p2p_gnb.federation.formula import Conversion
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables import header, numbers
 from p2p_gnb.tables.convert import Converter
+from p2p_gnb.tables.derived.formulas import Evaluator
+from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.drafting.profile import GAP_MARK
-from p2p_gnb.tables.formulas import Evaluator
 from p2p_gnb.tables.grid import Chunk, Grid
-from p2p_gnb.tables.recipe import Recipe
 from p2p_gnb.tables.spellings import is_word
 from p2p_gnb.tables.values import Values
 

@@ -29,7 +29,7 @@ class Recipe:
         if predicting:  # every row gets a prediction
             schema = schema._replace(id=None, where=())
         if conversions:
-            from p2p_gnb.tables.conversions import applied
+            from p2p_gnb.tables.derived.conversions import applied
 
             schema = applied(schema, conversions)
         self.schema, self.predicting = schema, predicting
@@ -47,7 +47,7 @@ class Recipe:
         self.as_text |= {*self._sought}
 
     def _try_formulas(self, drafting: bool) -> None:
-        from p2p_gnb.tables.formulas import DryRun
+        from p2p_gnb.tables.derived.formulas import DryRun
 
         run = DryRun(Values(self.schema))
         for condition in self.schema.where:
