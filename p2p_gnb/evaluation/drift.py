@@ -15,10 +15,9 @@ _WHERE = "in the model's training rows"
 def drifts(model: Predictor, table: Summary) -> dict[str, str]:
     """Return a warning for each such feature, by its name."""
     found, schema = {}, model.schema
-    for i, (place, mean, sd) in enumerate(
-        zip(schema.numeric, *model.training_moments(), strict=True)
-    ):
-        name, here, then = schema.features[place].name, table.sample(i), Sample(math.inf, mean, sd)
+    each = zip(schema.numeric, table.samples(), *model.training_moments(), strict=True)
+    for place, here, mean, sd in each:
+        name, then = schema.features[place].name, Sample(math.inf, mean, sd)
         if likeness.has_another_unit(here, then) or likeness.some_have_another_unit(here, then):
             found[name] = likeness.unit_warning(name, here, then, _WHERE)
         elif here.people and sd and abs(here.mean - mean) > _FAR * sd * (1 + here.people**-0.5):

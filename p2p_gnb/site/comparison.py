@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb import events
-from p2p_gnb.batch import Array
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.sections import Lines, Section
@@ -60,12 +59,14 @@ class Comparison:
     def _of_numbers(self, schema: Schema, own: Summary, others: Summary) -> Iterator[Doubt]:
         census = self._census
         places = {column.name: i for i, column in enumerate(census.study.schema.columns)}
-        coded, (ends, at_ends) = census.coded(schema.label), census.data.extremes
+        coded = census.coded(schema.label)
+        ends, at_ends = (each.T.tolist() for each in census.data.extremes)
         by_mix = _explained_by_classes(schema, own, others)
+        mine, theirs = own.samples(), others.samples()
         for i, column in enumerate(schema.features[place] for place in schema.numeric):
-            here, there = own.sample(i), others.sample(i)
+            here, there = mine[i], theirs[i]
             at = places[column.name]
-            for value, rows in zip(ends[:, at].tolist(), at_ends[:, at].tolist(), strict=True):
+            for value, rows in zip(ends[at], at_ends[at], strict=True):
                 if likeness.is_gap_code(value, rows, here, there):
                     yield _gap_code(column, value, counted(rows, "row"), there)
                     break
@@ -122,17 +123,15 @@ def _explained_by_classes(schema: Schema, own: Summary, others: Summary) -> list
 
 
 def _of_number(
-    column: Column, here: Sample, there: Sample, own: Array, others: Array
+    column: Column, here: Sample, there: Sample, own: Sequence[float], others: Sequence[float]
 ) -> Iterator[Doubt]:
     """`own` and `others` count the values that are 0, 1 and 2."""
     name = column.name
-    own, others = (np.append(n, s.people - n.sum()) for n, s in ((own, here), (others, there)))
+    own, others = [*own, here.people - sum(own)], [*others, there.people - sum(others)]
     mine, theirs = here.without(own[0]), there.without(others[0])
     if likeness.has_zeros_for_gaps(own, others, theirs):
         yield _gap_code(column, 0, f"{own[0] / here.people:.0%} of its values", theirs)
-    elif not (own[-1] and others[-1]) and likeness.has_another_coding(
-        own.tolist(), others.tolist()
-    ):
+    elif not (own[-1] and others[-1]) and likeness.has_another_coding(own, others):
         yield Doubt(name, _coding(name, f"it has {here} here and {there} at the other sites"))
     elif likeness.has_another_unit(mine, theirs):
         yield Doubt(name, likeness.unit_warning(name, mine, theirs, "at the other sites"))

@@ -37,8 +37,8 @@ def read(node: Node, table: tables.Table) -> tuple[SiteData, Contribution]:
     assert tallied
     summary = summarise(schema, tallied.total())
     rows, briefs = int(summary.rows.sum()), {}
-    for i, place in enumerate(schema.numeric):
-        (known, mean, sd), (low, high) = summary.sample(i), own.extremes.ends[:, place]
+    for place, (known, mean, sd) in zip(schema.numeric, summary.samples(), strict=True):
+        low, high = own.extremes.ends[:, place]
         figures = (low, mean, high) if known else ()
         briefs[place] = Brief(schema.features[place].name, int(known), not sd, figures)
     for place, (people,) in zip(schema.categorical, summary.categories, strict=True):

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from p2p_gnb import events
-from p2p_gnb.batch import Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.text import listed, quoted
 
@@ -78,13 +77,13 @@ def is_gap_code(value: float, rows: int, own: Sample, others: Sample) -> bool:
     return far >= (5 if rows > 2 else 20) and own.sd**2 > 1.5 * others.sd**2
 
 
-def has_zeros_for_gaps(own: Floats, others: Floats, rest: Sample) -> bool:
+def has_zeros_for_gaps(own: Sequence[float], others: Sequence[float], rest: Sample) -> bool:
     """Both count the values that are 0, 1, 2 and anything else. `rest` is the others', less 0s."""
-    if min(own.sum(), rest.people) < LEAST_VALUES or others[-1] < others.sum() / 2:
+    if min(sum(own), rest.people) < LEAST_VALUES or others[-1] < sum(others) / 2:
         return False
-    here, there = own[0] / own.sum(), others[0] / others.sum()
+    here, there = own[0] / sum(own), others[0] / sum(others)
     is_far = abs(rest.mean) > 3 * rest.sd
-    return bool(own[0] >= LEAST_VALUES and here >= max(3 * there, 0.05 if is_far else 0.95))
+    return own[0] >= LEAST_VALUES and here >= max(3 * there, 0.05 if is_far else 0.95)
 
 
 def has_another_coding(own: Sequence[float], others: Sequence[float]) -> bool:

@@ -1,6 +1,5 @@
 """Each class's rows, means, variances and category counts, however they were summed."""
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -27,10 +26,10 @@ class Summary(NamedTuple):
     categories: list[Floats]
     noise_rows: float = 0.0  # the standard deviation of the noise in a count
 
-    def sample(self, number: int) -> Sample:
-        """One numeric feature, over all classes."""
-        people, mean = float(self.known[:, number].sum()), float(self.overall_mean[number])
-        return Sample(people, mean, math.sqrt(self.overall_variance[number]))
+    def samples(self) -> list[Sample]:
+        """Each numeric feature, over all classes."""
+        figures = [self.known.sum(axis=0), self.overall_mean, np.sqrt(self.overall_variance)]
+        return [*map(Sample._make, np.array(figures).T.tolist())]
 
 
 def count_categories(schema: Schema, batch: Batch) -> Ints:

@@ -49,7 +49,7 @@ class Census(NamedTuple):
     groups: Sequence[Group] = ()
     counts: Sequence[Tally] = ()
 
-    def coded(self, label: Column | None) -> dict[str, tuple[Ints, Ints]]:
+    def coded(self, label: Column | None) -> dict[str, tuple[list[int], list[int]]]:
         """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
         place = next(i for i, group in enumerate(self.groups) if group.outcomes == [label])
         schema = self.groups[place].schema
@@ -57,7 +57,7 @@ class Census(NamedTuple):
         parts = len(own) if self.study.evaluation.folds else 1  # any other is the rows held out
         own, others = own[:parts].sum(axis=0), (total - own)[:parts].sum(axis=0)
         names = (schema.features[i].name for i in schema.numeric)
-        return {name: (own[:, i], others[:, i]) for i, name in enumerate(names)}
+        return dict(zip(names, zip(own.T.tolist(), others.T.tolist(), strict=True), strict=True))
 
     def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
         """Say what was changed in the rows of these analyses."""
