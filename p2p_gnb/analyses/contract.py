@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
@@ -16,6 +16,7 @@ from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.text import quoted
 
 T = TypeVar("T")
 
@@ -40,6 +41,14 @@ class Cohort(Protocol):
     @property
     def least(self) -> int:
         """How few people a cell of an analysis's own making should hold, at the least."""
+
+    @property
+    def mended(self) -> Collection[str]:
+        """The names of the columns in which `min_count` has changed some values."""
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether a person may have several rows."""
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
         """Sum a statistic over the members, as the declared release of that name."""
@@ -101,11 +110,14 @@ class Analysis(ABC):
 
     `schema` has just the columns that it uses, and its statistics are given rows of that schema.
     If it `explains` an outcome, that is the schema's label, and rows without it are left out.
+    If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
+    another, but joins thin ones under both names.
     """
 
     kind: ClassVar[str]
     title: ClassVar[str]
     explains: ClassVar[bool] = False
+    tabulates: ClassVar[bool] = False
 
     schema: Schema
 
@@ -118,7 +130,12 @@ class Analysis(ABC):
     def read(cls, entry: Entry) -> Self:
         """Choose its columns from the whole schema, and `parse` its other keys."""
         label, whole = entry.outcome() if cls.explains else None, entry.schema
-        return cls.parse(entry.fields, Schema(label, entry.features(whole.features), whole.missing))
+        features = entry.features(whole.features)
+        for feature in features:
+            if label and feature.formula and label in feature.formula.inputs:
+                problem = f"uses {quoted(label.name)}, the very outcome that is to be explained"
+                raise feature.formula.error(problem, "leave it out of the analysis's `features`")
+        return cls.parse(entry.fields, Schema(label, features, whole.missing))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         """The keys that would choose its columns."""

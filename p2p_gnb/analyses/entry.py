@@ -62,6 +62,7 @@ def _by_name(columns: Iterable[Column | None]) -> dict[str, Column]:
 
 def _named(element: Element, known: dict[str, Column], among: str) -> Column:
     if (name := trimmed(element.text())) not in known:
-        hint = suggest(name, known) if known else "list it under `outcomes` in the schema"
+        hint = "list it under `outcomes` in the schema"
+        hint = f"{suggest(name, known)} (or list it in the schema)" if known else hint
         raise element.error(f"{quoted(name)} is not among the schema's {among}", hint)
     return known[name]

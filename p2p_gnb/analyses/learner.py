@@ -131,7 +131,7 @@ class Trained(Result):
         if self._alone.sites:
             yield from joining.held_out(self.tested.local_metrics)
         else:
-            yield from joining.sections(self._comparison)
+            yield from joining.sections(self._comparison, self._alone.has_repeats)
 
     def figures(self) -> dict[str, str]:
         return self.tested.figures()

@@ -34,7 +34,7 @@ def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor] = ()) -> "T
     totals = cohort.totals_by_fold(NAME, scores)
     cohort.tell(Topic.METRICS, "tested the model")
     result = Tested(cohort, model, scores, totals)
-    for caution in cautions(result.metrics):
+    for caution in cautions(result.metrics, model.schema):
         cohort.warn(caution)
     return result
 

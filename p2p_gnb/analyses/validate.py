@@ -36,9 +36,17 @@ class Validate(Analysis):
             hint = "add `model: FILE`, the path of a model.json that every site holds"
             raise entry.element.error("there is no model to validate", hint)
         model, path = entry.model(entry.fields["model"])
-        if threshold := read_threshold(entry.fields.get("threshold"), model.schema):
-            model = model.with_threshold(threshold)
         *features, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
+        threshold = read_threshold(entry.fields.get("threshold"), model.schema)
+        if Schema(label, ()).event != model.schema.event:
+            if not label.reference or (model.threshold and not threshold):
+                event, other = (model.schema.class_names[model.schema.event - i] for i in (0, 1))
+                problem = f"the model's event is {quoted(event)}, and the schema's is not"
+                raise entry.fields["model"].error(
+                    problem, f"give the label `reference: {flow(other)}`"
+                )
+            model = model.with_reference(label.reference)
+        model = model.with_threshold(threshold or model.threshold)
         strangers = (
             f"{quoted(category.name)} in {quoted(ours.name)}"
             for ours, theirs in zip(features, model.schema.features, strict=True)
@@ -97,9 +105,18 @@ def _difference(ours: Column, theirs: Column, it: str, gaps: set[str]) -> str:
         return f"gives {it} other categories"
     if ours.formula and theirs.formula and ours.formula.text == theirs.formula.text:
         inputs = zip(ours.formula.inputs, theirs.formula.inputs, strict=True)
-        return next(filter(None, (_difference(a, b, quoted(b.name), gaps) for a, b in inputs)), "")
+        return next(filter(None, (_of_input(*pair, gaps) for pair in inputs)), "")
     if ours.formula or theirs.formula:
         return f"gives {it} {'another' if ours.formula else 'no'} formula"
     if not ours.categories and (unread := {*theirs.missing, *gaps} - {*ours.missing}):
         return f"does not take {listed(sorted(map(quoted, unread)))} for a gap in {it}"
     return ""
+
+
+def _of_input(ours: Column, theirs: Column, gaps: set[str]) -> str:
+    """Unlike a feature, it cannot be recoded: the formula is worked out as the rows are read."""
+    mine, other = ({s: c.name for c in x.categories for s in c.spellings} for x in (ours, theirs))
+    clash = any(other.get(spelling, name) != name for spelling, name in mine.items())
+    if mine and other and (clash or ours.category_names != theirs.category_names):
+        return f"gives {quoted(theirs.name)} other categories"
+    return _difference(ours, theirs, quoted(theirs.name), gaps)

@@ -13,7 +13,7 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, stated_schema
 from p2p_gnb.tables.formats import frames
 
 
@@ -35,7 +35,7 @@ def simulate(
     trains, unless it has an `evaluation` section. `eval_sets` has one `(X, y)` for each site.
     """
     settings = Config() if config is None else running.config_of(config)
-    study = Study.read(settings, settings.schema()) if settings.has("schema") else None
+    study = Study.read(settings, schema) if (schema := stated_schema(settings)) else None
     data, tests = [*sites], [] if eval_sets is None else [*eval_sets]
     if len(data) < 2 or len(tests) not in (0, len(data)):
         raise InputError(

@@ -95,6 +95,8 @@ def command(
     if (ignore or person) and settings.has("schema"):
         option = "--ignore" if ignore else "--id"
         raise click.UsageError(f"{option} steers a draft, and {config} has a schema: edit that")
+    if site and reading["convert"]:
+        terminal.say("--convert applies to every --site here; a `node` converts its own table only")
     if kinds:
         for section in filter(settings.has, ("model", "study")):
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")

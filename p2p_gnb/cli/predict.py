@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from p2p_gnb import files
+from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import PATH, read_options
 from p2p_gnb.evaluation.brief import classification_report
 from p2p_gnb.evaluation.predictor import read_threshold
@@ -17,6 +18,7 @@ from p2p_gnb.results.folder import RESERVED_NAMES
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.text import quoted
 
 
 @click.command("predict")
@@ -43,6 +45,8 @@ def command(
     if threshold is not None:
         given = Element(threshold, "threshold", "--threshold")
         model = model.with_threshold(read_threshold(given, model.schema))
+        event = model.schema.class_names[model.schema.event]
+        terminal.say(f"predicting {quoted(event)} from probability {threshold} up")
     if out:
         _refuse_to_replace(out, [model_path, *(Path(source.name) for source in found)])
     rows = SourceTable(found, model.schema, predicting=True)

@@ -19,7 +19,7 @@ def drifts(model: Predictor, table: Summary) -> dict[str, str]:
     for place, here, mean, sd in each:
         name, then = schema.features[place].name, Sample(math.inf, mean, sd)
         if likeness.has_another_unit(here, then) or likeness.some_have_another_unit(here, then):
-            found[name] = likeness.unit_warning(name, here, then, _WHERE)
+            found[name] = likeness.unit_warning(schema.features[place], here, then, _WHERE)
         elif here.people and sd and abs(here.mean - mean) > _FAR * sd * (1 + here.people**-0.5):
             found[name] = (
                 f"{quoted(name)} is far from what the model knows: it has {here} here, and {then} "

@@ -9,6 +9,7 @@ from p2p_gnb.sections import Lines, Medium, Section, Table, decimal, figure, per
 from p2p_gnb.text import counted, listed, quoted
 
 _SECTION = Section("comparison", "Was joining worth it?", "", local=True)
+_OVERSURE = " This counts one person's rows as several people, so a difference may yet be chance."
 _WORDS = {1: "better", 0: "cannot tell", -1: "worse"}
 
 
@@ -43,7 +44,7 @@ def _signed(value: float) -> str:
     return f"{value:+.3f}" if abs(value) >= 0.001 or not value else f"{value:+.1g}"
 
 
-def sections(found: Comparison | None) -> Iterator[Section]:
+def sections(found: Comparison | None, has_repeats: bool = False) -> Iterator[Section]:
     if found is None:
         yield _SECTION._replace(lead="A site needs both training and test rows of its own to tell.")
         return
@@ -63,8 +64,9 @@ def sections(found: Comparison | None) -> Iterator[Section]:
         lines.append(f"Accuracy on this site's own test rows: {both}")
     header = ["", "Together", "Alone", "Difference", "95% interval", "Together is"]
     note = "A higher AUC is better, and a lower log loss. An interval that covers 0 may be chance."
-    yield _SECTION._replace(lead=_verdict(found), content=[Table(header, rows), note])
-    told = f"{_SECTION.title} {_verdict(found)}"
+    verdict = _verdict(found) + _OVERSURE * has_repeats
+    yield _SECTION._replace(lead=verdict, content=[Table(header, rows), note])
+    told = f"{_SECTION.title} {verdict}"
     yield Section("own-figures", "", told, [Lines(lines)], Medium.TERMINAL, local=True)
 
 

@@ -57,6 +57,12 @@ class Predictor(ABC):
         model.threshold = threshold
         return model
 
+    def with_reference(self, reference: str) -> Self:
+        """Return a copy, whose event is the other class."""
+        model, label = copy.copy(self), self.schema.label
+        model.schema = self.schema._replace(label=label and label._replace(reference=reference))
+        return model
+
     def decide(self, scores: Floats) -> Ints:
         """Return the class that each row is predicted as."""
         if self.threshold is None:

@@ -39,7 +39,7 @@ def worse(metrics: Metrics, surely: bool) -> str:
 
 def section(metrics: Metrics, held_out: bool) -> Section:
     named, lead = _named(metrics), _basis(held_out)
-    lead += " The figures include noise." if metrics["privacy"] else " Bars are 95% intervals."
+    lead += " The figures include noise." if metrics["privacy"] else " AUCs have 95% intervals."
     if metrics["calibration_fit"]:
         lead += (
             " A calibration slope below 1 means that the probabilities are too extreme. O/E is the "

@@ -43,7 +43,8 @@ class Element(NamedTuple):
 
     def text(self) -> str:
         if not isinstance(self.value, str):
-            raise self.error(f"{self.key} must be a single value", SYNTAX_HINT)
+            hint = "give one, without [ ]" if isinstance(self.value, list) else SYNTAX_HINT
+            raise self.error(f"{self.key} must be a single value", hint)
         if len(self.value) > MAX_TEXT:
             raise self.error(f"{self.key} is longer than {MAX_TEXT:,} characters")
         if re.search("[\ud800-\udfff]", self.value):

@@ -36,13 +36,14 @@ _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
 }
 
 _NAME = r"[^\W\d]\w*"
+_QUOTED = r"""'[^']*'|"[^"]*"|`[^`]*`"""
 _TOKEN = re.compile(
     r"(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"
     rf"""|(?P<text>'[^']*'|"[^"]*")|(?P<name>{_NAME}|`[^`]+`)|\*\*|[=!<>]=|\S"""
 )
 _GRAMMAR = (
-    "a formula has numbers, quoted text, columns, + - * / **, comparisons, in, and, or and not; "
-    "put `backticks` round a name with spaces or punctuation"
+    "a formula has numbers, quoted text, columns, + - * / **, comparisons and the lower-case words "
+    "in, and, or and not; missing(x) finds a gap, and `backticks` go round a name with spaces"
 )
 _HINTS = {
     "": "finish it; inside YAML's [ ] or { }, put quotes round a formula that holds a comma",
@@ -79,6 +80,11 @@ class Formula:
     steps: tuple[Step, ...] = field(compare=False)
     origin: str = field(compare=False)
     inputs: tuple[Column, ...] = ()
+
+    @property
+    def is_a_condition(self) -> bool:
+        action = self.steps[-1].action
+        return action == "missing" or _PRECEDENCE.get(action, _SIGN) <= _COMPARING
 
     def on(self, inputs: Iterable[Column]) -> "Formula":
         return replace(self, inputs=(*inputs,))
@@ -134,6 +140,9 @@ class _Parser:
     def __init__(self, text: str, origin: str) -> None:
         self._text, self._origin = trimmed(text), origin
         self._refuse_if_long(self._text)
+        if re.search(r"\b[12]\d{3}-[01]\d-[0-3]\d\b", re.sub(_QUOTED, "", self._text)):
+            hint = "dates are text, and have no order; for a subtraction, put spaces round each -"
+            raise self._error("has a date, which would be read as a subtraction", hint)
         self._ahead = [_Token("", ""), *map(_Token.of, [*_TOKEN.finditer(self._text)][::-1])]
         if len(self._ahead) - 1 > MAX_TOKENS:
             raise self._error(f"has more than {MAX_TOKENS} names, values and symbols", "shorten it")
@@ -220,7 +229,10 @@ class _Parser:
 
     def _call(self, name: str) -> None:
         if name not in _FUNCTIONS:
-            raise self._error(f"calls {quoted(name)}, which it may not", suggest(name, _FUNCTIONS))
+            hint = suggest(name, _FUNCTIONS)
+            if base := re.fullmatch(r"log(2|10)", name):
+                hint = f"write log(x) / log({base[1]})"
+            raise self._error(f"calls {quoted(name)}, which it may not", hint)
         self._spelt = self._spelt.rstrip()
         self._take()
         arguments, (least, most) = self._list(")"), _FUNCTIONS[name]

@@ -140,6 +140,10 @@ class Schema(NamedTuple):
         return [i for i, feature in enumerate(self.features) if feature.categories]
 
 
+def in_a_formula(name: str) -> str:
+    return name if name.isidentifier() else f"`{name}`"
+
+
 def explained(label: Column | None) -> Column | None:
     """Return the label, unless its rows are all the rows, as a description's are."""
     return None if label is None or label.keeps_gaps else label

@@ -71,7 +71,9 @@ def _column(element: Element, *more: str) -> Column:
     # First, since YAML takes what follows a formula's comma for another key.
     formula = _formula(given) if (given := element.get("formula")) else None
     fields = element.fields("name", "aliases", "missing", *more, required=["name"])
-    if formula and "inputs" in fields:
+    if "inputs" in fields:
+        if not formula:
+            raise fields["inputs"].error("there are inputs but no formula", "remove `inputs`")
         formula = _with_inputs(formula, fields["inputs"])
     column = Column(
         _name(fields["name"]), _texts(fields.get("aliases")), _texts(fields.get("missing"))
@@ -121,20 +123,20 @@ def _bound(scope: "Scope", column: Column) -> Column:
     if not column.formula:
         return column
     formula = scope.bound(column.formula, column)
-    if (
-        column.missing
-        and not column.categories
-        and all(c.name != column.name for c in formula.inputs)
-    ):
+    # With categories, its gap codes apply to the result, which for a condition is 0 or 1.
+    is_idle = not column.categories or (formula.is_a_condition and {*column.missing} - {"0", "1"})
+    if column.missing and is_idle and all(c.name != column.name for c in formula.inputs):
         problem = f"does not read {quoted(column.name)}, so its `missing` would do nothing"
         raise formula.error(problem, "list the gap codes with their own columns, or for all")
     return column._replace(formula=formula)
 
 
 def _refuse_to_send(element: Element, person: Column, columns: Iterable[Column]) -> None:
-    names = {*map(normalise, (person.name, *person.aliases))}
+    def names(*each: Column) -> set[str]:
+        return {normalise(name).strip("'\"") for c in each for name in (c.name, *c.aliases)}
+
     for column in columns:
-        if any(normalise(n) in names for c in (column, *column.read) for n in (c.name, *c.aliases)):
+        if names(person) & names(column, *column.read):
             problem = f"the id is never sent, so {quoted(column.name)} cannot be it, or use it"
             raise element.error(problem, "remove that column, or choose another id")
 

@@ -11,6 +11,7 @@ from p2p_gnb.federation.schema import Column
 from p2p_gnb.text import normalise, quoted
 
 MAX_USES = 32  # of other formulas by one, directly or not; each use counts, which stops a bomb
+MAX_NAMES = 100_000  # in all formulas, counted again at each use
 
 
 class Scope:
@@ -19,6 +20,7 @@ class Scope:
     def __init__(self, listed: Iterable[Column]) -> None:
         self._exact = {text: column for column in listed for text in (column.name, *column.aliases)}
         self._loose = {normalise(text): column for text, column in self._exact.items()}
+        self._names = 0
 
     def meant(self, formula: Formula, owner: Column | None) -> tuple[Column, ...]:
         """In its `owner`'s formula, a column's own name means the table's column."""
@@ -36,6 +38,10 @@ class Scope:
         self, formula: Formula, owner: Column | None, path: list[Formula], uses: Iterator[int]
     ) -> Formula:
         inputs = [*(formula.inputs or self.meant(formula, owner))]
+        self._names += len(inputs)
+        if self._names > MAX_NAMES:
+            problem = f"brings the names in all formulas, at each use, to over {MAX_NAMES:,}"
+            raise path[0].error(problem, "use fewer")
         for i, column in enumerate(inputs):
             if not (inner := column.formula):
                 continue

@@ -80,7 +80,9 @@ def describe(
 
 
 def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
-    """What `where` and `id` add."""
+    """What `where`, formulas and `id` add."""
+    if not privacy.epsilon and (schema.where or any(c.formula for c in schema.with_label)):
+        yield "A condition or a formula can be written to single someone out, past every guard."
     if schema.where and privacy.epsilon:
         yield "How many rows each condition of `where` removed is not sent."
     elif schema.where:

@@ -75,7 +75,10 @@ class Entry(NamedTuple):
         return dict(self.settings.get("privacy", {}))
 
     def splits_as(self, other: "Entry") -> bool:
-        return bool(self.settings["evaluation"] == other.settings["evaluation"])
+        mine, theirs = (
+            (e.settings["evaluation"], e.settings["schema"].get("id")) for e in (self, other)
+        )
+        return bool(mine == theirs)
 
     @classmethod
     def parse(cls, plain: dict[str, Any]) -> "Entry":

@@ -8,6 +8,7 @@ rare category goes whole, while one that is nearly all one site's loses only the
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
+from itertools import islice
 from math import isnan, nan
 from typing import NamedTuple
 
@@ -41,38 +42,29 @@ class Mend(NamedTuple):
     label: int = 0
 
 
-class Omission(NamedTuple):
-    """The `rows`, in words, that have a `label` go altogether. They lack the `spared` outcome."""
-
-    rows: str
-    labels: Callable[[Batch], Ints]
-    label: int
-    spared: Column | None = None
-
-
-Change = Mend | Omission
-
-
-def apply(schema: Schema, mends: Sequence[Change], batch: Batch) -> Batch:
-    batch = batch._replace(values=batch.values.copy())  # each mend sees the work of the last
+def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
+    """Classes are taken from the rows as they were, so the numbers that change are the same
+    whether or not any category does."""
+    values = batch.values.copy()
     for mend in mends:
-        if isinstance(mend, Omission):
-            batch = batch.take(mend.labels(batch) != mend.label)
-            continue
-        column = batch.values[schema.columns.index(mend.column)]
+        column = values[schema.columns.index(mend.column)]
         if mend.way == Way.MOVE:
             chosen = np.isnan(column) if isnan(mend.value) else column == mend.value
         else:
             chosen = mend.labels(batch) == mend.label if mend.labels else ~np.isnan(column)
         column[chosen] = mend.to
-    return batch
+    return batch._replace(values=values)
+
+
+def of_numbers(mends: Sequence[Mend]) -> tuple[Mend, ...]:
+    return (*(mend for mend in mends if not mend.column.categories),)
 
 
 class Mender:
     """`agreed` are the mends of all members so far, and `own` those that this site applies."""
 
     def __init__(self, least: int) -> None:
-        self.agreed, self.own = list[Change](), list[Change]()
+        self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
         self._mended_now: dict[Column, Way] = {}
 
@@ -94,10 +86,6 @@ class Mender:
                 (t["categories"][at] for t in (marked, few, whole)),
             )
             self._adopt(column, [*_of_categories(column, *parts)])
-
-    def omit(self, omission: Omission, own_rows: int) -> None:
-        self.agreed.append(omission)
-        self.own += [omission] * (0 < own_rows < self._least)
 
     def note_spent(self, constant: Iterable[Column]) -> None:
         """A column that mending has made constant is as good as dropped, and is said to be."""
@@ -141,13 +129,12 @@ def _of_categories(
         yield Mend(column, Way.MOVE, values[cell], values[into]), few[cell]
 
 
-def narrowed(column: Column, mends: Sequence[Change], left: Ints) -> Column:
+def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
     """Return the column with its emptied categories spelt as what they joined, so that a model
     treats them alike. `left` are the people now in each category."""
     into = {
         int(mend.value): None if isnan(mend.to) else int(mend.to)
         for mend in mends
-        if isinstance(mend, Mend)
         if (mend.column, mend.way) == (column, Way.MOVE) and not isnan(mend.value)
         if not left[int(mend.value)] and (isnan(mend.to) or left[int(mend.to)])
     }
@@ -167,13 +154,19 @@ def narrowed(column: Column, mends: Sequence[Change], left: Ints) -> Column:
     return column._replace(categories=sort_categories(kept), missing=missing)
 
 
-def bears_on(mend: Change, schema: Schema) -> bool:
-    if isinstance(mend, Omission):
-        return not mend.spared or mend.spared != schema.label
-    return any(column.name == mend.column.name for column in schema.with_label)
+def joined(column: Column, thin: Array, people: Ints) -> Column:
+    """Return the column with its thin categories and the rarest other as one, named after all."""
+    together = np.flatnonzero(thin).tolist()
+    others = (i for i in np.argsort(people, kind="stable").tolist() if people[i] and not thin[i])
+    parts = [column.categories[i] for i in sorted([*together, *islice(others, 1)])]
+    if len(parts) < 2:
+        return column
+    one = Category(" or ".join(c.name for c in parts), (*(s for c in parts for s in c.spellings),))
+    kept = (one if c == parts[0] else c for c in column.categories if c not in parts[1:])
+    return column._replace(categories=(*kept,))
 
 
-def describe(mends: Sequence[Change], least: int, most: int) -> Iterator[str]:
+def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
     """Say what was done, naming up to `most` things in each sentence."""
     done: dict[str, list[str]] = {}
     for mend in mends:
@@ -183,11 +176,8 @@ def describe(mends: Sequence[Change], least: int, most: int) -> Iterator[str]:
         yield f"for min_count {least}, {sentence.format(listed([*dict.fromkeys(whats)], most))}"
 
 
-def _words(mend: Change) -> tuple[str, str]:
-    where = "at each site that has few"
-    if isinstance(mend, Omission):
-        return f"the rows {{}} were left out, {where}", mend.rows
-    name = quoted(mend.column.name)
+def _words(mend: Mend) -> tuple[str, str]:
+    name, where = quoted(mend.column.name), "at each site that has few"
     if mend.way == Way.DROP:
         loss = "so no effect shows, whatever the truth: fewer folds or more rows may help"
         return f"nothing is left to learn from {{}}, {loss}", name

@@ -11,6 +11,7 @@ from p2p_gnb import events
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
+from p2p_gnb.privacy import mending
 from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.site.comparison import Comparison
@@ -36,6 +37,10 @@ class SiteCohort:
     ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
+        if analysis.tabulates:
+            data = data._replace(mends=mending.of_numbers(data.mends))
+        self.mended = {mend.column.name for mend in census.mends_of(name)}
+        self.has_repeats = study.schema.id is not None
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
         self.sites = members.names if study.evaluation.by_site else []
         self.least = limit.least if (limit := Limit.of(study.privacy)) else 1
@@ -59,7 +64,7 @@ class SiteCohort:
     def alone(self) -> Self:
         view = copy.copy(self)
         view._gate = view.guarantee = None
-        view._data = self._data._replace(mend=None)
+        view._data = self._data._replace(mends=())
         return view
 
     def total(self, name: str, statistic: Statistic[T]) -> T:

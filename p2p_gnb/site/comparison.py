@@ -48,7 +48,9 @@ class Comparison:
         if not (names := [f.name for f in schema.features if f.name not in done]):
             return
         sides = summarise(schema, own), summarise(schema, total - own)
-        doubts = [*self._of_numbers(schema, *sides), *_of_categories(schema, *sides)]
+        moved = {mend.column.name for mend in census.mends}  # at some sites, and not at others
+        doubts = [doubt for doubt in _of_categories(schema, *sides) if doubt.name not in moved]
+        doubts = [*self._of_numbers(schema, *sides), *doubts]
         new = {name: text for name, text in doubts if name not in done and name not in self._doubts}
         self._compared.update(names)
         self._doubts |= new
@@ -134,7 +136,8 @@ def _of_number(
     elif not (own[-1] and others[-1]) and likeness.has_another_coding(own, others):
         yield Doubt(name, _coding(name, f"it has {here} here and {there} at the other sites"))
     elif likeness.has_another_unit(mine, theirs):
-        yield Doubt(name, likeness.unit_warning(name, mine, theirs, "at the other sites"))
+        text = likeness.unit_warning(column, mine, theirs, "at the other sites")
+        yield Doubt(name, f"{text}, though the two runs will then show this site's total of it")
     elif likeness.some_have_another_unit(mine, theirs):
         yield Doubt(name)
 

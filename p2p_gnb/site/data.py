@@ -15,6 +15,7 @@ from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
+from p2p_gnb.privacy.mending import Mend
 from p2p_gnb.site.extremes import Extremes
 from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, bounded_columns
 from p2p_gnb.site.holdout import Holdout
@@ -66,8 +67,9 @@ def _in_view(
     return summarise(selection(mend(batch) if mend else batch))
 
 
-def _counted(counting: Counting, mend: Mending, batch: Batch) -> Tally:
-    return counting(mend(batch))
+def _counted(counting: Counting, schema: Schema, mends: Sequence[Mend], batch: Batch) -> Tally:
+    unmoved = mending.apply(schema, mending.of_numbers(mends), batch)
+    return counting(mending.apply(schema, mends, batch), unmoved=unmoved)
 
 
 class SiteData(NamedTuple):
@@ -90,7 +92,11 @@ class SiteData(NamedTuple):
     again: "Callable[[], SiteData] | None"
     drifts: dict[str, str]
     losses: Losses
-    mend: Mending | None = None
+    mends: tuple[Mend, ...] = ()
+
+    @property
+    def mend(self) -> Mending | None:
+        return partial(mending.apply, self.study.schema, self.mends) if self.mends else None
 
     @property
     def class_rows(self) -> list[int]:
@@ -102,6 +108,9 @@ class SiteData(NamedTuple):
         """How many rows with an outcome are trained on, and tested on."""
         sets = self._sets(outcome)
         return sets["training rows"].rows, sets.get("test rows", sets["rows"]).rows
+
+    def fold_sizes(self, outcome: Column | None) -> list[int]:
+        return [rows.rows for name, rows in self._sets(outcome).items() if "fold" in name]
 
     def _sets(self, outcome: Column | None) -> dict[str, Fingerprint]:
         return next(sets for schema, sets in self.row_sets.items() if schema.label == outcome)
@@ -131,11 +140,12 @@ class SiteData(NamedTuple):
             raise InputError("this site's table changed during the run", "start the node again")
         return found
 
-    def mended(self, mends: Sequence[mending.Change]) -> "SiteData":
-        whole, mend = self.whole(), partial(mending.apply, self.study.schema, (*mends,))
+    def mended(self, mends: Sequence[Mend]) -> "SiteData":
+        whole = self.whole()._replace(mends=(*mends,))
         rows, holdout = whole.data
-        cells = rows.reduce(partial(_counted, Counting.of(self.study, holdout), mend))
-        return whole._replace(cells=cells.split(), mend=mend)
+        counting = Counting.of(self.study, holdout)
+        cells = rows.reduce(partial(_counted, counting, self.study.schema, whole.mends))
+        return whole._replace(cells=cells.split())
 
     def as_fold(self, own: int, evaluation: Evaluation) -> "SiteData":
         """Return the same as one fold among the members'. The first pass could not know which."""
@@ -262,8 +272,6 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
     """Two analyses' exact totals differ by the rows that only one of them uses."""
     places = {explained(outcome): place for place, outcome in enumerate(study.outcomes)}
     summed = {explained(schema.label) for schema in study.summing.values()}
-    if study.privacy.min_count:  # which leaves the few rows out of a description, and says so
-        summed.discard(None)
     names = {i: quoted(o.name) if o else "every row" for o, i in places.items() if o in summed}
     for i, j in [] if study.privacy.epsilon else combinations(names, 2):
         each = having_both[i, i], having_both[j, j]
@@ -273,9 +281,12 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
             risk = "which subtracting their results may reveal"
             if study.privacy.min_count:
                 risk = "so min_count will refuse one unless they differ enough at other sites too"
+            cure = "give both outcomes for the same rows"
+            if j == places.get(None):
+                cure = f"leave out the rows that lack {names[i]} with `where`"
             text = (
                 f"the analyses of {names[i]} and of {names[j]} differ by {rows} of this site, "
-                f"{risk}: give both outcomes for the same rows, or use epsilon"
+                f"{risk}: {cure}, or use epsilon"
             )
             events.warn(Topic.SITE, text, "")
 

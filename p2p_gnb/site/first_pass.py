@@ -76,7 +76,7 @@ class FirstPass:
     def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
         holdout = self._holdout
         uses = np.array([outcome.uses(batch) for outcome in self._outcomes])
-        rows = holdout.placed(batch.take(np.logical_or.reduce(uses)))
+        rows = holdout.placed(batch.take(used := np.logical_or.reduce(uses)))
         sides = {side: holdout.side(side, rows) for side in {*self._sides, Side.TEST}}
         folds = {side: holdout.by_fold(side, sides[side]) for side in self._sides}
         tallies = [
@@ -97,7 +97,7 @@ class FirstPass:
             outside=Part(
                 self._outside(holdout.side(self._clipped, rows) if self._clipped else rows)
             ),
-            column_sums=Part(column_sums(rows)),
+            column_sums=Part(np.array([column_sums(rows.take(some[used])) for some in uses])),
         )
         cells = self._counting(rows, folds[Side.TRAINING])
         extremes = Extremes.of(holdout.side(Side.ALL, rows).values)

@@ -120,7 +120,7 @@ def run(node: Node) -> Results | None:
         with connect(own.digest) as ring:
             results = _take_part(ring, node, own, ledger, folder)
             about = page.Run(federation, peer.name, results.receipt, results.released, steps)
-            about = about._replace(eligibility=results.eligibility)
+            about = about._replace(cohort=results.cohort)
             pages = page.render(about, results.chapters, results.overview)
             for name, content in zip((REPORT, PUBLIC_REPORT), pages, strict=True):
                 folder.write(name, content)
@@ -152,10 +152,10 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
         try:
             members = Members(ring, roster)
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
-            eligible = eligibility.count(own, members)
+            cohort = [*eligibility.count(own, members), *eligibility.formulas(own.study.schema)]
             files = folder.begin(roster.run, roster.members)
             results = sitting.run(ring, members, counted, files, node.federation)
-            return results._replace(eligibility=eligible)
+            return results._replace(cohort=cohort)
         except RunAbandoned as reason:
             events.warn(Topic.RESTART, f"{reason}, so the run starts again")
 

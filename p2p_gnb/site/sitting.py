@@ -1,6 +1,6 @@
 """A study's analyses, one after another on one roster, and then one receipt for them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -36,11 +36,11 @@ class Results(NamedTuple):
     class_rows: list[int]
     receipt: Receipt
     released: list[str]  # in words
-    eligibility: Section | None = None
+    cohort: Sequence[Section] = ()  # who is eligible, and what was worked out
 
     def printed(self) -> str:
         """What all members have, for a terminal."""
-        opening = of_sections(filter(None, [self.eligibility]))
+        opening = of_sections(self.cohort)
         return "\n\n".join(filter(None, [opening, of_run(self.chapters, self.overview)]))
 
     def error(self) -> P2PError | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from p2p_gnb import events
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.schema import Column, in_a_formula
 from p2p_gnb.text import listed, quoted
 
 LEAST_VALUES = 10
@@ -97,11 +98,13 @@ def has_another_coding(own: Sequence[float], others: Sequence[float]) -> bool:
     )
 
 
-def unit_warning(name: str, own: Sample, others: Sample, where: str) -> str:
-    spelt = name if name.isidentifier() else f"`{name}`"
+def unit_warning(column: Column, own: Sample, others: Sample, where: str) -> str:
+    first, *more = dict.fromkeys(in_a_formula(each.name) for each in column.read)
+    cure = f"--convert '{first} = {first} * FACTOR'"
+    cure += f", or the like for {listed(more)}" if more else ""
     return (
-        f"{quoted(name)} may be in another unit: it has {own} here, and {others} {where}; if so, "
-        f"give --convert '{spelt} = {spelt} * FACTOR'"
+        f"{quoted(column.name)} may be in another unit: it has {own} here, and {others} {where}; "
+        f"if so, give {cure}"
     )
 
 

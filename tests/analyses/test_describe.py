@@ -96,38 +96,113 @@ def test_quartiles_are_found_in_any_distribution(seed, rows, least):
     ]
     values = kinds[seed % len(kinds)].astype(float)
     for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=True):
-        assert rank_error(values, share, found) <= max(len(values) / 1000, least // 2 * 1.5)
+        assert rank_error(values, share, found) <= max(len(values) / 1000, least / 2 * (least > 1))
 
 
 def test_between_two_values_the_median_is_their_mean():
     assert search(np.array([1.0, 2, 3, 4])) == [1.5, 2.5, 3.5]
 
 
-def people_behind(sums, name):
+def people_behind(sums, name, less_own=True):
     """For each member, the others' known values of each number in each group."""
     for sent in (sent for sent in sums if sent.name == name):
         layout = ast.literal_eval(sent.premise.partition(" ")[2])
         at = [key for key, _, _ in layout].index("known")
-        yield (np.array(sent.total[at]) - sent.own[at]).reshape(layout[at][1]).sum(axis=0)
+        yield (
+            (np.array(sent.total[at]) - np.array(sent.own[at]) * less_own)
+            .reshape(layout[at][1])
+            .sum(axis=0)
+        )
 
 
-@pytest.mark.parametrize("case", ["a thin group", "a lone gap", "a row without a label"])
-def test_min_count_leaves_out_the_few_rows_that_would_show_and_refuses_nothing(sums, case):
+@pytest.mark.parametrize(
+    ("column", "value", "hint", "where"),
+    [
+        ("region", "island", "merge it with another", "region != 'island'"),
+        ("region", None, "where: [not missing(region)]", "not missing(region)"),
+        ("y", None, "where: [not missing(y)]", "not missing(y)"),
+    ],
+)
+def test_min_count_refuses_to_describe_a_few_rows_apart(sums, column, value, hint, where):
     sites = hospitals(rows=300)
-    column, value, told = {
-        "a thin group": ("region", "island", 'with "region" = "island"'),
-        "a lone gap": ("region", None, 'with "region" = "(gap)"'),
-        "a row without a label": ("y", None, 'without "y"'),
-    }[case]
     sites.tables["b"].loc[7, [column, "age"]] = value, 1234.5
-    endings = sites.run(WITH_A_MODEL % "region" + TEN)
-    assert all(f"the rows {told} were left out" in end.said for end in endings.values())
+    assert hint in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["a"].said
+    named = {sent.name for sent in sums}
+    assert "statistics for naive-bayes" in named and "statistics for cohort" not in named
+
+    sites.schema += f'\n  where: ["{where}"]'
+    # The model of the first run has seen that row, unless it had no label.
+    if column != "y":
+        assert "--allow" in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["b"].said
+        return
+    sites.run(WITH_A_MODEL % "region" + TEN)
     pooled = pd.concat(sites.tables.values())
     assert_describes("a/cohort/table.csv", pooled[pooled.age < 1000], "region", rows_off=5)
-    assert sum(read_json("a/naive-bayes/model.json")["class_count"]) == 899
     for people in people_behind(sums, "statistics for cohort"):
         assert not ((people > 0) & (people < 10)).any()
-    assert ("naive-bayes" in read_json("a/settings.json")["guarded"]) >= (column == "region")
+
+
+def test_min_count_cuts_few_values_coarsely_or_not_at_all(sums):
+    sites = hospitals(rows=30)
+    sites.schema = "schema: {features: [age, dose]}"
+    for table in sites.tables.values():
+        table.loc[6:, "dose"] = None
+    sites.run("model: {kind: describe}\n" + TEN)
+    dose = described("a/table.csv").loc["dose", "", "all"]
+    assert dose.rows == 18 and dose.isna().tolist() == [False] * 4 + [True] * 3
+    cuts = {s.name: len(s.own[0]) for s in sums if s.name.startswith(("histo", "quart"))}
+    assert cuts["histograms"] <= (90 + 18) / 10 + 6 and cuts["quartiles 1"] <= 2 * 90 / 10 + 3
+
+
+def test_min_count_joins_thin_categories_by_name_and_spares_those_thin_only_in_a_fold():
+    sites = hospitals(rows=300)
+    sites.schema = SCHEMA.replace("]}]", "]}, {name: ward, categories: [day, night, x]}]")
+    for table in sites.tables.values():
+        table["ward"] = np.where(table.index < 50, "night", "day")
+        table.loc[:5, "region"] = "island"
+    sites.tables["a"].loc[0, "ward"], sites.tables["b"].loc[9, "flag"] = "x", None
+    sites.run(WITH_A_MODEL % "y" + TEN)
+    assert "island" in str(read_json("a/settings.json")["guarded"]["naive-bayes"])
+    rows = described("a/cohort/table.csv").xs("all", level="group").rows
+    assert (
+        rows["region"].to_dict() == pd.concat(sites.tables.values()).region.value_counts().to_dict()
+    )
+    assert rows["ward"].to_dict() == {"day": 750, "night or x": 150}
+    page = Path("a/public-report.html").read_text()
+    assert "flag†" in page and "region†" not in page
+
+
+def test_a_group_that_a_model_merges_is_still_guarded_as_it_is_described(sums):
+    sites = hospitals(rows=300)
+    for table in sites.tables.values():
+        table.loc[:11, "region"] = "island"
+        table.loc[:11, "y"] = ["ill", "well"] * 6
+        table["dose"] = table.dose.where(table.y == "well")
+    # Its few doses of the ill go first, and only then are the island's doses few.
+    for name, table in sites.tables.items():
+        table.loc[:11, "dose"] = np.where((table.y[:12] == "ill") | (name == "a"), 5.5, np.nan)
+        table.loc[12:16, ["y", "dose"]] = "ill", 5.5
+    sites.run(WITH_A_MODEL % "region" + TEN)
+    assert described("a/cohort/table.csv").loc["age", "", "island"].rows == 36
+    assert "island" in str(read_json("a/settings.json")["guarded"]["naive-bayes"])
+    for people in people_behind(sums, "statistics for cohort"):
+        assert not ((people > 0) & (people < 10)).any()
+    doses = described("a/cohort/table.csv").loc["dose", "", "all"].rows
+    assert (
+        doses == next(people_behind(sums, "statistics for naive-bayes", less_own=False))[:, 1].sum()
+    )
+
+
+def test_no_rows_are_no_description():
+    sites = hospitals()
+    sites.schema += "\n  where: age > 999"
+    assert "no site has any rows" in sites.run(BY_REGION, status=3)["a"].said
+
+
+def test_a_site_that_alone_lacks_the_groups_would_show():
+    sites = hospitals()
+    sites.tables["c"]["region"] = None
+    assert '"region" set a site apart' in sites.run(BY_REGION + TEN, status=4)["a"].said
 
 
 def test_min_count_hides_a_groups_few_values_and_draws_no_thin_bar():
@@ -159,6 +234,8 @@ def test_describing_by_site_needs_site_totals_shared():
 
 def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
     sites = Hospitals({n: patients(8000, i) for i, n in enumerate("abc")}, BOUNDED)
+    for table in sites.tables.values():
+        table["dose"] = None
     sites.run("model: {kind: describe, by: y}\nprivacy: {epsilon: 2}")
     assert {sent.name for sent in sums} == {"the roll call", "statistics", "histograms"}
     pooled, table = pd.concat(sites.tables.values()), described("a/table.csv")
@@ -169,6 +246,7 @@ def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
             [ages.mean(), ages.std(), *ages.quantile([0.25, 0.5, 0.75])], abs=1.5
         )
     assert table.loc["flag", "", "all"].q1 == 0
+    assert table.loc["dose"]["mean"].isna().any() and table.loc["region"].missing.isna().any()
     # The bars of `flag` above 1 are empty. A row is in one bar of each of three numbers.
     own = [sent.own[0][-20:] for sent in sums if sent.name == "histograms"]
     scale = noise.multiplier(2, 1e-6) * 3**0.5 * 2**36 / (0.5 * 2) ** 0.5

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 from hospitals import SCHEMA, Hospitals, hospitals, patients
 from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
-from support import config_of, each, read_json, run, write
+from support import ROOT, config_of, each, read_json, run, write
 
-from p2p_gnb import InputError, load_model
-from p2p_gnb.site.study import Study
+from p2p_gnb import InputError, load_model, simulate
+from p2p_gnb.site.study import Study, stated_schema
 
 VALIDATE = "model: {kind: validate, model: old.json}\n"
 
@@ -160,6 +160,45 @@ def test_a_models_formulas_are_worked_out_and_a_schema_must_have_the_same():
         read(schema.replace("[9]", "[]") % refusal.value.hint.split("`")[1])
 
 
+@pytest.mark.parametrize("other", ["[1, 2, 3]", "{0: [1, 2], 1: [4], 2: [3]}"])
+def test_a_formulas_input_must_have_the_models_coding(other):
+    inputs = [{"name": "grade", "categories": {"0": [1], "1": [2], "2": [3]}}]
+    model = read_json(ROOT / "tests/samples/2/formula.json")
+    model["schema"]["features"] = [{"name": "g", "formula": "grade * 2", "inputs": inputs}]
+    write("old.json", json.dumps(model))
+    features = f"[{{name: g, formula: grade * 2}}, {{name: grade, categories: {other}}}]"
+    config = config_of(f"schema: {{label: y, classes: [0, 1], features: {features}}}\n{VALIDATE}")
+    with pytest.raises(InputError, match='gives "grade" other categories'):
+        Study.read(config, config.schema())
+
+
+def test_python_says_where_to_validate(elsewhere):
+    sites = [(rows.drop(columns="y"), rows.y) for rows in elsewhere.tables.values()]
+    with pytest.raises(InputError, match="p2p-gnb node"):
+        simulate(sites, config={"model": {"kind": "validate", "model": "old.json"}})
+
+
 def test_a_bundled_table_is_used_whole_where_nothing_is_trained():
     run("local", "--dataset", "iris", "--analysis", "describe")
     assert pd.read_csv("results/peer-1/table.csv").rows[0] == 150
+
+
+def test_the_studys_reference_names_the_event_unless_the_model_has_chosen_one(elsewhere):
+    elsewhere.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    elsewhere.run("model: {kind: validate, model: old.json, threshold: 0.2}")
+    assert read_json("x/metrics.json")["event"] == "ill"
+    assert_is_of(read_json("x/metrics.json"), pd.concat(elsewhere.tables.values()), 0.8)
+    shutil.copy("x/model.json", "old.json")
+    config = config_of(f"{SCHEMA}\n{VALIDATE}")
+    with pytest.raises(InputError, match=r'event is "ill".*\n.*reference: well'):
+        Study.read(config, config.schema())
+
+
+def test_sites_must_hold_the_same_model_wherever_they_keep_it():
+    def settings(path, prior):
+        model = read_json(ROOT / "tests/samples/2/formula.json") | {"class_prior": prior}
+        config = config_of(VALIDATE.replace("old.json", str(write(path, json.dumps(model)))))
+        return Study.read(config, stated_schema(config)).settings()
+
+    assert settings("a.json", [0.5, 0.5]) == settings("b.json", [0.5, 0.5])
+    assert settings("a.json", [0.5, 0.5]) != settings("a.json", [0.4, 0.6])

@@ -32,13 +32,10 @@ from support import (
 )
 
 from p2p_gnb import InputError, load_model, simulate
-from p2p_gnb.analyses import kinds, tested
-from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.results import model_file
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats import draws, portable
-from p2p_gnb.stats.release import Side
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning:statsmodels")
 
@@ -283,26 +280,6 @@ def test_alone_and_together_are_compared_row_by_row(own_rows, verdict):
     assert ends == pytest.approx(expected, abs=0.001) and verdict in shown
 
 
-class Validate(Analysis):
-    kind, title, explains = "validate", "Validation", True
-
-    def releases(self):
-        return [tested.release(self.schema, 1, Side.ALL)]
-
-    def run(self, cohort):
-        return tested.run(cohort, model_file.load(Path("model.json")))
-
-
-def test_a_predictor_can_be_tested_without_a_fit(monkeypatch):
-    monkeypatch.setitem(kinds.KINDS, "validate", f"{__name__}:Validate")
-    sites = hospitals()
-    sites.run()
-    write("model.json", Path("a/model.json").read_bytes())
-    sites.run("model: {kind: validate}")
-    assert read_json("a/metrics.json")["rows"] == 600
-    assert not re.search("Training rows|held out|joining", Path("a/report.html").read_text())
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_knows_its_training_rows_means_and_deviations(kind):
     x, y, _ = made_up()
@@ -318,3 +295,25 @@ def test_portable_functions_are_within_a_few_units_of_the_last_place():
     np.testing.assert_allclose(portable.exp(x), np.exp(x), rtol=5e-16)
     np.testing.assert_allclose(portable.log(np.exp(x)), np.log(np.exp(x)), rtol=1e-15)
     assert portable.expit(np.array([-1e300, 0, 1e300])).tolist() == [0, 0.5, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_threshold_that_is_suggested_does_what_is_said_with_few_distinct_scores(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(2, size=(6000, 1))
+    y = (rng.random(6000) < 0.02 + 0.05 * x[:, 0]).astype(int)
+    sites = [(x[i::3], y[i::3]) for i in range(3)]
+    with pytest.warns(UserWarning, match="never predicts") as said:
+        model = simulate(sites, eval_sets=sites, config={"model": {"kind": "logistic"}})
+    threshold, recall = re.search(r"threshold: (.*)`.*?(\d+)%", str(said[-1].message)).groups()
+    called = model.predict_proba(x)[:, 1] >= float(threshold)
+    assert int(recall) == round(100 * called[y == 1].mean()) < 100
+
+
+def test_a_rare_class_that_is_not_the_event_is_pointed_out():
+    sites = hospitals(rows=400)
+    for table in sites.tables.values():
+        table["y"] = np.where(table.index % 20, "well", "ill")
+    assert "`label: {name: y, reference: well}`" in sites.run()["a"].said
+    sites.schema = sites.schema.replace("label: y", "label: {name: y, reference: well}")
+    assert "turn them round" not in sites.run()["a"].said

@@ -78,6 +78,7 @@ def test_formulas_travel_with_a_model_that_has_none_of_their_inputs():
     weight = {"name": "weight", "aliases": ["kilos"], "missing": [999]}
     features = [weight, {"name": "bmi", "formula": "weight / height ** 2"}]
     simulated(ROWS, schema=SCHEMA | {"features": features}, model={"features": ["bmi"]})
+    assert "weight / height ** 2" in Path("out/peer-1/public-report.html").read_text()
     rows = ROWS.assign(bmi=ROWS.Kilos / ROWS.height**2)[ROWS.Kilos != 999]
     trained = rows.query("age >= 18 and ward != 'maternity'")
     pooled = GaussianNB().fit(trained[["bmi"]], trained.y)
@@ -131,6 +132,12 @@ def test_random_labels_with_six_visits_a_person_score_at_chance_with_an_id(evalu
         for more in ({}, {"id": "who"})
     )
     assert flattered > 0.7 and abs(honest - 0.5) < 0.12  # chance has a deviation of 0.04 here
+    assert "may yet be chance" in Path("out/peer-1/report.html").read_text()
+
+
+def test_a_feature_may_not_be_worked_out_from_the_outcome():
+    with pytest.raises(InputError, match="the very outcome"):
+        simulated(ROWS, schema=SCHEMA | {"features": [{"name": "z", "formula": "y * 2"}]})
 
 
 def test_local_deals_whole_people():

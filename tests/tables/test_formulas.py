@@ -131,11 +131,17 @@ def test_hostile_and_mistaken_formulas_are_refused_quickly_by_their_line():
 
 def test_schemas_that_are_refused():
     bomb = [f"{{name: {c}{i + 1}, formula: p{i} + q{i}}}" for i in range(60) for c in "pq"]
+    wide = [f"{{name: p, formula: {'+'.join(f'a{i}' for i in range(150))}}}"]
+    wide += [f"{{name: q{i}, formula: p}}" for i in range(700)]
     for text, problem in {
         "features: [{name: p, formula: q}, {name: q, formula: p + 1}]": "in a circle",
         f"features: [{', '.join(bomb[::-1])}]": "more than 32 times",
         "features: [{name: p, formula: min(a, b)}]": "holds a comma",
         "features: [{name: p, formula: a, missing: [9]}]": "would do nothing",
+        "features: [{name: p, formula: a > 1, categories: [0, 1], missing: [9]}]": "do nothing",
+        "features: [{name: p, inputs: [a]}]": "no formula",
+        "features: [a], where: seen >= 2020-01-01": "has a date",
+        f"features: [{', '.join(wide)}]": "to over 100,000",
         "features: [{name: p, formula: a, inputs: [a, b]}]": "from 1 to 1 inputs",
         "id: who, features: [{name: p, formula: a, inputs: [who]}]": "never sent",
         "id: who, features: [Who]": "never sent",
@@ -162,6 +168,20 @@ def test_any_part_of_a_schema_holds_all_that_its_formulas_need():
     assert part.features == whole.features[:1] and "inputs" not in str(plain_schema(whole))
     found = read_table(write("t.csv", TABLE + "-2,1,1,M,,\n"), part).values[0]
     np.testing.assert_array_equal(found, [8, nan, nan, nan, nan])
+
+
+@pytest.mark.parametrize("listed", ["", ", a, b"])
+def test_a_column_reads_alike_whether_or_not_it_is_listed(listed):
+    path = write("t.csv", "x;a;b\n1,5;1,500;1,5\n2,5;1e3;1000\n3,5;999,000;1\n4,5;9,99e2;2\n")
+    made = "{name: same, formula: a == b}, {name: none, formula: missing(a)}"
+    found = read_table(path, schema_of(f"{{missing: [999], features: [x, {made}{listed}]}}"))
+    np.testing.assert_array_equal(found.values[1:3], [[1, 1, nan, nan], [0, 0, 1, 1]])
+
+
+def test_a_conversions_sole_source_has_the_targets_gap_codes():
+    schema, convert = schema_of("{features: [{name: chol, missing: [999]}]}"), "chol = x * 2"
+    found = read_table(write("t.csv", "x\n5\n999\n"), schema, convert=(parse_conversion(convert),))
+    np.testing.assert_array_equal(found.values, [[10, nan]])
 
 
 def test_where_removes_rows_in_order_moves_no_other_and_forgives_their_cells():

@@ -14,6 +14,7 @@ from p2p_gnb.analyses import pooled
 from p2p_gnb.analyses.contract import Analysis, Cohort
 from p2p_gnb.analyses.describe.table import EVERYONE, Bars, Description, Key, Spread, spreads
 from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.stats import quantiles
@@ -36,6 +37,7 @@ Shapes = tuple[dict[int, Bars], dict[Key, list[float]]]
 @dataclass(frozen=True)
 class Describe(Analysis):
     kind, title = "describe", "Description"
+    tabulates = True
 
     by: str | None = None
 
@@ -81,6 +83,9 @@ class Describe(Analysis):
 
     def run(self, cohort: Cohort) -> Description:
         summary = cohort.total(pooled.NAME, Moments(self.schema))
+        if not (summary.rows.any() or summary.noise_rows):
+            hint = "look at what `where` removes, with `p2p-gnb check`"
+            raise FederationError("no site has any rows to describe", hint)
         found = spreads(self.schema, summary)
         bars, quartiles = self._shapes(cohort, found) if self.schema.numeric else ({}, {})
         if (faint := summary.rows[: -1 if self.by else None].min()) < 10 * summary.noise_rows:
@@ -90,7 +95,9 @@ class Describe(Analysis):
                 "would help"
             )
         cohort.tell(Topic.MODEL, "described the rows")
-        return Description(self.schema, summary, found, quartiles, bars, cohort.least)
+        return Description(
+            self.schema, summary, found, quartiles, bars, cohort.least, cohort.mended
+        )
 
     def _shapes(self, cohort: Cohort, found: dict[Key, Spread]) -> Shapes:
         least = cohort.least
@@ -108,6 +115,7 @@ class Describe(Analysis):
         searches = {
             key: quantiles.Search(each.people, each.mean, each.sd or 0, least)
             for key, each in found.items()
+            if least == 1 or each.people > 2 * least  # or a cut beyond every value is near enough
         }
         going = searches
         for _ in range(MAX_ROUNDS):

@@ -1,7 +1,7 @@
 """A description's figures, as `table.csv` and as the report's first table and histograms."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -70,6 +70,7 @@ class Description(Result):
     quartiles: dict[Key, list[float]]
     bars: dict[int, Bars]
     least: int
+    mended: Collection[str]
 
     @cached_property
     def _rows(self) -> list[int]:
@@ -89,13 +90,24 @@ class Description(Result):
             return sum(self._categories[place][label])
         return self.spreads[place, label].people if (place, label) in self.spreads else 0
 
-    def _gaps(self, place: int, label: int) -> int:
+    def _gaps(self, place: int, label: int) -> int | None:
         gaps = self._rows[label] - self._known(place, label)
-        if place in self._categories:  # with noise, the two counts never quite agree
-            cells = len(self._categories[place][label]) + 1
-            cells *= self.schema.strata if label == ALL else 1
-            return gaps if gaps > 3 * self.summary.noise_rows * math.sqrt(cells) else 0
-        return gaps
+        # With noise, the rows and the categories' counts never quite agree.
+        cells = len(self._categories[place][label]) + 1 if place in self._categories else 0
+        return None if cells and self._is_lost(gaps, cells, label) else gaps
+
+    def _figures(self, place: int, label: int) -> list[float | None]:
+        """The mean, the SD and the quartiles."""
+        spread = self.spreads.get((place, label))
+        if not spread or self._is_lost(spread.people, 1, label):
+            return [None] * 5
+        return [*spread[1:], *self.quartiles.get((place, label), [None] * 3)]
+
+    def _is_lost(self, people: int, cells: int, label: int) -> bool:
+        """Whether noise alone could give a count that is made from so many cells of each group."""
+        cells *= self.schema.strata if label == ALL else 1
+        noise = self.summary.noise_rows * math.sqrt(cells)
+        return bool(noise and people <= 3 * noise)
 
     def files(self) -> dict[str, bytes]:
         return {TABLE: to_csv([_HEADER.split(","), *self._records()])}
@@ -104,12 +116,10 @@ class Description(Result):
         for place, column in enumerate(self.schema.features):
             for i, category in enumerate([c.name for c in column.categories] or [""]):
                 for label in _labels(self.schema):
-                    rows, figures = 0, list[float | None]([None] * 5)
+                    rows = self._known(place, label)
                     if category:
                         rows = self._categories[place][label][i]
-                    elif spread := self.spreads.get((place, label)):
-                        rows, figures = spread.people, [*spread[1:], *self.quartiles[place, label]]
-                    gaps = self._gaps(place, label)
+                    gaps, figures = self._gaps(place, label), self._figures(place, label)
                     yield [column.name, category, self._name(label), rows, gaps, *figures]
 
     def sections(self) -> Iterator[Section]:
@@ -133,7 +143,18 @@ class Description(Result):
             lead += f" Of them, {ungrouped:,} lack it, and count under All alone."
         lead += " Percentages are of the rows that have a value." * bool(schema.categorical)
         if self.summary.noise_rows:
-            lead += " Every figure includes noise, and values are clipped to their bounds."
+            lead += (
+                f" Every figure includes noise, of about {self.summary.noise_rows:,.0f} rows in a "
+                "count, so counts need not add up. One that is lost in it is left out. Values are "
+                "clipped to their bounds."
+            )
+        if self.least > 1 and schema.numeric:
+            lead += (
+                f" For min_count, a quartile may be {self.least / 2:g} rows from its rank, and "
+                f"needs more than {2 * self.least} values."
+            )
+        if self.mended:
+            lead += " † marks a column in which min_count changed some values, as its warning says."
         widest = max(len(column.categories) for column in schema.features)
         sizes = len(schema.features), widest, schema.strata - 1
         if np.greater(sizes, (_MAX_COLUMNS, _MAX_CATEGORIES, _MAX_GROUPS)).any():
@@ -149,10 +170,11 @@ class Description(Result):
             cells = zip(*(self._cells(place, label) for label in labels), strict=True)
             titles = [f": {c.name}" for c in column.categories[:_MAX_CATEGORIES]]
             titles = titles or [", mean (SD)", ", median [quartiles]"]
-            rows += [[column.name + t, *row] for t, row in zip(titles, cells, strict=True)]
+            name = column.name + "†" * (column.name in self.mended)
+            rows += [[name + t, *row] for t, row in zip(titles, cells, strict=True)]
             if self._gaps(place, ALL):
-                gaps = (f"{self._gaps(place, label):,}" for label in labels)
-                rows.append([f"{column.name}, gaps", *gaps])
+                gaps = (self._gaps(place, label) for label in labels)
+                rows.append([f"{name}, gaps", *(_rounded(n, 100) for n in gaps)])
         names = (f"{by.name}: {self._name(i)}" if by and i != ALL else "All" for i in labels)
         return Table(["", *names], rows)
 
@@ -160,12 +182,12 @@ class Description(Result):
         if place in self._categories:
             people, known = self._categories[place][label], self._known(place, label)
             return [f"{n:,} ({n / known:.1%})" if known else "–" for n in people[:_MAX_CATEGORIES]]
-        if not (spread := self.spreads.get((place, label))):
+        if (figures := self._figures(place, label))[0] is None:
             return ["–", "–"]
-        scale = self.spreads[place, ALL].sd or abs(spread.mean) or 1
-        mean, sd = (_rounded(x, scale) for x in spread[1:])
-        q1, median, q3 = (_rounded(x, scale, True) for x in self.quartiles[place, label])
-        return [f"{mean} ({sd})", f"{median} [{q1}, {q3}]"]
+        scale = self.spreads[place, ALL].sd or abs(figures[0]) or 1
+        mean, sd = (_rounded(x, scale) for x in figures[:2])
+        q1, median, q3 = (_rounded(x, scale, True) for x in figures[2:])
+        return [f"{mean} ({sd})", "–" if figures[3] is None else f"{median} [{q1}, {q3}]"]
 
 
 def _rounded(value: float | None, scale: float, short: bool = False) -> str:

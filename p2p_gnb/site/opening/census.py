@@ -11,15 +11,15 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from p2p_gnb import events
+from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.batch import Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.flow import flow
+from p2p_gnb.federation.schema import Column, in_a_formula
 from p2p_gnb.privacy import cells, mending, thin
-from p2p_gnb.privacy.mending import Change, Mender, Omission
+from p2p_gnb.privacy.mending import Mend, Mender
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
@@ -27,6 +27,7 @@ from p2p_gnb.site.opening import site_totals
 from p2p_gnb.site.opening.groups import Group, groups_of
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.tally import Part, Tally, counts
+from p2p_gnb.text import quoted
 
 _SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
 _IN_A_SENTENCE = 8
@@ -44,7 +45,7 @@ class Census(NamedTuple):
     data: SiteData
     refusals: dict[str, PrivacyError]
     cautions: dict[str, list[str]]
-    mends: Sequence[Change] = ()
+    mends: Sequence[Mend] = ()
     shown: Sequence[str] = ()
     groups: Sequence[Group] = ()
     counts: Sequence[Tally] = ()
@@ -59,11 +60,18 @@ class Census(NamedTuple):
         names = (schema.features[i].name for i in schema.numeric)
         return dict(zip(names, zip(own.T.tolist(), others.T.tolist(), strict=True), strict=True))
 
+    def mends_of(self, *names: str) -> list[Mend]:
+        """What was changed in the rows of these analyses."""
+        used = {
+            feature.name
+            for name, schema in self.study.summing.items()
+            for feature in schema.features
+            if name in names and not (feature.categories and self.study.analyses[name].tabulates)
+        }
+        return [mend for mend in self.mends if mend.column.name in used]
+
     def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
-        """Say what was changed in the rows of these analyses."""
-        schemas = [schema for name, schema in self.study.summing.items() if name in names]
-        mends = [m for m in self.mends if any(mending.bears_on(m, each) for each in schemas)]
-        return [*mending.describe(mends, self.study.privacy.min_count or 0, most)]
+        return [*mending.describe(self.mends_of(*names), self.study.privacy.min_count or 0, most)]
 
 
 def take(study: Study, data: SiteData, members: Members) -> Census:
@@ -109,27 +117,26 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
 def _mended(
     census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
 ) -> Census:
-    data, mender = census.data, Mender(limit.least)
+    data, mender, joined = census.data, Mender(limit.least), dict[Column, Column]()
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
-        for group, marked in zip(groups, marks, strict=True):
+        for group, total, marked in zip(groups, totals, marks, strict=True):
             _refuse_thin_rows(census, group, marked, limit)
+            if group.is_described and number == 2:  # while the counts are still the true ones
+                joined |= _joined(group, total, marked)
+            marked["categories"][:] &= not group.is_tabulated
         agreed, applied = len(mender.agreed), len(mender.own)
         mender.next_round()
-        each = zip(groups, data.cells, totals, marks, strict=True)
-        summed = [counted for counted in each if _is_summed(census, counted[0])]
-        for group, own, _, marked in summed:
-            _omit_thin_rows(mender, group, own, marked)
-        if len(mender.agreed) == agreed:  # otherwise the other cells are about to change
-            for group, *tallies in summed:
+        for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
+            if _is_summed(census, group):
                 mender.mend(group.schema, group.labels, *tallies)
         if len(mender.agreed) == agreed:
             break
         if len(mender.own) > applied:
             data = data.mended(mender.own)
         totals = members.count(f"census {number}", Tally.joined(data.cells)).split()
-    study = _narrowed(census.study, mender.agreed, groups, totals)
+    study = _narrowed(census.study, mender.agreed, joined, groups, totals)
     for group, total in zip(groups, totals, strict=True):
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
@@ -152,16 +159,8 @@ def _is_summed(census: Census, group: Group) -> bool:
     return going >= {*group.outcomes}
 
 
-def _omit_thin_rows(mender: Mender, group: Group, own: Tally, marked: Tally) -> None:
-    """A description can do without a few rows, unlike a model without a class."""
-    spared = None if group.is_between_classes or not group.sets[1:] else group.outcomes[0]
-    for label in np.flatnonzero(marked["rows"][0]).tolist():
-        omission = Omission(group.rows_named(label), group.labels, label, spared)
-        mender.omit(omission, int(own["rows"][0, label]))
-
-
 def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit) -> None:
-    if not _is_summed(census, group) or (group.is_described and group.outcomes != [None]):
+    if not _is_summed(census, group):
         return
     if len(group.outcomes) == 1:
         small = cells.name_classes(group.schema, marked["rows"])
@@ -175,25 +174,48 @@ def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit)
             marked["rows"].any()
         )
         hint = "give both outcomes for the same rows, or drop one of them"
+    if group.is_described and any(group.outcomes):
+        hint = _for_a_description(group, marked["rows"][0])
     for name in group.analyses if small else []:
         census.refusals.setdefault(name, limit.refusal(small, hint))
 
 
+def _for_a_description(group: Group, is_few: Ints) -> str:
+    """The run could drop the few rows itself. But the ledger has been asked about them all, so
+    the next run's totals would give those few away unopposed."""
+    first = next(filter(None, group.outcomes))
+    if group.is_between_classes:
+        return "describe `by` the other column itself, or by none"
+    if not group.sets[1:] and is_few[:-1].any():
+        return "merge it with another under `categories`, or leave its rows out with `where`"
+    condition = flow(f"not missing({in_a_formula(first.name)})")
+    return f"leave out the rows that lack {quoted(first.name)}, with `where: [{condition}]`"
+
+
+def _joined(group: Group, total: Tally, marked: Tally) -> dict[Column, Column]:
+    thin, people = marked["categories"][0], total["categories"][0]
+    places = ((group.schema.features[place], at) for place, at in cells.categories(group.schema))
+    return {each: mending.joined(each, thin[at][:-1], people[at][:-1]) for each, at in places}
+
+
 def _narrowed(
-    study: Study, mends: Sequence[Change], groups: Sequence[Group], totals: Sequence[Tally]
+    study: Study,
+    mends: Sequence[Mend],
+    joined: dict[Column, Column],
+    groups: Sequence[Group],
+    totals: Sequence[Tally],
 ) -> Study:
     left: dict[Column, Ints] = {}
     for group, total in zip(groups, totals, strict=True):
-        for place, at in cells.categories(group.schema):
+        for place, at in [] if group.is_tabulated else cells.categories(group.schema):
             column = group.schema.features[place]
             left[column] = left.get(column, 0) + total["categories"][:, at].sum(axis=0)[:-1]
     columns = {column: mending.narrowed(column, mends, people) for column, people in left.items()}
 
-    def narrow(schema: Schema) -> Schema:
-        return schema._replace(features=tuple(columns.get(f, f) for f in schema.features))
+    def narrow(analysis: Analysis) -> Analysis:
+        new, schema = joined if analysis.tabulates else columns, analysis.schema
+        features = tuple(new.get(f, f) for f in schema.features)
+        return dataclasses.replace(analysis, schema=schema._replace(features=features))
 
-    narrowed = {
-        name: dataclasses.replace(study.analyses[name], schema=narrow(schema))
-        for name, schema in study.summing.items()
-    }
+    narrowed = {name: narrow(study.analyses[name]) for name in study.summing}
     return study._replace(analyses=study.analyses | narrowed)

@@ -15,7 +15,7 @@ from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity, format_key
 from p2p_gnb.federation.peers import Federation
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.privacy import fingerprint
 from p2p_gnb.privacy.differences import FEW_ROWS, FIGURES, Pair
 from p2p_gnb.privacy.guard import FEW_SITES, Doubt, Guard, Objection
@@ -50,7 +50,7 @@ def how_to_allow(objections: Sequence[Objection]) -> str:
     options = " ".join(f"--allow {objection.code}" for objection in objections)
     hint = f"if this site accepts that, run again with {options} (--allow-difference accepts all)"
     if any(objection.code.startswith(ROWS) for objection in objections):
-        hint += "; or keep the earlier rows and `evaluation` until more rows have changed"
+        hint += "; or keep the earlier rows, `schema` and `evaluation` until more rows have changed"
     return hint
 
 
@@ -64,12 +64,18 @@ def entries(
     """Return this run as the ledger would hold it: an entry for each of the study's schemas."""
     study, key = own.study, identity.subkey("ledger")
     privacy, now = study.privacy, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    sums = dict(zip((c.name for c in study.schema.columns), own.column_sums, strict=True))
-    # A private run gives its rows secret positions, so its slots say nothing.
-    tags = {c: "" if privacy.epsilon else fingerprint.tags(c, sums[c], key) for c in sums}
+    defined = [*map(_definition, study.schema.columns)]
+
+    def tags(schema: Schema) -> dict[str, str]:
+        """The columns that formulas read have none, but are listed, to be found in common."""
+        sums = dict(zip(defined, own.column_sums[study.outcomes.index(schema.label)], strict=True))
+        found = {column.name: "" for feature in schema.features for column in feature.read}
+        # A private run gives its rows secret positions, so its slots say nothing.
+        used = () if privacy.epsilon else map(_definition, schema.features)
+        return found | {c: fingerprint.tags(c, sums[c], key) for c in used if c in sums}
 
     def entry(schema: Schema) -> Entry:
-        columns = sorted((f.name, [c.name for c in f.categories]) for f in schema.columns)
+        columns = sorted((_definition(f), f.category_names) for f in schema.columns)
         names = [name for name, analysis in study.analyses.items() if analysis.schema == schema]
         return Entry(
             run=run.hex(),
@@ -84,12 +90,20 @@ def entries(
             sets={name: RowSet.of(rows, key) for name, rows in own.row_sets[schema].items()},
             outcome=schema.label.name if schema.label else "",
             classes=schema.class_names,
-            features={feature.name: tags.get(feature.name, "") for feature in schema.features},
+            features=tags(schema),
             sums=sorted({release.name for name in names for release in study.releases(name)}),
             permits=[],
         )
 
     return [*map(entry, study.schemas)]
+
+
+def _definition(column: Column) -> str:
+    """Another formula makes another column. Taken for edits, it would hide a few changed rows."""
+    if not column.formula:
+        return column.name
+    inner = (_definition(each) for each in column.formula.inputs if each.formula)
+    return "; ".join([f"{column.name} = {column.formula.text}", *inner])
 
 
 class Opening(NamedTuple):

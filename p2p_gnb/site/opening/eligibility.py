@@ -1,8 +1,9 @@
-"""How many rows each condition of `where` removed, over all members."""
+"""How many rows each condition of `where` removed, over all members; and the formulas."""
 
 from itertools import accumulate
 from operator import sub
 
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Cell, Content, Medium, Section, Table
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
@@ -11,18 +12,28 @@ from p2p_gnb.stats.tally import counts
 _LEAD = "A row is counted under the first condition that it fails, and a gap fails a condition."
 
 
-def count(data: SiteData, members: Members) -> Section | None:
+def count(data: SiteData, members: Members) -> list[Section]:
     """Return the account for the report, which is the same at every member."""
     where, privacy = data.study.schema.where, data.study.privacy
     if not where:
-        return None
+        return []
     conditions = [Cell(condition.text, code=True) for condition in where]
     if privacy.epsilon:  # nothing exact may be sent
         lead = "With epsilon nothing exact is sent, so the rows that these removed are not counted."
-        return _section(lead, Table(["Condition"], [[each] for each in conditions], "words"))
+        return [_section(lead, Table(["Condition"], [[each] for each in conditions], "words"))]
     own = [data.losses.rows, *(data.losses.removed[place] for place in range(len(where)))]
     read, *removed = members.count("the eligible rows", counts(rows=own))["rows"].tolist()
-    return _account(conditions, read, removed, privacy.min_count or 0)
+    return [_account(conditions, read, removed, privacy.min_count or 0)]
+
+
+def formulas(schema: Schema) -> list[Section]:
+    lines: list[list[str | Cell]] = [
+        [each.name, Cell(each.formula.text, code=True)]
+        for each in schema.with_label
+        if each.formula
+    ]
+    table = Table(["Column", "Formula"], lines, "words")
+    return [Section("formulas", "Columns that are worked out", "", [table])] if lines else []
 
 
 def _account(conditions: list[Cell], read: int, removed: list[int], least: int) -> Section:

@@ -37,7 +37,8 @@ class Group:
     Subtracting the totals of the two gives totals of those. Only numbers are summed by class, so
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, which is never summed by fold and
-    multiplies no columns, the group is `described`.
+    multiplies no columns, the group is `described`. It is `tabulated` if its rows stay in their
+    categories, whatever is merged for other analyses.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -59,6 +60,8 @@ class Group:
         )
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
+        tabulating = all(study.analyses[name].tabulates for name in self.analyses)
+        self.is_tabulated = self.is_described and bool(sets[1:] or tabulating)
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
@@ -71,15 +74,6 @@ class Group:
             for selection, each in zip(self._selections, self.sets, strict=True)
         ]
         return np.where(np.logical_xor.reduce(inside), 0, NO_LABEL)
-
-    def rows_named(self, label: int) -> str:
-        """Finishes "the rows ..."."""
-        first, *other = self.sets
-        if not other:
-            return f"with {Whose(first.outcome, label)}"
-        if not self.is_between_classes:
-            return f"without {first}"
-        return f"in just one of {first} and {other[0]}"
 
     def count(self, batch: Batch) -> Tally:
         rows = self._features(batch)._replace(labels=self.labels(batch))
@@ -114,12 +108,20 @@ class Counting(NamedTuple):
         sides = {release.side for name in study.analyses for release in study.releases(name)}
         return cls([] if study.privacy.epsilon else groups_of(study), sides, holdout)
 
-    def __call__(self, batch: Batch, folds: list[Batch] | None = None) -> Tally:
-        """`folds` are those of its training rows, if they are at hand."""
+    def __call__(
+        self, batch: Batch, folds: list[Batch] | None = None, unmoved: Batch | None = None
+    ) -> Tally:
+        """`folds` are those of its training rows, if they are at hand. If it has been mended,
+        `unmoved` has the same rows in their own categories."""
         holdout = self.holdout
         parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
         whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []
         if whole and not holdout.evaluation.cross_validates:  # all rows, less the training rows
             parts = [*parts, holdout.side(Side.TEST, whole[0])]
-        each = (map(group.count, whole if group.is_described else parts) for group in self.groups)
-        return Tally.joined([Tally.stack([*counted]) for counted in each])
+
+        def rows_of(group: Group) -> list[Batch]:
+            if group.is_tabulated and unmoved is not None:
+                return [holdout.side(Side.ALL, unmoved)]
+            return whole if group.is_described else parts
+
+        return Tally.joined([Tally.stack([*map(g.count, rows_of(g))]) for g in self.groups])

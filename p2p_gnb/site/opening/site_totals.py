@@ -8,7 +8,7 @@ import numpy as np
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.privacy import cells
-from p2p_gnb.privacy.thin import USUAL_LEAST
+from p2p_gnb.privacy.thin import USUAL_LEAST, is_thin
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.groups import Group
@@ -32,7 +32,12 @@ class Reason(NamedTuple):
 def tally(study: Study, data: SiteData) -> Tally:
     """Whether this site has rows and test rows of each outcome, and varies in each feature."""
     has_rows = [[rows > 0 for rows in data.sizes(outcome)] for outcome in study.outcomes]
-    return counts(has_rows=has_rows, varies=data.extremes.low < data.extremes.high)
+    own = counts(has_rows=has_rows, varies=data.extremes.low < data.extremes.high)
+    if not (study.schema.id and study.evaluation.folds):
+        return own
+    # An id with few values, such as a hospital's, can put all of a site in one fold.
+    in_folds = [rows > 0 for outcome in study.outcomes for rows in data.fold_sizes(outcome)]
+    return Tally(**own.parts, **counts(in_folds=in_folds).parts)
 
 
 def shown(
@@ -44,7 +49,12 @@ def shown(
     of_sites: Tally,
 ) -> Iterator[tuple[Reason, list[str]]]:
     """Yield each way, with the analyses that it concerns. `of_sites` is the total of `tally`."""
-    yield from _too_few(study, members.size, of_sites["has_rows"])
+    enough_sites = min(LEAST_SITES, members.size)
+    yield from _too_few(study, enough_sites, of_sites["has_rows"])
+    if "in_folds" in of_sites.parts and is_thin(of_sites["in_folds"], enough_sites).any():
+        text = "too few of the sites have rows in some fold, which shows a site's own totals"
+        models = [name for name, analysis in study.analyses.items() if analysis.explains]
+        yield Reason(text, "use fewer folds, or an `id` that has more values"), models
     features = study.schema.with_label
     known = _known(groups, data.cells)
     steady = [i for i, f in enumerate(features) if f in known and not of_sites["varies"][i]]
@@ -76,8 +86,7 @@ def shown(
         yield Reason(text, "drop one of the two outcomes"), group.analyses
 
 
-def _too_few(study: Study, members: int, having: Ints) -> Iterator[tuple[Reason, list[str]]]:
-    least = min(LEAST_SITES, members)
+def _too_few(study: Study, least: int, having: Ints) -> Iterator[tuple[Reason, list[str]]]:
     for outcome, sizes in zip(study.outcomes, having.tolist(), strict=True):
         names = [name for name, each in study.analyses.items() if each.schema.label == outcome]
         testing = [n for n in names if any(r.side == Side.TEST for r in study.releases(n))]
@@ -101,7 +110,9 @@ def _columns_apart(group: Group, own: Tally, total: Tally, least: int) -> Iterat
         for place, at in cells.categories(group.schema)
     }
     if by := _by(group):
-        counted[by._replace(categories=by.categories[:-1])] = both["rows"]
+        counted[by := by._replace(categories=by.categories[:-1])] = here, there = both["rows"]
+        if 0 < here[-1] == here.sum() and there.any() and not there[-1]:
+            yield by  # the rows in no group are this site's
     for column, people in counted.items():
         (here, there), gaps = people[:, :-1], people[0, -1]
         if here.sum() >= max(least, gaps) and there.any() and not (here * there).any():

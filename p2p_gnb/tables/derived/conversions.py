@@ -29,8 +29,8 @@ def applied(schema: Schema, conversions: Sequence[Conversion]) -> Schema:
         return formula.on(map(converted, formula.inputs))
 
     def source(name: str, target: Column, formula: Formula) -> Column:
-        if not (column := known(name)):  # a mere renaming keeps the gap codes
-            return Column(name, missing=() if formula.steps[1:] else target.missing)
+        if not (column := known(name)):  # a sole source stands in for the target
+            return Column(name, missing=() if formula.names[1:] else target.missing)
         if column in targets and column.name not in made:  # not yet in the agreed coding
             return Column(column.name, column.aliases, column.missing)
         return converted(column)

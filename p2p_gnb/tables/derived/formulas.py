@@ -119,7 +119,7 @@ class Evaluator:
 
             def key(cell: str) -> int:
                 found = self._category(listed[0], cell) if listed else None
-                return seen.setdefault(meaning(cell) if found is None else found, len(seen))
+                return seen.setdefault(self._meant(cell) if found is None else found, len(seen))
 
             a, b = (self._keys(each, key, formula) for each in (left, right))
         else:
@@ -138,7 +138,7 @@ class Evaluator:
             assert isinstance(operand, Column)
             coded, gaps = self._cells(operand, texts), self._values.gaps(operand)
             wanted = {*map(meaning, texts)}  # as with categories, listed beats missing
-            each = [meaning(c) in wanted or (np.nan if code(c) in gaps else 0) for c in coded.cells]
+            each = [meaning(c) in wanted or self._unless_gap(0, c, gaps) for c in coded.cells]
             return np.array(each, float).take(coded.codes)
         numbers = self._numbers(operand, formula)
         wanted_numbers = [_number(choice, formula) for choice in choices]
@@ -157,8 +157,16 @@ class Evaluator:
             return self._numbers(operand, formula)
         coded = self._text(operand)
         gaps = self._values.gaps(operand if isinstance(operand, Column) else Column(""))
-        keys = [np.nan if code(cell) in gaps else key(cell) for cell in coded.cells]
+        keys = [self._unless_gap(key(cell), cell, gaps) for cell in coded.cells]
         return np.array(keys, float).take(coded.codes)
+
+    def _unless_gap(self, value: float, cell: str, gaps: frozenset[str]) -> float:
+        return np.nan if code(cell) in gaps or self._meant(cell, code) in gaps else value
+
+    def _meant(self, cell: str, form: Callable[[str], str] = meaning) -> str:
+        """`1e3` is `1000` even as text, so a column reads alike whether or not it is listed."""
+        number = None if cell.isdigit() else to_number(cell, self._mark)
+        return form(cell if number is None else as_text(number))
 
     def _numbers(self, operand: Operand, formula: Formula) -> Floats:
         if isinstance(operand, Constant):
