@@ -159,8 +159,8 @@ class Comparison:
 
     def _is_one_set(self, pair: Pair) -> bool:
         name, alike = self._names[0][pair.new], self.new.outcome == self.old.outcome
-        split_alike = name == _ALL or self.new.splits_as(self.old)
-        return alike and split_alike and name == self._names[1][pair.old]
+        split_alike = name == _ALL or (alike and self.new.splits_as(self.old))
+        return split_alike and name == self._names[1][pair.old]
 
     def _changes(self, pair: Pair) -> tuple[int, int]:
         """At least this many rows were added, and removed. An edited row is one of each."""
