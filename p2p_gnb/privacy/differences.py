@@ -148,6 +148,9 @@ class Comparison:
                 return np.full(FIGURES, growth)
         if self._edits is None:
             moved = growth if self._is_one_set(pair) and lesser < FEW_ROWS else greater
+            # Of two outcomes, the rows that have just one are spread unevenly over the slots.
+            if moved == _MANY and pair == self.all_rows and new.slots and old.slots:
+                moved = max(_gained_and_lost(_slots(new, WHOLE) - _slots(old, WHOLE)))
             figures = np.full(FIGURES, moved)
         else:
             moved = max(_gained_and_lost(_slots(new, pair.new_class) - _slots(old, pair.old_class)))
@@ -159,8 +162,8 @@ class Comparison:
 
     def _is_one_set(self, pair: Pair) -> bool:
         name, alike = self._names[0][pair.new], self.new.outcome == self.old.outcome
-        split_alike = name == _ALL or (alike and self.new.splits_as(self.old))
-        return split_alike and name == self._names[1][pair.old]
+        split_alike = name == _ALL or self.new.splits_as(self.old)
+        return alike and split_alike and name == self._names[1][pair.old]
 
     def _changes(self, pair: Pair) -> tuple[int, int]:
         """At least this many rows were added, and removed. An edited row is one of each."""

@@ -6,7 +6,7 @@ rare category goes whole, while one that is nearly all one site's loses only the
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import islice
 from math import isnan, nan
@@ -41,6 +41,11 @@ class Mend(NamedTuple):
     labels: Callable[[Batch], Ints] | None = None
     label: int = 0
 
+    @property
+    def moves(self) -> bool:
+        """If so, it changes only counts that the census gave, so a table can do without it."""
+        return self.way == Way.MOVE or bool(self.column.categories)
+
 
 def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
     """Classes are taken from the rows as they were, so the numbers that change are the same
@@ -56,14 +61,19 @@ def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
     return batch._replace(values=values)
 
 
-def of_numbers(mends: Sequence[Mend]) -> tuple[Mend, ...]:
-    return (*(mend for mend in mends if not mend.column.categories),)
+def unmoving(mends: Sequence[Mend]) -> tuple[Mend, ...]:
+    return (*(mend for mend in mends if not mend.moves),)
 
 
 class Mender:
-    """`agreed` are the mends of all members so far, and `own` those that this site applies."""
+    """`agreed` are the mends of all members so far, and `own` those that this site applies.
 
-    def __init__(self, least: int) -> None:
+    Every site applies those of the columns that rows are `grouped_by`. Otherwise a group's totals,
+    less a model's totals of that category, would be those of the few rows that moved.
+    """
+
+    def __init__(self, least: int, grouped_by: Collection[str] = ()) -> None:
+        self._grouped_by = grouped_by
         self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
         self._mended_now: dict[Column, Way] = {}
@@ -104,7 +114,7 @@ class Mender:
         if self._tries[column] > TRIES:
             mends = [(Mend(column, Way.DROP), True)]
         self.agreed += [mend for mend, _ in mends]
-        self.own += [mend for mend, here in mends if here]
+        self.own += [mend for mend, here in mends if here or column.name in self._grouped_by]
 
 
 def _of_number(

@@ -93,13 +93,22 @@ def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:
         )
         hint = f"if fewer than {LEAST_SITES} sites have any, {outcome}"
         yield Finding(f"this site has no {rows}{study.qualifier}", hint)
-    if limit and limit.within_site:
-        for group, counts in zip(groups_of(study), own.cells, strict=True):
-            small = cells.name_classes(group.schema, is_thin(counts["rows"], limit.least))
-            if small and not (group.outcomes[1:] or group.is_described):
-                text = f"this site has fewer than {limit.least} rows for {listed(small)}"
-                hint = "with `site_totals: shared`, min_count holds within each site"
-                yield Finding(text, hint, PrivacyError.status)
+    if not limit:
+        return
+    for group, counts in zip(groups_of(study), own.cells, strict=True):
+        small = cells.name_classes(group.schema, is_thin(counts["rows"], limit.least))
+        if not small or group.outcomes[1:]:
+            continue
+        text = f"this site has fewer than {limit.least} rows for {listed(small)}"
+        if limit.within_site:
+            hint = "with `site_totals: shared`, min_count holds within each site"
+            yield Finding(text, hint, PrivacyError.status)
+        elif group.is_described and group.schema.label:
+            hint = (
+                "unless other sites have enough, the description will be refused: before the first "
+                "run, merge the group with another, or leave its rows out with `where`"
+            )
+            yield Finding(text, hint)
 
 
 def of_network(node: Node, longest_s: float) -> Iterator[Finding]:

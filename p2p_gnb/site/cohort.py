@@ -37,8 +37,8 @@ class SiteCohort:
     ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
-        if analysis.tabulates:
-            data = data._replace(mends=mending.of_numbers(data.mends))
+        if study.only_tabulates(analysis.schema.label):
+            data = data._replace(mends=mending.unmoving(data.mends))
         self.mended = {mend.column.name for mend in census.mends_of(name)}
         self.has_repeats = study.schema.id is not None
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee

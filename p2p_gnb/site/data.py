@@ -68,7 +68,7 @@ def _in_view(
 
 
 def _counted(counting: Counting, schema: Schema, mends: Sequence[Mend], batch: Batch) -> Tally:
-    unmoved = mending.apply(schema, mending.of_numbers(mends), batch)
+    unmoved = mending.apply(schema, mending.unmoving(mends), batch)
     return counting(mending.apply(schema, mends, batch), unmoved=unmoved)
 
 

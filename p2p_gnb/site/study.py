@@ -85,6 +85,11 @@ class Study(NamedTuple):
         plain = [*filter(explained, self.outcomes)] == [self.schema.label]
         return f" with {quoted(main.name)}" if main and not plain else ""
 
+    def only_tabulates(self, label: Column | None) -> bool:
+        """Whether that holds of every analysis that sums values by this label."""
+        using = (name for name, schema in self.summing.items() if schema.label == label)
+        return all(self.analyses[name].tabulates for name in using)
+
     def in_folds(self, count: int) -> "Study":
         return self._replace(evaluation=self.evaluation._replace(folds=count))
 

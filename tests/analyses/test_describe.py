@@ -116,28 +116,28 @@ def people_behind(sums, name, less_own=True):
 
 
 @pytest.mark.parametrize(
-    ("column", "value", "hint", "where"),
+    ("column", "value", "hint"),
     [
-        ("region", "island", "merge it with another", "region != 'island'"),
-        ("region", None, "where: [not missing(region)]", "not missing(region)"),
-        ("y", None, "where: [not missing(y)]", "not missing(y)"),
+        ("region", "island", "merge it with another"),
+        ("region", None, "by` another column"),
+        ("y", None, "where: [not missing(y)]"),
     ],
 )
-def test_min_count_refuses_to_describe_a_few_rows_apart(sums, column, value, hint, where):
+def test_min_count_refuses_to_describe_a_few_rows_apart(sums, column, value, hint):
     sites = hospitals(rows=300)
     sites.tables["b"].loc[7, [column, "age"]] = value, 1234.5
     assert hint in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["a"].said
     named = {sent.name for sent in sums}
     assert "statistics for naive-bayes" in named and "statistics for cohort" not in named
 
-    sites.schema += f'\n  where: ["{where}"]'
-    # The model of the first run has seen that row, unless it had no label.
-    if column != "y":
-        assert "--allow" in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["b"].said
-        return
-    sites.run(WITH_A_MODEL % "region" + TEN)
-    pooled = pd.concat(sites.tables.values())
-    assert_describes("a/cohort/table.csv", pooled[pooled.age < 1000], "region", rows_off=5)
+    checked = run("check", *sites.options("b"))
+    assert "with `where`" in checked.stdout + checked.stderr
+
+    by, pooled = "region" if column == "y" else "y", pd.concat(sites.tables.values())
+    sites.schema += "\n  where: [not missing(y)]"
+    sites.run(WITH_A_MODEL % by + TEN)
+    if column == "y":
+        assert_describes("a/cohort/table.csv", pooled[pooled.age < 1000], by, rows_off=5)
     for people in people_behind(sums, "statistics for cohort"):
         assert not ((people > 0) & (people < 10)).any()
 
@@ -160,6 +160,7 @@ def test_min_count_joins_thin_categories_by_name_and_spares_those_thin_only_in_a
     for table in sites.tables.values():
         table["ward"] = np.where(table.index < 50, "night", "day")
         table.loc[:5, "region"] = "island"
+        table["dose"] = table.dose.where((table.y == "well") | (table.index < 4))
     sites.tables["a"].loc[0, "ward"], sites.tables["b"].loc[9, "flag"] = "x", None
     sites.run(WITH_A_MODEL % "y" + TEN)
     assert "island" in str(read_json("a/settings.json")["guarded"]["naive-bayes"])
@@ -169,7 +170,9 @@ def test_min_count_joins_thin_categories_by_name_and_spares_those_thin_only_in_a
     )
     assert rows["ward"].to_dict() == {"day": 750, "night or x": 150}
     page = Path("a/public-report.html").read_text()
-    assert "flag†" in page and "region†" not in page
+    assert "dose†" in page and "flag†" not in page and "region†" not in page
+    assert described("a/cohort/table.csv").loc["flag", "", "all"].missing == 1
+    assert 'both names, in "ward"' in str(read_json("a/settings.json")["guarded"]["cohort"])
 
 
 def test_a_group_that_a_model_merges_is_still_guarded_as_it_is_described(sums):
@@ -191,6 +194,16 @@ def test_a_group_that_a_model_merges_is_still_guarded_as_it_is_described(sums):
     assert (
         doses == next(people_behind(sums, "statistics for naive-bayes", less_own=False))[:, 1].sum()
     )
+
+
+def test_a_category_that_rows_are_grouped_by_is_merged_at_every_site_or_none():
+    """Or the group's totals, less a Hessian's of that category, would be the row that moved."""
+    sites = hospitals(rows=400)
+    for table, rows in zip(sites.tables.values(), (150, 12, 1), strict=True):
+        table.loc[: rows - 1, "region"] = "island"
+    sites.run(WITH_A_MODEL % "region" + TEN)
+    assert described("a/cohort/table.csv").loc["age", "", "island"].rows == 163
+    assert len(read_json("a/naive-bayes/model.json")["category_count"][0][0]) == 2
 
 
 def test_no_rows_are_no_description():

@@ -42,6 +42,23 @@ def test_runs_that_share_only_a_formulas_input_are_compared(sites):
     assert sites.run(FIVE + "model: {kind: describe}", status=4)["b"].codes
 
 
+def test_a_formula_that_caps_one_outlier_is_objected_to(sites):
+    sites.run(FIVE)
+    sites.schema = schema("{name: age, formula: 'min(age, 119)'}, dose")
+    assert sites.run(FIVE, status=4)["b"].codes
+
+
+def test_another_outcome_with_other_gaps_is_no_small_change(sites):
+    for seed, table in enumerate(sites.tables.values()):
+        rng = np.random.default_rng(seed)
+        table["v"], table["w"] = (rng.permutation([0, 1, 0, 1, 0, None] * 50) for _ in "vw")
+    outcomes = "{name: v, categories: [0, 1]}, {name: w, categories: {no: [0], yes: [1]}}"
+    sites.schema = schema("age, dose", f", outcomes: [{outcomes}]")
+    sites.tables["a"].loc[sites.tables["a"].w.first_valid_index(), "w"] = None
+    for outcome in "vw":
+        sites.run(f"{FIVE}model: {{outcome: {outcome}}}")
+
+
 def test_a_formula_does_not_escape_a_budget(sites):
     sites.schema = schema("{name: age, bounds: [0, 99]}")
     sites.run("privacy: {epsilon: 1, budget: 1}")

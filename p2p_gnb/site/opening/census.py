@@ -16,18 +16,17 @@ from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.batch import Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.flow import flow
-from p2p_gnb.federation.schema import Column, in_a_formula
+from p2p_gnb.federation.schema import Column
 from p2p_gnb.privacy import cells, mending, thin
 from p2p_gnb.privacy.mending import Mend, Mender
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening import site_totals
+from p2p_gnb.site.opening import refusals, site_totals
 from p2p_gnb.site.opening.groups import Group, groups_of
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.tally import Part, Tally, counts
-from p2p_gnb.text import quoted
+from p2p_gnb.text import listed, quoted
 
 _SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
 _IN_A_SENTENCE = 8
@@ -38,7 +37,7 @@ class Census(NamedTuple):
     """The study and this site's rows as mended, and by analysis what was refused and warned of.
 
     `shown` says how any site's own totals can be told from the rest. `counts` are all members' for
-    each of the `groups`.
+    each of the `groups`. `joined` are the columns of a table that have thin categories.
     """
 
     study: Study
@@ -49,6 +48,7 @@ class Census(NamedTuple):
     shown: Sequence[str] = ()
     groups: Sequence[Group] = ()
     counts: Sequence[Tally] = ()
+    joined: Sequence[Column] = ()
 
     def coded(self, label: Column | None) -> dict[str, tuple[list[int], list[int]]]:
         """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
@@ -62,16 +62,22 @@ class Census(NamedTuple):
 
     def mends_of(self, *names: str) -> list[Mend]:
         """What was changed in the rows of these analyses."""
-        used = {
-            feature.name
-            for name, schema in self.study.summing.items()
-            for feature in schema.features
-            if name in names and not (feature.categories and self.study.analyses[name].tabulates)
-        }
-        return [mend for mend in self.mends if mend.column.name in used]
+        if not self.mends:
+            return []
+        schemas = [schema for name, schema in self.study.summing.items() if name in names]
+        moving = [schema for schema in schemas if not self.study.only_tabulates(schema.label)]
+        used, moved = ({f.name for s in some for f in s.features} for some in (schemas, moving))
+        return [mend for mend in self.mends if mend.column.name in (moved if mend.moves else used)]
 
     def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
-        return [*mending.describe(self.mends_of(*names), self.study.privacy.min_count or 0, most)]
+        least = self.study.privacy.min_count or 0
+        used = {feature for name in names for feature in self.study.analyses[name].schema.features}
+        joined = [quoted(column.name) for column in self.joined if column in used]
+        said = f"for min_count {least}, thin categories are counted with another, under both names"
+        return [
+            *mending.describe(self.mends_of(*names), least, most),
+            *([f"{said}, in {listed(joined, most)}"] if joined else []),
+        ]
 
 
 def take(study: Study, data: SiteData, members: Members) -> Census:
@@ -117,15 +123,20 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
 def _mended(
     census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
 ) -> Census:
-    data, mender, joined = census.data, Mender(limit.least), dict[Column, Column]()
+    by = {label.name for group in groups if (label := group.schema.label) and group.is_described}
+    data, mender = census.data, Mender(limit.least, by)
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
+        joined: dict[Column, Column] = {}
         for group, total, marked in zip(groups, totals, marks, strict=True):
-            _refuse_thin_rows(census, group, marked, limit)
-            if group.is_described and number == 2:  # while the counts are still the true ones
+            if marked["rows"].any() and _is_summed(census, group):
+                refusal = refusals.of_thin_rows(census.study, group, marked["rows"], limit)
+                for name in group.analyses:
+                    census.refusals.setdefault(name, refusal)
+            if group.is_tabulated:
                 joined |= _joined(group, total, marked)
-            marked["categories"][:] &= not group.is_tabulated
+                marked["categories"][:] = marked["gaps"][:] = False  # so nothing moves for its sake
         agreed, applied = len(mender.agreed), len(mender.own)
         mender.next_round()
         for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
@@ -141,7 +152,10 @@ def _mended(
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
-    return census._replace(study=study, data=data, mends=mender.agreed, counts=totals)
+    renamed = [new for old, new in joined.items() if new != old]
+    return census._replace(
+        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed
+    )
 
 
 def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
@@ -157,39 +171,6 @@ def _is_summed(census: Census, group: Group) -> bool:
     summing = census.study.summing
     going = {schema.label for name, schema in summing.items() if name not in census.refusals}
     return going >= {*group.outcomes}
-
-
-def _refuse_thin_rows(census: Census, group: Group, marked: Tally, limit: Limit) -> None:
-    if not _is_summed(census, group):
-        return
-    if len(group.outcomes) == 1:
-        small = cells.name_classes(group.schema, marked["rows"])
-        hint = "use fewer folds or a holdout, " * (len(marked["rows"]) > 1)
-        hint += "merge the class with another, " * (len(group.schema.class_names) > 2)
-        hint += "or bring in more rows" if hint else "bring in more rows"
-    else:
-        between = " and ".join(map(str, group.sets))
-        by_fold = " in some fold" * (len(marked["rows"]) > 1)
-        small = [f"the difference between the totals of {between}{by_fold}"] * bool(
-            marked["rows"].any()
-        )
-        hint = "give both outcomes for the same rows, or drop one of them"
-    if group.is_described and any(group.outcomes):
-        hint = _for_a_description(group, marked["rows"][0])
-    for name in group.analyses if small else []:
-        census.refusals.setdefault(name, limit.refusal(small, hint))
-
-
-def _for_a_description(group: Group, is_few: Ints) -> str:
-    """The run could drop the few rows itself. But the ledger has been asked about them all, so
-    the next run's totals would give those few away unopposed."""
-    first = next(filter(None, group.outcomes))
-    if group.is_between_classes:
-        return "describe `by` the other column itself, or by none"
-    if not group.sets[1:] and is_few[:-1].any():
-        return "merge it with another under `categories`, or leave its rows out with `where`"
-    condition = flow(f"not missing({in_a_formula(first.name)})")
-    return f"leave out the rows that lack {quoted(first.name)}, with `where: [{condition}]`"
 
 
 def _joined(group: Group, total: Tally, marked: Tally) -> dict[Column, Column]:
@@ -213,7 +194,7 @@ def _narrowed(
     columns = {column: mending.narrowed(column, mends, people) for column, people in left.items()}
 
     def narrow(analysis: Analysis) -> Analysis:
-        new, schema = joined if analysis.tabulates else columns, analysis.schema
+        new = joined if study.only_tabulates((schema := analysis.schema).label) else columns
         features = tuple(new.get(f, f) for f in schema.features)
         return dataclasses.replace(analysis, schema=schema._replace(features=features))
 

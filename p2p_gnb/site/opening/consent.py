@@ -64,15 +64,15 @@ def entries(
     """Return this run as the ledger would hold it: an entry for each of the study's schemas."""
     study, key = own.study, identity.subkey("ledger")
     privacy, now = study.privacy, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-    defined = [*map(_definition, study.schema.columns)]
+    places = {column.name: place for place, column in enumerate(study.schema.columns)}
 
     def tags(schema: Schema) -> dict[str, str]:
         """The columns that formulas read have none, but are listed, to be found in common."""
-        sums = dict(zip(defined, own.column_sums[study.outcomes.index(schema.label)], strict=True))
-        found = {column.name: "" for feature in schema.features for column in feature.read}
+        sums = own.column_sums[study.outcomes.index(schema.label)]
+        found = {c.name: "" for feature in schema.features for c in (feature, *feature.read)}
         # A private run gives its rows secret positions, so its slots say nothing.
-        used = () if privacy.epsilon else map(_definition, schema.features)
-        return found | {c: fingerprint.tags(c, sums[c], key) for c in used if c in sums}
+        used = [] if privacy.epsilon else [f.name for f in schema.features if f.name in places]
+        return found | {name: fingerprint.tags(name, sums[places[name]], key) for name in used}
 
     def entry(schema: Schema) -> Entry:
         columns = sorted((_definition(f), f.category_names) for f in schema.columns)
@@ -99,7 +99,7 @@ def entries(
 
 
 def _definition(column: Column) -> str:
-    """Another formula makes another column. Taken for edits, it would hide a few changed rows."""
+    """Under another formula every row would seem to be edited, which would hide a few that left."""
     if not column.formula:
         return column.name
     inner = (_definition(each) for each in column.formula.inputs if each.formula)

@@ -60,8 +60,7 @@ class Group:
         )
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
-        tabulating = all(study.analyses[name].tabulates for name in self.analyses)
-        self.is_tabulated = self.is_described and bool(sets[1:] or tabulating)
+        self.is_tabulated = self.is_described and any(map(study.only_tabulates, self.outcomes))
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
@@ -112,7 +111,7 @@ class Counting(NamedTuple):
         self, batch: Batch, folds: list[Batch] | None = None, unmoved: Batch | None = None
     ) -> Tally:
         """`folds` are those of its training rows, if they are at hand. If it has been mended,
-        `unmoved` has the same rows in their own categories."""
+        `unmoved` has the same rows with no category or gap moved."""
         holdout = self.holdout
         parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
         whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []

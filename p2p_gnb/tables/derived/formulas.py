@@ -138,7 +138,10 @@ class Evaluator:
             assert isinstance(operand, Column)
             coded, gaps = self._cells(operand, texts), self._values.gaps(operand)
             wanted = {*map(meaning, texts)}  # as with categories, listed beats missing
-            each = [meaning(c) in wanted or self._unless_gap(0, c, gaps) for c in coded.cells]
+            each = [
+                bool(wanted & {meaning(c), self._meant(c)}) or self._unless_gap(0, c, gaps)
+                for c in coded.cells
+            ]
             return np.array(each, float).take(coded.codes)
         numbers = self._numbers(operand, formula)
         wanted_numbers = [_number(choice, formula) for choice in choices]
@@ -164,9 +167,9 @@ class Evaluator:
         return np.nan if code(cell) in gaps or self._meant(cell, code) in gaps else value
 
     def _meant(self, cell: str, form: Callable[[str], str] = meaning) -> str:
-        """`1e3` is `1000` even as text, so a column reads alike whether or not it is listed."""
+        """`1e3` is `1000` even as text, since a model may not list a number that its study did."""
         number = None if cell.isdigit() else to_number(cell, self._mark)
-        return form(cell if number is None else as_text(number))
+        return form(cell if number is None or abs(number) > MAX_MAGNITUDE else as_text(number))
 
     def _numbers(self, operand: Operand, formula: Formula) -> Floats:
         if isinstance(operand, Constant):

@@ -1,0 +1,42 @@
+"""What to say when a whole set of rows is too small for `min_count`, which no mend can help."""
+
+from p2p_gnb.batch import Array
+from p2p_gnb.errors import PrivacyError
+from p2p_gnb.federation.flow import flow
+from p2p_gnb.federation.schema import in_a_formula
+from p2p_gnb.privacy import cells
+from p2p_gnb.privacy.thin import Limit
+from p2p_gnb.site.opening.groups import Group
+from p2p_gnb.site.study import Study
+from p2p_gnb.text import quoted
+
+
+def of_thin_rows(study: Study, group: Group, thin: Array, limit: Limit) -> PrivacyError:
+    """`thin` is (folds, classes)."""
+    in_folds = len(thin) > 1
+    if len(group.outcomes) == 1:
+        small = cells.name_classes(group.schema, thin)
+        hint = "use fewer folds or a holdout, " * in_folds
+        hint += "merge the class with another, " * (len(group.schema.class_names) > 2)
+        hint += "or bring in more rows" if hint else "bring in more rows"
+    else:
+        between = " and ".join(map(str, group.sets))
+        small = [f"the difference between the totals of {between}{' in some fold' * in_folds}"]
+        hint = "give both outcomes for the same rows, or drop one of them"
+    if group.is_described and any(group.outcomes):
+        hint = _for_a_description(study, group, thin[0])
+    return limit.refusal(small, hint)
+
+
+def _for_a_description(study: Study, group: Group, thin: Array) -> str:
+    """The run could drop the few rows itself. But the ledger has been asked about them all, so
+    the next run's totals would give those few away unopposed."""
+    if group.is_between_classes:
+        return "describe `by` the other column itself, or by none"
+    if not group.sets[1:] and thin[:-1].any():
+        return "merge it with another under `categories`, or describe `by` another column"
+    if not group.sets[1:] and {*study.summing} - {*group.analyses}:
+        return "describe `by` another column, since the other analyses are summing those rows"
+    name = next(filter(None, group.outcomes)).name
+    condition = flow(f"not missing({in_a_formula(name)})")
+    return f"leave out the rows that lack {quoted(name)}, with `where: [{condition}]`"
