@@ -62,6 +62,16 @@ class Comparison:
         return Pair(self._names[0].index(name), self._names[1].index(name))
 
     @cached_property
+    def _reads_alike(self) -> bool:
+        """Whether rows can be compared by content: the columns are the same, or all but a few rows
+        are, as under a formula that caps an outlier."""
+        if self.new.columns == self.old.columns:
+            return True
+        digests = zip(self.new.sets[_ALL].digests, self.old.sets[_ALL].digests, strict=False)
+        same = [now == then for now, then in digests if now or then]
+        return 2 * sum(same) > len(same) and max(self._by_content(self.all_rows)) < FEW_ROWS
+
+    @cached_property
     def unchanged(self) -> set[str]:
         """The names of the sets that hold the same rows, in the same classes, in both."""
         both = {*self._names[0]} & {*self._names[1]} if self.new.classes == self.old.classes else ()
@@ -93,7 +103,7 @@ class Comparison:
         """False if the rows are plainly other ones: their buckets vary independently."""
         new, old = (entry.sets[_ALL] for entry in (self.new, self.old))
         small, large = sorted(_size(rows, WHOLE) for rows in (new, old))
-        if self.new.columns != self.old.columns or new.classes == old.classes or large > 4 * small:
+        if not self._reads_alike or new.classes == old.classes or large > 4 * small:
             return small > 0
         growth = np.subtract(new.counts, old.counts)
         return bool(len(growth) * growth.var() < 0.7 * (small + large))
@@ -117,7 +127,7 @@ class Comparison:
 
     def _can_be_told(self, pair: Pair) -> bool:
         """By sizes alone, two folds or two test sets would often seem alike by chance."""
-        if self.new.columns == self.old.columns or self._edits is not None:
+        if self._reads_alike or self._edits is not None:
             return True
         name, new, old = self._names[0][pair.new], self._sets[0][pair.new], self._sets[1][pair.old]
         return name == _ALL or (name == _TRAINING and _size(new, WHOLE) != _size(old, WHOLE))
@@ -139,7 +149,7 @@ class Comparison:
         new, old = self._sets[0][pair.new], self._sets[1][pair.old]
         growth = abs(_size(new, pair.new_class) - _size(old, pair.old_class))
         lesser, greater = 0, _MANY  # of the rows added and the rows removed, by their content
-        if self.new.columns == self.old.columns:
+        if self._reads_alike:
             lesser, greater = sorted(self._by_content(pair.whole))
             if lesser and pair != pair.whole and new.coarse and old.coarse:
                 by_class = np.subtract(new.coarse[pair.new_class], old.coarse[pair.old_class])
@@ -179,12 +189,16 @@ class Comparison:
         """As FIGURES, how many slots have another value. None unless most of the table is still
         in the same places, without which the slots say nothing."""
         new, old = self.new.features, self.old.features
-        both = [(_tags(new[n]), _tags(old[n])) for n in new if new[n] and old.get(n)]
-        changed = [now != then for now, then in both]
-        # Zeros agree wherever the rows are, so they have no say.
-        telling = [((now != _tags(ZERO_TAG)) | (now != then)).sum() for now, then in both]
-        shares = sorted(c.sum() / slots for c, slots in zip(changed, telling, strict=True) if slots)
-        if not shares or shares[(len(shares) - 1) // 2] >= 0.5:
+        redefined = {name for name, _ in self.new.formulas ^ self.old.formulas}
+        changed, in_place = [], []
+        for name in (name for name in new if new[name] and old.get(name)):
+            changed.append(differs := _tags(new[name]) != _tags(old[name]))
+            # Zeros agree, and two formulas disagree, wherever the rows are: they have no say.
+            telling = (differs | (_tags(new[name]) != _tags(ZERO_TAG))).sum()
+            stays = 2 * differs.sum() < telling
+            if stays or (telling and name not in redefined):
+                in_place.append(stays)
+        if not in_place or 2 * sum(in_place) < len(in_place):
             return None
         shared = FIGURES - 1
         slots = [np.any(changed[i % len(changed) :: shared], axis=0).sum() for i in range(shared)]

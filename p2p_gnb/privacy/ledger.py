@@ -74,6 +74,13 @@ class Entry(NamedTuple):
     def privacy(self) -> dict[str, Any]:
         return dict(self.settings.get("privacy", {}))
 
+    @property
+    def formulas(self) -> set[tuple[str, str]]:
+        """Each worked-out column's name and formula."""
+        schema = self.settings["schema"]
+        listed = (*schema.get("features", ()), *schema.get("outcomes", ()))
+        return {(c["name"], c["formula"]) for c in listed if isinstance(c, dict) and "formula" in c}
+
     def splits_as(self, other: "Entry") -> bool:
         mine, theirs = (
             (e.settings["evaluation"], e.settings["schema"].get("id")) for e in (self, other)

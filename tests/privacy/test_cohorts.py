@@ -28,6 +28,7 @@ def sites():
         ("{name: age, formula: age + 1}, {name: dose, formula: dose * 2}", ""),
         ("{name: months, formula: age * 12}", ""),
         ("age, {name: dose, formula: dose * 2}", ", id: person"),
+        ("age, {name: dose, formula: dose + (dose > 14)}", ", id: person"),
     ],
 )
 def test_a_condition_that_removes_one_row_is_objected_to_under_any_formulas(sites, features, more):
@@ -42,10 +43,19 @@ def test_runs_that_share_only_a_formulas_input_are_compared(sites):
     assert sites.run(FIVE + "model: {kind: describe}", status=4)["b"].codes
 
 
-def test_a_formula_that_caps_one_outlier_is_objected_to(sites):
+@pytest.mark.parametrize("more", ["", ", id: person"])
+def test_a_formula_that_caps_one_outlier_is_objected_to(sites, more):
     sites.run(FIVE)
-    sites.schema = schema("{name: age, formula: 'min(age, 119)'}, dose")
+    sites.schema = schema("{name: age, formula: 'min(age, 119)'}, dose", more)
     assert sites.run(FIVE, status=4)["b"].codes
+
+
+def test_new_formulas_for_most_columns_do_not_hide_an_edit_in_another(sites):
+    sites.schema = schema("age, dose, person")
+    sites.run(FIVE)
+    sites.tables["b"].loc[7, "age"] = 20
+    sites.schema = schema("age, {name: dose, formula: dose * 2}, {name: person, formula: -person}")
+    assert sites.run(FIVE, status=4)["b"].codes[0].startswith("rows-")
 
 
 def test_another_outcome_with_other_gaps_is_no_small_change(sites):
