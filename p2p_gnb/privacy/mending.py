@@ -40,6 +40,7 @@ class Mend(NamedTuple):
     to: float = nan
     labels: Callable[[Batch], Ints] | None = None
     label: int = 0
+    everywhere: bool = False
 
     @property
     def moves(self) -> bool:
@@ -66,19 +67,18 @@ def unmoving(mends: Sequence[Mend]) -> tuple[Mend, ...]:
 
 
 class Mender:
-    """`agreed` are the mends of all members so far, and `own` those that this site applies.
+    """`agreed` are the mends of all members so far, and `own` those that this site applies."""
 
-    Every site applies those of the columns that rows are `grouped_by`. Otherwise a group's totals,
-    less a model's totals of that category, would be those of the few rows that moved.
-    """
-
-    def __init__(self, least: int, grouped_by: Collection[str] = ()) -> None:
-        self._grouped_by = grouped_by
+    def __init__(self, least: int) -> None:
+        self._grouped_by: Collection[str] = ()
         self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
         self._mended_now: dict[Column, Way] = {}
 
-    def next_round(self) -> None:
+    def next_round(self, grouped_by: Collection[str] = ()) -> None:
+        """Every site will mend the columns that rows are `grouped_by`. Otherwise a group's totals,
+        less a model's totals of that category, would be those of the few rows that moved."""
+        self._grouped_by = grouped_by
         self._mended_now.clear()
 
     def mend(
@@ -113,8 +113,10 @@ class Mender:
         self._mended_now[column] = mends[0][0].way
         if self._tries[column] > TRIES:
             mends = [(Mend(column, Way.DROP), True)]
+        if column.name in self._grouped_by:
+            mends = [(mend._replace(everywhere=True), True) for mend, _ in mends]
         self.agreed += [mend for mend, _ in mends]
-        self.own += [mend for mend, here in mends if here or column.name in self._grouped_by]
+        self.own += [mend for mend, here in mends if here]
 
 
 def _of_number(
@@ -187,7 +189,8 @@ def describe(mends: Sequence[Mend], least: int, most: int) -> Iterator[str]:
 
 
 def _words(mend: Mend) -> tuple[str, str]:
-    name, where = quoted(mend.column.name), "at each site that has few"
+    name = quoted(mend.column.name)
+    where = "at every site" if mend.everywhere else "at each site that has few"
     if mend.way == Way.DROP:
         loss = "so no effect shows, whatever the truth: fewer folds or more rows may help"
         return f"nothing is left to learn from {{}}, {loss}", name

@@ -201,7 +201,7 @@ def test_a_category_that_rows_are_grouped_by_is_merged_at_every_site_or_none():
     sites = hospitals(rows=400)
     for table, rows in zip(sites.tables.values(), (150, 12, 1), strict=True):
         table.loc[: rows - 1, "region"] = "island"
-    sites.run(WITH_A_MODEL % "region" + TEN)
+    assert "merged, at every site" in sites.run(WITH_A_MODEL % "region" + TEN)["a"].said
     assert described("a/cohort/table.csv").loc["age", "", "island"].rows == 163
     assert len(read_json("a/naive-bayes/model.json")["category_count"][0][0]) == 2
 
@@ -210,6 +210,19 @@ def test_no_rows_are_no_description():
     sites = hospitals()
     sites.schema += "\n  where: age > 999"
     assert "no site has any rows" in sites.run(BY_REGION, status=3)["a"].said
+
+
+def test_a_description_that_is_refused_costs_a_model_nothing():
+    sites = hospitals(rows=400)
+    sites.tables["a"].loc[:149, "region"] = sites.tables["b"].loc[0, "region"] = "island"
+    assert "both names" not in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["a"].said
+    assert len(read_json("a/naive-bayes/model.json")["category_count"][0][0]) == 3
+
+
+def test_rows_that_no_model_sums_may_be_left_out():
+    sites = hospitals()
+    sites.tables["b"].loc[7, "y"] = None
+    assert "where: [not missing(y)]" in sites.run(WITH_A_MODEL % "y" + TEN, status=4)["a"].said
 
 
 def test_a_site_that_alone_lacks_the_groups_would_show():
@@ -258,7 +271,7 @@ def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
         assert found[2:].tolist() == pytest.approx(
             [ages.mean(), ages.std(), *ages.quantile([0.25, 0.5, 0.75])], abs=1.5
         )
-    assert table.loc["flag", "", "all"].q1 == 0
+    assert table.loc["flag", "", "all"].q1 == 0 and not (table.missing == 0).any()
     assert table.loc["dose"]["mean"].isna().any() and table.loc["region"].missing.isna().any()
     # The bars of `flag` above 1 are empty. A row is in one bar of each of three numbers.
     own = [sent.own[0][-20:] for sent in sums if sent.name == "histograms"]

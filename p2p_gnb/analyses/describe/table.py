@@ -93,8 +93,10 @@ class Description(Result):
     def _gaps(self, place: int, label: int) -> int | None:
         gaps = self._rows[label] - self._known(place, label)
         # With noise, the rows and the categories' counts never quite agree.
-        cells = len(self._categories[place][label]) + 1 if place in self._categories else 0
-        return None if cells and self._is_lost(gaps, cells, label) else gaps
+        if place in self._categories:
+            cells = len(self._categories[place][label]) + 1
+            return None if self._is_lost(gaps, cells, label) else gaps
+        return gaps or (None if self.summary.noise_rows else 0)  # a number's are 0 if they are lost
 
     def _figures(self, place: int, label: int) -> list[float | None]:
         """The mean, the SD and the quartiles."""
@@ -145,8 +147,9 @@ class Description(Result):
         if self.summary.noise_rows:
             lead += (
                 f" Every figure includes noise, of about {self.summary.noise_rows:,.0f} rows in a "
-                "count, so counts need not add up. One that is lost in it is left out. Values are "
-                "clipped to their bounds."
+                "count, so counts need not add up, and an empty category may seem to have rows. "
+                "Gaps and means that are lost in it are left out. Values are clipped to their "
+                "bounds."
             )
         if self.least > 1 and schema.numeric:
             lead += (

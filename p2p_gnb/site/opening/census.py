@@ -102,7 +102,8 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
         _caution(census, groups, totals)
     going = [reason.text for reason, names in shown if {*names} - {*census.refusals}]
     said = [text for name in study.analyses for text in census.cautions[name]]
-    for text in dict.fromkeys([*said, *census.mended(*study.analyses)]):
+    said += census.mended(*(name for name in study.analyses if name not in census.refusals))
+    for text in dict.fromkeys(said):
         events.warn(Topic.MODEL, text, WARNED)
     return census._replace(shown=going)
 
@@ -123,8 +124,7 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
 def _mended(
     census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
 ) -> Census:
-    by = {label.name for group in groups if (label := group.schema.label) and group.is_described}
-    data, mender = census.data, Mender(limit.least, by)
+    data, mender = census.data, Mender(limit.least)
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
@@ -138,7 +138,8 @@ def _mended(
                 joined |= _joined(group, total, marked)
                 marked["categories"][:] = marked["gaps"][:] = False  # so nothing moves for its sake
         agreed, applied = len(mender.agreed), len(mender.own)
-        mender.next_round()
+        described = (g.schema.label for g in groups if g.is_described and _is_summed(census, g))
+        mender.next_round({by.name for by in described if by})
         for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
             if _is_summed(census, group):
                 mender.mend(group.schema, group.labels, *tallies)

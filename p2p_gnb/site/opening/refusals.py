@@ -35,8 +35,9 @@ def _for_a_description(study: Study, group: Group, thin: Array) -> str:
         return "describe `by` the other column itself, or by none"
     if not group.sets[1:] and thin[:-1].any():
         return "merge it with another under `categories`, or describe `by` another column"
-    if not group.sets[1:] and {*study.summing} - {*group.analyses}:
-        return "describe `by` another column, since the other analyses are summing those rows"
     name = next(filter(None, group.outcomes)).name
+    labels = {schema.label and schema.label.name for schema in study.summing.values()}
+    if not group.sets[1:] and labels != {name}:
+        return "describe `by` another column, since the other analyses are summing those rows"
     condition = flow(f"not missing({in_a_formula(name)})")
     return f"leave out the rows that lack {quoted(name)}, with `where: [{condition}]`"
