@@ -132,7 +132,7 @@ class Analysis(ABC):
         label, whole = entry.outcome() if cls.explains else None, entry.schema
         features = entry.features(whole.features)
         for feature in features:
-            if label and feature.formula and label in feature.formula.inputs:
+            if label and feature.formula and feature.uses(label):
                 problem = f"uses {quoted(label.name)}, the very outcome that is to be explained"
                 raise feature.formula.error(problem, "leave it out of the analysis's `features`")
         return cls.parse(entry.fields, Schema(label, features, whole.missing))

@@ -16,10 +16,11 @@ def cautions(metrics: Metrics, schema: Schema) -> Iterator[str]:
         return
     event, rare = metrics["event"], rare_class(metrics)
     if event and rare and rare != event and schema.label and not schema.label.reference:
-        label = flow({"name": schema.label.name, "reference": event})
+        reference = flow({"name": schema.label.name, "reference": event})
         yield (
             f"the calibration and any threshold are those of {quoted(event)}, and not of the rare "
-            f"{quoted(rare)}: to turn them round, write `label: {label}` in the schema"
+            f"{quoted(rare)}: to turn them round, add a reference to the column's entry in the "
+            f"schema, as in `{reference}`"
         )
     subject = "by the noisy counts, the model" if metrics["privacy"] else "the model"
     classes, rows = metrics["per_class"], metrics["rows"]

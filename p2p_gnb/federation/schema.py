@@ -59,6 +59,11 @@ class Column(NamedTuple):
         """The table's own columns that this one comes from."""
         return [c for each in self.formula.inputs for c in each.read] if self.formula else [self]
 
+    def uses(self, other: "Column") -> bool:
+        """Whether its formula does, if only through another's."""
+        inputs = self.formula.inputs if self.formula else ()
+        return any(each == other or each.uses(other) for each in inputs)
+
     @property
     def category_names(self) -> list[str]:
         return [category.name for category in self.categories]

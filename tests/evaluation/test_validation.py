@@ -314,6 +314,6 @@ def test_a_rare_class_that_is_not_the_event_is_pointed_out():
     sites = hospitals(rows=400)
     for table in sites.tables.values():
         table["y"] = np.where(table.index % 20, "well", "ill")
-    assert "`label: {name: y, reference: well}`" in sites.run()["a"].said
+    assert "`{name: y, reference: well}`" in sites.run()["a"].said
     sites.schema = sites.schema.replace("label: y", "label: {name: y, reference: well}")
     assert "turn them round" not in sites.run()["a"].said

@@ -135,9 +135,11 @@ def test_random_labels_with_six_visits_a_person_score_at_chance_with_an_id(evalu
     assert "may yet be chance" in Path("out/peer-1/report.html").read_text()
 
 
-def test_a_feature_may_not_be_worked_out_from_the_outcome():
+@pytest.mark.parametrize("formula", ["y * 2", "half * 2"])
+def test_a_feature_may_not_be_worked_out_from_the_outcome(formula):
+    schema = SCHEMA | {"outcomes": [{"name": "half", "formula": "y / 2"}]}
     with pytest.raises(InputError, match="the very outcome"):
-        simulated(ROWS, schema=SCHEMA | {"features": [{"name": "z", "formula": "y * 2"}]})
+        simulated(ROWS, schema=schema | {"features": [{"name": "z", "formula": formula}]})
 
 
 def test_local_deals_whole_people():

@@ -178,6 +178,14 @@ def test_a_column_reads_alike_whether_or_not_it_is_listed(listed):
     np.testing.assert_array_equal(found.values[1:3], [[1, 1, nan, nan], [0, 0, 1, 1]])
 
 
+def test_quoted_text_does_not_match_a_code_that_looks_like_an_exponent():
+    path = write("t.csv", "x,well\n1,1E3\n2,1000\n3,A1\n")
+    asked = ["well == '1000'", "well == '1E3'", "well in [1000, 'A1']"]
+    made = ", ".join(f'{{name: q{i}, formula: "{each}"}}' for i, each in enumerate(asked))
+    found = read_table(path, schema_of(f"{{features: [{made}]}}"))
+    np.testing.assert_array_equal(found.values, [[0, 1, 0], [1, 0, 0], [1, 1, 1]])
+
+
 def test_a_conversions_sole_source_has_the_targets_gap_codes():
     schema, convert = schema_of("{features: [{name: chol, missing: [999]}]}"), "chol = x * 2"
     found = read_table(write("t.csv", "x\n5\n999\n"), schema, convert=(parse_conversion(convert),))

@@ -138,8 +138,9 @@ class Evaluator:
             assert isinstance(operand, Column)
             coded, gaps = self._cells(operand, texts), self._values.gaps(operand)
             wanted = {*map(meaning, texts)}  # as with categories, listed beats missing
+            figures = {meaning(as_text(c)) for c in choices if not isinstance(c, str)}
             each = [
-                bool(wanted & {meaning(c), self._meant(c)}) or self._unless_gap(0, c, gaps)
+                meaning(c) in wanted or self._meant(c) in figures or self._unless_gap(0, c, gaps)
                 for c in coded.cells
             ]
             return np.array(each, float).take(coded.codes)
