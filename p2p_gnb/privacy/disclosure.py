@@ -47,7 +47,10 @@ def describe(
             yield f"For {listed(alike, len(alike))}: {phrases}."
     yield _OPENING_WITH_NOISE if privacy.epsilon else _OPENING
     if not privacy.epsilon and "" not in totals:
-        yield "They learn whether some site seems to differ in a column, but not which site."
+        yield (
+            "They learn whether some site seems to differ in a column. That names no site, but "
+            "their other totals may point to one."
+        )
     yield "No row leaves its site. Relays and outsiders cannot read the totals."
     yield _of_sites(privacy, len(members), shown)
     if privacy.epsilon:
