@@ -1,5 +1,7 @@
 """Absent peers, restarts and relays, one story at a time on the simulated network."""
 
+import os
+
 import pytest
 from simulation import SHAPE, TIMEOUT_S, Network, federation_of
 
@@ -145,3 +147,19 @@ def test_a_journal_drops_a_torn_entry_and_is_discarded_for_any_other_damage(tmp_
     Journal(path, 60).write([Note(b"three", False)])
     assert Journal(path, 60).saved == (entries[0], [entries[1], Note(b"three", False)])
     assert Journal(path, -1).saved == (Begin(7), ())
+
+
+def test_a_journal_is_flushed_whole_before_it_is_in_place_and_at_each_entry(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "journal", []
+
+    def flush(descriptor):
+        status = os.fstat(descriptor)
+        flushed.append((status.st_ino, status.st_size, path.exists()))
+
+    monkeypatch.setattr(os, "fsync", flush)
+    journal = Journal(path, 60)
+    journal.write([Begin(7, b"s" * 32)])
+    file, folder = path.stat(), tmp_path.stat()
+    assert flushed == [(file.st_ino, file.st_size, False), (folder.st_ino, folder.st_size, True)]
+    journal.write([Note(b"one", False)])
+    assert flushed[2:] == [(file.st_ino, path.stat().st_size, True)]
