@@ -6,4 +6,4 @@ ensure_venv test
 cd "$root"
 "$venv/bin/python" -m compileall -q p2p_gnb  # once, not in each of the many processes started
 export OPENBLAS_NUM_THREADS=1  # many peers at once would each start a thread for every core
-exec "$venv/bin/python" -m pytest --numprocesses 3 "$@"
+exec "$venv/bin/python" -m pytest --numprocesses 4 --dist worksteal "$@"

@@ -1,3 +1,4 @@
+import gc
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,16 @@ from p2p_gnb.ring.driver import Ring
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks every library that the tests import
+
+
+@pytest.fixture(autouse=True)
+def unflushed(monkeypatch):
+    """Simulations flush at every sum, which only a power cut could show. Commands still do."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)
