@@ -7,10 +7,12 @@ from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
 if TYPE_CHECKING:
     from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
     from p2p_gnb.api.functions import load_model, simulate
+    from p2p_gnb.api.regressor import FederatedRegressor
 
 __all__ = [
     "FederatedClassifier",
     "FederatedGaussianNB",
+    "FederatedRegressor",
     "FederationError",
     "InputError",
     "P2PError",

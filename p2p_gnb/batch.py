@@ -19,8 +19,9 @@ class Batch(NamedTuple):
     """Checked rows.
 
     `values` is (columns, rows), so that each column is contiguous. It holds a category as its
-    index, and a missing cell as NaN. `labels` holds class indices or NO_LABEL, and `positions`
-    each row's place in its table; or, if the schema has an id, a hash that one person's rows share.
+    index, and a missing cell as NaN. `labels` holds class indices or NO_LABEL; a label that is a
+    number is the last of the values, and its one class is 0. `positions` holds each row's place in
+    its table; or, if the schema has an id, a hash that one person's rows share.
     """
 
     values: Floats
@@ -43,6 +44,9 @@ class Batch(NamedTuple):
     def reduce(self, summarise: Callable[["Batch"], "M"]) -> "M":
         """A batch can stand for a site's `Rows`."""
         return summarise(self)
+
+    def part(self, rows: slice) -> "Batch":
+        return Batch(self.values[:, rows], self.labels[rows], self.positions[rows])
 
     def take(self, rows: Array) -> "Batch":
         """Select rows by index or by mask."""

@@ -45,6 +45,7 @@ class Axis(NamedTuple):
     title: str | None
     low: float = 0.0
     high: float = 1.0
+    logarithmic: bool = False
 
 
 class Chart(NamedTuple):
@@ -78,10 +79,11 @@ class Panel(NamedTuple):
 
 
 class Forest(NamedTuple):
-    """A forest plot. Its last row sums up the others."""
+    """A forest plot. If it is `pooled`, its last row sums up the others."""
 
     names: Sequence[str]
     panels: Sequence[Panel]
+    pooled: bool = True
 
 
 class Card(NamedTuple):
@@ -127,6 +129,13 @@ def percent(share: float | None) -> str:
 
 def decimal(value: float | None) -> str:
     return "–" if value is None else f"{value:.3f}"
+
+
+def significant(value: float | None) -> str:
+    """For a figure in some column's own unit, which may be of any size."""
+    if value is None:
+        return "–"
+    return f"{value:,.0f}" if 999.95 <= abs(value) < 1e9 else f"{value:#.4g}" if value else "0"
 
 
 def span(interval: Sequence[float] | None, shown: Callable[[float], str] = decimal) -> str:

@@ -36,11 +36,11 @@ def quoted(text: str, longest: int = 60) -> str:
     return '"' + printable(text if len(text) <= longest else text[:longest] + "...") + '"'
 
 
-def listed(items: Sequence[str], most: int = 8) -> str:
+def listed(items: Sequence[str], most: int = 8, word: str = "and") -> str:
     """Return "a, b and c", shortened past `most` items."""
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1} more"]
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def counted(number: int, noun: str) -> str:

@@ -10,8 +10,8 @@ from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.element import Fields
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.element import Element, Fields
+from p2p_gnb.federation.schema import Schema, Takes
 from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release
@@ -45,6 +45,10 @@ class Cohort(Protocol):
     @property
     def mended(self) -> Collection[str]:
         """The names of the columns in which `min_count` has changed some values."""
+
+    @property
+    def left_out(self) -> int:
+        """On complete rows, how many others the members have, to train or to test on."""
 
     @property
     def has_repeats(self) -> bool:
@@ -127,9 +131,17 @@ class Analysis(ABC):
         return ["features", *["outcome"] * cls.explains, *own]
 
     @classmethod
+    def takes(cls, entry: Element | None) -> Takes:
+        """What it can explain, given its entry in `peers.yaml`. A draft asks this too."""
+        return Takes.CLASSES
+
+    @classmethod
     def read(cls, entry: Entry) -> Self:
         """Choose its columns from the whole schema, and `parse` its other keys."""
-        label, whole = entry.outcome() if cls.explains else None, entry.schema
+        label, whole = (
+            entry.outcome(cls.takes(entry.element)) if cls.explains else None,
+            entry.schema,
+        )
         features = entry.features(whole.features)
         for feature in features:
             if label and feature.formula and feature.uses(label):
@@ -140,7 +152,8 @@ class Analysis(ABC):
     def chosen(self, whole: Schema) -> dict[str, Any]:
         """The keys that would choose its columns."""
         label, features = self.schema.label, self.schema.features
-        keys: dict[str, Any] = {"outcome": label.name} if label and label != whole.label else {}
+        is_default = not label or label._replace(needs=()) == whole.label
+        keys: dict[str, Any] = {"outcome": label.name} if label and not is_default else {}
         return keys | (
             {} if features == whole.features else {"features": [f.name for f in features]}
         )

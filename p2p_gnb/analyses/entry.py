@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.element import Element, Fields, suggest
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema, Takes
 from p2p_gnb.text import quoted, trimmed
 
 
@@ -36,22 +36,28 @@ class Entry(NamedTuple):
     def column(self, key: str) -> Column:
         return _named(self.fields[key], _by_name(self.schema.with_label), "columns")
 
-    def outcome(self) -> Column:
-        schema = self.schema
-        if not (given := self.fields.get("outcome")):
-            if schema.label:
-                return schema.label
+    def outcome(self, takes: Takes) -> Column:
+        schema, outcome = self.schema, self.schema.label
+        if given := self.fields.get("outcome"):
+            outcome = _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
+        if outcome is None:
             raise self.element.error(
                 "the schema has no label to predict",
                 "add `label` and `classes` to the schema, or name one of its `outcomes` as "
                 "`outcome`",
             )
-        outcome = _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
-        if not 2 <= len(outcome.categories) <= MAX_CLASSES:
-            raise given.error(
-                f"a classifier's outcome needs from 2 to {MAX_CLASSES} categories, and "
-                f"{quoted(outcome.name)} has {len(outcome.categories) or 'none'}",
-                "list its `categories` in the schema, or choose another outcome",
+        where, name, count = given or self.element, quoted(outcome.name), len(outcome.categories)
+        key = "classes" if outcome == schema.label else "categories"
+        if count and Takes.CLASSES not in takes:
+            raise where.error(
+                f"this model's outcome must be a number, and {name} has {key}",
+                f"remove its `{key}` from the schema, or work out a number with a formula",
+            )
+        if (count or Takes.NUMBER not in takes) and not 2 <= count <= MAX_CLASSES:
+            raise where.error(
+                f"a classifier's outcome needs from 2 to {MAX_CLASSES} {key}, and {name} has "
+                f"{count or 'none'}",
+                f"list its `{key}` in the schema, or choose another outcome",
             )
         return outcome
 

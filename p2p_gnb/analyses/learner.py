@@ -5,17 +5,17 @@ alone are the same for all, on views of the cohort.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 from p2p_gnb.analyses import tested
-from p2p_gnb.analyses.contract import Analysis, Cohort, Result
+from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort, Result
 from p2p_gnb.analyses.tested import Tested
 from p2p_gnb.errors import FederationError, RunLost
 from p2p_gnb.evaluation import joining, predictor
-from p2p_gnb.evaluation.paired import Comparison
+from p2p_gnb.evaluation.joining import Gain
 from p2p_gnb.evaluation.predictor import MODEL, Parameters, Predictor, read_threshold
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Fields
@@ -27,7 +27,11 @@ _TESTS_BUDGET = 0.25  # of the fit's, so a fifth of the whole
 
 
 class Fit(NamedTuple):
-    """Only the final model's `cautions` and `sections` are used, so let them be generators."""
+    """Only the final model's `cautions` and `sections` are used, so let them be generators.
+
+    Its `table` is the text of `table.csv`. Its `findings` go ahead of the test's figures, and are
+    told how many rows were held out for those.
+    """
 
     model: Predictor
     rows: float
@@ -35,6 +39,8 @@ class Fit(NamedTuple):
     sections: Iterable[Section] = ()
     converged: bool = True
     cut_short: RunLost | None = None  # if so, the model is the best so far, and says that it is
+    table: bytes = b""
+    findings: Callable[[int], Iterable[Section]] = lambda held_out: ()
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,10 @@ class Learner(Analysis):
     @abstractmethod
     def fit(self, cohort: Cohort) -> Fit: ...
 
+    def refit(self, cohort: Cohort) -> Fit:
+        """Fit on a fold's training rows, or on this site's alone: only the predictions count."""
+        return self.fit(cohort)
+
     @staticmethod
     @abstractmethod
     def load(schema: Schema, stored: Parameters) -> Predictor:
@@ -71,7 +81,7 @@ class Learner(Analysis):
         return [*fitting, tested.release(self.schema, budget)]
 
     def run(self, cohort: Cohort) -> "Trained":
-        fit = self.fitted(cohort)
+        fit = self.with_threshold(self.fit(cohort))
         if fit.cut_short:
             cohort.keep(MODEL, predictor.dump(fit.model))
             cohort.warn("the model is unfinished: it is the best point that the rounds had reached")
@@ -79,6 +89,8 @@ class Learner(Analysis):
         for caution in fit.cautions:
             cohort.warn(caution)
         cohort.keep(MODEL, predictor.dump(fit.model))
+        if fit.table:
+            cohort.keep(TABLE, fit.table)
         cohort.tell(Topic.MODEL, "wrote the model")
 
         folds = self.fit_folds(cohort)
@@ -87,16 +99,14 @@ class Learner(Analysis):
         result = tested.run(cohort, fit.model, [fold.model for fold in folds])
         return Trained(self, fit, result, cohort.alone())
 
-    def fitted(self, cohort: Cohort) -> Fit:
-        """A fit whose model has the threshold."""
-        fit = self.fit(cohort)
+    def with_threshold(self, fit: Fit) -> Fit:
         return fit._replace(model=fit.model.with_threshold(self.threshold))
 
     def fit_folds(self, cohort: Cohort) -> list[Fit]:
         """For each fold, a model that has not seen it."""
         fits = []
         for fold in range(cohort.folds):
-            fits.append(self.fitted(cohort.without(fold)))
+            fits.append(self.with_threshold(self.refit(cohort.without(fold))))
             if error := fits[-1].cut_short:
                 raise error
         return fits
@@ -115,23 +125,25 @@ class Trained(Result):
         return self.tested.local_files()
 
     @cached_property
-    def _comparison(self) -> Comparison | None:
-        """With the model that this site's own rows would have given."""
+    def _gain(self) -> Gain | None:
+        """Over the model that this site's own rows would have given."""
         learner, alone = self._learner, self._alone
         if alone.sites or not self.tested.local_metrics["rows"]:
             return None
         try:
-            fits = learner.fit_folds(alone) or [learner.fitted(alone)]
+            fits = learner.fit_folds(alone) or [learner.with_threshold(learner.refit(alone))]
         except FederationError:  # too few rows
             return None
         return self.tested.against([fit.model for fit in fits])
 
     def sections(self) -> Iterator[Section]:
-        yield from self.tested.shared_sections(self._fit.rows, self._fit.sections)
-        if self._alone.sites:
-            yield from joining.held_out(self.tested.local_metrics)
+        result, alone = self.tested, self._alone
+        yield from self._fit.findings(0 if alone.folds else result.metrics["rows"])
+        yield from result.shared_sections(self._fit.rows, self._fit.sections)
+        if alone.sites and result.local_metrics["rows"]:
+            yield from result.yardstick.own(result.local_metrics, joining.HELD_OUT)
         else:
-            yield from joining.sections(self._comparison, self._alone.has_repeats)
+            yield from joining.sections(self._gain, alone.has_repeats)
 
     def figures(self) -> dict[str, str]:
         return self.tested.figures()
@@ -139,4 +151,9 @@ class Trained(Result):
     def local_figures(self) -> dict[str, str]:
         if self._alone.sites:
             return self.tested.local_figures()
-        return joining.figures(self.tested.local_metrics, self._comparison)
+        gain, yardstick = self._gain, self.tested.yardstick
+        return {
+            f"{yardstick.headline} alone": yardstick.main_figure(gain.alone if gain else None),
+            "together": yardstick.main_figure(self.tested.local_metrics),
+            "verdict": joining.in_a_word(gain),
+        }

@@ -1,4 +1,4 @@
-"""The sum that classifiers start from: each class's counts, means and variances."""
+"""The sum that models start from: each class's counts, means and variances."""
 
 from collections.abc import Iterator
 
@@ -15,19 +15,29 @@ from p2p_gnb.text import listed, quoted
 NAME = "statistics"
 
 
+def moments_of(schema: Schema) -> Moments:
+    """A numeric outcome is summed as the last of the numbers."""
+    return Moments(Schema(None, schema.columns) if schema.has_numeric_label else schema)
+
+
 def release(schema: Schema) -> Release:
     reveals = ["the number of rows in each class"]
     reveals += ["each class's count, mean and variance of each number"] * bool(schema.numeric)
     reveals += ["how often each category occurs in each class"] * bool(schema.categorical)
-    moments = Moments(schema)
+    if schema.has_numeric_label:
+        reveals = ["the count, mean and variance of the outcome, and of each other number"]
+        reveals += ["how often each category occurs"] * bool(schema.categorical)
+    moments = moments_of(schema)
     return Release(NAME, tuple(reveals), moments.size, budget=1, statistic=moments)
 
 
 def summary(cohort: Cohort, schema: Schema) -> Summary:
-    found = cohort.total(NAME, Moments(schema))
+    found = cohort.total(NAME, moments_of(schema))
     if not found.rows.any():
         hint = "check the tables, and `evaluation` in peers.yaml"
         hint += "; by_site needs rows at two sites or more" * bool(cohort.sites)
+        if cohort.left_out:
+            hint = "each has a gap: look for an empty column with `p2p-gnb check`, and leave it out"
         raise FederationError("there are too few rows to train on", hint)
     return found
 

@@ -1,4 +1,4 @@
-"""Testing a finished model on every row of every site. Nothing is trained, and no value summed."""
+"""Testing a finished model on every row of every site. No feature's values are summed."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -53,7 +53,9 @@ class Validate(Analysis):
             for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
             if place is None and category.spellings[0] not in theirs.missing
         )
-        return cls(Schema(label, model.schema.features), model, path, (*strangers,))
+        assert model.schema.label
+        label = label._replace(needs=model.schema.label.needs)
+        return cls(model.schema._replace(label=label, missing=()), model, path, (*strangers,))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         return {}
@@ -86,7 +88,7 @@ def _counterpart(entry: Entry, of_model: Schema, theirs: Column) -> Column:
     if ours is None:
         fault = "lacks it"
     elif theirs == of_model.label and ours.category_names != theirs.category_names:
-        fault = "gives it other classes"
+        fault = "gives it other classes" if ours.categories else "reads it as a number"
     elif not (fault := _difference(ours, theirs, "it", gaps)):
         return ours
     common = f" and `missing: {flow([*of_model.missing])}`" if of_model.missing else ""

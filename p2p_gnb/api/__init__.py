@@ -1,1 +1,1 @@
-"""The Python face: a scikit-learn classifier, and a federation simulated on this machine."""
+"""The Python face: scikit-learn estimators, and a federation simulated on this machine."""

@@ -1,6 +1,7 @@
-"""Getting a fitted classifier without joining anyone: from a file, or from a simulation.
+"""Getting a fitted estimator without joining anyone: from a file, or from a simulation.
 
-Both give a `FederatedGaussianNB`, which is a `FederatedClassifier`, so a test for either passes.
+For classes, both give a `FederatedGaussianNB`, which is a `FederatedClassifier`, so a test for
+either passes.
 """
 
 from collections.abc import Iterable
@@ -8,18 +9,27 @@ from pathlib import Path
 
 from p2p_gnb.api import running
 from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
+from p2p_gnb.api.regressor import FederatedRegressor
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
 from p2p_gnb.site.study import Study, stated_schema
 from p2p_gnb.tables.formats import frames
 
+Estimator = FederatedClassifier | FederatedRegressor
 
-def load_model(path: PathLike) -> FederatedClassifier:
-    """Return a run's `model.json`, or its folder, as a fitted scikit-learn classifier."""
-    return FederatedGaussianNB()._adopt(model_file.load(Path(path)))
+
+def _suiting(schema: Schema) -> type[Estimator]:
+    return FederatedRegressor if schema.has_numeric_label else FederatedGaussianNB
+
+
+def load_model(path: PathLike) -> Estimator:
+    """Return a run's `model.json`, or its folder, as a fitted scikit-learn estimator."""
+    model = model_file.load(Path(path))
+    return _suiting(model.schema)()._adopt(model)
 
 
 def simulate(
@@ -28,7 +38,7 @@ def simulate(
     config: Settings | None = None,
     eval_sets: Iterable[Labelled] | None = None,
     out: PathLike | None = None,
-) -> FederatedClassifier:
+) -> Estimator:
     """Train a federation on this machine, one peer for each `(X, y)`, over real sockets.
 
     `config` may hold any part of a `peers.yaml`; a schema is drafted if it has none. Every row
@@ -42,8 +52,9 @@ def simulate(
             f"there are {len(data)} sites and {len(tests)} eval_sets",
             "give at least two sites, and either no eval_sets or one for each",
         )
+    first = running.first_model(study) if study else ""
     tables, test_tables = (
-        [[running.source(f"{name}[{i}]", rows, study)] for i, rows in enumerate(given)]
+        [[running.source(f"{name}[{i}]", rows, study, first)] for i, rows in enumerate(given)]
         for name, given in (("sites", data), ("eval_sets", tests))
     )
     label = None if study else frames.LABEL
@@ -54,5 +65,6 @@ def simulate(
         with rehearsal.staged(planned, folder) as nodes:
             results = threads.run_all(nodes)
         cautions += [note.shown for note in planned.notes]
-    classifier = FederatedGaussianNB(config or "peers.yaml")
-    return classifier._adopt_results(planned.study, results, data[0][0])
+    study = planned.study
+    estimator = _suiting(study.analyses[running.first_model(study)].schema)(config or "peers.yaml")
+    return estimator._adopt_results(study, results, data[0][0])

@@ -17,6 +17,7 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.schema import Takes
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
@@ -36,12 +37,17 @@ def config_of(settings: Settings) -> Config:
     return Config.load(Path(settings))
 
 
-def first_model(study: Study) -> str:
+def first_model(study: Study, takes: Takes = Takes.EITHER) -> str:
     """The analysis that Python returns. In a study, the others are left in the result folder."""
-    for name, analysis in study.analyses.items():
-        if isinstance(analysis, Learner):
+    models = {name: each for name, each in study.analyses.items() if isinstance(each, Learner)}
+    for name, model in models.items():
+        if (Takes.NUMBER if model.schema.has_numeric_label else Takes.CLASSES) in takes:
             return name
-    raise InputError("no analysis here fits a model", "run this file with `p2p-gnb node`")
+    if not models:
+        raise InputError("no analysis here fits a model", "run this file with `p2p-gnb node`")
+    if takes == Takes.NUMBER:
+        raise InputError("this file's outcome has classes", "use FederatedClassifier")
+    raise InputError("this file's outcome is a number", "use FederatedRegressor")
 
 
 def require_folder(study: Study, out: PathLike | None) -> None:
@@ -52,20 +58,22 @@ def require_folder(study: Study, out: PathLike | None) -> None:
         )
 
 
-def tested(study: Study, results: Results) -> Tested:
-    if (name := first_model(study)) in results.failed:
+def tested(results: Results, name: str) -> Tested:
+    if name in results.failed:
         raise results.failed[name]
     found = results.finished[name]
     assert isinstance(found, Trained)
     return found.tested
 
 
-def source(name: str, rows: Labelled, study: Study | None) -> ArraySource:
-    """`y` is the outcome of the first model. X needs only those others that an analysis uses."""
+def source(name: str, rows: Labelled, study: Study | None, model: str) -> ArraySource:
+    """`y` is the outcome of that `model`. X needs only those others that an analysis uses."""
     if study is None:
         return frames.labelled(name, rows, None)
-    schema, outcome = study.schema, study.analyses[first_model(study)].schema.label
-    unused = [c for c in (schema.label, *schema.outcomes) if c and c not in study.outcomes]
+    schema, outcome = study.schema, study.analyses[model].schema.label
+    used = {c.name for c in filter(None, study.outcomes)}
+    used |= {name for c in filter(None, study.outcomes) for name in c.needs}
+    unused = [c for c in (schema.label, *schema.outcomes) if c and c.name not in used]
     return frames.labelled(name, rows, schema._replace(label=outcome), unused)
 
 

@@ -4,12 +4,14 @@ from typing import Any
 
 import click
 
-from p2p_gnb.analyses.kinds import DEFAULT, KINDS, load
+from p2p_gnb.analyses.kinds import DEFAULT, KINDS
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import analysis_option, id_option, ignore_option, read_options
 from p2p_gnb.errors import InputError
+from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.document import MAX_BYTES
 from p2p_gnb.federation.template import commented
+from p2p_gnb.local.plan import explains, takes
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.drafting.draft import draft
 from p2p_gnb.tables.drafting.verdict import Use
@@ -33,10 +35,11 @@ def command(
 ) -> None:
     """Print a draft of peers.yaml, made from a table."""
     kinds = kinds or (DEFAULT,)
-    if not label and any(load(kind).explains for kind in kinds):
+    config = Config().with_kinds(kinds)
+    if not label and explains(config):
         raise InputError("which column is to be predicted?", "give --label COLUMN")
     sites = [sources.find(table, ReadOptions(**reading))]
-    found = draft(sites, label, Use.SHARING, ignore, person=person)
+    found = draft(sites, label, Use.SHARING, ignore, person=person, takes=takes(config))
     text = commented(found.schema, kinds, *found.comments()).encode()
     if len(text) > 0.9 * MAX_BYTES:  # the peers and other sites' categories need room too
         problem = f"the draft of {table} would be too large for peers.yaml"

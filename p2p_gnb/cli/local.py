@@ -110,7 +110,7 @@ def command(
     split = None if site else split or Split()
     done = launch(Request(settings, tables, tests, label, split, peers, seed, ignore, person), out)
     printed = next(iter(done.peers.values())).printed
-    click.echo(f"{_spread(done)}\n\n{printed}\n" if done.classes else f"{printed}\n")
+    click.echo(f"{_spread(done)}\n\n{printed}\n" if done.explains else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")
     if error := done.error():
         raise error

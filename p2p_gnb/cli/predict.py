@@ -9,7 +9,6 @@ import click
 from p2p_gnb import files
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import PATH, read_options
-from p2p_gnb.evaluation.brief import classification_report
 from p2p_gnb.evaluation.predictor import read_threshold
 from p2p_gnb.federation.element import Element
 from p2p_gnb.report import text
@@ -36,7 +35,7 @@ def command(
     threshold: str | None,
     **reading: Any,
 ) -> None:
-    """Write each row's predicted class and probabilities as CSV.
+    """Write each row's predicted class and probabilities, or its predicted number, as CSV.
 
     If the table has labels, the figures that a run would give on it go to standard error.
     """
@@ -51,9 +50,9 @@ def command(
         _refuse_to_replace(out, [model_path, *(Path(source.name) for source in found)])
     rows = SourceTable(found, model.schema, predicting=True)
     with files.output(out) as file:
-        metrics = predictions.write(model, rows, keep, file)
-    if metrics["rows"]:
-        click.echo(text.of_sections([classification_report(metrics)]), err=True)
+        figures = predictions.write(model, rows, keep, file)
+    if figures:
+        click.echo(text.of_sections(figures), err=True)
 
 
 def _refuse_to_replace(out: Path, inputs: list[Path]) -> None:

@@ -21,14 +21,16 @@ _COUNTS = ("support", "tp", "fp", "tn", "fn")
 
 def classification_report(metrics: Metrics, withheld: bool = False) -> Section:
     """As scikit-learn prints it. A rare class goes first, since accuracy would hide it."""
-    content: list[Content] = ["No test rows, so no metrics."]
+    content: list[Content] = [no_metrics(withheld or bool(metrics.get("privacy")))]
     if metrics["rows"]:
         content = [_per_class(metrics), *_confusion(metrics), Lines([*_overall(metrics)])]
         if rare := rare_class(metrics):
             content.insert(0, _rare(metrics, rare))
-    elif withheld or metrics.get("privacy"):
-        content = ["No global metrics were released."]
     return Section("classification", "", "", content, Medium.TERMINAL)
+
+
+def no_metrics(withheld: bool) -> str:
+    return "No global metrics were released." if withheld else "No test rows, so no metrics."
 
 
 def _per_class(metrics: Metrics) -> Table:

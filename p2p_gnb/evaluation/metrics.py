@@ -16,9 +16,9 @@ from p2p_gnb.stats.tally import Tally
 Metrics = dict[str, Any]
 
 FORMAT = 1
+Z_95 = 1.959963984540054
 _AVERAGED = ("precision", "recall", "f1")
 _PER_FOLD = ("rows", "confusion_matrix", "accuracy", "macro", "roc_auc", "log_loss", "brier")
-_Z_95 = 1.959963984540054
 _RARE = 0.2  # of an even share, so a tenth of the rows if there are two classes
 _DOMINANT = 0.9
 
@@ -87,7 +87,7 @@ def _auc_interval(found: Metrics, total: Tally) -> list[float] | None:
 
 
 def normal_interval(estimate: float, error: float) -> list[float]:
-    return [estimate - _Z_95 * error, estimate + _Z_95 * error]
+    return [estimate - Z_95 * error, estimate + Z_95 * error]
 
 
 def of_scores(schema: Schema, total: Tally) -> Metrics:
@@ -189,8 +189,8 @@ def wilson(hits: int, trials: int) -> list[float] | None:
     """The 95% Wilson score interval of a share."""
     if not trials:
         return None
-    z2 = _Z_95 * _Z_95
-    spread = _Z_95 * math.sqrt(hits * (trials - hits) / trials + z2 / 4)
+    z2 = Z_95 * Z_95
+    spread = Z_95 * math.sqrt(hits * (trials - hits) / trials + z2 / 4)
     return [
         min(1.0, max(0.0, (hits + z2 / 2 + side) / (trials + z2))) for side in (-spread, spread)
     ]

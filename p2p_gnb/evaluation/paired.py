@@ -30,6 +30,13 @@ class Difference(NamedTuple):
     value: float | None
     interval: list[float] | None
 
+    @classmethod
+    def of_means(cls, mean: float, variance: float, rows: int) -> "Difference":
+        """`mean` and `variance` are those of each row's difference."""
+        if rows < _LEAST_ROWS:
+            return cls(mean, None)
+        return cls(mean, normal_interval(mean, math.sqrt(variance / (rows - 1))))
+
     @property
     def sign(self) -> int:
         """0 unless the interval leaves out zero."""
@@ -92,10 +99,7 @@ def compare(schema: Schema, of_first: Tally, of_second: Tally, spread: Tally) ->
     of_auc, of_loss = np.ldexp(spread["squares"].astype(float), -_FRACTION_BITS).tolist()
     rows, loss = first["rows"], first["log_loss"] - second["log_loss"]
     area = None if first["roc_auc"] is None else first["roc_auc"] - second["roc_auc"]
-    around_area = around_loss = None
-    if rows >= _LEAST_ROWS:
-        variance = max(of_loss / rows - loss * loss, 0) / (rows - 1)
-        around_loss = normal_interval(loss, math.sqrt(variance))
-        if area is not None and sum(n > 1 for n in supports(first).values()) > 1:
-            around_area = normal_interval(area, math.sqrt(of_auc))
-    return Comparison(first, second, Difference(area, around_area), Difference(loss, around_loss))
+    ranks = rows >= _LEAST_ROWS and sum(n > 1 for n in supports(first).values()) > 1
+    around = normal_interval(area, math.sqrt(of_auc)) if ranks and area is not None else None
+    of_losses = Difference.of_means(loss, max(of_loss / rows - loss * loss, 0), rows)
+    return Comparison(first, second, Difference(area, around), of_losses)

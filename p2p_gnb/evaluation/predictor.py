@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.stats.losses import log_probabilities
+from p2p_gnb.text import counted
 
 FORMAT = 2
 MODEL, METRICS = "model.json", "metrics.json"  # the files that all members sign
@@ -20,10 +21,14 @@ _COLUMN_KEYS_OF_FORMAT_2 = {"reference", "formula"}
 
 
 class Equivalent(NamedTuple):
-    """A scikit-learn estimator that predicts alike: its class, and its fitted attributes."""
+    """A scikit-learn estimator that predicts alike: its class, and its fitted attributes.
+
+    Any `coef_` has a column for each number and each category. `unlike` says how it differs.
+    """
 
     path: str
     attributes: dict[str, Any]
+    unlike: str = ""
 
 
 class Predictor(ABC):
@@ -34,7 +39,10 @@ class Predictor(ABC):
 
     @abstractmethod
     def scores(self, values: Floats) -> Floats:
-        """Return (classes, rows) log-probabilities, up to a constant for each row."""
+        """Return (classes, rows) log-probabilities, up to a constant for each row.
+
+        For a numeric outcome, return (1, rows) predictions.
+        """
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
@@ -47,6 +55,16 @@ class Predictor(ABC):
     @abstractmethod
     def training_moments(self) -> tuple[Floats, Floats]:
         """Return the training rows' mean and standard deviation of each of `schema.numeric`."""
+
+    @property
+    def terms(self) -> list[str]:
+        """A name for each column of `coef_`, or else for each feature."""
+        return [feature.name for feature in self.schema.features]
+
+    def lacks(self, values: Floats) -> Array:
+        """Mark the rows that a fit would have left out for a gap. They are not tested on."""
+        label = self.schema.label
+        return np.asarray(np.isnan(values[: len(label.needs) if label else 0]).any(axis=0))
 
     def equivalent(self) -> Equivalent | None:
         return None
@@ -73,9 +91,20 @@ class Predictor(ABC):
         return np.where(reached, event, 1 - event)
 
 
+def gaps_warning(rows: int) -> str:
+    """For the rows that a model `lacks` something of."""
+    return (
+        f"this model was fitted on complete rows, so for {counted(rows, 'row')} with a gap it took "
+        "a number's mean, or the reference category; scores and metrics leave such rows out"
+    )
+
+
 def read_threshold(element: Element | None, schema: Schema) -> float | None:
     if element is None:
         return None
+    if schema.has_numeric_label:
+        problem = "a threshold needs two classes, and this outcome is a number"
+        raise element.error(problem, "leave it out")
     if (classes := len(schema.class_names)) != 2:
         problem = f"a threshold needs two classes, and there are {classes}"
         raise element.error(problem, "leave it out: the likeliest class is then predicted")
@@ -91,6 +120,7 @@ def dump(model: Predictor) -> bytes:
     columns = [c for c in (schema["label"], *schema["features"]) if isinstance(c, dict)]
     rule = {} if model.threshold is None else {"threshold": model.threshold}
     is_new = rule or any(column.keys() & _COLUMN_KEYS_OF_FORMAT_2 for column in columns)
+    is_new = is_new or model.schema.has_numeric_label
     head = {"format": 2 if is_new else 1, "classes": model.schema.classes, "schema": schema}
     return to_json(head | {"kind": model.kind} | rule | model.parameters())
 
@@ -106,8 +136,14 @@ class Parameters:
             raise ValueError(f"{name} is missing")
         return text
 
-    def is_empty(self, name: str) -> bool:
-        return bool(self._content.get(name) == [])
+    def plain(self, name: str) -> Any:
+        """Unchecked, and None if it is absent."""
+        return self._content.get(name)
+
+    def named_numbers(self, name: str) -> dict[str, float]:
+        if not isinstance(entries := self._content.get(name), dict):
+            raise ValueError(f"{name} is missing")
+        return {key: float(Parameters(entries).numbers(key)) for key in entries}
 
     def numbers(
         self, name: str, *shape: int, least: float = -np.inf, item: int | None = None

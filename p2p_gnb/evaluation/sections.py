@@ -31,6 +31,13 @@ from p2p_gnb.sections import (
 )
 from p2p_gnb.text import quoted
 
+UNTESTED = "There are no figures on test rows, so nothing here says how good the model is."
+FOLDS = Section(
+    "folds",
+    "Cross-validation",
+    "Each fold was tested with a model trained on the others. The final model uses every row.",
+)
+
 _MAX_MATRIX_CLASSES = 16
 
 
@@ -70,7 +77,7 @@ def _headline(metrics: Metrics, training_rows: float | None) -> Section:
     else:
         note = _within(interval(metrics, "accuracy"))
         accuracy = Card("accuracy", "Accuracy", percent(metrics["accuracy"]), note)
-        cards, sentences = [accuracy, auc, *_sizes(metrics, training_rows)], [_of_all(metrics)]
+        cards, sentences = [accuracy, auc, *sizes(metrics, training_rows)], [_of_all(metrics)]
     if rows and (threshold := metrics["threshold"]) is not None:
         sentences += [
             f"It predicts {quoted(metrics['event'])} from a probability of {threshold} up."
@@ -80,7 +87,7 @@ def _headline(metrics: Metrics, training_rows: float | None) -> Section:
     return Section("headline", "", "", [Cards(cards), " ".join(sentences)])
 
 
-def _sizes(metrics: Metrics, training_rows: float | None) -> Iterator[Card]:
+def sizes(metrics: Metrics, training_rows: float | None) -> Iterator[Card]:
     tested = everywhere = "at all sites together"
     if training_rows is not None and metrics["folds"]:
         tested = f"in {len(metrics['folds'])} folds"
@@ -118,9 +125,7 @@ def _of_all(metrics: Metrics) -> str:
         return (
             f"The model was right for {right(metrics):,} of {rows:,} test rows. {_always(metrics)}"
         )
-    if metrics["privacy"]:
-        return "This private run released no figures on test rows."
-    return "There are no figures on test rows, so nothing here says how good the model is."
+    return "This private run released no figures on test rows." if metrics["privacy"] else UNTESTED
 
 
 def _of_rare(metrics: Metrics, name: str) -> str:
@@ -230,9 +235,5 @@ def _folds(folds: list[dict[str, Any]]) -> Section:
         ]
         for number, fold in enumerate(folds, 1)
     ]
-    return Section(
-        "folds",
-        "Cross-validation",
-        "Each fold was tested with a model trained on the others. The final model uses every row.",
-        [Table(["Fold", "Rows", "Accuracy", "Macro F1", "ROC AUC", "Log loss"], rows)],
-    )
+    header = ["Fold", "Rows", "Accuracy", "Macro F1", "ROC AUC", "Log loss"]
+    return FOLDS._replace(content=[Table(header, rows)])

@@ -20,8 +20,6 @@ from p2p_gnb.sections import (
 from p2p_gnb.text import counted, listed, quoted
 
 _MUCH_LOWER = 0.05  # than the pooled AUC
-_POOLED = "All sites"
-_OWN = Section("own", "At this site", "", local=True)
 _FIT = {"slope": "Slope", "intercept": "Intercept", "observed_expected": "O/E"}
 
 Named = Sequence[tuple[str, Metrics]]
@@ -38,7 +36,7 @@ def worse(metrics: Metrics, surely: bool) -> str:
 
 
 def section(metrics: Metrics, held_out: bool) -> Section:
-    named, lead = _named(metrics), _basis(held_out)
+    named, lead = by_name(metrics), basis(held_out)
     lead += " The figures include noise." if metrics["privacy"] else " AUCs have 95% intervals."
     if metrics["calibration_fit"]:
         lead += (
@@ -50,11 +48,11 @@ def section(metrics: Metrics, held_out: bool) -> Section:
 
 
 def brief(metrics: Metrics, held_out: bool) -> Section:
-    content: list[Content] = [_table(_named(metrics)), *_findings(metrics)]
-    return Section("site-figures", "", _basis(held_out), content, Medium.TERMINAL)
+    content: list[Content] = [_table(by_name(metrics)), *_findings(metrics)]
+    return Section("site-figures", "", basis(held_out), content, Medium.TERMINAL)
 
 
-def own(metrics: Metrics, heading: Section = _OWN) -> Iterator[Section]:
+def own(metrics: Metrics, heading: Section) -> Iterator[Section]:
     """`metrics` are this site's."""
     if metrics["rows"]:
         yield heading._replace(content=[_table([("This site", metrics)])])
@@ -64,11 +62,11 @@ def own(metrics: Metrics, heading: Section = _OWN) -> Iterator[Section]:
         yield Section("own-figures", "", line, medium=Medium.TERMINAL, local=True)
 
 
-def _named(metrics: Metrics) -> Named:
-    return [*metrics["sites"].items(), (_POOLED, metrics)]
+def by_name(metrics: Metrics) -> Named:
+    return [*metrics["sites"].items(), ("All sites", metrics)]
 
 
-def _basis(held_out: bool) -> str:
+def basis(held_out: bool) -> str:
     if held_out:
         return "Each site was tested with a model trained on the others. The final one uses all."
     return "The same model was tested at each site."
@@ -106,13 +104,13 @@ def _panels(named: Named) -> Iterator[Panel]:
     yield Panel(Axis("ROC AUC", lowest, 1), areas, pooled["roc_auc"])
     if pooled["calibration_fit"]:
         for key, title in (("slope", "Calibration slope"), ("observed_expected", "O/E")):
-            yield _from_zero(title, [Estimate(found["calibration_fit"][key]) for found in each], 1)
+            yield from_zero(title, [Estimate(found["calibration_fit"][key]) for found in each], 1)
     else:
         losses = [Estimate(found["log_loss"]) for found in each]
-        yield _from_zero("Log loss", losses, pooled["log_loss"])
+        yield from_zero("Log loss", losses, pooled["log_loss"])
 
 
-def _from_zero(title: str, estimates: list[Estimate], line: float) -> Panel:
+def from_zero(title: str, estimates: list[Estimate], line: float) -> Panel:
     reached = _reached(estimates, line)
     return Panel(Axis(title, min(0, *reached), 1.15 * max(reached) or 1), estimates, line)
 

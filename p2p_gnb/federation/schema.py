@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from p2p_gnb.text import counted, quoted
 
 if TYPE_CHECKING:  # most schemas have none, and need not load the parser
     from p2p_gnb.federation.formula import Formula
@@ -41,8 +44,9 @@ class Column(NamedTuple):
     """A feature, an outcome or the label. It holds numbers unless it has categories.
 
     Categories are in the order of `sort_categories`. If the file had another, they are `reordered`.
-    `reference` names the category that is not the event, if it is not the first. A column with a
-    `formula` is worked out from others.
+    `reference` names the category that the others are set against, if it is not the first. A column
+    with a `formula` is worked out from others. As a label, it counts as missing in any row that
+    lacks a column that it `needs`.
     """
 
     name: str
@@ -53,6 +57,7 @@ class Column(NamedTuple):
     reordered: bool = False
     reference: str | None = None
     formula: "Formula | None" = None
+    needs: tuple[str, ...] = ()
 
     @property
     def read(self) -> list["Column"]:
@@ -76,9 +81,31 @@ class Column(NamedTuple):
     def keeps_gaps(self) -> bool:
         return self.categories[-1:] == (_GAPS,)
 
+    @property
+    def subject(self) -> str:
+        """Names a label's rows in a message, where two analyses of one column may differ."""
+        rows = f" (complete in {counted(len(self.needs), 'feature')})" if self.needs else ""
+        return quoted(self.name) + rows
+
+
+class Takes(Flag):
+    """What a model's outcome may be."""
+
+    CLASSES = auto()
+    NUMBER = auto()
+    EITHER = CLASSES | NUMBER
+
+
+class Floor(NamedTuple):
+    """A column that cannot be negative, since it is `what`; nor 0, if it is `strict`."""
+
+    name: str
+    what: str
+    strict: bool = False
+
 
 class Schema(NamedTuple):
-    """The label's categories are the classes. `outcomes` are further columns to explain.
+    """The label is a number, or its categories are the classes. `outcomes` are more to explain.
 
     Only rows that meet every condition of `where` are used, and `id` says whose each is.
     """
@@ -89,15 +116,22 @@ class Schema(NamedTuple):
     outcomes: tuple[Column, ...] = ()
     id: Column | None = None
     where: "tuple[Formula, ...]" = ()
+    floors: tuple[Floor, ...] = ()  # which the analyses set, and every table is checked against
+
+    @property
+    def has_numeric_label(self) -> bool:
+        return self.label is not None and not self.label.categories
 
     @property
     def columns(self) -> tuple[Column, ...]:
-        """All but the label, in the order of a batch's values."""
+        """A batch's values, in order. The label is among them, as the last, if it is a number."""
+        if self.label and not self.label.categories:
+            return (*self.features, *self.outcomes, self.label._replace(needs=()))
         return self.features + self.outcomes
 
     @property
     def with_label(self) -> tuple[Column, ...]:
-        return (*self.columns, self.label) if self.label else self.columns
+        return (*self.columns, self.label) if self.label and self.label.categories else self.columns
 
     @property
     def listed(self) -> tuple[Column, ...]:
@@ -108,6 +142,11 @@ class Schema(NamedTuple):
         """The table's own columns that all this comes from. Some may come more than once."""
         named = (column for condition in self.where for column in condition.inputs)
         return [column for each in (*named, *self.listed) for column in each.read]
+
+    def on_complete_rows(self) -> "Schema":
+        """Return the same for just the rows that have every feature."""
+        needs = (*(feature.name for feature in self.features),)
+        return self._replace(label=self.label and self.label._replace(needs=needs))
 
     def with_each(self, change: Callable[[Column], Column]) -> "Schema":
         """Change every column that is listed."""
@@ -124,17 +163,17 @@ class Schema(NamedTuple):
 
     @property
     def classes(self) -> list[int] | list[str]:
-        return _typed(self.class_names)
+        return as_integers(self.class_names)
 
     @property
     def strata(self) -> int:
-        """The number of classes. Without a label, all rows are in one."""
-        return len(self.label.categories) if self.label else 1
+        """The number of classes. Without any, all rows are in one."""
+        return len(self.label.categories) or 1 if self.label else 1
 
     @property
     def event(self) -> int:
         """Of two classes, the index of the one that is not the reference."""
-        return int(not self.label or self.label.reference != self.class_names[1])
+        return int(not self.label or [self.label.reference] != self.class_names[1:2])
 
     @property
     def numeric(self) -> list[int]:
@@ -166,11 +205,12 @@ def recoding(column: Column, other: Column) -> list[int | None]:
     ]
 
 
-def _typed(names: list[str]) -> list[int] | list[str]:
+def as_integers(names: list[str]) -> list[int] | list[str]:
+    """They stay as text unless all are written as integers."""
     return [int(name) for name in names] if all(map(_INTEGER.fullmatch, names)) else names
 
 
 def sort_categories(categories: Sequence[Category]) -> tuple[Category, ...]:
     """Sort as scikit-learn sorts classes: as integers if all are, otherwise as text."""
-    keys: Sequence[Any] = _typed([category.name for category in categories])
+    keys: Sequence[Any] = as_integers([category.name for category in categories])
     return tuple(categories[i] for i in sorted(range(len(keys)), key=keys.__getitem__))

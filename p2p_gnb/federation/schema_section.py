@@ -29,16 +29,10 @@ _OF_A_FEATURE = *_OF_A_LABEL, "categories", "bounds"
 
 
 def read_schema(element: Element) -> Schema:
-    labelled = ["label", "classes"] if element.get("label") or element.get("classes") else []
+    labelled = ["label"] if element.get("label") or element.get("classes") else []
     keys = "label", "classes", "features", "outcomes", "missing", "id", "where"
     fields = element.fields(*keys, required=[*labelled, "features"])
-    label = None
-    if labelled:
-        label = _column(fields["label"], *_OF_A_LABEL)
-        label = _with_categories(label, fields["classes"], MAX_CLASSES)
-        label = _with_reference(label, fields["label"])
-        if len(label.categories) < 2:
-            raise fields["classes"].error("there must be at least two classes")
+    label = _label(fields["label"], fields.get("classes")) if labelled else None
     features = _columns(fields["features"], 1, MAX_FEATURES)
     outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES) if "outcomes" in fields else []
     columns = [*([(fields["label"], label)] if label else []), *features, *outcomes]
@@ -57,6 +51,15 @@ def read_schema(element: Element) -> Schema:
     if schema.id:
         _refuse_to_send(fields["id"], schema.id, schema.with_label)
     return schema
+
+
+def _label(element: Element, classes: Element | None) -> Column:
+    label = _column(element, *_OF_A_LABEL)
+    if classes:
+        label = _with_categories(label, classes, MAX_CLASSES)
+        if len(label.categories) < 2:
+            raise classes.error("there must be at least two classes")
+    return _with_reference(label, element)
 
 
 def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:

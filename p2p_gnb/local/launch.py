@@ -28,6 +28,11 @@ class Rehearsed(NamedTuple):
     peers: dict[str, Scorecard]
     report: Path
 
+    @property
+    def explains(self) -> bool:
+        """Whether their rows are counted by any outcome."""
+        return any(peer.rows for peer in self.peers.values())
+
     def error(self) -> P2PError | None:
         """What to end with, if an analysis has no result. The lowest status is the cause's."""
         endings = [peer.error for peer in self.peers.values() if peer.error]

@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses import kinds
 from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer, parse_name
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Schema, Takes
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
-from p2p_gnb.site.study import Study, stated_schema
+from p2p_gnb.site.study import Study, kinds_in, stated_schema
 from p2p_gnb.tables.drafting.draft import Draft, draft
 from p2p_gnb.tables.drafting.verdict import Note, Use
 from p2p_gnb.tables.grid import Source
@@ -66,7 +67,8 @@ def make(request: Request, thorough: bool = False) -> Plan:
     given = config.peers(rehearsal=True) if config.has("peers") else ()
     names = [peer.name for peer in given if not peer.relay]
     drafted = _schema(request, thorough or request.split is not None)
-    schema = drafted.schema
+    study = _study(request, drafted.schema)
+    schema = study.schema
     if request.split:
         found = _deal(request, request.split, schema, names)
     else:
@@ -92,7 +94,6 @@ def make(request: Request, thorough: bool = False) -> Plan:
     by_name = {*by_normal} == {*map(normalise, names)}  # otherwise in the order given
     sites = [by_normal[normalise(name)] for name in names] if by_name else [*found.values()]
     peers = given or tuple(Peer(name, b"") for name in found)
-    study = _study(request, schema)
     federation = config.federation(peers, study.settings())
     is_drafted = stated_schema(config) is None
     return Plan(federation, study, sites, is_drafted, not drafted.complete, drafted.told())
@@ -129,20 +130,25 @@ def _schema(request: Request, thorough: bool) -> Draft:
     dealt_by = [by] if by and normalise(by) != normalise(request.label or "") else []
     use, ignore = Use.PYTHON if request.in_memory else Use.REHEARSAL, [*dealt_by, *request.ignore]
     sites = [*request.data, *request.tests]
-    return draft(sites, request.label, use, ignore, thorough, request.person)
+    return draft(sites, request.label, use, ignore, thorough, request.person, takes(request.config))
 
 
 def explains(config: Config) -> bool:
     """Whether any analysis is fitted to an outcome."""
-    study, model = config.section("study"), config.section("model")
-    named = (entry and entry.get("kind") for entry in (study.items() if study else [model]))
-    return any(kinds.load(n.choice(kinds.KINDS) if n else kinds.DEFAULT).explains for n in named)
+    return any(kind.explains for kind, _ in kinds_in(config))
+
+
+def takes(config: Config) -> Takes:
+    """What a label must be to suit them all. If nothing would, the analysis says so later."""
+    each = [kind.takes(entry) for kind, entry in kinds_in(config) if kind.explains]
+    return reduce(and_, each or [Takes.CLASSES]) or Takes.CLASSES
 
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:
     values: dict[str, tuple[int, str]] = {}  # of the column to split by, as first spelt
-    if split.is_by_class and not schema.label:
-        raise InputError("that --split needs a label", "add one to the schema, or split evenly")
+    if split.is_by_class and not schema.class_names:
+        hint = "add one with `classes` to the schema, or split evenly"
+        raise InputError("that --split needs a label that has classes", hint)
     count = request.peers or len(names) or DEFAULT_PEERS
     dealt: list[tuple[Table, Batch, Ints]] = []
     for sources in (*request.data, *request.tests):

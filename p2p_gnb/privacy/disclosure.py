@@ -76,9 +76,9 @@ def describe(
     yield f"{no_guarantee}, and nothing stops a total over one or two rows from being released."
     if len(outcomes) > 1:
         yield (
-            f"The analyses of {listed(outcomes)} may use different rows, since outcomes can be "
-            "missing. The difference of their totals shows the rows that have one and lack "
-            "another, however few, and even if they are all one site's."
+            f"The analyses of {listed(outcomes)} may use different rows, since values can be "
+            "missing. The difference of their totals shows the rows that one uses and another "
+            "does not, however few, and even if they are all one site's."
         )
 
 

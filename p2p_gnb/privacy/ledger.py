@@ -78,7 +78,7 @@ class Entry(NamedTuple):
     def formulas(self) -> set[tuple[str, str]]:
         """Each worked-out column's name and formula."""
         schema = self.settings["schema"]
-        listed = (*schema.get("features", ()), *schema.get("outcomes", ()))
+        listed = (*schema.get("features", ()), *schema.get("outcomes", ()), schema.get("label"))
         return {(c["name"], c["formula"]) for c in listed if isinstance(c, dict) and "formula" in c}
 
     def splits_as(self, other: "Entry") -> bool:

@@ -163,7 +163,11 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
         if i not in into
     ]
     missing = (*sorted({*column.missing, *spellings(None)}),)
-    return column._replace(categories=sort_categories(kept), missing=missing)
+    names, reference = column.category_names, column.reference
+    if reference and (place := names.index(reference)) in into:  # it follows its rows
+        reference = None if (to := into[place]) is None else names[to]
+    column = column._replace(categories=sort_categories(kept), missing=missing)
+    return column._replace(reference=None if reference == column.category_names[0] else reference)
 
 
 def joined(column: Column, thin: Array, people: Ints) -> Column:

@@ -20,6 +20,8 @@ _WIDTH = 300
 def ticks_of(axis: Axis) -> list[float]:
     if axis.title is None:
         return []
+    if axis.logarithmic and axis.high > 5 * axis.low:
+        return _log_ticks(axis)
     rough = (axis.high - axis.low) / 5.01
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * n for n in (1, 2, 5, 10) if power * n >= rough)
@@ -27,7 +29,17 @@ def ticks_of(axis: Axis) -> list[float]:
     return [i * step for i in range(first, last + 1)]
 
 
+def _log_ticks(axis: Axis) -> list[float]:
+    first, last = math.floor(math.log10(axis.low)), math.ceil(math.log10(axis.high))
+    powers = [p for p in range(first, last + 1) if p % (1 + (last - first) // 10) == 0]
+    ticks = (n * 10.0**p for p in powers for n in ((1, 2, 5) if last - first <= 4 else (1,)))
+    return [tick for tick in ticks if axis.low <= tick <= axis.high]
+
+
 def placed(axis: Axis, values: Sequence[float] | Array, start: int, end: int) -> list[int]:
+    if axis.logarithmic:
+        axis = Axis(axis.title, math.log(axis.low), math.log(axis.high))
+        values = np.log(np.maximum(values, 1e-300))
     shares = (np.asarray(values, float) - axis.low) / (axis.high - axis.low)
     shares = np.minimum(np.maximum(shares, 0), 1)
     return list((start + shares * (end - start) + 0.5).astype(int).tolist())

@@ -7,7 +7,7 @@ from p2p_gnb.report.markup import Markup, tag
 from p2p_gnb.sections import Forest, Panel
 
 _WIDTH, _TOP, _ROW, _GAP = 924, 26, 24, 36
-_LONGEST_NAME, _LETTER = 24, 8
+_LONGEST_NAME, _LETTER = 32, 8
 
 
 def drawn(forest: Forest) -> Markup:
@@ -16,11 +16,11 @@ def drawn(forest: Forest) -> Markup:
     width, bottom = (_WIDTH - left) // len(forest.panels), _TOP + _ROW * len(names)
     parts = []
     for row, name in enumerate(names, 1):
-        kind = "text.name.last" if row == len(names) else "text.name"
+        kind = "text.name.last" if forest.pooled and row == len(names) else "text.name"
         parts.append(tag(kind, name, x=0, y=_middle(row) + 4))
     for number, panel in enumerate(forest.panels):
         start = left + number * width + _GAP // 2
-        parts += _panel(panel, start, start + width - _GAP, bottom)
+        parts += _panel(panel, start, start + width - _GAP, bottom, forest.pooled)
     title = ", ".join(panel.axis.title or "" for panel in forest.panels)
     box = f"0 0 {_WIDTH} {bottom + 22}"
     picture = tag("svg.forest", parts, viewBox=box, role="img", aria_label=title)
@@ -31,7 +31,7 @@ def _middle(row: int) -> int:
     return _TOP + _ROW * row - _ROW // 2
 
 
-def _panel(panel: Panel, left: int, right: int, bottom: int) -> Iterator[Markup]:
+def _panel(panel: Panel, left: int, right: int, bottom: int, pooled: bool) -> Iterator[Markup]:
     axis, ticks = panel.axis, ticks_of(panel.axis)
     yield tag("text.title", axis.title or "", x=(left + right) // 2, y=_TOP - 10)
     for text, at in zip(labels_of(ticks), placed(axis, ticks, left, right), strict=True):
@@ -46,7 +46,7 @@ def _panel(panel: Panel, left: int, right: int, bottom: int) -> Iterator[Markup]
     for row, (value, interval) in enumerate(panel.estimates, 1):
         if value is None:
             continue
-        y, is_last = _middle(row), row == len(panel.estimates)
+        y, is_last = _middle(row), pooled and row == len(panel.estimates)
         (x, *ends), colour = (
             placed(axis, [value, *(interval or ())], left, right),
             COLOURS[-is_last],

@@ -5,52 +5,50 @@ from typing import IO
 
 import numpy as np
 
+from p2p_gnb import events
 from p2p_gnb.batch import NO_LABEL, Batch
 from p2p_gnb.csv_text import cell, lines
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.counts import Scores
 from p2p_gnb.evaluation.drift import drifts
-from p2p_gnb.evaluation.metrics import Metrics, of_folds
-from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
+from p2p_gnb.evaluation.yardstick import kind_for
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.sections import Section
 from p2p_gnb.stats import likeness
-from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
 
 
-def write(model: Predictor, table: SourceTable, keep: Sequence[str], out: IO[bytes]) -> Metrics:
-    """Write a row for each input row, and return the metrics of those that have a label.
+def write(
+    model: Predictor, table: SourceTable, keep: Sequence[str], out: IO[bytes]
+) -> list[Section]:
+    """Write a row for each input row, and return the figures of any that have a label.
 
     Warn if the table is far from the model's training rows.
     """
-    names = model.schema.class_names
-    header = [*keep, "prediction", *(f"p_{name}" for name in names)]
+    yardstick, nothing = kind_for(model.schema)(model), Batch.empty(model.schema)
+    header = [*keep, *yardstick.header()]
     if repeated := [name for name in keep if header.count(name) > 1]:
         raise InputError(
             f"the output would have two columns named {quoted(repeated[0])}",
             "rename that column, or do not --keep it",
         )
     pending = lines([map(cell, header)])  # held back until the table has been opened
-    classes = np.array([cell(name) for name in names], object)
-    statistic = Scores(model)
-    total = statistic.tally(Batch.empty(model.schema))
     moments = Moments(Schema(None, model.schema.features))
-    summed = moments.tally(Batch.empty(model.schema))
+    total, summed, incomplete = yardstick.statistics[0].tally(nothing), moments.tally(nothing), 0
     for batch, kept in table.batches_with(keep):
-        scores = model.scores(batch.values)
+        scores, lacking = model.scores(batch.values), model.lacks(batch.values)
         columns = [coded._replace(cells=[*map(cell, coded.cells)]).texts() for coded in kept]
-        columns += [
-            classes[model.decide(scores)].tolist(),
-            *np.exp(log_probabilities(scores)).tolist(),
-        ]
-        out.write(pending + lines(zip(*columns, strict=True)))
-        pending = b""
+        out.write(pending + lines(zip(*columns, *yardstick.columns(scores), strict=True)))
+        pending, incomplete = b"", incomplete + int(lacking.sum())
         summed += moments.tally(batch._replace(labels=np.zeros(batch.rows, np.int64)))
-        if (labelled := batch.labels != NO_LABEL).any():
-            total += statistic.of(scores[:, labelled], batch.labels[labelled])
+        if (tested := (batch.labels != NO_LABEL) & ~lacking).any():
+            total += yardstick.tally(scores[:, tested], batch.take(tested))
     out.write(pending)
+    if incomplete:
+        events.warn(Topic.MODEL, gaps_warning(incomplete))
     likeness.warn_of(Topic.MODEL, drifts(model, moments.read(summed, 0)))
-    return of_folds(model, [total], [statistic.prior])
+    metrics = yardstick.metrics([total], None)
+    return [*yardstick.brief(metrics, withheld=False, trained=False)] if metrics["rows"] else []

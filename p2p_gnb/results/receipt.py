@@ -44,7 +44,7 @@ class Receipt(NamedTuple):
 
     @property
     def is_of_one_model(self) -> bool:
-        return {*self.results} <= {*MODEL_FILES}
+        return not any("/" in name for name in self.results)
 
     def dump(self) -> bytes:
         members = [{"name": n, "public_key": format_key(key)} for n, key in self.members.items()]

@@ -40,6 +40,7 @@ class SiteCohort:
         if study.only_tabulates(analysis.schema.label):
             data = data._replace(mends=mending.unmoving(data.mends))
         self.mended = {mend.column.name for mend in census.mends_of(name)}
+        self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_repeats = study.schema.id is not None
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
         self.sites = members.names if study.evaluation.by_site else []
@@ -118,12 +119,13 @@ class SiteCohort:
             statistics = [statistic] * fold_count(self._evaluation, release.side)
             totals = self._first_totals[key] = self._add(release, None, statistics, tallied)
             if self._gate and not self.guarantee and isinstance(statistic, Moments):
-                self._comparison.compare(self._schema, tallied(statistics).total(), totals.whole)
+                summed = statistic.schema._replace(label=self._schema.label)
+                self._comparison.compare(summed, tallied(statistics).total(), totals.whole)
         return self._first_totals[key]
 
     def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
         """The latest is kept, since a site wants its own figures beside the members'."""
-        key = release.name, bool(self._data.mend) and not release.side.is_scored
+        key = release.name, bool(self._data.view(release.side, self._selection).mend)
         earlier, tally = self._own_by_fold.get(key, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
             tally = self._tally_folds(release.side, statistics)

@@ -44,7 +44,7 @@ class Comparison:
         census, done = self._census, {*self._compared}
         if not explained(schema.label):
             by_class = (s for s in census.study.summing.values() if explained(s.label))
-            done |= {feature.name for each in by_class for feature in each.features}
+            done |= {feature.name for each in by_class for feature in each.columns}
         if not (names := [f.name for f in schema.features if f.name not in done]):
             return
         sides = summarise(schema, own), summarise(schema, total - own)
@@ -89,7 +89,7 @@ class Comparison:
         return found
 
     def sections(self, schema: Schema) -> Iterator[Section]:
-        names = [f.name for f in schema.features if f.name in self._doubts]
+        names = [f.name for f in schema.columns if f.name in self._doubts]
         lines = [self._doubts[name] for name in names if self._doubts[name]]
         unclear = [name for name in names if not self._doubts[name]]
         if unclear and self._census.study.is_one_model:

@@ -50,7 +50,7 @@ def read(node: Node, table: tables.Table) -> tuple[SiteData, Contribution]:
         for c in columns
     ]
     shown = [Table(["column", "gaps", "lowest", "mean", "highest"], lines)]
-    if label := explained(study.main_outcome):
+    if (label := explained(study.main_outcome)) and label.categories:
         heading = f"{'training rows' if study.trains else 'rows'}{study.qualifier}"
         by_class = zip(label.categories, own.class_rows, strict=True)
         shown.insert(0, Table(["class", heading], [[c.name, f"{n:,}"] for c, n in by_class]))

@@ -21,7 +21,7 @@ from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, bounded_columns
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.selection import Selection
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, same_rows
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats import likeness
 from p2p_gnb.stats.draws import Words
@@ -77,7 +77,7 @@ class SiteData(NamedTuple):
 
     `cells` are the census's counts, for each of its groups. Unless all rows have been kept,
     `again` reads them once more. `drifts` are the warnings about features, by name, that are far
-    from a finished model's training rows.
+    from a finished model's training rows. `left_out` counts the rows that lack each outcome.
     """
 
     study: Study
@@ -92,6 +92,7 @@ class SiteData(NamedTuple):
     again: "Callable[[], SiteData] | None"
     drifts: dict[str, str]
     losses: Losses
+    left_out: dict[Column | None, int]
     mends: tuple[Mend, ...] = ()
 
     @property
@@ -127,7 +128,9 @@ class SiteData(NamedTuple):
 
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
         kept = self.test if side == Side.TEST else self.data
-        return View(kept, side, selection, without, None if side.is_scored else self.mend)
+        # Testing sums a numeric outcome, so two totals of it would differ by what was mended.
+        as_read = side.is_scored and not (side == Side.TEST and selection.is_of_a_number)
+        return View(kept, side, selection, without, None if as_read else self.mend)
 
     def whole(self) -> "SiteData":
         """Return the same with all its rows kept."""
@@ -215,6 +218,7 @@ def read(
         again=again,
         drifts=_warn_of_drift(study, wanted, findings.tallies),
         losses=data.losses + test.losses if test else data.losses,
+        left_out=dict(zip(study.outcomes, findings.counts["left_out"].tolist(), strict=True)),
     )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
@@ -272,7 +276,7 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
     """Two analyses' exact totals differ by the rows that only one of them uses."""
     places = {explained(outcome): place for place, outcome in enumerate(study.outcomes)}
     summed = {explained(schema.label) for schema in study.summing.values()}
-    names = {i: quoted(o.name) if o else "every row" for o, i in places.items() if o in summed}
+    names = {i: o.subject if o else "every row" for o, i in places.items() if o in summed}
     for i, j in [] if study.privacy.epsilon else combinations(names, 2):
         each = having_both[i, i], having_both[j, j]
         apart = int(sum(each) - 2 * having_both[i, j])
@@ -284,6 +288,7 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
             cure = "give both outcomes for the same rows"
             if j == places.get(None):
                 cure = f"leave out the rows that lack {names[i]} with `where`"
+            cure = same_rows(study.outcomes[i], study.outcomes[j]) or cure
             text = (
                 f"the analyses of {names[i]} and of {names[j]} differ by {rows} of this site, "
                 f"{risk}: {cure}, or use epsilon"
@@ -295,6 +300,8 @@ def _warn_of(table: Table, counts: Tally, study: Study) -> None:
     for outcome, rows in zip(study.outcomes, counts["left_out"], strict=True):
         if outcome and rows:
             lacking = quoted(outcome.name) if study.qualifier else "a label"
+            if outcome.needs:
+                lacking += f" or with a gap in {listed([*map(quoted, outcome.needs)], 4, 'or')}"
             only = ", from its analyses" if study.outcomes[1:] else ""
             events.warn(
                 Topic.SITE,

@@ -115,5 +115,5 @@ class FirstPass:
 
 def bounded_columns(study: Study) -> list[int]:
     """The places of the columns in use that have bounds."""
-    used = {feature.name for schema in study.schemas for feature in schema.features}
+    used = {feature.name for schema in study.schemas for feature in schema.columns}
     return [i for i, c in enumerate(study.schema.columns) if c.bounds and c.name in used]

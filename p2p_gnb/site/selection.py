@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
 from p2p_gnb.federation.schema import Schema, recoding
 
 
@@ -15,6 +15,8 @@ class Selection:
         self._label_place = len(whole.columns)
         self._outcome = places[label.name] if label else None
         self._gaps = part.strata - 1 if label and label.keeps_gaps else NO_LABEL
+        self._needed = [places[name] for name in label.needs] if label else []
+        self.is_of_a_number = part.has_numeric_label
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
         self._recoded = [
@@ -24,9 +26,18 @@ class Selection:
         ]
 
     def labels(self, batch: Batch) -> Ints:
-        """Without a label, all rows are in one class."""
+        """Without classes, all rows are in one."""
+        labels = self._classes(batch)
+        if not self._needed:
+            return labels
+        lacking = np.isnan(self._values(batch, self._needed))[self._needed].any(axis=0)
+        return np.where(lacking, NO_LABEL, labels)
+
+    def _classes(self, batch: Batch) -> Ints:
         if self._outcome is None:
             return np.zeros(batch.rows, np.int64)
+        if self.is_of_a_number:
+            return np.where(np.isnan(batch.values[self._outcome]), NO_LABEL, 0)
         if self._outcome < self._label_place:
             return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=self._gaps), np.int64)
         if self._gaps == NO_LABEL:
@@ -36,10 +47,13 @@ class Selection:
     def uses(self, batch: Batch) -> Array:
         return self.labels(batch) > NO_LABEL
 
+    def _values(self, batch: Batch, places: list[int]) -> Floats:
+        if self._label_place not in places:
+            return batch.values
+        return np.vstack([batch.values, np.where(batch.labels == NO_LABEL, np.nan, batch.labels)])
+
     def __call__(self, batch: Batch) -> Batch:
-        values = batch.values
-        if self._label_place in self._columns:
-            values = np.vstack([values, np.where(batch.labels == NO_LABEL, np.nan, batch.labels)])
+        values = self._values(batch, self._columns)
         values = values if self._is_all else values[self._columns]
         for i, codes in self._recoded:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]

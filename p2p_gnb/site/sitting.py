@@ -88,7 +88,7 @@ def run(
                 files.keep(name, file, content)
     differing = comparison.differing(members)
     for name in finished:
-        used = [f.name for f in study.analyses[name].schema.features if f.name in differing]
+        used = [f.name for f in study.analyses[name].schema.columns if f.name in differing]
         cohorts[name].cautions += [some_site_differs(used)] if used else []
     guarded = {name: cohorts[name].guarded for name in finished if cohorts[name].guarded}
     files.keep("", settings_file.NAME, settings_file.dump(federation, guarded))

@@ -12,8 +12,9 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.peers import Federation, parse_name
-from p2p_gnb.federation.schema import Column, Schema, explained
+from p2p_gnb.federation.schema import Column, Schema, explained, in_a_formula
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.privacy import budget, disclosure
@@ -43,6 +44,8 @@ class Study(NamedTuple):
             if (section := config.section("privacy")) and study.privacy.epsilon:
                 analysis = study.analyses[name] = _bounded(entry, analysis)
                 _refuse_without_noise(entry if name else section, analysis)
+        floors = (floor for part in study.schemas for floor in part.floors)
+        study = study._replace(schema=schema._replace(floors=(*dict.fromkeys(floors),)))
         if study.trains:
             return study
         return study._replace(evaluation=Evaluation(0.0, by_site=study.evaluation.by_site))
@@ -53,8 +56,12 @@ class Study(NamedTuple):
 
     @property
     def summing(self) -> dict[str, Schema]:
-        """The schemas of the analyses that sum values, and not just a model's scores."""
-        return {name: each.schema for name, each in self.analyses.items() if _sums_values(each)}
+        """The columns whose values each analysis sums. Testing sums just a numeric outcome's."""
+        return {
+            name: each.schema if _sums_values(each) else Schema(each.schema.label, ())
+            for name, each in self.analyses.items()
+            if _sums_values(each) or each.schema.has_numeric_label
+        }
 
     @property
     def is_one_model(self) -> bool:
@@ -83,7 +90,7 @@ class Study(NamedTuple):
         """Follows the word "rows" in those counts, unless the label is all that there is."""
         main = explained(self.main_outcome)
         plain = [*filter(explained, self.outcomes)] == [self.schema.label]
-        return f" with {quoted(main.name)}" if main and not plain else ""
+        return f" with {main.subject}" if main and not plain else ""
 
     def only_tabulates(self, label: Column | None) -> bool:
         """Whether that holds of every analysis that sums values by this label."""
@@ -100,7 +107,7 @@ class Study(NamedTuple):
         """`shown` are the ways, found in a run, in which a site's own totals can be told."""
         releases = {name: self.releases(name) for name in self.analyses}
         labels = dict.fromkeys(explained(schema.label) for schema in self.summing.values())
-        outcomes = [quoted(label.name) if label else "every row" for label in labels]
+        outcomes = [label.subject if label else "every row" for label in labels]
         return [
             *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown),
             *disclosure.of_rows(self.schema, self.privacy),
@@ -127,6 +134,15 @@ class Study(NamedTuple):
         return head | analysis.chosen(self.schema) | analysis.settings()
 
 
+def same_rows(*labels: Column | None) -> str:
+    """How to give two analyses the same rows, if one of them leaves out those with a gap."""
+    if not any(label and label.needs for label in labels):
+        return ""
+    one, other = ({c.name, *c.needs} if c else set() for c in map(explained, labels))
+    conditions = [flow(f"not missing({in_a_formula(name)})") for name in sorted(one ^ other)]
+    return f"give both the same rows, with `where: [{', '.join(conditions)}]`" * bool(conditions)
+
+
 def agreed(config: Config) -> tuple[Federation, Study]:
     """Read the whole of a real federation's file."""
     peers, study = config.peers(), Study.read(config, stated_schema(config) or config.schema())
@@ -138,7 +154,13 @@ def stated_schema(config: Config) -> Schema | None:
     if config.has("schema"):
         return config.schema()
     named = (entry.get("model") for _, entry in _entries(config))
-    return next((_model(config, element)[0].schema for element in named if element), None)
+    found = next((_model(config, element)[0].schema for element in named if element), None)
+    return found and found.with_each(lambda column: column._replace(needs=()))
+
+
+def kinds_in(config: Config) -> list[tuple[type[Analysis], Element]]:
+    """Each analysis's kind and entry, which can be read before there is a schema."""
+    return [(_kind(entry), entry) for _, entry in _entries(config)]
 
 
 def _entries(config: Config) -> Iterator[tuple[str, Element]]:

@@ -12,6 +12,11 @@ from p2p_gnb.stats.summary import Summary
 _SLICE_CELLS = 1 << 19
 
 
+def inputs_of(schema: Schema) -> int:
+    """How many a design has, with the constant."""
+    return 1 + sum(len(feature.categories) or 1 for feature in schema.features)
+
+
 class Design(NamedTuple):
     """Raw rows as inputs: a standardised number, or a column for each category, in schema order.
 
@@ -31,6 +36,10 @@ class Design(NamedTuple):
     def starts(self) -> Ints:
         """Each feature's first input. The last input, after these, is the constant 1."""
         return np.cumsum([0, *(len(f.categories) or 1 for f in self.schema.features)])
+
+    @property
+    def size(self) -> int:
+        return inputs_of(self.schema)
 
     @property
     def terms(self) -> list[str]:

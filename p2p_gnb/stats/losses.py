@@ -1,25 +1,28 @@
-"""What a linear model minimises, and a site's part of it."""
+"""How badly a row's scores fit its outcome. A loss knows nothing of the model that gave them."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Ints
-from p2p_gnb.stats.design import Design
 
 
-class Objective(Protocol):
-    """A mean loss over all members' rows, plus `penalty @ parameters**2 / 2`."""
+class Derivatives(NamedTuple):
+    """Each row's loss, its `slopes` in (scores, rows), and its `curvature` in any two scores."""
 
+    losses: Floats
+    slopes: Floats
+    curvature: Callable[[int, int], Floats]
+
+
+class Loss(Protocol):
     @property
-    def penalty(self) -> Floats: ...
+    def width(self) -> int:
+        """How many scores a row has."""
 
-    @property
-    def flat_direction(self) -> Floats:
-        """A change of the parameters that changes nothing; all zero if there is none."""
-
-    def part(self, parameters: Floats, with_hessian: bool, batch: Batch) -> Floats:
-        """Return these rows' part of the mean loss, its gradient and its Hessian's upper half."""
+    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives: ...
 
 
 def log_probabilities(scores: Floats) -> Floats:
@@ -29,52 +32,56 @@ def log_probabilities(scores: Floats) -> Floats:
 
 
 class LogLoss(NamedTuple):
-    """scikit-learn's logistic objective over C and the rows: mean loss + |w|^2 / (2 C rows).
+    """Only classes that have rows are `seen`. Of two, the first's score is fixed at zero."""
 
-    Parameters are flat: (inputs,) for each free class. Only classes that have rows are `seen`,
-    and of two the first is fixed at zero, as in binary logistic regression.
-    """
-
-    design: Design
     seen: Ints
-    rows: float
-    C: float
 
     @property
     def free(self) -> Ints:
         return self.seen[1:] if len(self.seen) <= 2 else self.seen
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.free), int(self.design.starts[-1]) + 1
+    def width(self) -> int:
+        return len(self.free)
 
-    @property
-    def penalty(self) -> Floats:
-        """Intercepts have none."""
-        each = np.full(self.shape, 1 / (self.C * self.rows))
-        each[:, -1] = 0
-        return each.ravel()
+    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
+        fixed, is_true = len(self.seen) - self.width, self.seen[:, None] == batch.labels
+        log_p = log_probabilities(np.vstack([np.zeros((fixed, batch.rows)), scores]))
+        p, losses = np.exp(log_p[fixed:]), -(log_p * is_true).sum(axis=0)
+        return Derivatives(losses, p - is_true[fixed:], lambda j, k: p[j] * ((j == k) - p[k]))
 
-    @property
-    def flat_direction(self) -> Floats:
-        """With several free classes, raising every intercept alike changes nothing."""
-        return np.asarray((self.penalty == 0) & (len(self.free) > 1), float)
 
-    def part(self, parameters: Floats, with_hessian: bool, batch: Batch) -> Floats:
-        weights, size = parameters.reshape(self.shape), len(parameters)
-        fixed = len(self.seen) - len(self.free)
-        loss, gradient = 0.0, np.zeros(self.shape)
-        hessian = np.zeros((*self.shape, *self.shape)) if with_hessian else None
-        for rows, x in self.design.slices(batch.values):
-            is_true = self.seen[:, None] == batch.labels[rows]
-            log_p = log_probabilities(np.vstack([np.zeros((fixed, x.shape[1])), weights @ x]))
-            p = np.exp(log_p[fixed:])
-            loss -= log_p[is_true].sum()
-            gradient += (p - is_true[fixed:]) @ x.T
-            for j, k in zip(*np.triu_indices(len(p) * with_hessian), strict=True):
-                assert hessian is not None
-                hessian[j, :, k] += (x * (p[j] * ((j == k) - p[k]))) @ x.T
-        upper = (
-            np.empty(0) if hessian is None else hessian.reshape(size, size)[np.triu_indices(size)]
-        )
-        return np.asarray(np.concatenate([[loss], gradient.ravel(), upper]) / self.rows)
+class SquaredLoss(NamedTuple):
+    """Half the squared error. A score is the outcome less `centre`, in units of `scale`."""
+
+    centre: float
+    scale: float
+    width: int = 1
+
+    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
+        errors = scores - (batch.values[-1] - self.centre) / self.scale
+        return Derivatives(np.square(errors[0]) / 2, errors, lambda j, k: np.ones(batch.rows))
+
+
+class PoissonLoss(NamedTuple):
+    """Half the deviance, over the `mean` count. A score is the log of a rate over the overall one.
+
+    `exposure` is the place of that column, if there is one, and `rows` are all members'.
+    """
+
+    mean: float
+    rows: float
+    exposure: int | None = None
+    mean_exposure: float = 1.0
+    width: int = 1
+
+    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
+        counts = batch.values[-1] / self.mean
+        if self.exposure is not None:
+            scores = scores + np.log(batch.values[self.exposure] / self.mean_exposure)
+        # A step that expects far more of one row than all of them have will be taken back. Until
+        # then, its loss must not overflow the sum.
+        scores = np.minimum(scores[0], math.log(self.rows) + 8)
+        expected, logs = np.exp(scores), np.log(np.where(counts > 0, counts, 1))
+        slopes = expected - counts
+        return Derivatives(counts * (logs - scores) + slopes, slopes[None], lambda j, k: expected)

@@ -11,13 +11,13 @@ from typing import Protocol
 import numpy as np
 
 from p2p_gnb.batch import Floats, Rows
-from p2p_gnb.stats.losses import Objective
+from p2p_gnb.stats.objective import Objective, symmetric
 
 MAX_NEWTON_PARAMETERS = 700  # the Hessian's half is then 3 MB a round
 LOCAL_STEPS = 5
+ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
 
 _MEMORY = 30
-_ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
 
 
 class Optimiser(Protocol):
@@ -41,20 +41,27 @@ def largest_contribution(parameters: int) -> int:
 class Gradients:
     """Newton's method where the Hessian is small, else L-BFGS. A step too long is halved."""
 
-    def __init__(self, objective: Objective, tol: float) -> None:
-        self.start = self.best = np.zeros(len(objective.penalty))
-        self._objective, self._tol = objective, tol
+    def __init__(
+        self,
+        objective: Objective,
+        tol: float,
+        start: Floats | None = None,
+        rounding: float = ROUNDING,
+    ) -> None:
+        self.start = self.best = np.zeros(len(objective.penalty)) if start is None else start
+        self._objective, self._tol, self._rounding = objective, tol, rounding
         self._newton = len(self.start) <= MAX_NEWTON_PARAMETERS
-        self._loss, self._gradient = np.inf, self.start
+        self._loss, self._gradient = np.inf, np.zeros(len(self.start))
         self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
 
     def contribute(self, point: Floats, rows: Rows) -> Floats:
-        return rows.reduce(partial(self._objective.part, point, self._newton))
+        weights = self._objective.weights(point)
+        return rows.reduce(partial(self._objective.part, weights, self._newton))
 
     def improve(self, point: Floats, loss: float, total: Floats) -> Floats | None:
         penalty, step = self._objective.penalty, point - self.best
         # The line search, by Armijo's rule: a step must gain some of what its slope promised.
-        if loss > self._loss + 1e-4 * (self._gradient @ step) + _ROUNDING:
+        if loss > self._loss + 1e-4 * (self._gradient @ step) + self._rounding:
             return self.best + step / 2
         gradient = total[1 : 1 + len(point)] + penalty * point
         if step @ (change := gradient - self._gradient) > 0:
@@ -66,10 +73,7 @@ class Gradients:
         return point - (self._by_hessian(upper) if self._newton else self._by_history())
 
     def _by_hessian(self, upper: Floats) -> Floats:
-        penalty = self._objective.penalty
-        hessian = np.zeros((len(penalty),) * 2)
-        hessian[np.triu_indices(len(penalty))] = upper
-        hessian += np.triu(hessian, 1).T + np.diag(penalty + 1e-13)
+        hessian = symmetric(upper) + np.diag(self._objective.penalty + 1e-13)
         flat = self._objective.flat_direction  # along which the Hessian would be singular
         hessian += np.outer(flat, flat)
         return np.asarray(np.linalg.solve(hessian, self._gradient), float)
@@ -104,7 +108,7 @@ class Models:
             return np.zeros(1 + len(self.best))
         objective, parameters, rate, losses = self._objective, point[:-1], point[-1], []
         for _ in range(LOCAL_STEPS):
-            part = rows.reduce(partial(objective.part, parameters, False))
+            part = rows.reduce(partial(objective.part, objective.weights(parameters), False))
             losses.append(part[0])
             # The penalty is applied implicitly, which is stable however strong it is.
             parameters = (parameters - rate * part[1:] / self._weight) / (

@@ -12,7 +12,7 @@ from p2p_gnb.tables import header, ids, numbers
 from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk, Coded, Grid
 from p2p_gnb.tables.losses import Losses
-from p2p_gnb.tables.values import Values, check_range
+from p2p_gnb.tables.values import Values, check_floors, check_range
 
 if TYPE_CHECKING:
     from p2p_gnb.tables.derived.formulas import Evaluator
@@ -38,6 +38,7 @@ class Converter:
         self.places = _places(recipe, grid)
         label = self._schema.label
         self._label = label if label and all(self.places[c.name] >= 0 for c in label.read) else None
+        self._absent = label.name if label and not self._label else None
         self.numbers, self.texts = self._among(recipe.as_numbers), self._among(recipe.as_text)
 
     def _among(self, names: set[str]) -> list[int]:
@@ -72,7 +73,9 @@ class Converter:
         columns, person = self._schema.columns, self._schema.id
         values = np.empty((len(columns), chunk.rows))
         for i, column in enumerate(columns):
-            if column.categories:
+            if column.name == self._absent:
+                values[i] = np.nan
+            elif column.categories:
                 found = codes(column)
                 values[i] = np.where(found < 0, np.nan, found)
             elif formulas and column.formula:
@@ -80,7 +83,11 @@ class Converter:
             else:
                 self._values.numbers(column, chunk, self.places[column.name], mark, values[i])
         check_range(values, columns, chunk)
-        labels = codes(self._label) if self._label else np.full(chunk.rows, NO_LABEL)
+        check_floors(values, self._schema, chunk)
+        if self._schema.has_numeric_label:
+            labels = np.where(np.isnan(values[-1]), NO_LABEL, 0)
+        else:
+            labels = codes(self._label) if self._label else np.full(chunk.rows, NO_LABEL)
         if person:
             rows = ids.positions(person, cells(person), self._values.gaps(person), chunk.place)
         return Batch(values, labels, rows)

@@ -9,7 +9,8 @@ from p2p_gnb import events
 from p2p_gnb.batch import NO_LABEL, Floats, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema
+from p2p_gnb.federation.flow import flow
+from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema, in_a_formula
 from p2p_gnb.tables import cells, header, numbers
 from p2p_gnb.tables.grid import Chunk, Coded
 from p2p_gnb.tables.numbers import cell_error
@@ -106,6 +107,22 @@ def check_range(values: Floats, columns: tuple[Column, ...], chunk: Chunk) -> No
         problem = "is infinite" if np.isinf(value) else f"is past the limit of {MAX_MAGNITUDE:g}"
         hint = "correct it, empty the cell, or rescale the column at every site"
         raise cell_error(chunk.place(row), columns[feature].name, f"{value:g}", problem, hint)
+
+
+def check_floors(values: Floats, schema: Schema, chunk: Chunk) -> None:
+    for name, what, strict in schema.floors:
+        column = values[[each.name for each in schema.columns].index(name)]
+        if (below := column <= 0 if strict else column < 0).any():
+            row, condition = (
+                int(below.argmax()),
+                f"{in_a_formula(name)} {'>' if strict else '>='} 0",
+            )
+            problem = f"is {what}, so it must be {'above 0' if strict else '0 or more'}"
+            hint = (
+                "correct it; if it marks a gap, list it under `missing` in peers.yaml; or leave "
+                f"such rows out with `where: [{flow(condition)}]`"
+            )
+            raise cell_error(chunk.place(row), name, f"{column[row]:g}", problem, hint)
 
 
 def _numbers_in(words: tuple[str, ...]) -> list[float]:

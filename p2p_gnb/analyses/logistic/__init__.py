@@ -10,14 +10,17 @@ import numpy as np
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.logistic import shortfall
 from p2p_gnb.analyses.logistic.model import LogisticModel
-from p2p_gnb.analyses.logistic.sections import sections
+from p2p_gnb.analyses.logistic.sections import sections, table
+from p2p_gnb.analyses.logistic.shortfall import Shortfall
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats import optimisers
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.design import Design, inputs_of
 from p2p_gnb.stats.losses import LogLoss
 from p2p_gnb.stats.moments import Moments
+from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import parse_duration
@@ -44,7 +47,7 @@ class Logistic(Learner):
         if "averaging" in fields:
             averaging = fields["averaging"].choice(["gradients", "models"])
         tol = 1e-5 if averaging == "models" else cls.tol
-        if (count := len(schema.class_names) * terms(schema)) > MAX_COEFFICIENTS:
+        if (count := len(schema.class_names) * (inputs_of(schema) - 1)) > MAX_COEFFICIENTS:
             raise fields["kind"].error(
                 f"this model would have {count:,} coefficients, and the limit is "
                 f"{MAX_COEFFICIENTS:,}",
@@ -68,40 +71,47 @@ class Logistic(Learner):
         return NoisyLogistic(**vars(self) | fixed)
 
     def fit_releases(self) -> list[Release]:
-        parameters = len(self.schema.class_names) * (terms(self.schema) + 1)
+        parameters = len(self.schema.class_names) * inputs_of(self.schema)
         reveals = (
             "each round's loss, and its gradient and curvature or averaged model",
             "how long the first member has spent on the rounds",
         )
         size = optimisers.largest_contribution(parameters)
-        return [
-            pooled.release(self.schema),
-            Release(rounds.NAME, reveals, size, self.max_rounds, update=parameters + 3),
-        ]
+        each = Release(rounds.NAME, reveals, size, self.max_rounds, update=parameters + 3)
+        checks = [shortfall.release(each)] if self.averaging == "models" else []
+        return [pooled.release(self.schema), each, *checks]
 
     def fit(self, cohort: Cohort) -> Fit:
+        return self._fit(cohort, checked=self.averaging == "models")
+
+    def refit(self, cohort: Cohort) -> Fit:
+        return self._fit(cohort, checked=False)
+
+    def _fit(self, cohort: Cohort, checked: bool) -> Fit:
         summary = pooled.summary(cohort, self.schema)
         design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
-        loss = LogLoss(design, np.flatnonzero(summary.rows), rows, self.C)
-        optimiser: optimisers.Optimiser = optimisers.Gradients(loss, self.tol)
+        loss = LogLoss(np.flatnonzero(summary.rows))
+        objective = Objective(design, loss, rows, self.C)
+        optimiser: optimisers.Optimiser = optimisers.Gradients(objective, self.tol)
         if self.averaging == "models":
             own = cohort.alone().total(pooled.NAME, Moments(self.schema))
-            optimiser = optimisers.Models(loss, self.tol, math.fsum(own.rows) / rows)
+            optimiser = optimisers.Models(objective, self.tol, math.fsum(own.rows) / rows)
         best, history = rounds.minimise(
-            cohort, optimiser, loss.penalty, self.max_rounds, self.max_time
+            cohort, optimiser, objective.penalty, self.max_rounds, self.max_time
         )
-        weights = np.zeros((len(summary.rows), loss.shape[1]))
-        weights[loss.free] = best.reshape(loss.shape)
+        short = None
+        if checked and not history.cut_short:
+            short = shortfall.measure(cohort, objective, best, self.max_time)
+            if short.cut_short:
+                history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=short.cut_short)
+        weights = np.zeros((len(summary.rows), design.size))
+        weights[loss.free] = objective.weights(best)
         model = LogisticModel(design, summary.rows, weights, history)
-        cautions = _cautions(model, summary)
-        return Fit(model, rows, cautions, sections(model), history.converged, history.cut_short)
+        cautions, shown = _cautions(model, summary, short), sections(model, short)
+        return Fit(model, rows, cautions, shown, history.converged, history.cut_short, table(model))
 
 
-def terms(schema: Schema) -> int:
-    return sum(len(feature.categories) or 1 for feature in schema.features)
-
-
-def _cautions(model: LogisticModel, summary: Summary) -> Iterator[str]:
+def _cautions(model: LogisticModel, summary: Summary, short: Shortfall | None) -> Iterator[str]:
     yield from pooled.cautions(model.schema, summary)
     if not model.history.converged:
         limit = model.history.stopped_by
@@ -109,3 +119,5 @@ def _cautions(model: LogisticModel, summary: Summary) -> Iterator[str]:
             f"training stopped at {limit} before it had converged: "
             f"raise its `{limit}` in peers.yaml, or lower its `C`"
         )
+    if short and short.is_large:
+        yield f"averaging models ended {short}: use `averaging: gradients` to reach it"

@@ -1,12 +1,13 @@
 """A fitted logistic regression."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
 
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.predictor import Parameters, Predictor
+from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.design import Design
 
@@ -31,8 +32,10 @@ class LogisticModel(Predictor):
         if not (class_count := read("class_count", classes, least=0)).any():
             raise ValueError("class_count is all zero")
         rounds, stopped_by = int(read("rounds", least=0)), stored.text("stopped_by")
-        losses = read("losses", 0 if stored.is_empty("losses") else rounds).tolist()  # with noise
-        weights = read("weights", classes, design.starts[-1] + 1)
+        losses = read(
+            "losses", 0 if stored.plain("losses") == [] else rounds
+        ).tolist()  # with noise
+        weights = read("weights", classes, design.size)
         return cls(design, class_count, weights, History(rounds, losses, stopped_by))
 
     def parameters(self) -> dict[str, Any]:
@@ -50,7 +53,12 @@ class LogisticModel(Predictor):
         """Return (classes, terms) in the features' own units, and the intercepts."""
         coef, numeric = self.weights[:, :-1].copy(), self.design.starts[self.schema.numeric]
         coef[:, numeric] /= self.design.scale
-        return coef, self.weights[:, -1] - coef[:, numeric] @ self.design.mean
+        shifts = [*map(math.fsum, (coef[:, numeric] * self.design.mean).tolist())]  # on any CPU
+        return coef, self.weights[:, -1] - shifts
+
+    @property
+    def terms(self) -> list[str]:
+        return self.design.terms
 
     def attributes(self) -> dict[str, Any]:
         first = int(len(self.weights) == 2)  # of two classes, scikit-learn keeps the second
@@ -61,6 +69,16 @@ class LogisticModel(Predictor):
             "intercept_": intercept[first:],
             "n_iter_": self.history.rounds,
         }
+
+    def equivalent(self) -> Equivalent:
+        fitted, (absent,) = self.attributes(), np.nonzero(self.class_count == 0)
+        intercept = fitted["intercept_"].copy()
+        if len(intercept) > 1:
+            intercept[absent] = -np.inf
+        elif len(absent):
+            intercept[:] = -np.inf if absent[0] else np.inf
+        attributes = {"coef_": fitted["coef_"], "intercept_": intercept}
+        return Equivalent("sklearn.linear_model.LogisticRegression", attributes)
 
     def training_moments(self) -> tuple[Floats, Floats]:
         # A constant column is stored with a scale of 1, but unlike a varying one has no weight.

@@ -13,15 +13,16 @@ import numpy as np
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit
-from p2p_gnb.analyses.logistic import Logistic, terms
+from p2p_gnb.analyses.logistic import Logistic
 from p2p_gnb.analyses.logistic.model import LogisticModel
-from p2p_gnb.analyses.logistic.sections import sections
+from p2p_gnb.analyses.logistic.sections import sections, table
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.stats.clipped import ClippedGradient
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.design import Design, inputs_of
 from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
@@ -44,21 +45,23 @@ class NoisyLogistic(Logistic):
 
     def fit_releases(self) -> list[Release]:
         statistics, classes = pooled.release(self.schema), len(self.schema.class_names)
-        size = (classes if classes > 2 else 1) * (terms(self.schema) + 1)
+        size = (classes if classes > 2 else 1) * inputs_of(self.schema)
         reveals = f"a gradient of the model's loss in each of {counted(self.round_count, 'round')}"
         budget = _ROUNDS_BUDGET * statistics.budget
         return [statistics, Release(rounds.NAME, (reveals,), size, self.round_count, budget=budget)]
 
+    def refit(self, cohort: Cohort) -> Fit:
+        return self.fit(cohort) if cohort.guarantee else super().refit(cohort)  # a site alone
+
     def fit(self, cohort: Cohort) -> Fit:
-        if not cohort.guarantee:  # a site alone
-            return super().fit(cohort)
         summary = pooled.summary(cohort, self.schema)
         design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
-        loss = LogLoss(design, np.arange(len(summary.rows)), rows, self.C)
-        weights = np.zeros((len(summary.rows), loss.shape[1]))
+        loss = LogLoss(np.arange(len(summary.rows)))
+        objective = Objective(design, loss, rows, self.C)
+        weights = np.zeros((len(summary.rows), design.size))
         history = rounds.History(0, [], rounds.FIXED)
         try:
-            for so_far in _descend(cohort, loss, summary, self.round_count):
+            for so_far in _descend(cohort, objective, summary, self.round_count):
                 weights[loss.free], history = so_far, history._replace(rounds=history.rounds + 1)
         except RunLost as error:
             if not history.rounds:
@@ -66,28 +69,32 @@ class NoisyLogistic(Logistic):
             history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=error)
         model = LogisticModel(design, summary.rows, weights, history)
         cautions = pooled.cautions(self.schema, summary)
-        return Fit(model, rows, cautions, sections(model), cut_short=history.cut_short)
+        return Fit(
+            model, rows, cautions, sections(model), cut_short=history.cut_short, table=table(model)
+        )
 
 
-def _descend(cohort: Cohort, loss: LogLoss, summary: Summary, count: int) -> Iterator[Floats]:
+def _descend(
+    cohort: Cohort, objective: Objective, summary: Summary, count: int
+) -> Iterator[Floats]:
     """Yield the model after each round of Polyak's heavy ball.
 
     The later half of its points are averaged, which cancels much noise.
     """
-    squared_size = len(loss.design.schema.features) + 1  # of a row's inputs, on average
-    length = math.sqrt(squared_size) * _allowance(summary.noise_rows / loss.rows)
+    squared_size = len(objective.design.schema.features) + 1  # of a row's inputs, on average
+    length = math.sqrt(squared_size) * _allowance(summary.noise_rows / objective.rows)
     # With such inputs the loss bends no more than this in any direction, and the ball is stable
     # with any step below 2 (1 + momentum) over it.
-    curvature = squared_size / (4 if len(loss.free) == 1 else 2)
-    penalty = loss.penalty.reshape(loss.shape)
-    point, late = np.zeros((2, *loss.shape))
+    curvature = squared_size / (4 if objective.shape[0] == 1 else 2)
+    penalty = objective.penalty.reshape(objective.shape)
+    point, late = np.zeros((2, *objective.shape))
     # From zero, the ball would overshoot a rare class's intercept, and come back too slowly.
     point[:, -1] = _log_odds(summary.rows)
     previous = point
     for number in range(1, count + 1):
-        gradient = cohort.total(rounds.NAME, ClippedGradient(loss.design, point, length))
+        gradient = cohort.total(rounds.NAME, ClippedGradient(objective.design, point, length))
         cohort.tell(Topic.ROUND, f"round {number} of {count}")
-        slope, noise = gradient.total / loss.rows, gradient.noise / loss.rows
+        slope, noise = gradient.total / objective.rows, gradient.noise / objective.rows
         # How far all the rounds' noise would carry a weight with steps of 1. Keep that below 1.
         drift = noise * math.sqrt(count) / (1 - _MOMENTUM)
         step = 1 / (curvature / 3 + drift)

@@ -6,9 +6,10 @@ Without it, the same counts give the warnings.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
+from types import MappingProxyType
 from typing import NamedTuple
 
 from p2p_gnb import events
@@ -37,7 +38,8 @@ class Census(NamedTuple):
     """The study and this site's rows as mended, and by analysis what was refused and warned of.
 
     `shown` says how any site's own totals can be told from the rest. `counts` are all members' for
-    each of the `groups`. `joined` are the columns of a table that have thin categories.
+    each of the `groups`. `joined` are the columns of a table that have thin categories. `lacking`
+    has all members' rows that are left out for a gap, by each label that needs other columns.
     """
 
     study: Study
@@ -49,6 +51,7 @@ class Census(NamedTuple):
     groups: Sequence[Group] = ()
     counts: Sequence[Tally] = ()
     joined: Sequence[Column] = ()
+    lacking: Mapping[Column | None, int] = MappingProxyType({})
 
     def coded(self, label: Column | None) -> dict[str, tuple[list[int], list[int]]]:
         """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
@@ -66,7 +69,7 @@ class Census(NamedTuple):
             return []
         schemas = [schema for name, schema in self.study.summing.items() if name in names]
         moving = [schema for schema in schemas if not self.study.only_tabulates(schema.label)]
-        used, moved = ({f.name for s in some for f in s.features} for some in (schemas, moving))
+        used, moved = ({f.name for s in some for f in s.columns} for some in (schemas, moving))
         return [mend for mend in self.mends if mend.column.name in (moved if mend.moves else used)]
 
     def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
@@ -85,9 +88,11 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
     if study.privacy.epsilon:  # nothing exact may be sent
         return census
     groups, limit = groups_of(study), Limit.of(study.privacy)
-    first = members.count("the census", Tally.joined([*data.cells, site_totals.tally(study, data)]))
-    *totals, of_sites = first.split()
-    census = census._replace(groups=groups, counts=totals)
+    choosy = [label for label in study.outcomes if label and label.needs]
+    own = counts(lacking=[data.left_out[label] for label in choosy]), site_totals.tally(study, data)
+    *totals, gaps, of_sites = members.count("the census", Tally.joined([*data.cells, *own])).split()
+    lacking: dict[Column | None, int] = dict(zip(choosy, gaps["lacking"].tolist(), strict=True))
+    census = census._replace(groups=groups, counts=totals, lacking=lacking)
     shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
     for reason, names in shown:
         for name in names:
@@ -115,7 +120,7 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
         marked = cells.people(total).map(lambda people: is_thin(people, USUAL_LEAST))
         others = [*cells.name_others(group.schema, marked)]
         for name in group.analyses:
-            used = {feature.name for feature in census.study.analyses[name].schema.features}
+            used = {feature.name for feature in census.study.analyses[name].schema.columns}
             small = cells.name_classes(group.schema, marked["rows"])
             small += [cell for feature, cell in others if feature in used]
             census.cautions[name] += [thin.caution(small)] if small else []
@@ -153,9 +158,13 @@ def _mended(
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
+    lacking = {**census.lacking}
+    for group, before, after in zip(groups, census.counts, totals, strict=True):
+        if group.schema.label in lacking:  # a mend can fill a gap, or make one
+            lacking[group.schema.label] += int(before["rows"].sum() - after["rows"].sum())
     renamed = [new for old, new in joined.items() if new != old]
     return census._replace(
-        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed
+        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed, lacking=lacking
     )
 
 
@@ -199,5 +208,7 @@ def _narrowed(
         features = tuple(new.get(f, f) for f in schema.features)
         return dataclasses.replace(analysis, schema=schema._replace(features=features))
 
-    narrowed = {name: narrow(study.analyses[name]) for name in study.summing}
+    narrowed = {
+        name: narrow(study.analyses[name]) for name, s in study.summing.items() if s.features
+    }
     return study._replace(analyses=study.analyses | narrowed)

@@ -69,9 +69,9 @@ def entries(
     def tags(schema: Schema) -> dict[str, str]:
         """The columns that formulas read have none, but are listed, to be found in common."""
         sums = own.column_sums[study.outcomes.index(schema.label)]
-        found = {c.name: "" for feature in schema.features for c in (feature, *feature.read)}
+        found = {c.name: "" for feature in schema.columns for c in (feature, *feature.read)}
         # A private run gives its rows secret positions, so its slots say nothing.
-        used = [] if privacy.epsilon else [f.name for f in schema.features if f.name in places]
+        used = [] if privacy.epsilon else [f.name for f in schema.columns if f.name in places]
         return found | {name: fingerprint.tags(name, sums[places[name]], key) for name in used}
 
     def entry(schema: Schema) -> Entry:

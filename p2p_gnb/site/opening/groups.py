@@ -27,7 +27,7 @@ class Whose(NamedTuple):
     def __str__(self) -> str:
         if self.outcome is None or (self.outcome.keeps_gaps and self.label is None):
             return "every row"
-        name, label = quoted(self.outcome.name), self.label
+        name, label = self.outcome.subject, self.label
         return name if label is None else f"{name} = {quoted(self.outcome.categories[label].name)}"
 
 
@@ -48,10 +48,11 @@ class Group:
         self.is_described = not all(map(explained, self.outcomes))
         self.has_products = not (sets[1:] and (self.is_between_classes or self.is_described))
         used = [
-            {f for s in schemas.values() if s.label == o for f in s.features} for o in self.outcomes
+            {f for s in schemas.values() if s.label == o for f in s.columns} for o in self.outcomes
         ]
         # An outcome's categories are some analysis's classes, so they must not be mended.
-        numbers = (outcome for outcome in study.schema.outcomes if not outcome.categories)
+        outcomes = study.schema.columns[len(study.schema.features) :]
+        numbers = (outcome for outcome in outcomes if not outcome.categories)
         features = tuple(
             feature
             for feature in (*study.schema.features, *numbers)

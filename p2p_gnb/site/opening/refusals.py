@@ -7,7 +7,7 @@ from p2p_gnb.federation.schema import in_a_formula
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.site.opening.groups import Group
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, same_rows
 from p2p_gnb.text import quoted
 
 
@@ -25,6 +25,8 @@ def of_thin_rows(study: Study, group: Group, thin: Array, limit: Limit) -> Priva
         hint = "give both outcomes for the same rows, or drop one of them"
     if group.is_described and any(group.outcomes):
         hint = _for_a_description(study, group, thin[0])
+    if group.outcomes[1:] and (cure := same_rows(*group.outcomes)):
+        hint = cure
     return limit.refusal(small, hint)
 
 

@@ -77,7 +77,7 @@ def shown(
         using = [
             name
             for name, schema in study.summing.items()
-            if feature in schema.features or schema.label == feature.keeping_gaps()
+            if feature in schema.columns or schema.label == feature.keeping_gaps()
         ]
         yield Reason(text, "remove that feature"), using
     for group in (groups[i] for i in np.flatnonzero(total["groups"]).tolist()):
@@ -93,7 +93,7 @@ def _too_few(study: Study, least: int, having: Ints) -> Iterator[tuple[Reason, l
         for rows, sites, using in zip(("rows", "test rows"), sizes, (names, testing), strict=True):
             if 0 < sites < least:
                 fewer = f"fewer than {'three' if least == LEAST_SITES else 'two'} of the sites"
-                of = f" with {quoted(outcome.name)}" if outcome and study.outcomes[1:] else ""
+                of = f" with {outcome.subject}" if outcome and study.outcomes[1:] else ""
                 text = f"{fewer} contribute {rows}{of}, which shows a site's own totals"
                 hint = "check each site's tables with `p2p-gnb check`"
                 yield Reason(text, hint, f"{fewer} contribute {rows}"), using

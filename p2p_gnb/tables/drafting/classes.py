@@ -1,10 +1,10 @@
 """The label of a draft. Unlike a feature it cannot be left out, so it is refused if it is unfit."""
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_CLASSES, Column
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, Takes
 from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
 from p2p_gnb.tables.drafting.signs import Signs
-from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, are_too_long
+from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, are_too_long, as_numbers
 from p2p_gnb.text import listed, quoted, trimmed
 
 _STAND_INS = "another class", "one more class"
@@ -19,6 +19,23 @@ def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]
         )
     classes, notes = _to_share(counts) if use == Use.SHARING else ([*counts], [])
     return Column(trimmed(labels.name), categories=categories(classes)), notes
+
+
+def number_of(table: str, labels: Profile, takes: Takes) -> tuple[Column, list[Note]] | None:
+    """Return None for a label that has words; or, if it may have classes, just two numbers."""
+    found, name = as_numbers(labels), quoted(labels.name)
+    if not found or (Takes.CLASSES in takes and len(labels.numbers.counts) <= 2):
+        return None
+    if found.note and not found.column:
+        hint = "correct it, or write the schema"
+        raise InputError(f"{table}: column {name}: {found.note.shown}", hint)
+    assert found.column
+    notes = [Note(f"took the label {name} for a number")]
+    if found.note and found.note.warning:
+        notes.append(found.note._replace(text=f"in {name}, {found.note.text}"))
+    if words := listed([*map(quoted, found.column.missing)]):
+        notes.append(Note(f"in {name}, took {words} for a gap", warning=True))
+    return found.column, notes
 
 
 def _fault(labels: Profile, counts: dict[str, int], use: Use) -> str:

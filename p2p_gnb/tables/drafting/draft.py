@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_FEATURES, Column, Schema
+from p2p_gnb.federation.schema import MAX_FEATURES, Column, Schema, Takes
 from p2p_gnb.tables.drafting import verdict
 from p2p_gnb.tables.drafting.accord import discord
-from p2p_gnb.tables.drafting.classes import label_of
+from p2p_gnb.tables.drafting.classes import label_of, number_of
 from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile
 from p2p_gnb.tables.drafting.signs import MOST_VISITS, Signs
 from p2p_gnb.tables.drafting.survey import Survey
@@ -50,23 +50,37 @@ def draft(
     ignore: Sequence[str] = (),
     thorough: bool = True,
     person: str | None = None,
+    takes: Takes = Takes.CLASSES,
 ) -> Draft:
     """Unless `thorough`, the first rows of each source will do, if they show only numbers.
 
-    `person` names the id.
+    `person` names the id, and `takes` says what the label may be.
     """
     if label and normalise(label) in map(normalise, ignore):
         raise InputError(f"the label {quoted(label)} cannot be left out", "choose another column")
     if label and person and code(label) == code(person):
         raise InputError(f"the label {quoted(label)} cannot be the id", "choose another column")
-    survey = Survey(label, person, ignore, thorough, strict=use == Use.PYTHON)
-    for sources in sites:
-        for source in sources:
-            survey.add(source, sources[0].name)
-    survey.finish()
-    if survey.complete or _is_plain(survey):
-        return _decide(sites[0][0].name, survey, use)
-    return draft(sites, label, use, ignore, person=person)
+    table, number = sites[0][0].name, None
+
+    def surveyed(classes: str | None) -> Survey:
+        survey = Survey(classes, person, ignore, thorough, strict=use == Use.PYTHON)
+        for sources in sites:
+            for source in sources:
+                survey.add(source, sources[0].name)
+        survey.finish()
+        return survey
+
+    if label and Takes.NUMBER in takes:  # it is then first read as any other column is
+        profile = (survey := surveyed(None)).take_out(label)
+        number = number_of(table, profile, takes) if profile else None
+    if not number:
+        survey = surveyed(label)
+    if not (survey.complete or _is_plain(survey)):
+        return draft(sites, label, use, ignore, person=person, takes=takes)
+    outcome, notes = number or (
+        label_of(table, survey.labels, use) if survey.labels else (None, [])
+    )
+    return _decide(table, survey, use, outcome, notes)
 
 
 def _is_plain(survey: Survey) -> bool:
@@ -77,10 +91,11 @@ def _is_plain(survey: Survey) -> bool:
     return not any(p.word_rows or Signs(p).codes() for p in survey.profiles.values())
 
 
-def _decide(table: str, survey: Survey, use: Use) -> Draft:
-    outcome, notes = label_of(table, survey.labels, use) if survey.labels else (None, [])
+def _decide(
+    table: str, survey: Survey, use: Use, outcome: Column | None, notes: list[Note]
+) -> Draft:
     kept, remarks, reasons = dict[Profile, Column](), list[tuple[str, Note]](), survey.unusable
-    for profile, found in _verdicts(survey, use).items():
+    for profile, found in _verdicts(survey, use, outcome).items():
         if found.column:
             kept[profile] = found.column
             remarks += [(profile.name, found.note)] if found.note else []
@@ -89,7 +104,8 @@ def _decide(table: str, survey: Survey, use: Use) -> Draft:
     left_out = [n._replace(text=f"left out {quoted(c)}: {n.text}") for c, n in reasons.items()]
     _refuse_if_unfit(table, len(kept), left_out)
     listing = ({survey.labels: outcome} if survey.labels and outcome else {}) | kept
-    missing = (GAP_MARK,) if any(profile.has_gap_mark for profile in listing) else ()
+    marked = any(profile.has_gap_mark for profile in (*listing, *survey.taken_out))
+    missing = (GAP_MARK,) if marked else ()
     notes += left_out + [Note(f"took {quoted(mark)} for a missing value") for mark in missing]
     if added := listed([*map(quoted, sorted(survey.added))]):  # perhaps by a slip in a name
         notes.append(Note("", f"--convert adds {added}, which the table lacks", warning=True))
@@ -105,8 +121,8 @@ def _decide(table: str, survey: Survey, use: Use) -> Draft:
     return Draft(schema, survey.complete, (*notes,), (*remarks,))
 
 
-def _verdicts(survey: Survey, use: Use) -> dict[Profile, Verdict]:
-    profiles, label = [*survey.profiles.values()], survey.labels and survey.labels.name
+def _verdicts(survey: Survey, use: Use, outcome: Column | None) -> dict[Profile, Verdict]:
+    profiles, label = [*survey.profiles.values()], outcome and outcome.name
     # No number is left out of a table with one column, or of an array, whose columns are all meant.
     bare = [p.name for p in profiles] == default_names(len(profiles)) and label == LABEL
     if (bare or len(profiles) == 1) and not any(p.word_rows or p.nominal for p in profiles):

@@ -33,6 +33,7 @@ class Survey:
         self.labels = Profile(label, strict) if label else None
         self.person, self.people = Column(trimmed(person)) if person else None, Profile("")
         self.profiles: dict[str, Profile] = {}
+        self.taken_out: list[Profile] = []
         self.unusable: dict[str, Note] = {}
         self.added: set[str] = set()  # by --convert
         self.complete = True
@@ -93,6 +94,13 @@ class Survey:
                 text = "not every table has it; if it has another name there, list its `aliases`"
                 note = Note(text, f"not {listed(lacking, 3)}", warning=True)
                 self.unusable.setdefault(self.profiles.pop(key).name, note)
+
+    def take_out(self, name: str) -> Profile | None:
+        """Return the profile of a column that is not to be a feature, if every table has it."""
+        if (key := name if name in self.profiles else code(name)) not in self.profiles:
+            return None
+        self.taken_out.append(self.profiles.pop(key))
+        return self.taken_out[-1]
 
     def _refuse_headless(self) -> None:
         """A row that was taken for the header would go into the draft as its columns' names."""

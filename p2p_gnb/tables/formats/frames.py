@@ -137,6 +137,10 @@ def class_indices(y: Any, rows: int, schema: Schema) -> Ints:
     return np.array([other if i is None else i for i, other in found], np.int64).take(coded.codes)
 
 
+def outcome_alone(y: Any, rows: int, name: str) -> ArraySource:
+    return ArraySource("y", [name], [_labels("X", y, rows)])
+
+
 def _labels(name: str, y: Any, rows: int) -> Array:
     if y is None:
         raise InputError("y should be a 1d array of labels, not None", "give one for each row")

@@ -1,0 +1,161 @@
+"""Unpenalised linear, logistic and Poisson regression, with standard errors, as in R's `glm`.
+
+A fit sums the moments, the products of the terms, Newton's rounds, and last the information at the
+estimate. Trouble is looked for after each, before the next is sent.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from p2p_gnb.analyses import effects, pooled, rounds
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.regression import basis, information, troubles
+from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON
+from p2p_gnb.analyses.regression.findings import Findings
+from p2p_gnb.analyses.regression.inference import infer
+from p2p_gnb.analyses.regression.model import RegressionModel, with_rules
+from p2p_gnb.analyses.regression.terms import Terms
+from p2p_gnb.analyses.regression.troubles import Trouble
+from p2p_gnb.federation.element import Element, Fields
+from p2p_gnb.federation.schema import Column, Schema, Takes
+from p2p_gnb.stats import optimisers
+from p2p_gnb.stats.design import inputs_of
+from p2p_gnb.stats.objective import Objective
+from p2p_gnb.stats.release import Release
+from p2p_gnb.text import quoted
+
+MAX_ROUNDS = 100
+MAX_INPUTS = optimisers.MAX_NEWTON_PARAMETERS
+
+
+@dataclass(frozen=True)
+class Regression(Learner):
+    """Its label `needs` every feature, so it sees complete rows. An exposure is one of them."""
+
+    kind, title = RegressionModel.kind, "Regression"
+
+    family: str | None = None
+    exposure: str | None = None
+    errors: str = "model"
+
+    load = staticmethod(RegressionModel.from_parameters)
+
+    @classmethod
+    def takes(cls, entry: Element | None) -> Takes:
+        if not (given := entry and entry.get("family")):
+            return Takes.EITHER
+        return Takes.CLASSES if given.choice(FAMILIES) == BINOMIAL else Takes.NUMBER
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        found = super().read(entry)
+        schema = found.schema
+        if "exposure" in entry.fields:
+            exposure = _exposure(entry, found)
+            features = (c for c in entry.schema.columns if c == exposure or c in schema.features)
+            schema = schema._replace(features=(*features,))
+            found = replace(found, exposure=exposure.name)
+        if (count := inputs_of(schema)) > MAX_INPUTS:
+            raise entry.element.error(
+                f"this regression has {count - 1:,} numbers and categories, and the limit is "
+                f"{MAX_INPUTS - 1}",
+                "list fewer `features`, or merge categories",
+            )
+        return replace(found, schema=with_rules(schema, str(found.family), found.exposure))
+
+    @classmethod
+    def parse_own(cls, fields: Fields, schema: Schema) -> Self:
+        if schema.label and (count := len(schema.class_names)) > 2:
+            raise (fields.get("outcome") or fields["kind"]).error(
+                f"a regression's outcome is a number or has two categories, and "
+                f"{quoted(schema.label.name)} has {count}",
+                "join them into two in the schema, or use `kind: logistic`",
+            )
+        family = GAUSSIAN if schema.has_numeric_label else BINOMIAL
+        return cls(
+            schema,
+            fields["family"].choice(FAMILIES) if "family" in fields else family,
+            errors=fields["errors"].choice(["model", "robust"]) if "errors" in fields else "model",
+        )
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        keys = super().chosen(whole)
+        if "features" in keys:
+            keys["features"] = [name for name in keys["features"] if name != self.exposure]
+        return keys
+
+    def fit_releases(self) -> list[Release]:
+        inputs = inputs_of(self.schema)
+        reveals = ("each round's loss, gradient and curvature", "the first member's time on those")
+        size = optimisers.largest_contribution(inputs)
+        first = pooled.release(self.schema)
+        return [
+            first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
+            basis.release(inputs),
+            Release(rounds.NAME, reveals, size, MAX_ROUNDS, update=inputs + 2),
+            information.release(inputs, self.errors == "robust"),
+        ]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        return self._fit(cohort, final=True)
+
+    def refit(self, cohort: Cohort) -> Fit:
+        """As R would, this drops the terms that it cannot estimate, and puts up with separation."""
+        try:
+            return self._fit(cohort, final=False)
+        except Trouble as trouble:
+            raise trouble.in_a_fold() from None
+
+    def _fit(self, cohort: Cohort, final: bool) -> Fit:
+        summary = pooled.summary(cohort, self.schema)
+        rows = math.fsum(summary.rows)
+        terms = Terms.of(self.schema, summary, self.exposure)
+        troubles.of_rows(terms, summary)
+        if final:
+            troubles.of_terms(self.schema, terms, summary, excused=cohort.mended)
+
+        directions = basis.find(cohort, terms, rows)
+        if final:
+            troubles.of_collinearity(terms, directions.aliases)
+        family = FAMILIES[str(self.family)](terms, summary)
+        objective = Objective(terms.design, family.loss, rows, basis=directions.rows)
+        start = np.zeros(len(directions.rows))
+        start[0] = family.start
+        optimiser = optimisers.Gradients(objective, directions.tol, start, directions.tol)
+        point, history = rounds.minimise(cohort, optimiser, objective.penalty, MAX_ROUNDS)
+        if history.cut_short:  # half-way estimates would pass for results
+            raise history.cut_short
+
+        robust = final and self.errors == "robust"
+        weights = objective.weights(point)
+        found = information.total(cohort, objective, weights, family, robust)
+        inferred = infer(cohort, terms, family, objective, weights, found)
+        if final:
+            troubles.of_ending(terms, family, inferred.runaway, history)
+        findings = Findings(
+            terms, family, inferred, history, found.clusters, robust, cohort.left_out
+        )
+        model = RegressionModel.of(terms, family, summary, inferred.estimates, findings.figures)
+        converged = history.converged and not inferred.runaway.any()
+        if not final:
+            return Fit(model, rows, converged=converged)
+        cautions, table = findings.cautions(cohort.has_repeats), effects.to_table(findings.effects)
+        return Fit(model, rows, cautions, table=table, findings=findings.sections)
+
+
+def _exposure(entry: Entry, found: Regression) -> Column:
+    column, given, schema = entry.column("exposure"), entry.fields["exposure"], found.schema
+    name = quoted(column.name)
+    if found.family != POISSON:
+        raise given.error("only a count has an exposure", "add `family: poisson`, or remove it")
+    if column.categories or column == schema.label:
+        hint = "name the time that each row was at risk, or the size of its population"
+        raise given.error(f"the exposure must be another number, which {name} is not", hint)
+    if column in schema.features and ("features" in entry.fields or not schema.features[1:]):
+        raise given.error(f"{name} cannot be both the exposure and a term", "list other `features`")
+    return column

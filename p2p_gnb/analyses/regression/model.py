@@ -1,0 +1,158 @@
+"""A fitted regression, in the columns' own units."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, Family
+from p2p_gnb.analyses.regression.terms import Term, Terms, terms_in
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
+from p2p_gnb.federation.schema import Floor, Schema
+from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import quoted
+
+_ESTIMATORS = {
+    BINOMIAL: "LogisticRegression",
+    GAUSSIAN: "LinearRegression",
+    POISSON: "PoissonRegressor",
+}
+_MOST_LOG = 600  # of a rate, so that no exposure makes it overflow
+
+
+def with_rules(schema: Schema, family: str, exposure: str | None) -> Schema:
+    """Return the schema on complete rows, and with the floors of a count and its exposure."""
+    floors = [Floor(schema.label.name, "a count")] if schema.label and family == POISSON else []
+    floors += [Floor(exposure, "an exposure", strict=True)] if exposure else []
+    return schema.on_complete_rows()._replace(floors=(*floors,))
+
+
+@dataclass
+class RegressionModel(Predictor):
+    """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number.
+
+    `event` is the class whose log-odds they give. `class_count` has one entry if there is none.
+    """
+
+    kind = "regression"
+
+    schema: Schema
+    family: str
+    exposure: str | None
+    event: int
+    intercept: float
+    coefficients: Floats
+    mean: Floats
+    sd: Floats
+    class_count: Floats
+    figures: dict[str, float]
+
+    def __post_init__(self) -> None:
+        self.class_prior = self.class_count / self.class_count.sum()
+
+    @classmethod
+    def of(
+        cls,
+        terms: Terms,
+        family: Family,
+        summary: Summary,
+        estimates: Floats,
+        figures: dict[str, float],
+    ) -> Self:
+        schema, numbers = terms.schema, slice(len(terms.schema.numeric))
+        intercept, *others = estimates[[term.place for term in terms.each]].tolist()
+        mean, sd = summary.overall_mean[numbers], np.sqrt(summary.overall_variance[numbers])
+        fitted = intercept, np.array(others), mean, sd, summary.rows, figures
+        return cls(schema, family.name, terms.exposure, schema.event, *fitted)
+
+    @classmethod
+    def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
+        read, family, classes = stored.numbers, stored.text("family"), schema.class_names
+        if family not in FAMILIES or len(classes) != 2 * (family == BINOMIAL):
+            raise ValueError("family does not suit the outcome")
+        exposure = stored.plain("exposure")
+        numbers = [schema.features[place].name for place in schema.numeric]
+        if exposure is not None and (exposure not in numbers or family != POISSON):
+            raise ValueError("exposure is not a number of a Poisson model")
+        if classes and stored.text("event") not in classes:
+            raise ValueError("event is not one of the classes")
+        if not (class_count := read("class_count", schema.strata, least=0)).all():
+            raise ValueError("class_count has a zero")
+        mean, sd = read("mean", len(numbers)), read("sd", len(numbers), least=0)
+        names = [term.name for term in terms_in(Design(schema, mean, sd), exposure)]
+        if stored.plain("terms") != names:
+            raise ValueError("terms does not match the schema")
+        event = classes.index(stored.text("event")) if classes else 1
+        fitted = float(read("intercept")), read("coefficients", len(names)), mean, sd, class_count
+        schema = with_rules(schema, family, exposure)
+        return cls(schema, family, exposure, event, *fitted, stored.named_numbers("fit"))
+
+    def parameters(self) -> dict[str, Any]:
+        classes = self.schema.class_names
+        return {
+            "family": self.family,
+            **({"exposure": self.exposure} if self.exposure else {}),
+            **({"event": classes[self.event]} if classes else {}),
+            "class_count": self.class_count.tolist(),
+            "terms": self.terms,
+            "intercept": self.intercept,
+            "coefficients": self.coefficients.tolist(),
+            "mean": self.mean.tolist(),
+            "sd": self.sd.tolist(),
+            "fit": self.figures,
+        }
+
+    @cached_property
+    def _design(self) -> Design:
+        return Design(self.schema, self.mean, np.ones(len(self.mean)))
+
+    @cached_property
+    def _terms(self) -> list[Term]:
+        return terms_in(self._design, self.exposure)
+
+    @property
+    def terms(self) -> list[str]:
+        return [term.name for term in self._terms]
+
+    @cached_property
+    def _weights(self) -> Floats:
+        """By input, with 0 for a reference or the exposure, and the intercept last."""
+        weights = np.append(np.zeros(self._design.size - 1), self.intercept)
+        weights[[term.place for term in self._terms]] = self.coefficients
+        return weights
+
+    def attributes(self) -> dict[str, Any]:
+        fitted = self._as_in_scikit_learn(self.coefficients)
+        return fitted | ({"class_count_": self.class_count} if self.family == BINOMIAL else {})
+
+    def _as_in_scikit_learn(self, coefficients: Floats) -> dict[str, Any]:
+        if self.family != BINOMIAL:
+            return {"coef_": coefficients.copy(), "intercept_": self.intercept}
+        sign = 1 if self.event else -1  # it gives the log-odds of the second class
+        return {"coef_": sign * coefficients[None], "intercept_": np.array([sign * self.intercept])}
+
+    def equivalent(self) -> Equivalent:
+        path, unlike = f"sklearn.linear_model.{_ESTIMATORS[self.family]}", ""
+        if self.exposure:
+            unlike = f"predicts the count for one unit of {quoted(self.exposure)}, whatever it is"
+        return Equivalent(path, self._as_in_scikit_learn(self._weights[:-1]), unlike)
+
+    def training_moments(self) -> tuple[Floats, Floats]:
+        return self.mean, self.sd
+
+    def scores(self, values: Floats) -> Floats:
+        design, weights = self._design, self._weights.copy()
+        weights[-1] += weights[design.starts[self.schema.numeric]] @ self.mean  # inputs are centred
+        scores = np.zeros((self.schema.strata, values.shape[1]))
+        for rows, inputs in design.slices(values):
+            scores[self.event if self.family == BINOMIAL else 0, rows] = weights @ inputs
+        if self.family != POISSON:
+            return scores
+        rates = np.exp(np.minimum(scores, _MOST_LOG))
+        for place, mean in zip(self.schema.numeric, self.mean, strict=True):
+            if self.schema.features[place].name == self.exposure:
+                rates *= np.nan_to_num(values[place], nan=mean)
+        return rates

@@ -1,0 +1,89 @@
+"""A regression's terms: the inputs of a design, less the reference categories and any exposure."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.effects import INTERCEPT
+from p2p_gnb.batch import Floats
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.summary import Summary
+
+
+class Term(NamedTuple):
+    """`place` is its input in the design."""
+
+    name: str
+    place: int
+    feature: str = ""
+
+
+def reference_of(column: Column) -> int:
+    return column.category_names.index(column.reference) if column.reference else 0
+
+
+def terms_in(design: Design, exposure: str | None) -> list[Term]:
+    """Without the intercept."""
+    names, starts = design.terms, design.starts.tolist()
+    return [
+        Term(names[place], place, feature.name)
+        for feature, start, end in zip(design.schema.features, starts, starts[1:], strict=False)
+        for place in range(start, end)
+        if feature.name != exposure
+        if not (feature.categories and place == start + reference_of(feature))
+    ]
+
+
+def rounded(mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
+    """A centre and a scale of so few bits that standardising by them loses hardly any digit."""
+    scale = np.ldexp(1.0, np.frexp(np.sqrt(variance))[1])
+    return np.where(variance > 0, np.rint(mean / scale * 16) * scale / 16, mean), scale
+
+
+class Terms(NamedTuple):
+    """`each` starts with the intercept. Those that are `idle` are the same in every row."""
+
+    design: Design
+    exposure: str | None
+    each: list[Term]
+    idle: list[Term]
+
+    @classmethod
+    def of(cls, schema: Schema, summary: Summary, exposure: str | None) -> "Terms":
+        """A reference that no row has gives way to the commonest category."""
+        features, numbers = [*schema.features], slice(len(schema.numeric))
+        people = [counts.sum(axis=0) for counts in summary.categories]
+        for place, counts in zip(schema.categorical, people, strict=True):
+            if not counts[reference_of(column := features[place])]:
+                features[place] = column._replace(reference=column.category_names[counts.argmax()])
+        mean, variance = summary.overall_mean[numbers], summary.overall_variance[numbers]
+        design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
+        varies, starts = np.zeros(design.size, bool), design.starts
+        varies[starts[schema.numeric]] = variance > 0
+        for start, counts in zip(starts[schema.categorical], people, strict=True):
+            varies[start : start + len(counts)] = counts > 0
+        each = terms_in(design, exposure)
+        idle = [term for term in each if not varies[term.place]]
+        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], idle)
+
+    @property
+    def schema(self) -> Schema:
+        return self.design.schema
+
+    @property
+    def exposure_place(self) -> int | None:
+        names = [feature.name for feature in self.schema.features]
+        return names.index(self.exposure) if self.exposure else None
+
+    @property
+    def used(self) -> list[Term]:
+        return [term for term in self.each if term not in self.idle]
+
+    def by_input(self) -> tuple[Floats, Floats]:
+        """Return each input's centre and scale. A category's are 0 and 1, as are the constant's."""
+        design = self.design
+        centre, scale = np.zeros(design.size), np.ones(design.size)
+        places = design.starts[self.schema.numeric]
+        centre[places], scale[places] = design.mean, design.scale
+        return centre, scale

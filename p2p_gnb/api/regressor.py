@@ -1,0 +1,36 @@
+"""A scikit-learn regressor whose `fit` is a run."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
+
+from p2p_gnb.api.fitted import Federated
+from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.tables.formats import frames
+from p2p_gnb.tables.reader import SourceTable
+
+
+class FederatedRegressor(RegressorMixin, Federated):  # type: ignore[misc]
+    """As `FederatedClassifier`, for a `peers.yaml` whose model has a number as its outcome."""
+
+    __module__ = "p2p_gnb.estimator"
+    _takes = Takes.NUMBER
+
+    def predict(self, X: Any) -> Floats:
+        return np.asarray(self._scores(X)[0][0])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R². `y` is read as `fit` reads it, and rows with a gap are left out."""
+        (predicted,), lacking = self._scores(X, warning=False)
+        label, missing = self._model.schema.columns[-1], self._model.schema.missing
+        schema = Schema(None, (label._replace(formula=None),), missing)
+        table = SourceTable([frames.outcome_alone(y, len(predicted), label.name)], schema)
+        (true,) = Batch.join([Batch.empty(schema), *table.batches()]).values
+        if not (known := ~np.isnan(true) & ~lacking).any():
+            raise InputError("no row has both y and every feature", "give a complete row to score")
+        weights = None if sample_weight is None else np.asarray(sample_weight, float)[known]
+        return float(r2_score(true[known], predicted[known], sample_weight=weights))
