@@ -1,6 +1,6 @@
 """Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
 
-    python scripts/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
+    python scripts/benchmark.py [small many wide tall regression peers rows] [--runs 5] [--flower]
     python scripts/benchmark.py small many wide tall --against CHECKOUT
 
 The rivals are installed in an environment of their own, under --work. `peers` and `rows` are
@@ -10,6 +10,7 @@ release. Everything stays on loopback.
 
 import argparse
 import compileall
+import csv
 import itertools
 import json
 import os
@@ -70,11 +71,12 @@ class Bench:
     def __init__(self, work: Path) -> None:
         self.work, self.out = work, work / "out"
         self.python = work / "rivals" / "bin" / "python"
-        if not (work / "rivals" / "ready").exists():
+        ready, wanted = work / "rivals" / "ready", (RIVALS / "requirements.txt").read_text()
+        if not ready.exists() or ready.read_text() != wanted:
             subprocess.run([sys.executable, "-m", "venv", work / "rivals"], check=True)
             install = "-m", "pip", "install", "-q", "-r", RIVALS / "requirements.txt"
             subprocess.run([self.python, *install], check=True)
-            (work / "rivals" / "ready").touch()
+            ready.write_text(wanted)
         for folder in (ROOT / "p2p_gnb", RIVALS):  # as any installed package would be
             compileall.compile_dir(folder, quiet=1)
 
@@ -189,12 +191,17 @@ def compare(bench: Bench, name: str, runs: int, rivals: list[str]) -> None:
         for rival in rivals:
             timings[rival].append(timed([bench.python, RIVALS / f"{rival}_gnb.py", folder]))
             assert_agree(ours, json.loads(timings[rival][-1].printed.splitlines()[-1]), rival)
-    medians = {tool: statistics.median(t.seconds for t in found) for tool, found in timings.items()}
     print(f"{name}: a peer's {logs}")
+    show(timings, "mpyc")
+
+
+def show(timings: dict[str, list[Timing]], rival: str) -> None:
+    medians = {tool: statistics.median(t.seconds for t in found) for tool, found in timings.items()}
     for tool, found in timings.items():
-        peak_mb, ratio = max(timing.peak_mb for timing in found), medians[tool] / medians["mpyc"]
+        peak_mb, ratio = max(timing.peak_mb for timing in found), medians[tool] / medians[rival]
         print(
-            f"  {tool:<7}{medians[tool]:7.2f} s {ratio:6.2f} of MPyC {peak_mb:6.0f} MB", flush=True
+            f"  {tool:<7}{medians[tool]:7.2f} s {ratio:6.2f} of {rival} {peak_mb:6.0f} MB",
+            flush=True,
         )
 
 
@@ -217,6 +224,31 @@ def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
             f"{name:<6}{tool:<6}{ours:7.3f} s against {theirs:.3f} s: {ours / theirs:.2f}",
             flush=True,
         )
+
+
+def compare_regressions(bench: Bench, runs: int) -> None:
+    """The label is 0 or 1, which each family can take. Every row is fitted, as by the rival."""
+    folder = bench.workload("--sites 4 --rows 1250000 --features 20 --classes 2")
+    tables, config = [train for train, _ in tables_in(folder)], bench.work / "regression.yaml"
+    sites = [word for table in tables for word in ("--site", table)]
+    for family in ("binomial", "gaussian", "poisson"):
+        model = f"model: {{kind: regression, family: {family}}}\nevaluation: {{holdout: 0}}\n"
+        config.write_text(model)
+        timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
+        for _ in range(runs):
+            shutil.rmtree(bench.out, ignore_errors=True)
+            options = "--label", "label", "--config", config, "--out", bench.out
+            timings["local"].append(timed([*COMMAND, "local", *sites, *options]))
+            timings["node"].append(bench.nodes([(table, None) for table in tables], model))
+            rival = timed([bench.python, RIVALS / "pooled_regression.py", family, *tables])
+            timings["pooled"].append(rival)
+            with (bench.out / "s0" / "table.csv").open() as file:
+                ours = [float(cell) for row in [*csv.reader(file)][1:] for cell in row[1:3]]
+            theirs = itertools.chain(*zip(*json.loads(rival.printed), strict=True))
+            if any(abs(a - b) > 1e-6 * abs(b) for a, b in zip(ours, theirs, strict=True)):
+                sys.exit(f"statsmodels gave a different {family} regression")
+        print(f"{family} regression:")
+        show(timings, "pooled")
 
 
 def scale_peers(bench: Bench) -> None:
@@ -253,18 +285,20 @@ def scale_rows(bench: Bench) -> None:
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, *scales])
+    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "regression", *scales])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--flower", action="store_true", help="also time Flower, which is slow")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
-    if unknown := {*arguments.parts} - {*WORKLOADS, *scales}:
+    if unknown := {*arguments.parts} - {*WORKLOADS, "regression", *scales}:
         parser.error(f"unknown: {', '.join(unknown)}")
     bench = Bench(arguments.work.resolve())
     for part in arguments.parts:
         if part in scales:
             scales[part](bench)
+        elif part == "regression":
+            compare_regressions(bench, arguments.runs)
         elif arguments.against:
             compare_checkouts(bench, part, arguments.runs, arguments.against.resolve())
         else:

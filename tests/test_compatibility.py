@@ -39,6 +39,8 @@ SIGNATURES = {
     "out=None, state=None, allow_difference=False",
     "FederatedClassifier": "config='peers.yaml', key=None, *, "
     "out=None, state=None, allow_difference=False",
+    "FederatedRegressor": "config='peers.yaml', key=None, *, "
+    "out=None, state=None, allow_difference=False",
     "load_model": "path",
     "simulate": "sites, *, config=None, eval_sets=None, out=None",
 }
@@ -49,6 +51,7 @@ METHODS = {
     "predict_proba": "self, X",
     "predict_log_proba": "self, X",
     "to_sklearn": "self",
+    "get_feature_names_out": "self, input_features=None",
 }
 ERRORS = {"P2PError": 1, "InputError": 2, "FederationError": 3, "PrivacyError": 4}
 

@@ -9,6 +9,7 @@ import pytest
 from killing import DYING
 from sklearn import datasets
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 from support import (
     DATA,
@@ -95,6 +96,8 @@ def test_a_listed_class_that_nobody_has(present, how):
         by_class(x, y), config={"schema": schema, "model": {"kind": "logistic", "averaging": how}}
     )
     assert model.score(x, y) == 1 and not np.delete(model.predict_proba(x), present, axis=1).any()
+    exported = model.to_sklearn().predict_proba(pd.DataFrame(x, columns=[*"abcd"]))
+    np.testing.assert_allclose(exported, model.predict_proba(x))
 
 
 def test_averaging_models_comes_close_on_like_sites_and_weighs_them_by_rows():
@@ -102,6 +105,39 @@ def test_averaging_models_comes_close_on_like_sites_and_weighs_them_by_rows():
     parts = np.split(np.random.default_rng(0).permutation(len(y)), [40, 40, 200])
     model, z = logistic([(x[p], y[p]) for p in parts], averaging="models"), standardised(x)
     assert np.abs(model.predict_proba(x) - reference(z, y).predict_proba(z)).mean() < 0.003
+
+
+@pytest.mark.parametrize("case", ["nearly equal columns", "rare class"])
+def test_averaging_models_says_how_far_from_the_optimum_it_ended(case):
+    rng, C = np.random.default_rng(0), 1e4
+    x = rng.normal(size=(600, 2))
+    y = (x[:, 1] > 0).astype(int)
+    x[:, 1] = x[:, 0] + 0.003 * x[:, 1]
+    if case == "rare class":
+        x, C = rng.normal(size=(2000, 2)), 1
+        y = (x[:, 0] + 0.3 * rng.normal(size=2000) > 2.7).astype(int)
+    config = {"model": {"kind": "logistic", "averaging": "models", "C": C, "tol": 1e-4}}
+    with pytest.warns(UserWarning, match="from the optimum") as warned:
+        model = simulate([(x[i::2], y[i::2]) for i in range(2)], config=config, out="out")
+    z, weights = standardised(x), np.array(read_json("out/peer-1/model.json")["weights"][1])
+    best = reference(z, y, C)
+    optimum = np.append(best.coef_, best.intercept_)
+    reached, least = (
+        log_loss(y, fitted) + np.square(w[:-1]).sum() / (2 * C * len(y))
+        for fitted, w in ((model.predict_proba(x), weights), (best.predict_proba(z), optimum))
+    )
+    said, page = str(warned[-1].message), Path("out/peer-1/report.html").read_text()
+    assert f"ended {reached - least:.2g} from the optimum in loss" in said
+    assert f"{np.abs(weights - optimum).max():.2g} in a standardised coefficient" in said
+    assert "stopped improving" in page and "converged" not in page
+
+
+@pytest.mark.filterwarnings("ignore:training stopped", "ignore:averaging models")
+@pytest.mark.parametrize("how", ["gradients", "models"])
+def test_one_round_takes_one_step(how):
+    x, y = IRIS_X[50:], IRIS_Y[50:]
+    model = logistic([(x[i::2], y[i::2]) for i in range(2)], max_rounds=1, averaging=how)
+    assert model.n_iter_ == 1 and log_loss(y, model.predict_proba(x)) < 0.4
 
 
 def test_folds_work_with_either_averaging_and_one_that_stops_short_is_named():
@@ -131,6 +167,11 @@ def test_the_report_and_the_terminal_name_the_coefficients(y):
         assert " ".join([term, *cells]) in " ".join(printed.split())
         assert f">{term}</th><td>{'</td><td>'.join(cells)}</td>" in page
     assert "What sets the classes apart" not in page
+    table = pd.read_csv("results/peer-1/table.csv", index_col="term")
+    classes = [f"{label}: " for label in model.classes_] if len(model.coef_) > 1 else [""]
+    assert [*table.index] == [label + term for label in classes for term in terms]
+    assert [*model.get_feature_names_out()] == terms[1:] and table.iloc[:, 1:].isna().all(axis=None)
+    np.testing.assert_allclose(table.estimate, np.c_[model.intercept_, model.coef_].ravel())
 
 
 @pytest.mark.parametrize(("limit", "rounds"), [({"max_rounds": 3}, 3), ({"max_time": "1ms"}, 1)])

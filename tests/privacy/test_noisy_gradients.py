@@ -26,6 +26,7 @@ from p2p_gnb.stats.bounded import ONE
 from p2p_gnb.stats.clipped import ClippedGradient
 from p2p_gnb.stats.design import Design
 from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -71,8 +72,8 @@ def test_a_long_gradient_reaches_the_sensitivity_and_a_short_one_is_the_exact_on
     row = Batch(np.array([[0.6], [1], [math.nan]]), np.array([1]), np.array([0]))
     cut, whole = (gradient_at_random(0, classes, length) for length in (0.01, 10))
     assert math.hypot(*cut.tally(row)["gradient"].flat) == pytest.approx(ONE, rel=1e-4)
-    loss = LogLoss(whole.design, np.arange(classes), 1, 1)
-    exact = loss.part(whole.weights.ravel(), False, row)[1:]
+    objective = Objective(whole.design, LogLoss(np.arange(classes)), 1)
+    exact = objective.part(whole.weights, False, row)[1:]
     np.testing.assert_allclose(whole.read(whole.tally(row), 0).total.ravel(), exact, atol=1e-4)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.regression.terms import Term, Terms
+from p2p_gnb.analyses.regression.terms import ROUNDING, Term, Terms
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.stats.design import Design
 from p2p_gnb.stats.objective import symmetric, upper_half
@@ -25,7 +25,6 @@ from p2p_gnb.stats.release import Release
 NAME = "products"
 
 _COLLINEAR = 1e-12  # of the squared size of a combination's parts: what must be left of them
-_ROUNDING = 1e-14  # of a value, which may have been through a formula
 
 
 class Basis(NamedTuple):
@@ -51,7 +50,7 @@ def find(cohort: Cohort, terms: Terms, rows: float) -> Basis:
     own = methodcaller("reduce", partial(_products, terms.design, rows))
     products, used = symmetric(cohort.total(NAME, Reals(own))), terms.used
     centre, scale = terms.by_input()
-    least = _COLLINEAR * products.diagonal() + np.square(_ROUNDING * centre / scale)
+    least = _COLLINEAR * products.diagonal() + np.square(ROUNDING * centre / scale)
     places = [term.place for term in used]
     # Elimination leaves, beside each term's products, the combination that they are now of.
     work = np.hstack([products[np.ix_(places, places)], np.eye(len(products))[places]])

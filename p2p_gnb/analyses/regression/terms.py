@@ -10,6 +10,8 @@ from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.stats.design import Design
 from p2p_gnb.stats.summary import Summary
 
+ROUNDING = 1e-14  # of a value, which may have been through a formula
+
 
 class Term(NamedTuple):
     """`place` is its input in the design."""
@@ -60,7 +62,7 @@ class Terms(NamedTuple):
         mean, variance = summary.overall_mean[numbers], summary.overall_variance[numbers]
         design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
         varies, starts = np.zeros(design.size, bool), design.starts
-        varies[starts[schema.numeric]] = variance > 0
+        varies[starts[schema.numeric]] = np.sqrt(variance) > 10 * ROUNDING * np.abs(mean)
         for start, counts in zip(starts[schema.categorical], people, strict=True):
             varies[start : start + len(counts)] = counts > 0
         each = terms_in(design, exposure)

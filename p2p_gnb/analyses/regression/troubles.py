@@ -84,7 +84,7 @@ def of_terms(schema: Schema, terms: Terms, summary: Summary, excused: Collection
 def of_collinearity(terms: Terms, aliases: Sequence[tuple[Term, Floats]]) -> None:
     def detail(term: Term, combination: Floats) -> str:
         others = _named(name for name in _chief(terms, combination, 1e-3) if name != term.name)
-        return f"{quoted(term.name)} " + (f"follows from {others}" if others else "barely varies")
+        return f"{quoted(term.name)} follows from {others or 'the intercept'}"
 
     if aliases:
         more = f"; and {len(aliases) - 3} more likewise" if aliases[3:] else ""
