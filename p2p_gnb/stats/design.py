@@ -10,6 +10,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.summary import Summary
 
 _SLICE_CELLS = 1 << 19
+_SLICE_ROWS = 2048  # so that a narrow design stays in the CPU's cache
 
 
 def inputs_of(schema: Schema) -> int:
@@ -53,13 +54,18 @@ class Design(NamedTuple):
     def slices(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
         """Yield (inputs, rows) a few rows at a time, since categories can make it very wide."""
         starts, numeric, categorical = self.starts, self.schema.numeric, self.schema.categorical
-        step = max(16, _SLICE_CELLS // starts[-1])
+        step = min(max(16, _SLICE_CELLS // starts[-1]), _SLICE_ROWS)
+        mean, scale = self.mean[:, None], self.scale[:, None]
         for first in range(0, values.shape[1], step):
             rows = slice(first, first + step)
             x = values[:, rows]
+            numbers = x[numeric]  # a copy, which is standardised in place
+            numbers -= mean
+            numbers /= scale
+            if (gaps := np.isnan(numbers)).any():
+                numbers[gaps] = 0
             inputs = np.zeros((starts[-1] + 1, x.shape[1]))
-            numbers = (x[numeric] - self.mean[:, None]) / self.scale[:, None]
-            inputs[starts[numeric]], inputs[-1] = np.where(np.isnan(numbers), 0, numbers), 1
+            inputs[starts[numeric]], inputs[-1] = numbers, 1
             for feature in categorical:
                 known = np.flatnonzero(~np.isnan(x[feature]))
                 inputs[starts[feature] + x[feature, known].astype(np.intp), known] = 1

@@ -58,12 +58,15 @@ class Objective(NamedTuple):
     def part(self, weights: Floats, with_hessian: bool, batch: Batch) -> Floats:
         """Return these rows' part of the mean loss, its gradient and its Hessian's upper half."""
         loss, gradient = 0.0, np.zeros(self.shape)
-        hessian = np.zeros((*self.shape, *self.shape) if with_hessian else (0, 0, 0, 0))
+        hessian = np.zeros((*gradient.shape, *gradient.shape) if with_hessian else (0, 0, 0, 0))
         for _, x, (losses, slopes, curvature) in self.slices(weights, batch):
             loss += losses.sum()
             gradient += slopes @ x.T
             for j, k in combinations_with_replacement(range(len(hessian)), 2):
-                hessian[j, :, k] += (x * curvature(j, k)) @ x.T
+                # A matrix times its own transpose takes half the work. Between two scores, the
+                # curvature is never positive.
+                weighted = x * np.sqrt(np.abs(curvature(j, k)))
+                hessian[j, :, k] += weighted @ weighted.T * (1 if j == k else -1)
         size = gradient.size * with_hessian
         parts = [loss], gradient.ravel(), upper_half(hessian.reshape(size, size))
         return np.asarray(np.concatenate(parts) / self.rows)

@@ -15,9 +15,9 @@ from p2p_gnb.stats.objective import Objective, symmetric
 
 MAX_NEWTON_PARAMETERS = 700  # the Hessian's half is then 3 MB a round
 LOCAL_STEPS = 5
-ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
 
 _MEMORY = 30
+_ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
 
 
 class Optimiser(Protocol):
@@ -39,17 +39,22 @@ def largest_contribution(parameters: int) -> int:
 
 
 class Gradients:
-    """Newton's method where the Hessian is small, else L-BFGS. A step too long is halved."""
+    """Newton's method where the Hessian is small, else L-BFGS. A step too long is halved.
+
+    It ends at a gradient within `tol`, or by taking a step that is no longer than `last_step`.
+    """
 
     def __init__(
         self,
         objective: Objective,
         tol: float,
         start: Floats | None = None,
-        rounding: float = ROUNDING,
+        last_step: float = 0.0,
+        rounding: float = _ROUNDING,
     ) -> None:
         self.start = self.best = np.zeros(len(objective.penalty)) if start is None else start
-        self._objective, self._tol, self._rounding = objective, tol, rounding
+        self._objective, self._tol, self._last_step = objective, tol, last_step
+        self._rounding = rounding
         self._newton = len(self.start) <= MAX_NEWTON_PARAMETERS
         self._loss, self._gradient = np.inf, np.zeros(len(self.start))
         self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
@@ -70,7 +75,11 @@ class Gradients:
         if np.abs(gradient).max(initial=0) <= self._tol:
             return None
         upper = total[1 + len(point) :]
-        return point - (self._by_hessian(upper) if self._newton else self._by_history())
+        step = self._by_hessian(upper) if self._newton else self._by_history()
+        if np.linalg.norm(step) > self._last_step:
+            return point - step
+        self.best = point - step
+        return None
 
     def _by_hessian(self, upper: Floats) -> Floats:
         hessian = symmetric(upper) + np.diag(self._objective.penalty + 1e-13)

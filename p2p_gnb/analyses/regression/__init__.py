@@ -124,9 +124,9 @@ class Regression(Learner):
             troubles.of_collinearity(terms, directions.aliases)
         family = FAMILIES[str(self.family)](terms, summary)
         objective = Objective(terms.design, family.loss, rows, basis=directions.rows)
-        start = np.zeros(len(directions.rows))
+        start, tol = np.zeros(len(directions.rows)), directions.tol
         start[0] = family.start
-        optimiser = optimisers.Gradients(objective, directions.tol, start, directions.tol)
+        optimiser = optimisers.Gradients(objective, tol, start, family.last_step, rounding=tol)
         point, history = rounds.minimise(cohort, optimiser, objective.penalty, MAX_ROUNDS)
         if history.cut_short:  # half-way estimates would pass for results
             raise history.cut_short

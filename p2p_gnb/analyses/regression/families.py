@@ -43,6 +43,11 @@ class Family(ABC):
     @abstractmethod
     def _prepare(self, terms: Terms, summary: Summary) -> None: ...
 
+    @property
+    def last_step(self) -> float:
+        """So short a step of Newton's moves no row's score by 0.0003, and leaves its square."""
+        return 3e-4 / math.sqrt(self.rows)
+
     def dispersion(self, loss: float, count: int) -> float:
         """What turns the inverse of the summed Hessian into the covariance of `count` terms."""
         return 1 / self.unit
@@ -81,6 +86,10 @@ class Gaussian(Family):
         self.loss, self.unit = SquaredLoss(self.centre, self.scale), self.scale * self.scale
         self.start = float(mean - self.centre) / self.scale
         self.subject = f"Linear regression for the mean of {self.outcome}"
+
+    @property
+    def last_step(self) -> float:
+        return math.inf  # the first is exact
 
     def dispersion(self, loss: float, count: int) -> float:
         return 2 * loss * self.rows / (self.rows - count)
