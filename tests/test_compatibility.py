@@ -108,6 +108,14 @@ def test_a_logistic_model():
     assert model.coef_.shape == (1, 3) and model.intercept_.shape == (1,)
 
 
+def test_a_regression():
+    """Six rows: a count of 6 in 4 years for u, and of 9 in 2 for v."""
+    model = load_model(SAMPLE.with_name("2") / "regression/model.json")
+    assert model.predict([["u", 2], ["v", 2]]) == pytest.approx([3, 9])
+    assert type(model).__module__ == "p2p_gnb.estimator" and model.coef_ == pytest.approx(np.log(3))
+    assert "table.csv" in run("verify", SAMPLE.with_name("2") / "regression").stdout
+
+
 def test_a_receipt_with_its_metrics_and_log():
     assert (
         "signed by ana and ben" in run("verify", SAMPLE, "--config", SAMPLE / "peers.yaml").stdout

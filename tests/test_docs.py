@@ -78,7 +78,14 @@ def test_three_machines_from_nothing_to_a_shared_model(shell):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/commands.md", "docs/studies.md", "docs/describing.md", "docs/cohort.md"],
+    [
+        "README.md",
+        "docs/commands.md",
+        "docs/studies.md",
+        "docs/describing.md",
+        "docs/cohort.md",
+        "docs/regression.md",
+    ],
 )
 def test_commands_on_one_machine(shell, page):
     for seed, name in enumerate(["patients", "ana", "ben", "cleo"]):

@@ -10,6 +10,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nist import digits, nist
 from support import DATA, HOSPITALS, each, needs_data, read_json, run, write
 from visits import OUTCOMES, TERMS, complete, config, dealt, fit, inputs, pooled, table_in, visits
 
@@ -122,25 +123,13 @@ def test_nearly_collinear_terms_keep_their_digits():
     np.testing.assert_allclose(table.std_error, errors, rtol=1e-9)
 
 
-def nist(name):
-    """Return its rows, settings, and certified estimates and errors."""
-    lines = (DATA / f"nist/{name}.dat").read_text().splitlines()
-    certified = np.array([x.split()[1:] for x in lines if re.match(r"\s+B\d+ ", x)], float)
-    frame = pd.DataFrame(np.loadtxt(lines[60:]), columns=lines[59].split()[1:])
-    powers = range(2, len(certified)) if "x" in frame else ()
-    features = [*frame.columns[1:], *({"name": f"x{n}", "formula": f"x ** {n}"} for n in powers)]
-    chosen = {"schema": {"label": "y", "features": features}, "model": {"kind": "regression"}}
-    return frame, chosen, certified
-
-
 @needs_data
 @pytest.mark.parametrize("name", ["Longley", "Norris", "Wampler1"])
 def test_nine_of_nists_certified_digits(name):
     frame, chosen, certified = nist(name)
     for sites in (dealt(frame), [frame[:2], frame[2:11], frame[11:]]):
         model, table = fit(sites, chosen)
-        misses = np.abs(table[["estimate", "std_error"]].to_numpy() - certified)
-        assert (misses < 1e-9 * np.where(certified, np.abs(certified), 1)).all()
+        assert digits(table, certified) >= 9
         assert ("fit the outcome perfectly" in model.said) == (name == "Wampler1")
 
 

@@ -3,18 +3,34 @@
 import io
 import json
 import pickle
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+from hospitals import Hospitals
+from killing import DYING
 from scipy import stats
 from sklearn import metrics
 from sklearn.base import is_regressor
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import LinearRegression
-from support import IRIS_X, IRIS_Y, Sites, finish, read_json, run, write
-from visits import OUTCOMES, TERMS, complete, config, dealt, fit, pooled, predicted, visits
+from support import IRIS_X, IRIS_Y, ROOT, Sites, finish, read_json, run, write
+from visits import (
+    OUTCOMES,
+    TERMS,
+    complete,
+    config,
+    dealt,
+    fit,
+    pooled,
+    predicted,
+    table_in,
+    visits,
+)
 
 from p2p_gnb import FederatedClassifier, FederatedRegressor, InputError, load_model, simulate
 from p2p_gnb.stats import draws
@@ -22,6 +38,12 @@ from p2p_gnb.stats import draws
 pytestmark = pytest.mark.filterwarnings("ignore:with two")
 
 ROWS = visits(gaps=0.02)
+NUDGED = """
+import numpy as np
+solve, eigh = np.linalg.solve, np.linalg.eigh
+np.linalg.solve = lambda *given: np.nextafter(solve(*given), np.inf)
+np.linalg.eigh = lambda given: [np.nextafter(each, np.inf) for each in eigh(given)]
+"""
 
 
 def errors_of(true, found):
@@ -159,6 +181,23 @@ def test_a_regressor_joins_nodes_and_a_classifier_says_that_it_cannot(start):
     np.testing.assert_allclose(
         model.coef_, LinearRegression().fit(IRIS_X[:, :3], IRIS_X[:, 3]).coef_
     )
+
+
+def test_the_manuals_study_resumes_after_a_kill_on_a_cpu_that_rounds_differently(start):
+    rng, frame = np.random.default_rng(0), visits(600).rename(columns={"weight": "stay"})
+    frame = frame.assign(cp=rng.integers(1, 5, 600), disease=rng.choice(["absent", "present"], 600))
+    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/regression.md").read_text(), re.DOTALL)[1]
+    sites = Hospitals(zip("abc", dealt(frame), strict=True), text)
+    sites.agree("evaluation: {holdout: 0}")
+    others = [start("node", *sites.options(name)) for name in "bc"]
+    first = "node", *sites.options("a")
+    assert "round 2" in finish(start(*first, command=[sys.executable, "-c", DYING, "45"]), -9)
+    again = start(*first, command=[sys.executable, "-c", NUDGED + DYING, "9999"])
+    assert not any("starts again" in finish(node) for node in (again, *others))
+    assert "falls/table.csv" in run("verify", "a", "--config", "peers.yaml").stdout
+    x = sm.add_constant(pd.get_dummies(frame[["age", "cp"]], columns=["cp"], dtype=float))
+    found = sm.OLS(frame.stay, x.drop(columns="cp_4")).fit(cov_type="HC0")
+    np.testing.assert_allclose(table_in("b/stay").std_error, found.bse)
 
 
 @pytest.mark.parametrize("as_array", [False, True])
