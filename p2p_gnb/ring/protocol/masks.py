@@ -4,6 +4,7 @@ Each pair of members shares a key. For each sum, the earlier of the two adds a s
 it and the later subtracts the same, so the masks cancel in the total and nowhere before it.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from p2p_gnb.ring.protocol.records import MAX_VECTOR_BYTES
 from p2p_gnb.sodium import derive, stream
 
 _HEADROOM_BITS = 9  # a sign, and the carries of 256 members
+_WORD_BYTES = 8
 
 
 class Segment(NamedTuple):
@@ -41,21 +43,41 @@ def pack(segments: Sequence[Segment]) -> bytes:
         (values, width), bias = segment, segment.bias
         if values and not -bias <= min(values) <= max(values) < bias:
             raise InputError("a statistic is too large for the sum", "rescale the largest columns")
-        parts += [(value + bias).to_bytes(width, "little") for value in values]
+        parts.append(_to_bytes([value + bias for value in values], width))
     return b"".join(parts)
 
 
 def unpack(total: bytes, like: Sequence[Segment], members: int) -> list[list[int]]:
     """Split the sum of `members` packed vectors into the shape of `like`."""
-    sums, start, read = [], 0, int.from_bytes
+    sums, start = [], 0
     for segment in like:
         width, offset = segment.width, members * segment.bias
         end = start + len(segment.values) * width
-        sums.append(
-            [read(total[i : i + width], "little") - offset for i in range(start, end, width)]
-        )
+        data = total[start:end].ljust(end - start, b"\0")
+        sums.append([value - offset for value in _from_bytes(data, width)])
         start = end
     return sums
+
+
+def _to_bytes(values: Sequence[int], width: int) -> bytes:
+    """Most values are counts, which fit a machine word and so are converted all at once."""
+    if width > _WORD_BYTES:
+        return b"".join([value.to_bytes(width, "little") for value in values])
+    words, data = struct.pack(f"<{len(values)}Q", *values), bytearray(len(values) * width)
+    for place in range(width):
+        data[place::width] = words[place::_WORD_BYTES]
+    return bytes(data)
+
+
+def _from_bytes(data: bytes, width: int) -> Sequence[int]:
+    if width > _WORD_BYTES:
+        read = int.from_bytes
+        return [read(data[i : i + width], "little") for i in range(0, len(data), width)]
+    count = len(data) // width
+    words = bytearray(count * _WORD_BYTES)
+    for place in range(width):
+        words[place::_WORD_BYTES] = data[place::width]
+    return struct.unpack(f"<{count}Q", words)
 
 
 class RunSecret:
