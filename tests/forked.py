@@ -11,9 +11,15 @@ import sys
 import tempfile
 
 COMMAND = (sys.executable, "-m", "p2p_gnb")
+TOY = (sys.executable, "-c", "import toy; toy.cli.main()")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["p2p_gnb.cli.check", "p2p_gnb.cli.local"])
+_CONTEXT.set_forkserver_preload(
+    [
+        *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
+        *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
+    ]
+)
 
 
 def start(arguments, command=COMMAND, **options):

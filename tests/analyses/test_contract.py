@@ -1,17 +1,15 @@
 """Analyses from outside the package, on real peers: `toy.py` only registers them."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ALL_TRAIN, IRIS_X, ROOT, Sites, finish, read_json, run, write
+from forked import TOY
+from support import ALL_TRAIN, IRIS_X, Sites, finish, read_json, run, write
 
 from p2p_gnb import FederationError, P2PError, simulate
 from p2p_gnb.evaluation import counts
 
-TOY = [sys.executable, ROOT / "tests/toy.py"]
 BAYES = "{name: bayes, kind: naive-bayes}"
 
 
@@ -40,11 +38,11 @@ def test_a_toy_analysis_runs_beside_a_built_in_one(start):
     assert "Values above the limit" in Path("cleo/report.html").read_text()
 
 
-def local(config):
+def local(config, status=0):
     table = write("t.csv", "x\n" + "1\n7\n7\n" * 50 + "99\n")
     schema = "schema: {features: [{name: x, bounds: [0, 9]}]}\n"
     arguments = ["local", "--data", table, "--config", write("c.yaml", schema + config)]
-    return subprocess.run([*TOY, *arguments], capture_output=True, text=True, timeout=120)
+    return run(*arguments, command=TOY, status=status)
 
 
 def test_it_can_be_the_one_model_of_a_schema_without_a_label():
@@ -54,7 +52,7 @@ def test_it_can_be_the_one_model_of_a_schema_without_a_label():
 
 
 def test_it_inherits_min_count_and_noise():
-    done = local("model: {kind: above, limit: 50}\nprivacy: {min_count: 3}")
+    done = local("model: {kind: above, limit: 50}\nprivacy: {min_count: 3}", status=4)
     assert done.returncode == 4 and "fewer than 3 rows" in done.stderr
     assert local("model: {kind: above, limit: 5}\nprivacy: {epsilon: 0.001}").returncode == 0
     first = read_json("results/peer-1/counts.json")["x"]
@@ -93,7 +91,7 @@ def test_a_bug_in_one_analysis_loses_neither_the_others_nor_the_report(start, ac
 
 
 def test_a_statistic_that_cannot_take_noise_is_not_sent_in_a_private_run():
-    done = local("model: {kind: rogue, act: unbounded}\nprivacy: {epsilon: 1}")
+    done = local("model: {kind: rogue, act: unbounded}\nprivacy: {epsilon: 1}", status=4)
     assert done.returncode == 4 and "cannot take noise" in done.stderr
     assert "summed counts" not in Path("results/peer-1/node.log").read_text()
 
