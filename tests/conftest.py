@@ -15,8 +15,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The firewall trials mostly wait, so they go first, while there is other work to do."""
+    items.sort(key=lambda item: item.path.name != "test_firewalls.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks every library that the tests import
+    gc.set_threshold(20_000)  # as the commands do
 
 
 @pytest.fixture(autouse=True)
