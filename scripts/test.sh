@@ -6,7 +6,7 @@ ensure_venv test
 cd "$root"
 "$venv/bin/python" -m compileall -q p2p_gnb  # once, not in each of the many processes started
 export OPENBLAS_NUM_THREADS=1  # many peers at once would each start a thread for every core
-# Peers write and flush many small files, which costs far less in memory. A run leaves about 250 MB.
+# Peers write and flush many small files, which costs far less in memory.
 if [ -z "${TMPDIR:-}" ] && [ -w /dev/shm ] &&
     [ "$(df -Pk /dev/shm | awk 'NR == 2 {print $4}')" -gt 2000000 ]; then
     export TMPDIR=/dev/shm

@@ -18,6 +18,7 @@ _CONTEXT.set_forkserver_preload(
     [
         *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
         *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
+        *("p2p_gnb.analyses.regression", "p2p_gnb.evaluation.classes"),
     ]
 )
 
