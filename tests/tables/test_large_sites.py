@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 from postgres import PASSWORD
 from sklearn.naive_bayes import GaussianNB
+from statsmodels.regression.linear_model import OLS
 from support import (
     ALL_TRAIN,
     Sites,
@@ -200,6 +201,14 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     x0 = pd.read_csv("ana/table.csv").iloc[0]
     assert [x0.rows, x0["mean"], x0.sd] == pytest.approx([24_000, ROWS.x0.mean(), ROWS.x0.std()])
     assert (ROWS.x0 < x0["median"]).mean() == pytest.approx(0.5, abs=0.0011)
+
+    linear = "label: x0, id: y, features: [x1, x2]}\nmodel: {kind: regression, errors: robust}\n"
+    write("peers.yaml", f"{sites.peers}schema: {{{linear}{ALL_TRAIN}")
+    train(start, sites, folder, "--state", "state3", "--dask", address)
+    found = OLS(ROWS.x0, ROWS.assign(one=1)[["one", "x1", "x2"]])
+    found = found.fit(cov_type="cluster", cov_kwds={"groups": ROWS.y})
+    table = pd.read_csv("ana/table.csv")[["estimate", "std_error"]]
+    np.testing.assert_allclose(table.T, [found.params, found.bse], rtol=1e-6)
 
     write("peers.yaml", sites.text.replace("features:", "where: [x0 > 2000], features:"))
     reading = "--data", folder, "--dask", address, "--convert", "x0 = 2 * x0", "--state", "new"
