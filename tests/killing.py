@@ -78,7 +78,7 @@ def kill_in_a_study(step):
     ending = _with_a_kill(sites, step, step, 4)
     run("local", *each("--site", tables), "--config", "peers.yaml", status=4)
     unbroken = read_json("results/ana/receipt.json")["digests"]
-    assert len(unbroken) == 5
+    assert len(unbroken) == 6
     for name in sites.names:
         digests = {file: sha256(Path(name, file).read_bytes()).hexdigest() for file in unbroken}
         assert read_json(name, "receipt.json")["digests"] == digests == unbroken

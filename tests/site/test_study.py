@@ -110,6 +110,7 @@ def test_one_roster_one_receipt_and_one_report(flowers):
     assert {str(p.relative_to("results/b")) for p in Path("results/b").rglob("*.*")} == {
         *("node.log", "receipt.json", "settings.json", "report.html", "public-report.html"),
         *(f"{kind}/{name}" for kind in ("naive-bayes", "logistic") for name in own),
+        "logistic/table.csv",
     }
     log, page = Path("results/b/node.log").read_text(), Path("results/report.html").read_text()
     assert log.count(" joined: ") == 1 and log.count(" for naive-bayes; sent") == 2
@@ -153,7 +154,7 @@ def test_each_run_moves_the_last_aside_whole_and_leaves_a_persons_own_files(flow
     earlier = sorted(Path("results/a/previous").iterdir())
     for folder in (*earlier, "results/a"):
         run("verify", folder)
-    assert [len([*folder.rglob("*.*")]) for folder in earlier] == [11, 8]
+    assert [len([*folder.rglob("*.*")]) for folder in earlier] == [12, 9]
 
 
 WARD = """
@@ -191,7 +192,7 @@ def test_each_analysis_has_its_own_features_outcome_and_rows():
         assert load_model(path).class_count_.sum() == len(rows)
     assert 'For "y"' in done.stdout and 'For "died"' in done.stdout
     assert 'without "died", from its analyses' in done.stderr
-    assert "rows that have one and lack another" in Path("results/report.html").read_text()
+    assert "rows that one uses and another does not" in Path("results/report.html").read_text()
 
 
 def test_the_ledger_sees_a_change_in_any_outcome(start):

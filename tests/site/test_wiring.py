@@ -100,7 +100,7 @@ def test_a_private_holdout_is_not_the_one_that_anyone_can_work_out():
 def test_members_whose_results_differ_say_so_and_nobody_keeps_a_signature(start):
     sites = Sites("ana", "ben", "cleo", settings="")
     faulty = "from p2p_gnb import cli; from p2p_gnb.evaluation import metrics\n"
-    faulty += "metrics._Z_95 = 2; cli.main()"
+    faulty += "metrics.Z_95 = 2; cli.main()"
     ben = start(*sites.node("ben"), command=[sys.executable, "-c", faulty])
     for node in [start(*sites.node(name)) for name in ("ana", "cleo")]:
         assert "ben wrote results that differ" in finish(node, status=3)

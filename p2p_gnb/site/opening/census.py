@@ -89,9 +89,13 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
         return census
     groups, limit = groups_of(study), Limit.of(study.privacy)
     choosy = [label for label in study.outcomes if label and label.needs]
-    own = counts(lacking=[data.left_out[label] for label in choosy]), site_totals.tally(study, data)
-    *totals, gaps, of_sites = members.count("the census", Tally.joined([*data.cells, *own])).split()
-    lacking: dict[Column | None, int] = dict(zip(choosy, gaps["lacking"].tolist(), strict=True))
+    own = [*data.cells, site_totals.tally(study, data)]
+    own += [counts(lacking=[data.left_out[label]]) for label in choosy]
+    summed = members.count("the census", Tally.joined(own)).split()
+    totals, (of_sites, *gaps) = summed[: len(data.cells)], summed[len(data.cells) :]
+    lacking: dict[Column | None, int] = {
+        label: int(total["lacking"][0]) for label, total in zip(choosy, gaps, strict=True)
+    }
     census = census._replace(groups=groups, counts=totals, lacking=lacking)
     shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
     for reason, names in shown:
