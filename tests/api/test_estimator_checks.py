@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.base import is_classifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import free_port
 
-from p2p_gnb import FederatedClassifier
+from p2p_gnb import FederatedClassifier, FederatedRegressor
 from p2p_gnb.federation.keys import Identity, format_key
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.formats import frames
@@ -23,22 +24,17 @@ EXCEPTIONS = {
     "check_classifiers_regression_target": "the schema lists the classes, and 0.5 may be one",
     "check_supervised_y_2d": "a column of labels is taken without a warning",
 }
+FOR_A_NUMBER = {"check_supervised_y_no_nan": "a missing y is a gap, and its row is left out"}
 
 
-class Partnered(FederatedClassifier):
+class Partnered:
     """Writes a schema for whatever it is given, and brings a second site, which has no rows."""
-
-    def __init__(self, kind="naive-bayes"):
-        self.kind = kind
 
     def fit(self, X, y):
         *features, labels = frames.labelled("X", (X, y), None).columns
-        classes = {*map(as_text, labels.tolist())} - {""}
-        schema = {
-            "label": "y",
-            "classes": [*classes],
-            "features": frames.default_names(len(features)),
-        }
+        schema = {"label": "y", "features": frames.default_names(len(features))}
+        if is_classifier(self):
+            schema["classes"] = [*{*map(as_text, labels.tolist())} - {""}]
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
             peers, sites = [], []
             config = {"peers": peers, "schema": schema, "model": {"kind": self.kind}, "timeout": 20}
@@ -47,7 +43,7 @@ class Partnered(FederatedClassifier):
                 identity.save(key)
                 address, public = f"127.0.0.1:{free_port()}", format_key(identity.public_key)
                 peers.append({"name": name, "address": address, "public_key": public})
-                sites.append(FederatedClassifier(config, key, state=Path(folder, name)))
+                sites.append(self.real(config, key, state=Path(folder, name)))
             partner = pool.submit(sites[1].fit, np.empty((0, len(features))), [])
             fitted = sites[0].fit(X, y)
             partner.result()
@@ -55,8 +51,23 @@ class Partnered(FederatedClassifier):
         return self
 
 
+class Classifier(Partnered, FederatedClassifier):
+    real = FederatedClassifier
+
+    def __init__(self, kind="naive-bayes"):
+        self.kind = kind
+
+
+class Regressor(Partnered, FederatedRegressor):
+    real, kind = FederatedRegressor, "regression"
+
+    def __init__(self):
+        pass
+
+
 @parametrize_with_checks(
-    [Partnered(), Partnered("logistic")], expected_failed_checks=lambda estimator: EXCEPTIONS
+    [Classifier(), Classifier("logistic"), Regressor()],
+    expected_failed_checks=lambda each: EXCEPTIONS | ({} if is_classifier(each) else FOR_A_NUMBER),
 )
 def test_scikit_learns_checks(estimator, check):
     check(estimator)

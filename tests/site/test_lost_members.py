@@ -28,9 +28,9 @@ cli.main()
 """
 
 
-def lose(start, lost, settings, status, dies=DIES):
+def lose(start, lost, settings, status, dies=DIES, schema=BOUNDED):
     sites = hospitals("abcd")
-    sites.schema = BOUNDED
+    sites.schema = schema
     rest = [name for name in sites.agree(settings) if name != lost]
     start("node", *sites.options(lost), command=[sys.executable, "-c", dies])
     said = [finish(node, status) for node in [start("node", *sites.options(n)) for n in rest]]
@@ -64,3 +64,10 @@ def test_so_is_a_private_model_whose_budget_is_spent(start):
     dies = DIES.replace("optimisers import", "clipped import ClippedGradient as")
     lose(start, "d", SETTINGS + "privacy: {epsilon: 9}", 3, dies.replace("s.contribute", "s.tally"))
     assert read_json("b/model.json")["stopped_by"] == "unfinished" and load_model("b").coef_.any()
+
+
+def test_a_regression_keeps_nothing_since_half_way_estimates_would_pass_for_results(start):
+    settings, dies = SETTINGS.replace("logistic", "regression"), DIES.replace("(3)", "(2)")
+    _, _, said = lose(start, "a", settings, 3, dies, BOUNDED.replace("island, ", ""))
+    assert all("round 2: loss" in text and "for a to add" in text for text in said)
+    assert not [*Path().glob("*/model.json"), *Path().glob("*/table.csv")]
