@@ -1,5 +1,7 @@
 """The guards hold on a regression's own rows, the complete ones, and on a numeric outcome."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -75,6 +77,49 @@ def test_the_ledger_sees_incomplete_rows_and_an_edited_outcome():
     sites.tables["b"].loc[3, "dose"] += 1
     for model in (ODDS, ODDS.replace("}", ", features: [age]}", 1)):
         assert "as few as 1" in sites.run(model, status=4)["b"].said
+
+
+def test_an_outcome_by_formula_hides_no_change_from_the_ledger():
+    sites = hospitals()
+    sites.schema = DOSE
+    sites.run(ODDS)
+    sites.schema = "schema: {label: {name: twice, formula: 2 * dose}, features: [flag]}"
+    sites.tables["b"] = sites.tables["b"][:-1]
+    assert "as few as 1" in sites.run(ODDS, status=4)["b"].said
+
+    sites = hospitals()
+    sites.schema = "schema: {label: dose, features: [age]}"
+    sites.run(ODDS)
+    sites.schema = sites.schema.replace("dose", "{name: dose, formula: 2 * dose}")
+    sites.tables["b"].loc[3, "age"] += 1
+    assert "as few as 1" in sites.run(ODDS, status=4)["b"].said
+
+
+def test_an_outcome_that_sets_a_site_apart_is_refused():
+    sites = hospitals()
+    sites.schema = DOSE
+    for number, table in enumerate(sites.tables.values()):
+        table["dose"] = 10 + number
+    assert 'the values of "dose" set a site apart' in sites.run(ODDS + FIVE, status=4)["a"].said
+
+
+def test_an_outcome_is_warned_of_like_a_feature():
+    sites = hospitals()
+    sites.schema = "schema: {features: [age], outcomes: [{name: dose, bounds: [0, 5]}]}"
+    for name, table in sites.tables.items():
+        table["dose"] = 7 * (table.index == 3) * (name == "b")
+    said = sites.run(ODDS.replace("}", ", outcome: dose}", 1))["b"].said
+    assert "one or two people" in said and 'outside the bounds: 1 of "dose"' in said
+
+
+def test_rows_that_a_mend_leaves_with_a_gap_are_counted_as_left_out():
+    sites = hospitals()
+    for table in sites.tables.values():
+        table.loc[:119, "region"] = None
+    sites.tables["b"].loc[150:151, "region"] = "island"
+    sites.run("study: [{kind: logistic}, {kind: regression}]\n" + ALL_TRAIN + FIVE)
+    assert sum(read_json("a/regression/model.json")["class_count"]) == 238
+    assert "outcome or a feature: 362." in Path("a/report.html").read_text()
 
 
 def test_the_few_who_have_any_count_are_not_summed_even_in_testing():
