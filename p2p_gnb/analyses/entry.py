@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.element import Element, Fields, suggest
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema, Takes
+from p2p_gnb.federation.flow import flow
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema, Takes, in_a_formula
 from p2p_gnb.text import quoted, trimmed
 
 
@@ -49,9 +50,11 @@ class Entry(NamedTuple):
         where, name, count = given or self.element, quoted(outcome.name), len(outcome.categories)
         key = "classes" if outcome == schema.label else "categories"
         if count and Takes.CLASSES not in takes:
+            is_last = f"{in_a_formula(outcome.name)} == {outcome.category_names[-1]!r}"
             raise where.error(
                 f"this model's outcome must be a number, and {name} has {key}",
-                f"remove its `{key}` from the schema, or work out a number with a formula",
+                f"if it holds numbers, remove its `{key}` from the schema; or else add an outcome "
+                f"with `formula: {flow(is_last)}`",
             )
         if (count or Takes.NUMBER not in takes) and not 2 <= count <= MAX_CLASSES:
             raise where.error(

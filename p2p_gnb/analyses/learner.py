@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from p2p_gnb.analyses import tested
 from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort, Result
@@ -46,6 +46,7 @@ class Fit(NamedTuple):
 @dataclass(frozen=True)
 class Learner(Analysis):
     explains = True
+    if_unconverged: ClassVar[str] = "training had not converged"
 
     threshold: float | None = field(default=None, kw_only=True)
 
@@ -95,7 +96,7 @@ class Learner(Analysis):
 
         folds = self.fit_folds(cohort)
         if short := sum(not fold.converged for fold in folds):
-            cohort.warn(f"for {short} of the {len(folds)} folds, training had not converged")
+            cohort.warn(f"for {short} of the {len(folds)} folds, {self.if_unconverged}")
         result = tested.run(cohort, fit.model, [fold.model for fold in folds])
         return Trained(self, fit, result, cohort.alone())
 

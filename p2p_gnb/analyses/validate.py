@@ -47,14 +47,20 @@ class Validate(Analysis):
                 )
             model = model.with_reference(label.reference)
         model = model.with_threshold(threshold or model.threshold)
-        strangers = (
+        assert model.schema.label
+        needs = model.schema.label.needs
+        strangers = [
             f"{quoted(category.name)} in {quoted(ours.name)}"
             for ours, theirs in zip(features, model.schema.features, strict=True)
             for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
-            if place is None and category.spellings[0] not in theirs.missing
-        )
-        assert model.schema.label
-        label = label._replace(needs=model.schema.label.needs)
+            if place is None and (needs or category.spellings[0] not in theirs.missing)
+        ]
+        if needs and strangers:  # the census and the ledger would count rows that it cannot score
+            raise entry.fields["model"].error(
+                f"the model is tested on complete rows, and does not know {listed(strangers)}",
+                "in the schema, merge that with a category it knows, or move it to `missing`",
+            )
+        label = label._replace(needs=needs)
         return cls(model.schema._replace(label=label, missing=()), model, path, (*strangers,))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from sklearn.preprocessing import OneHotEncoder
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.schema import Column, Schema, as_integers
+from p2p_gnb.tables.cells import to_number
+from p2p_gnb.text import listed
 
 _AS_IT_IS = "use this model as it is: it is a scikit-learn estimator"
 
@@ -37,8 +39,11 @@ def estimator(model: Predictor, named: bool) -> Any:
     unlike = equivalent.unlike
     if model.threshold is not None:
         unlike = f"predicts the likelier class, and not from threshold {model.threshold:g}"
-    if unlike:
-        warnings.warn(f"a {name} {unlike}", stacklevel=3)
+    numbers = (schema.features[place] for place in schema.numeric)
+    codes = {text for c in numbers for text in (*c.missing, *schema.missing) if _is_number(text)}
+    gaps = f"takes {listed(sorted(codes))} for a value, and not for a gap" * bool(codes)
+    for text in filter(None, [unlike, gaps]):
+        warnings.warn(f"a {name} {text}", stacklevel=3)
     vars(plain).update(equivalent.attributes)
     if schema.class_names:
         plain.classes_ = np.array(typed(schema.class_names))
@@ -54,10 +59,16 @@ def estimator(model: Predictor, named: bool) -> Any:
     return plain
 
 
+def _is_number(text: str) -> bool:
+    return to_number(text, ".") is not None
+
+
 def _spellings(column: Column) -> list[tuple[int, Any]]:
     """Each value that a cell may have, after the index of its category."""
     pairs = [(i, text) for i, each in enumerate(column.categories) for text in each.spellings]
-    values = typed([text for _, text in pairs])
+    values = typed(texts := [text for _, text in pairs])
+    if any("." in text for text in texts) and all(map(_is_number, texts)):
+        values = [to_number(text, ".") for text in texts]
     return sorted(zip((i for i, _ in pairs), values, strict=True), key=lambda pair: pair[1])
 
 

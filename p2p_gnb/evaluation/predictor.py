@@ -63,8 +63,9 @@ class Predictor(ABC):
 
     def lacks(self, values: Floats) -> Array:
         """Mark the rows that a fit would have left out for a gap. They are not tested on."""
-        label = self.schema.label
-        return np.asarray(np.isnan(values[: len(label.needs) if label else 0]).any(axis=0))
+        needs = self.schema.label.needs if self.schema.label else ()
+        places = [i for i, feature in enumerate(self.schema.features) if feature.name in needs]
+        return np.asarray(np.isnan(values[places]).any(axis=0))
 
     def equivalent(self) -> Equivalent | None:
         return None
@@ -95,7 +96,8 @@ def gaps_warning(rows: int) -> str:
     """For the rows that a model `lacks` something of."""
     return (
         f"this model was fitted on complete rows, so for {counted(rows, 'row')} with a gap it took "
-        "a number's mean, or the reference category; scores and metrics leave such rows out"
+        "a number's or a formula's mean, or the reference category; scores and metrics leave such "
+        "rows out"
     )
 
 

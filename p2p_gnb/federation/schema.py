@@ -23,6 +23,8 @@ _DECIMAL_NINES = [99.9, 99.99, 999.9, 999.99, 9999.9]
 LIKELY_GAP_CODES = {*_NINES[3:], *_REPEATED, *_DECIMAL_NINES}
 LIKELY_GAP_CODES |= {-code for code in (1, *_NINES, *LIKELY_GAP_CODES)}
 
+CODES = (0.0, 1.0, 2.0)  # what a number that marks groups is likely to hold
+
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -72,6 +74,10 @@ class Column(NamedTuple):
     @property
     def category_names(self) -> list[str]:
         return [category.name for category in self.categories]
+
+    @property
+    def reference_place(self) -> int:
+        return self.category_names.index(self.reference) if self.reference else 0
 
     def keeping_gaps(self) -> "Column":
         """As a label, the result puts every row in a class: its gaps are the last."""

@@ -10,11 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from p2p_gnb.batch import Array, Batch, Ints
-from p2p_gnb.federation.schema import Column, Schema, explained
+from p2p_gnb.federation.schema import CODES, Column, Schema, explained
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import quoted
-
-CODES = (0.0, 1.0, 2.0)
 
 
 def count(schema: Schema, batch: Batch) -> Tally:

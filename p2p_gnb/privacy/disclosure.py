@@ -99,7 +99,8 @@ def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
         yield (
             f"No value of {quoted(schema.id.name)} is sent. It keeps a person's rows in one fold, "
             "and nothing more: min_count, epsilon and intervals count rows, not people. Someone "
-            "with several rows is less protected than they say, and intervals are too narrow."
+            "with several rows is less protected than they say, and intervals are too narrow, "
+            "but for a regression's with `errors: robust`."
         )
 
 

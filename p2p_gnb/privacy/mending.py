@@ -15,13 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Array, Batch, Ints
-from p2p_gnb.federation.schema import Category, Column, Schema, sort_categories
+from p2p_gnb.federation.element import MAX_TEXT
+from p2p_gnb.federation.schema import CODES, Category, Column, Schema, sort_categories
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.thin import is_thin
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import listed, quoted
 
 TRIES = 4  # one mend can make another cell thin; after so many, the column is left out
+
+Labels = Callable[[Batch], Ints]
 
 
 class Way(Enum):
@@ -32,13 +35,13 @@ class Way(Enum):
 
 
 class Mend(NamedTuple):
-    """NaN is a gap. `labels` gives the classes of a batch's rows, of which `label` is meant."""
+    """NaN is a gap. If it has `labels`, which classes a batch's rows, it changes only `label`'s."""
 
     column: Column
     way: Way
     value: float = nan
     to: float = nan
-    labels: Callable[[Batch], Ints] | None = None
+    labels: Labels | None = None
     label: int = 0
     everywhere: bool = False
 
@@ -47,6 +50,11 @@ class Mend(NamedTuple):
         """If so, it changes only counts that the census gave, so a table can do without it."""
         return self.way == Way.MOVE or bool(self.column.categories)
 
+    @property
+    def recodes(self) -> bool:
+        """Whether it puts one known value for another."""
+        return not isnan(self.to) and (self.way == Way.LEVEL or not isnan(self.value))
+
 
 def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
     """Classes are taken from the rows as they were, so the numbers that change are the same
@@ -54,11 +62,10 @@ def apply(schema: Schema, mends: Sequence[Mend], batch: Batch) -> Batch:
     values = batch.values.copy()
     for mend in mends:
         column = values[schema.columns.index(mend.column)]
+        chosen = ~np.isnan(column)
         if mend.way == Way.MOVE:
-            chosen = np.isnan(column) if isnan(mend.value) else column == mend.value
-        else:
-            chosen = mend.labels(batch) == mend.label if mend.labels else ~np.isnan(column)
-        column[chosen] = mend.to
+            chosen = ~chosen if isnan(mend.value) else column == mend.value
+        column[chosen & (mend.labels(batch) == mend.label) if mend.labels else chosen] = mend.to
     return batch._replace(values=values)
 
 
@@ -67,9 +74,13 @@ def unmoving(mends: Sequence[Mend]) -> tuple[Mend, ...]:
 
 
 class Mender:
-    """`agreed` are the mends of all members so far, and `own` those that this site applies."""
+    """`agreed` are the mends of all members so far, and `own` those that this site applies.
 
-    def __init__(self, least: int) -> None:
+    In the columns that are `inferred` from, no known value becomes another at only some sites.
+    """
+
+    def __init__(self, least: int, inferred: Collection[str] = ()) -> None:
+        self._inferred = inferred
         self._grouped_by: Collection[str] = ()
         self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
@@ -82,26 +93,32 @@ class Mender:
         self._mended_now.clear()
 
     def mend(
-        self, schema: Schema, labels: Callable[[Batch], Ints], own: Tally, total: Tally, thin: Tally
+        self, schema: Schema, labels: Labels, between: bool, own: Tally, total: Tally, thin: Tally
     ) -> None:
-        """`own` and `total` are counts, and `thin` marks `cells.people` of them."""
+        """`own` and `total` are counts, and `thin` marks `cells.people` of them.
+
+        Of the rows `between` two sets no other is changed, since a common value may be thin there.
+        """
+        within = labels if between else None
         few = cells.people(own).map(lambda people: is_thin(people, self._least)).total()
         marked, whole = thin.total(), total.total()  # over the folds
         for i, place in enumerate(schema.numeric):
             column = schema.features[place]
-            self._adopt(column, [*_of_number(column, i, labels, marked, few, whole["coded"])])
+            self._adopt(
+                column, [*_of_number(column, i, labels, marked, few, whole["coded"])], within
+            )
         for place, at in cells.categories(schema):
             column, parts = (
                 schema.features[place],
                 (t["categories"][at] for t in (marked, few, whole)),
             )
-            self._adopt(column, [*_of_categories(column, *parts)])
+            self._adopt(column, [*_of_categories(column, *parts)], within)
 
     def note_spent(self, constant: Iterable[Column]) -> None:
         """A column that mending has made constant is as good as dropped, and is said to be."""
         self.agreed += [Mend(column, Way.DROP) for column in constant if column in self._tries]
 
-    def _adopt(self, column: Column, mends: list[tuple[Mend, bool]]) -> None:
+    def _adopt(self, column: Column, mends: list[tuple[Mend, bool]], within: Labels | None) -> None:
         """A mend changes all a column's cells, so another must wait for the next count; unless
         both only leave values out."""
         if not mends:
@@ -111,25 +128,27 @@ class Mender:
         elif {self._mended_now[column], mends[0][0].way} != {Way.LEAVE_OUT}:
             return
         self._mended_now[column] = mends[0][0].way
+        if within:
+            mends = [(mend._replace(labels=within), here) for mend, here in mends]
         if self._tries[column] > TRIES:
             mends = [(Mend(column, Way.DROP), True)]
-        if column.name in self._grouped_by:
-            mends = [(mend._replace(everywhere=True), True) for mend, _ in mends]
-        self.agreed += [mend for mend, _ in mends]
-        self.own += [mend for mend, here in mends if here]
+        for mend, here in mends:
+            recodes = column.name in self._inferred and mend.recodes and not within
+            self.agreed.append(mend._replace(everywhere=recodes or column.name in self._grouped_by))
+            self.own += self.agreed[-1:] if here or self.agreed[-1].everywhere else []
 
 
 def _of_number(
-    column: Column, i: int, labels: Callable[[Batch], Ints], thin: Tally, few: Tally, coded: Ints
+    column: Column, i: int, labels: Labels, thin: Tally, few: Tally, coded: Ints
 ) -> Iterator[tuple[Mend, bool]]:
     commonest = np.argsort(-coded[:, i], kind="stable").tolist()
     if (classes := np.flatnonzero(thin["known"][:, i])).size:
         for label in classes.tolist():
             yield Mend(column, Way.LEAVE_OUT, labels=labels, label=label), few["known"][label, i]
     elif codes := [code for code in commonest if thin["unusual"][code, i]]:
-        yield Mend(column, Way.LEVEL, to=cells.CODES[codes[0]]), few["unusual"][codes[0], i]
+        yield Mend(column, Way.LEVEL, to=CODES[codes[0]]), few["unusual"][codes[0], i]
     elif thin["gaps"][i]:
-        yield Mend(column, Way.MOVE, to=cells.CODES[commonest[0]]), few["gaps"][i]
+        yield Mend(column, Way.MOVE, to=CODES[commonest[0]]), few["gaps"][i]
 
 
 def _of_categories(
@@ -142,8 +161,8 @@ def _of_categories(
 
 
 def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
-    """Return the column with its emptied categories spelt as what they joined, so that a model
-    treats them alike. `left` are the people now in each category."""
+    """Return the column with each emptied category and the one it joined as one, under both names,
+    so that a model treats them alike. `left` are the people now in each category."""
     into = {
         int(mend.value): None if isnan(mend.to) else int(mend.to)
         for mend in mends
@@ -153,21 +172,21 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
     if not into or not left.any():
         return column
 
-    def spellings(to: int | None) -> list[str]:
-        joined = (column.categories[i] for i, place in into.items() if place == to)
-        return [text for category in joined for text in category.spellings]
+    def ending_in(to: int | None) -> list[Category]:
+        return [c for i, c in enumerate(column.categories) if into.get(i, i) == to]
 
-    kept = [
-        Category(c.name, (*sorted([*c.spellings, *more]),)) if (more := spellings(i)) else c
-        for i, c in enumerate(column.categories)
-        if i not in into
-    ]
-    missing = (*sorted({*column.missing, *spellings(None)}),)
-    names, reference = column.category_names, column.reference
-    if reference and (place := names.index(reference)) in into:  # it follows its rows
-        reference = None if (to := into[place]) is None else names[to]
-    column = column._replace(categories=sort_categories(kept), missing=missing)
-    return column._replace(reference=None if reference == column.category_names[0] else reference)
+    kept = {i: _as_one(ending_in(i)) for i in range(len(column.categories)) if i not in into}
+    categories = sort_categories([*kept.values()])
+    missing = {*column.missing, *(text for c in ending_in(None) for text in c.spellings)}
+    place = into.get(column.reference_place, column.reference_place)  # it follows its rows
+    reference = None if place is None or kept[place] == categories[0] else kept[place].name
+    return column._replace(categories=categories, missing=(*sorted(missing),), reference=reference)
+
+
+def _as_one(parts: Sequence[Category]) -> Category:
+    name = " or ".join(c.name for c in parts)
+    spellings = (*(text for c in parts for text in c.spellings),)
+    return Category(name[:MAX_TEXT].strip(), spellings) if parts[1:] else parts[0]
 
 
 def joined(column: Column, thin: Array, people: Ints) -> Column:
@@ -177,8 +196,7 @@ def joined(column: Column, thin: Array, people: Ints) -> Column:
     parts = [column.categories[i] for i in sorted([*together, *islice(others, 1)])]
     if len(parts) < 2:
         return column
-    one = Category(" or ".join(c.name for c in parts), (*(s for c in parts for s in c.spellings),))
-    kept = (one if c == parts[0] else c for c in column.categories if c not in parts[1:])
+    kept = (_as_one(parts) if c == parts[0] else c for c in column.categories if c not in parts[1:])
     return column._replace(categories=(*kept,))
 
 
@@ -200,6 +218,7 @@ def _words(mend: Mend) -> tuple[str, str]:
         return f"nothing is left to learn from {{}}, {loss}", name
     if mend.way == Way.LEAVE_OUT:
         return f"values of {{}} were left out as gaps, {where} in a class", name
+    where += ", in rows that only some analyses use" * bool(mend.labels)
     if not mend.column.categories:
         what = "the gaps in" if mend.way == Way.MOVE else "the other values of"
         return f"{what} {{}} were merged with {mend.to:g}, {where}", name

@@ -1,5 +1,6 @@
 """A site's tables, read once before it joins: every row checked, tallied and, if need be, kept."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import combinations
@@ -129,7 +130,7 @@ class SiteData(NamedTuple):
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
         kept = self.test if side == Side.TEST else self.data
         # Testing sums a numeric outcome, so two totals of it would differ by what was mended.
-        as_read = side.is_scored and not (side == Side.TEST and selection.is_of_a_number)
+        as_read = side.is_scored and not selection.is_of_a_number
         return View(kept, side, selection, without, None if as_read else self.mend)
 
     def whole(self) -> "SiteData":
@@ -297,15 +298,18 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
 
 
 def _warn_of(table: Table, counts: Tally, study: Study) -> None:
+    names = [column.name for column in study.schema.columns]
+    gaps = Counter(dict(zip(names, counts["gaps"].tolist(), strict=False))).most_common()
     for outcome, rows in zip(study.outcomes, counts["left_out"], strict=True):
         if outcome and rows:
             lacking = quoted(outcome.name) if study.qualifier else "a label"
-            if outcome.needs:
-                lacking += f" or with a gap in {listed([*map(quoted, outcome.needs)], 4, 'or')}"
+            lacking += " or with a gap" * bool(outcome.needs)
+            worst = [f"{quoted(name)} ({n:,})" for name, n in gaps if name in outcome.needs and n]
+            named = f" in {listed(worst, 4, 'or')}" if worst else ""
             only = ", from its analyses" if study.outcomes[1:] else ""
             events.warn(
                 Topic.SITE,
-                f"{table.name}: left out {counted(rows, 'row')} without {lacking}{only}",
+                f"{table.name}: left out {counted(rows, 'row')} without {lacking}{named}{only}",
                 f"{table.name}: left out rows without {lacking}{only}",
             )
     if (outside := counts["outside"]).any():

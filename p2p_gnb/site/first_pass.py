@@ -69,6 +69,7 @@ class FirstPass:
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
         self._used = [(Selection(schema, part), Fingerprinter(part, key)) for part in study.schemas]
+        self._choosy = any(outcome and outcome.needs for outcome in study.outcomes)
         self._bounded = [(i, schema.columns[i].bounds) for i in bounded_columns(study)]
         summed = Side.ALL if Side.ALL in self._counting.sides else Side.TRAINING
         self._clipped = summed if study.privacy.epsilon else None
@@ -93,6 +94,7 @@ class FirstPass:
         both = np.array([[np.count_nonzero(one & other) for other in uses] for one in uses])
         counts = Tally(
             left_out=Part(batch.rows - both.diagonal()),
+            gaps=Part(np.isnan(batch.values if self._choosy else batch.values[:0]).sum(axis=1)),
             having_both=Part(both),
             outside=Part(
                 self._outside(holdout.side(self._clipped, rows) if self._clipped else rows)

@@ -10,6 +10,8 @@ from hospitals import hospitals
 from support import ALL_TRAIN, read_json
 from visits import table_in
 
+from p2p_gnb import load_model
+
 ODDS = "model: {kind: regression}\n" + ALL_TRAIN
 FIVE = "privacy: {min_count: 5}\n"
 DOSE = """schema:
@@ -40,6 +42,7 @@ def test_a_category_that_is_thin_only_among_complete_rows(sums, reference):
     found = sm.Logit(1.0 * (rows.y == "well"), x).fit(disp=0)
     np.testing.assert_allclose(table_in("a").estimate, found.params)
     assert read_json("a/model.json")["terms"][-1] == "region=south"
+    assert "region=north or west." in Path("a/report.html").read_text()
     assert sites.check("a") and {s.name for s in sums} >= {"products", "information"}
 
 
@@ -122,15 +125,82 @@ def test_rows_that_a_mend_leaves_with_a_gap_are_counted_as_left_out():
     assert "outcome or a feature: 362." in Path("a/report.html").read_text()
 
 
-def test_the_few_who_have_any_count_are_not_summed_even_in_testing():
+def test_a_category_that_is_thin_at_some_sites_is_merged_at_all_and_named_so():
+    sites = hospitals()
+    sites.tables["a"].loc[:59, "region"] = "island"
+    sites.tables["b"].loc[:1, "region"] = "island"
+    said = sites.run("model: {kind: regression}\nevaluation: {folds: 2}\n" + FIVE)["a"].said
+    assert 'at every site: "island" with "north"' in said and "holdout: 0" in said
+    rows = pd.concat(sites.tables.values())
+    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
+    np.testing.assert_allclose(table_in("a").estimate, sm.Logit(rows.y == "well", x).fit().params)
+    assert "Reference categories: region=island or north." in Path("a/report.html").read_text()
+    one, other = (load_model("a").predict_proba(rows.assign(region=r)) for r in ("island", "north"))
+    assert (one == other).all()
+
+
+def test_an_outcome_is_never_changed_and_then_fitted():
     sites = hospitals()
     sites.schema = DOSE
     for name, table in sites.tables.items():
-        table["dose"] = (table.index % 2) * (name == "a") + 7 * (table.index == 3) * (name == "b")
-    settings = "model: {kind: regression, family: poisson}\nevaluation: {folds: 2}\n"
-    assert 'other values of "dose" were merged with 0' in sites.run(settings + FIVE)["a"].said
-    found = read_json("a/metrics.json")
-    assert found["rmse"] ** 2 / (1 - found["r2"]) == pytest.approx(1 / 6 * 5 / 6)
+        table["dose"] = (table.index % 2) * (name == "a") + (table.index == 3) * (name == "b")
+    assert 'too few rows for min_count: "dose"' in sites.run(ODDS + FIVE, status=3)["a"].said
+
+
+@pytest.mark.parametrize("other", ["logistic", "regression, features: [flag]"])
+def test_a_value_that_is_thin_only_among_incomplete_rows_is_kept_in_the_others(other):
+    sites, study = two_regions(), f"study: [{{name: odds, kind: regression}}, {{kind: {other}}}]\n"
+    for name, table in sites.tables.items():
+        table.loc[:19, ["age", "flag"]] = np.nan, 0
+        table.loc[0, "flag"] = int(name == "b")
+    refused = "regression" in other
+    said = sites.run(study + ALL_TRAIN + FIVE, status=4 * refused)["a"].said
+    assert ("not missing(age)" if refused else "in rows that only some analyses use") in said
+    rows = pd.concat(sites.tables.values()).dropna()
+    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
+    found = sm.Logit(rows.y == "well", x).fit()
+    np.testing.assert_allclose(table_in("a/odds").estimate, found.params)
+    if not refused:
+        flags = read_json("a/logistic/model.json")["mean"][2] * 600
+        assert flags == pytest.approx(rows.flag.sum())
+
+
+def test_another_sites_own_gaps_do_not_hide_a_site_that_lacks_a_column():
+    sites, study = two_regions(names="abcd"), "study: [{kind: naive-bayes}, {kind: regression}]\n"
+    sites.tables["d"]["age"] = sites.tables["a"].loc[:29, "age"] = np.nan
+    assert "just one or two sites" in sites.run(study + ALL_TRAIN + FIVE, status=4)["a"].said
+    sites = two_regions(names="wxyz")
+    sites.tables["z"]["age"] = np.nan
+    sites.tables["w"].loc[:29, "age"] = sites.tables["x"].loc[:29, "age"] = np.nan
+    sites.run(study + ALL_TRAIN + FIVE)
+
+
+def test_the_one_test_row_that_has_any_count_is_not_summed():
+    sites = hospitals()
+    sites.schema = DOSE
+    sites.tables["a"].assign(dose=0).to_csv("none.csv", index=False)
+    sites.tables["b"].assign(dose=[7, *[0] * 199]).to_csv("one.csv", index=False)
+    tests = {name: ["--test", "one.csv" if name == "b" else "none.csv"] for name in "abc"}
+    assert "too few test rows" in sites.run(ODDS + FIVE, **tests)["a"].said
+    assert read_json("a/metrics.json")["rows"] == 0
+
+
+def test_validating_mends_a_numeric_outcome():
+    sites = hospitals()
+    sites.schema = DOSE
+    sites.run(ODDS)
+    sites = hospitals("xyz")
+    sites.schema = DOSE
+    for name, table in sites.tables.items():
+        table["dose"] = 7 * (table.index == 3) * (name == "y")
+    said = sites.run("model: {kind: validate, model: a/model.json}\n" + FIVE)["x"].said
+    assert 'other values of "dose" were merged with 0' in said
+    found = read_json("x/metrics.json")
+    assert (found["rows"], found["r2"]) == (600, None)
+
+    sites.schema = DOSE.replace("north,", "island, north,")
+    said = sites.run("model: {kind: validate, model: a/model.json}", status=2)["x"].said
+    assert 'does not know "island" in "region"' in said
 
 
 def test_too_few_test_rows_are_withheld():

@@ -115,7 +115,7 @@ def test_it_is_loaded_by_python_and_predict_and_validated(family):
     done = run("predict", "out/peer-1", write("new.csv", new.to_csv(index=False)))
     np.testing.assert_allclose(pd.read_csv(io.StringIO(done.stdout)).iloc[:, -1], expected)
     assert "fitted on complete rows" in done.stderr and f"{len(whole)} test rows" in done.stderr
-    with pytest.warns(UserWarning, match="with a gap it took a number's mean"):
+    with pytest.warns(UserWarning, match="with a gap it took a number's or a formula's mean"):
         copy = pickle.loads(pickle.dumps(model))
         again = copy.predict_proba(new)[:, 1] if family == "binomial" else copy.predict(new)
     np.testing.assert_allclose(again, expected)
@@ -233,3 +233,26 @@ def test_an_exported_poisson_model_gives_a_rate_and_says_so():
     with pytest.warns(UserWarning, match='the count for one unit of "years"'):
         rates = model.to_sklearn().predict(frame[[*model.feature_names_in_]])
     np.testing.assert_allclose(rates * frame.years, model.predict(frame))
+
+
+def test_an_export_takes_fractions_as_categories_and_warns_of_gap_codes():
+    frame = visits().assign(dose=np.resize([0.5, 1, 1.5], 240))
+    X, dose = frame[["age", "dose"]], {"name": "dose", "categories": [0.5, 1, 1.5]}
+    schema = {"label": "y", "features": ["age", dose], "missing": [-9]}
+    sites = [(X[i::2], frame.weight[i::2]) for i in range(2)]
+    model = simulate(sites, config={"schema": schema, "model": {"kind": "regression"}})
+    with pytest.warns(UserWarning, match="takes -9 for a value"):
+        np.testing.assert_allclose(model.to_sklearn().predict(X), model.predict(X))
+
+
+def test_a_categorical_of_numbers_is_not_taken_for_a_number_in_silence():
+    X = visits()[["age"]].assign(arm=pd.Categorical(np.arange(240) % 3))
+    with pytest.warns(UserWarning, match='"arm" is a Categorical of numbers'):
+        simulate([(X, visits().weight)] * 2, config={"model": {"kind": "regression"}})
+
+
+def test_a_site_is_told_which_columns_cost_it_rows():
+    frame = visits()
+    frame.loc[:9, "dose"], frame.loc[8:11, "ward"] = np.nan, None
+    said = fit([frame, visits(seed=1)], config("gaussian"))[0].said
+    assert '12 rows without "weight" or with a gap in "dose" (10) or "ward" (4)' in said

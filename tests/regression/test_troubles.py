@@ -64,6 +64,11 @@ TROUBLES = {
     ),
     "no complete row": ("gaussian", {"age": np.nan}, "too few rows.*\n.*each has a gap"),
     "no events": ("poisson", {"falls": 0}, 'a constant outcome: "falls" is the same in all'),
+    "an outcome that is constant but for rounding": (
+        "gaussian",
+        {"weight": np.where(HIGH, 0.1 + 0.2, 0.3)},
+        'a constant outcome: "weight"',
+    ),
     "one class": ("binomial", {"ill": "no"}, 'a constant outcome: "ill"'),
 }
 
@@ -83,12 +88,25 @@ def test_no_convergence(monkeypatch):
         fit(dealt(ROWS, 2), config("binomial"))
 
 
+def test_a_single_cluster():
+    sites = [ROWS.assign(person=1), ROWS[:0]]
+    with pytest.raises(FederationError, match="a single cluster"):
+        fit(sites, config("gaussian", with_id=True, errors="robust"))
+
+
+def test_two_terms_cannot_have_one_name():
+    text = Sites("a", "b").text.replace("x1", "intercept").replace(", 2]", "]", 1)
+    with pytest.raises(InputError, match='two terms would be named "intercept"'):
+        federation_in(text + "model: {kind: regression}")
+
+
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
         ("binomial", {"ill": np.where(HIGH ^ (ROWS.age - 65).abs().lt(1), "yes", "no")}),
         ("binomial", {"dose": ROWS.dose.mask(ROWS.index == 3, 999_999)}),
         ("poisson", {"falls": ROWS.falls.mask(ROWS.index == 3, 10**7)}),
+        ("poisson", {"falls": 1}),
     ],
 )
 def test_a_steep_fit_or_an_outlier_is_not_taken_for_trouble(family, changes):
@@ -145,7 +163,7 @@ def test_the_limit_on_terms():
 @pytest.mark.parametrize(
     ("family", "frame", "keys", "warning"),
     [
-        ("binomial", ROWS[:30], {}, "4 terms rest on only"),
+        ("binomial", ROWS[:30], {}, "for 4 terms: below 5 a term"),
         ("gaussian", ROWS, {"with_id": True}, "if people have several rows, set `errors: robust`"),
         (
             "gaussian",
@@ -154,6 +172,7 @@ def test_the_limit_on_terms():
             "only 8 clusters",
         ),
         ("poisson", ROWS.assign(falls=ROWS.falls * 9), {}, "as much as a Poisson model allows"),
+        ("gaussian", ROWS[(ROWS.ward != "w") | (ROWS.index < 9)], {"errors": "robust"}, '"ward=w"'),
         ("poisson", ROWS, {"errors": "robust"}, ""),
     ],
 )
@@ -174,5 +193,5 @@ def test_trouble_in_a_fold_alone_does_not_lose_the_table():
     more = {"evaluation": {"by_site": True}, "privacy": {"site_totals": "shared"}}
     model, table = fit(sites, config("binomial") | more)
     np.testing.assert_allclose(table.estimate, pooled(pd.concat(sites), "binomial").params)
-    assert "for 1 of the 3 folds, training had not converged" in model.said
+    assert "for 1 of the 3 folds, some terms separated the training rows" in model.said
     assert model.metrics_["rows"] == 240

@@ -139,7 +139,7 @@ LAYOUTS = {
     2: {
         "the roll call": ROLL_CALL,
         "the census": f"{CENSUS} has_rows_1:7*2 varies_1:7*2",
-        "the sites that stand apart": "constants:7*0 columns:7*3 groups:7*1",
+        "the sites that stand apart": "constants:7*0 columns:7*3 groups:7*2",
         "statistics": "rows:7*2 known:7*2 sums:48*2 squares:88*2 categories:7*6",
         "round": "x:14*21",
         "the update after round": "x:10*7",

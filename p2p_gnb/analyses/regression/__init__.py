@@ -5,6 +5,7 @@ estimate. Trouble is looked for after each, before the next is sent.
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ from p2p_gnb.analyses.regression.troubles import Trouble
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Schema, Takes
 from p2p_gnb.stats import optimisers
-from p2p_gnb.stats.design import inputs_of
+from p2p_gnb.stats.design import Design, inputs_of
 from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
@@ -37,7 +38,11 @@ MAX_INPUTS = optimisers.MAX_NEWTON_PARAMETERS
 class Regression(Learner):
     """Its label `needs` every feature, so it sees complete rows. An exposure is one of them."""
 
-    kind, title = RegressionModel.kind, "Regression"
+    kind, title, infers = RegressionModel.kind, "Regression", True
+    if_unconverged = (
+        "some terms separated the training rows, so a few predictions are extreme, which hurts the "
+        "metrics but not the table: use fewer folds, or merge rare categories"
+    )
 
     family: str | None = None
     exposure: str | None = None
@@ -66,6 +71,10 @@ class Regression(Learner):
                 f"{MAX_INPUTS - 1}",
                 "list fewer `features`, or merge categories",
             )
+        names = Counter([effects.INTERCEPT, *Design(schema, np.empty(0), np.empty(0)).terms])
+        if twice := [quoted(name) for name, count in names.items() if count > 1]:
+            hint = "give its column another `name` in the schema, with the present one in `aliases`"
+            raise entry.element.error(f"two terms would be named {twice[0]}", hint)
         return replace(found, schema=with_rules(schema, str(found.family), found.exposure))
 
     @classmethod
@@ -115,7 +124,7 @@ class Regression(Learner):
         summary = pooled.summary(cohort, self.schema)
         rows = math.fsum(summary.rows)
         terms = Terms.of(self.schema, summary, self.exposure)
-        troubles.of_rows(terms, summary)
+        troubles.of_rows(terms, summary, cohort.mended)
         if final:
             troubles.of_terms(self.schema, terms, summary, excused=cohort.mended)
 
@@ -134,6 +143,7 @@ class Regression(Learner):
         robust = final and self.errors == "robust"
         weights = objective.weights(point)
         found = information.total(cohort, objective, weights, family, robust)
+        troubles.of_clusters(found.clusters)
         inferred = infer(cohort, terms, family, objective, weights, found)
         if final:
             troubles.of_ending(terms, family, inferred.runaway, history)

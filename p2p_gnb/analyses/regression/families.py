@@ -30,6 +30,7 @@ class Family(ABC):
 
     name: ClassVar[str]
     ratio: ClassVar[str] = ""  # the title of an estimate's exponential, if that means anything
+    is_linear: ClassVar[bool] = False  # if so, its dispersion is estimated, and it cannot separate
 
     loss: Loss
     subject: str
@@ -78,7 +79,7 @@ class Binomial(Family):
 
 
 class Gaussian(Family):
-    name = GAUSSIAN
+    name, is_linear = GAUSSIAN, True
 
     def _prepare(self, terms: Terms, summary: Summary) -> None:
         mean = summary.overall_mean[-1]
@@ -113,6 +114,7 @@ class Poisson(Family):
             self.subject += f" for each unit of {quoted(str(terms.exposure))}"
         self.loss = PoissonLoss(self.unit, self.rows, place, exposure)
         self.centre, self.events = _log(self.unit / exposure), self.unit * self.rows
+        self.subject += f" ({self.events:,.0f} in all)"
 
     @staticmethod
     def saturated(batch: Batch) -> float:

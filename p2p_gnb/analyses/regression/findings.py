@@ -7,13 +7,14 @@ from p2p_gnb.analyses import effects
 from p2p_gnb.analyses.effects import MAX_PLOTTED, Effect
 from p2p_gnb.analyses.regression.families import POISSON, Family
 from p2p_gnb.analyses.regression.inference import Inferred, freedom
-from p2p_gnb.analyses.regression.terms import Terms, reference_of
+from p2p_gnb.analyses.regression.terms import Terms
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.sections import Content, Medium, Section, significant
 from p2p_gnb.text import counted, listed, quoted
 
 _LEAST_EVENTS = 5  # for each term
 _LEAST_CLUSTERS = 30
+_LEAST_FOR_ROBUST = 10  # rows of a category
 _OVERDISPERSED = 2  # the deviance, over its degrees of freedom
 _PERFECT = 1e-24  # of the variance: residuals that are no more than rounding
 
@@ -59,9 +60,9 @@ class Findings(NamedTuple):
             yield f"min_count left nothing to estimate for {names}, so the table is blank there"
         if family.events < _LEAST_EVENTS * (found.rank - 1):
             yield (
-                f"{counted(found.rank - 1, 'term')} rest on only {family.events:,.0f} events, or "
-                f"rows of the rarer class: below {_LEAST_EVENTS} a term, ratios tend to be too far "
-                "from 1, and their intervals unreliable"
+                f"the events are only {family.events:,.0f} for {counted(found.rank - 1, 'term')}: "
+                f"below {_LEAST_EVENTS} a term, ratios tend to be too far from 1, and their "
+                "intervals unreliable"
             )
         if has_repeats and not self.robust:
             yield (
@@ -73,6 +74,12 @@ class Findings(NamedTuple):
                 f"the errors rest on only {counted(self.clusters, 'cluster')}, for "
                 f"{counted(found.rank, 'term')}, so they are likely to be too small"
             )
+        few = [quoted(name) for name, n in self.terms.people.items() if 0 < n < _LEAST_FOR_ROBUST]
+        if few and self.robust:
+            yield (
+                f"fewer than {_LEAST_FOR_ROBUST} rows have {listed(few)}, so the robust errors of "
+                "comparisons with them are too small"
+            )
         if family.name == POISSON and not self.robust:
             spread = self.figures["deviance"] / (family.rows - found.rank)
             if spread > _OVERDISPERSED:
@@ -80,7 +87,7 @@ class Findings(NamedTuple):
                     f"the counts vary about {significant(spread)} times as much as a Poisson model "
                     "allows, so its errors are too small: set `errors: robust`"
                 )
-        if not family.ratio and found.loss < _PERFECT:
+        if family.is_linear and found.loss < _PERFECT:
             yield "the terms fit the outcome perfectly, so errors and p-values are only rounding"
 
     def sections(self, held_out: int) -> Iterator[Section]:
@@ -102,14 +109,14 @@ class Findings(NamedTuple):
             yield Section("forest", title, lead, [effects.forest(plotted, family.ratio)])
 
     def _notes(self) -> Iterator[str]:
-        shown = "{:,.2f}".format if self.family.ratio else significant
+        shown = significant if self.family.is_linear else "{:,.2f}".format
         yield ", ".join(f"{_TITLES[k]} {shown(v)}" for k, v in self.figures.items()) + "."
         columns = [column for column in self.terms.schema.features if column.categories]
-        if references := [f"{c.name}={c.category_names[reference_of(c)]}" for c in columns]:
+        if references := [f"{c.name}={c.category_names[c.reference_place]}" for c in columns]:
             yield f"Reference categories: {listed(references, len(references))}."
         errors = "robust (HC0)" if self.robust else "the model's own"
         if self.clusters:
             errors = f"robust, clustered by id ({counted(self.clusters, 'cluster')})"
         degrees = freedom(self.family, self.inferred.rank, self.clusters)
-        law = "the normal" if self.family.ratio else f"t with {degrees:,.0f} degrees of freedom"
+        law = f"t with {degrees:,.0f} degrees of freedom" if self.family.is_linear else "the normal"
         yield f"Errors are {errors}. Intervals and p-values are Wald's, from {law}."

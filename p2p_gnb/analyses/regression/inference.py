@@ -36,7 +36,7 @@ class Inferred(NamedTuple):
 
 def freedom(family: Family, count: int, clusters: int) -> float:
     """The degrees of freedom of t. Where the dispersion is known, it is the normal."""
-    if family.ratio:
+    if not family.is_linear:
         return math.inf
     return clusters - 1 if clusters else family.rows - count
 
@@ -67,7 +67,7 @@ def infer(
         # Unless the maximum exists, a step moves some row's score by 1 or more, however little it
         # gains. No row lies further out in the basis than the root of the number of rows.
         runs = step @ step * family.rows > 0.25 and gain * family.rows < _NO_GAIN
-        runaway = step @ basis * (runs and bool(family.ratio))
+        runaway = step @ basis * (runs and not family.is_linear)
         return np.concatenate([estimates, errors, p_values, runaway, [reach, loss]])
 
     agreed = cohort.agree(4 * size + 2, compute)
@@ -81,7 +81,7 @@ def _covariance(family: Family, found: Information, inverse: Floats, loss: float
     if found.meat is None:
         return inverse * family.dispersion(loss, count) / rows
     # Stata's correction for few clusters, which statsmodels makes too.
-    few = clusters / max(clusters - 1, 1) * (rows - 1) / (rows - count) if clusters else 1
+    few = clusters / (clusters - 1) * (rows - 1) / (rows - count) if clusters else 1
     return np.asarray(inverse @ found.meat @ inverse * few / rows)
 
 
@@ -108,4 +108,4 @@ def _tests(ratios: Floats, degrees: float) -> tuple[Floats, float]:
         return np.array([math.erfc(z / math.sqrt(2)) for z in ratios]), Z_95
     from scipy.special import stdtr, stdtrit  # only now, as it is slow to import
 
-    return 2 * stdtr(max(degrees, 1), -ratios), float(stdtrit(max(degrees, 1), 0.975))
+    return 2 * stdtr(degrees, -ratios), float(stdtrit(degrees, 0.975))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.effects import INTERCEPT
-from p2p_gnb.batch import Floats
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.batch import Array, Floats
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.design import Design
 from p2p_gnb.stats.summary import Summary
 
@@ -21,10 +21,6 @@ class Term(NamedTuple):
     feature: str = ""
 
 
-def reference_of(column: Column) -> int:
-    return column.category_names.index(column.reference) if column.reference else 0
-
-
 def terms_in(design: Design, exposure: str | None) -> list[Term]:
     """Without the intercept."""
     names, starts = design.terms, design.starts.tolist()
@@ -33,8 +29,14 @@ def terms_in(design: Design, exposure: str | None) -> list[Term]:
         for feature, start, end in zip(design.schema.features, starts, starts[1:], strict=False)
         for place in range(start, end)
         if feature.name != exposure
-        if not (feature.categories and place == start + reference_of(feature))
+        if not (feature.categories and place == start + feature.reference_place)
     ]
+
+
+def varying(summary: Summary) -> Array:
+    """Mark the numbers that differ between rows by more than rounding."""
+    spread = np.sqrt(summary.overall_variance)
+    return np.asarray(spread > 10 * ROUNDING * np.abs(summary.overall_mean))
 
 
 def rounded(mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
@@ -44,12 +46,16 @@ def rounded(mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
 
 
 class Terms(NamedTuple):
-    """`each` starts with the intercept. Those that are `idle` are the same in every row."""
+    """`each` starts with the intercept. Those that are `idle` are the same in every row.
+
+    `people` has the rows in each category, by its name as a term.
+    """
 
     design: Design
     exposure: str | None
     each: list[Term]
     idle: list[Term]
+    people: dict[str, int]
 
     @classmethod
     def of(cls, schema: Schema, summary: Summary, exposure: str | None) -> "Terms":
@@ -57,17 +63,19 @@ class Terms(NamedTuple):
         features, numbers = [*schema.features], slice(len(schema.numeric))
         people = [counts.sum(axis=0) for counts in summary.categories]
         for place, counts in zip(schema.categorical, people, strict=True):
-            if not counts[reference_of(column := features[place])]:
+            if not counts[(column := features[place]).reference_place]:
                 features[place] = column._replace(reference=column.category_names[counts.argmax()])
         mean, variance = summary.overall_mean[numbers], summary.overall_variance[numbers]
         design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
         varies, starts = np.zeros(design.size, bool), design.starts
-        varies[starts[schema.numeric]] = np.sqrt(variance) > 10 * ROUNDING * np.abs(mean)
+        varies[starts[schema.numeric]] = varying(summary)[numbers]
+        named = dict[str, int]()
         for start, counts in zip(starts[schema.categorical], people, strict=True):
-            varies[start : start + len(counts)] = counts > 0
+            varies[at := slice(start, start + len(counts))] = counts > 0
+            named |= zip(design.terms[at], map(int, counts), strict=True)
         each = terms_in(design, exposure)
         idle = [term for term in each if not varies[term.place]]
-        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], idle)
+        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], idle, named)
 
     @property
     def schema(self) -> Schema:

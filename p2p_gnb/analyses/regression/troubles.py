@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from p2p_gnb.analyses.regression.families import Family
-from p2p_gnb.analyses.regression.terms import Term, Terms
+from p2p_gnb.analyses.regression.terms import Term, Terms, varying
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import FederationError
@@ -37,7 +37,7 @@ def _rows(summary: Summary) -> str:
     return counted(int(summary.rows.sum()), "complete row")
 
 
-def of_rows(terms: Terms, summary: Summary) -> None:
+def of_rows(terms: Terms, summary: Summary, mended: Collection[str]) -> None:
     """What no choice of terms could get round."""
     schema, count = terms.schema, len(terms.used)
     assert schema.label
@@ -47,7 +47,16 @@ def of_rows(terms: Terms, summary: Summary) -> None:
             f"{counted(count, 'term')}, with the intercept, and {_rows(summary)} to fit them on",
             "list fewer `features`, above all those with many gaps or categories",
         )
-    if not (summary.overall_variance[-1] if schema.has_numeric_label else summary.rows.all()):
+    numbers = (column.name for column in schema.columns if not column.categories)
+    steady = {name for name, varies in zip(numbers, varying(summary), strict=True) if not varies}
+    if lost := sorted(steady & {*mended} & {schema.label.name, terms.exposure}):
+        raise Trouble.of(
+            "too few rows for min_count",
+            f"{_named(lost)} has one value in all but a few rows, at some sites or in some fold",
+            "use fewer folds, or `evaluation: {holdout: 0}`, or bring in more rows",
+        )
+    has_rates = terms.exposure and terms.exposure not in steady and summary.overall_mean[-1]
+    if not summary.rows.all() or (schema.label.name in steady and not has_rates):
         detail = f"{quoted(schema.label.name)} is the same in all {_rows(summary)}"
         raise Trouble.of("a constant outcome", detail, "check its coding, `where` and `features`")
 
@@ -94,6 +103,12 @@ def of_collinearity(terms: Terms, aliases: Sequence[tuple[Term, Floats]]) -> Non
             "leave one of those out of `features`; to fit high powers, first centre the number, "
             "as in `(year - 2010) ** 3`",
         )
+
+
+def of_clusters(clusters: int) -> None:
+    if clusters == 1:
+        hint = "choose an `id` that tells people apart, or remove it"
+        raise Trouble.of("a single cluster", "all the complete rows have one id", hint)
 
 
 def of_ending(terms: Terms, family: Family, runaway: Floats, history: History) -> None:

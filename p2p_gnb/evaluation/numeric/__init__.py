@@ -13,7 +13,7 @@ from p2p_gnb.evaluation.numeric.errors import Differences, Errors
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sections import FOLDS, UNTESTED, sizes
 from p2p_gnb.evaluation.yardstick import Totaller, Yardstick
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import CODES, Schema
 from p2p_gnb.sections import (
     Card,
     Cards,
@@ -47,7 +47,7 @@ class OfNumbers(Yardstick):
 
     @staticmethod
     def size(schema: Schema) -> int:
-        return errors.PAIRS.size
+        return errors.PAIRS.size + len(CODES)
 
     def metrics(self, totals: Sequence[Tally], guarantee: dict[str, float] | None) -> Metrics:
         return errors.of_folds(totals, self.sites)

@@ -11,10 +11,10 @@ from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.metrics import FORMAT, Metrics
 from p2p_gnb.evaluation.paired import Difference
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.federation.schema import MAX_MAGNITUDE, Column, Schema
+from p2p_gnb.federation.schema import CODES, MAX_MAGNITUDE, Column, Schema
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
-from p2p_gnb.stats.tally import Tally
+from p2p_gnb.stats.tally import Tally, counts
 
 # Two numbers for each row, summed as exactly as any column is.
 PAIRS = Moments(Schema(None, (Column("first"), Column("second"))))
@@ -28,13 +28,8 @@ def _misses(scores: Floats, batch: Batch) -> Floats:
     return np.asarray(np.minimum(np.abs(scores[0] - batch.values[-1]), MAX_MAGNITUDE))
 
 
-class Errors(Binned[Tally]):
-    """The moments of the outcome and of the absolute error.
-
-    For min_count the rows are a single bin, so that too few are withheld like any others.
-    """
-
-    rows = "test rows"
+class Errors(Statistic[Tally]):
+    """The moments of the outcome and of the absolute error."""
 
     def __init__(self, model: Predictor) -> None:
         self.model = model
@@ -52,11 +47,22 @@ class Errors(Binned[Tally]):
     def read(self, total: Tally, noise: float) -> Tally:
         return total
 
-    def binned(self) -> "Errors":
-        return self
+    def binned(self) -> "_Guarded":
+        return _Guarded(self.model)
+
+
+class _Guarded(Errors, Binned[Tally]):
+    """Each line is one bin, so that the figures are withheld if it is thin: all the rows, and those
+    without each usual value, whose total would be all that the outcome's total says."""
+
+    rows = "test rows (or ones whose outcome differs from the rest)"
+
+    def _of_batch(self, batch: Batch) -> Tally:
+        unusual = [np.count_nonzero(batch.values[-1] != code) for code in CODES]
+        return Tally(**super()._of_batch(batch).parts, **counts(unusual=unusual).parts)
 
     def people(self, tally: Tally) -> Ints:
-        return tally["rows"].reshape(1, 1, 1)
+        return np.append(tally["rows"], tally["unusual"]).reshape(-1, 1, 1)
 
     def merged(self, tally: Tally, merging: Merging) -> Tally:
         return tally

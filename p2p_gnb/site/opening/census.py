@@ -30,6 +30,7 @@ from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import listed, quoted
 
 _SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
+_FOR_FOLDS = "min_count holds in each fold, so with `evaluation: {holdout: 0}` it may change less"
 _IN_A_SENTENCE = 8
 WARNED = "gave a warning, which is in the report"  # for the log, since a warning may name a cell
 
@@ -77,8 +78,11 @@ class Census(NamedTuple):
         used = {feature for name in names for feature in self.study.analyses[name].schema.features}
         joined = [quoted(column.name) for column in self.joined if column in used]
         said = f"for min_count {least}, thin categories are counted with another, under both names"
+        mends = self.mends_of(*names)
+        costly = self.study.evaluation.folds and any(mend.everywhere for mend in mends)
         return [
-            *mending.describe(self.mends_of(*names), least, most),
+            *mending.describe(mends, least, most),
+            *([_FOR_FOLDS] if costly else []),
             *([f"{said}, in {listed(joined, most)}"] if joined else []),
         ]
 
@@ -133,14 +137,15 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
 def _mended(
     census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
 ) -> Census:
-    data, mender = census.data, Mender(limit.least)
+    inferring = (each.schema for each in census.study.analyses.values() if each.infers)
+    data, mender = census.data, Mender(limit.least, {c.name for s in inferring for c in s.columns})
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
         joined: dict[Column, Column] = {}
         for group, total, marked in zip(groups, totals, marks, strict=True):
-            if marked["rows"].any() and _is_summed(census, group):
-                refusal = refusals.of_thin_rows(census.study, group, marked["rows"], limit)
+            refusal = refusals.of(census.study, group, marked, limit)
+            if refusal and _is_summed(census, group):
                 for name in group.analyses:
                     census.refusals.setdefault(name, refusal)
             if group.is_tabulated:
@@ -151,7 +156,7 @@ def _mended(
         mender.next_round({by.name for by in described if by})
         for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
             if _is_summed(census, group):
-                mender.mend(group.schema, group.labels, *tallies)
+                mender.mend(group.schema, group.labels, bool(group.sets[1:]), *tallies)
         if len(mender.agreed) == agreed:
             break
         if len(mender.own) > applied:

@@ -10,7 +10,7 @@ from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.privacy import cells
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, required
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import quoted
@@ -38,7 +38,7 @@ class Group:
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, which is never summed by fold and
     multiplies no columns, the group is `described`. It is `tabulated` if its rows stay in their
-    categories, whatever is merged for other analyses.
+    categories, whatever is merged for other analyses. No mend may change the `fixed` columns.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -62,6 +62,7 @@ class Group:
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
         self.is_tabulated = self.is_described and any(map(study.only_tabulates, self.outcomes))
+        self.fixed = _fixed(study, self.outcomes) if sets[1:] and self.has_products else set()
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
@@ -78,6 +79,16 @@ class Group:
     def count(self, batch: Batch) -> Tally:
         rows = self._features(batch)._replace(labels=self.labels(batch))
         return cells.count(self.schema, rows.take(rows.labels > NO_LABEL))
+
+
+def _fixed(study: Study, outcomes: list[Column | None]) -> set[str]:
+    """The columns of each analysis that infers effects, and may have rows between two outcomes.
+
+    A mend of just those rows would bias it, and one of all its rows would cost it a sound term.
+    """
+    both = {name for outcome in outcomes for name in required(outcome)}
+    inferring = (analysis.schema for analysis in study.analyses.values() if analysis.infers)
+    return {c.name for each in inferring if both - required(each.label) for c in each.columns}
 
 
 def groups_of(study: Study) -> list[Group]:

@@ -67,7 +67,7 @@ def shown(
     own = counts(
         constants=_tagged(data.extremes.low[steady], enough),
         columns=[feature in apart for feature in features],
-        groups=[_is_all_of(*each, data) for each in each_group],
+        groups=[_is_between(group, tally, data) for group, tally, _ in each_group],
     )
     total = members.count("the sites that stand apart", own)
     sites, tags, squares = total["constants"].astype(object)
@@ -80,9 +80,11 @@ def shown(
             if feature in schema.columns or schema.label == feature.keeping_gaps()
         ]
         yield Reason(text, "remove that feature"), using
-    for group in (groups[i] for i in np.flatnonzero(total["groups"]).tolist()):
+    having, whole = total["groups"].T
+    for group in (groups[i] for i in np.flatnonzero(whole * (having < enough_sites)).tolist()):
         names = " and ".join(map(str, group.sets))
-        text = f"the analyses of {names} differ by just one site's rows, which shows its own totals"
+        text = f"the analyses of {names} differ by the rows of just one or two sites, which shows "
+        text += "the totals of a site that has rows for only one of them"
         yield Reason(text, "drop one of the two outcomes"), group.analyses
 
 
@@ -124,11 +126,10 @@ def _by(group: Group) -> Column | None:
     return group.schema.label if group.is_described else None
 
 
-def _is_all_of(group: Group, own: Tally, total: Tally, data: SiteData) -> bool:
-    """Whether what lies between two outcomes is this site, which lacks one of them."""
-    lacks_one = any(not data.sizes(outcome)[0] for outcome in group.outcomes)
-    whole = lacks_one and not group.is_between_classes
-    return whole and 0 < own["rows"].sum() == total["rows"].sum()
+def _is_between(group: Group, own: Tally, data: SiteData) -> tuple[bool, bool]:
+    """Whether some of this site lies between two outcomes; and all of it, for it lacks one."""
+    some = bool(group.sets[1:] and not group.is_between_classes and own["rows"].any())
+    return some, some and any(not data.sizes(outcome)[0] for outcome in group.outcomes)
 
 
 def _known(groups: Sequence[Group], own: Sequence[Tally]) -> dict[Column, int]:

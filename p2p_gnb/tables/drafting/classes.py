@@ -15,7 +15,8 @@ def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]
     if fault := _fault(labels, counts, use):
         raise InputError(
             f"{table}: column {quoted(labels.name)} {fault}",
-            "give --label the column that holds each row's class, or write the schema",
+            "give --label the column that holds each row's class, or write the schema"
+            + "; to explain a number, use `kind: regression`" * (labels.numbers.rows > FEW),
         )
     classes, notes = _to_share(counts) if use == Use.SHARING else ([*counts], [])
     return Column(trimmed(labels.name), categories=categories(classes)), notes
