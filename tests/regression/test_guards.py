@@ -120,8 +120,11 @@ def test_rows_that_a_mend_leaves_with_a_gap_are_counted_as_left_out():
     for table in sites.tables.values():
         table.loc[:119, "region"] = None
     sites.tables["b"].loc[150:151, "region"] = "island"
-    sites.run("study: [{kind: logistic}, {kind: regression}]\n" + ALL_TRAIN + FIVE)
-    assert sum(read_json("a/regression/model.json")["class_count"]) == 238
+    sites.schema = sites.schema.replace("dose, ", "") + "\n  outcomes: [dose]"
+    study = "study: [{kind: logistic}, {kind: regression, outcome: dose}]\n"
+    sites.run(study + "evaluation: {folds: 2}\n" + FIVE)
+    assert read_json("a/regression/model.json")["class_count"] == [238]
+    assert read_json("a/regression/metrics.json")["rows"] == 238  # or the difference would show two
     assert "outcome or a feature: 362." in Path("a/report.html").read_text()
 
 
