@@ -115,8 +115,8 @@ class Analysis(ABC):
     `schema` has just the columns that it uses, and its statistics are given rows of that schema.
     If it `explains` an outcome, that is the schema's label, and rows without it are left out.
     If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
-    another, but joins thin ones under both names. If it `infers` effects, a value that `min_count`
-    changes is changed at every site, since a term that meant two things would be biased.
+    another, but joins thin ones under both names. If it `infers` effects, a term must mean one
+    thing in all its rows: `min_count` recodes its columns at every site, or refuses it.
     """
 
     kind: ClassVar[str]

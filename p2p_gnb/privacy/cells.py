@@ -74,6 +74,14 @@ def constant(schema: Schema, counts: Tally) -> list[Column]:
     return [schema.features[place] for place in places]
 
 
+def changed(schema: Schema, before: Tally, after: Tally) -> set[Column]:
+    """The features whose counts differ."""
+    differ = (after - before).map(lambda counts: (counts != 0).any(axis=(*range(counts.ndim - 1),)))
+    places = [*np.compress(differ["known"] | differ["coded"], schema.numeric)]
+    places += [place for place, at in categories(schema) if differ["categories"][at].any()]
+    return {schema.features[place] for place in places}
+
+
 def name_classes(schema: Schema, marked: Array) -> list[str]:
     """`marked` is (folds, classes)."""
     classes = _classes(schema)

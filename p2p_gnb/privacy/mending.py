@@ -74,22 +74,22 @@ def unmoving(mends: Sequence[Mend]) -> tuple[Mend, ...]:
 
 
 class Mender:
-    """`agreed` are the mends of all members so far, and `own` those that this site applies.
+    """`agreed` are the mends of all members so far, and `own` those that this site applies."""
 
-    In the columns that are `inferred` from, no known value becomes another at only some sites.
-    """
-
-    def __init__(self, least: int, inferred: Collection[str] = ()) -> None:
-        self._inferred = inferred
+    def __init__(self, least: int) -> None:
+        self._inferred: Collection[str] = ()
         self._grouped_by: Collection[str] = ()
         self.agreed, self.own = list[Mend](), list[Mend]()
         self._least, self._tries = least, Counter[Column]()
         self._mended_now: dict[Column, Way] = {}
 
-    def next_round(self, grouped_by: Collection[str] = ()) -> None:
+    def next_round(self, grouped_by: Collection[str], inferred: Collection[str]) -> None:
         """Every site will mend the columns that rows are `grouped_by`. Otherwise a group's totals,
-        less a model's totals of that category, would be those of the few rows that moved."""
-        self._grouped_by = grouped_by
+        less a model's totals of that category, would be those of the few rows that moved.
+
+        So will they recode the columns that effects are `inferred` from.
+        """
+        self._grouped_by, self._inferred = grouped_by, inferred
         self._mended_now.clear()
 
     def mend(
@@ -112,7 +112,9 @@ class Mender:
                 schema.features[place],
                 (t["categories"][at] for t in (marked, few, whole)),
             )
-            self._adopt(column, [*_of_categories(column, *parts)], within)
+            self._adopt(
+                column, [*_of_categories(column, column.name in self._inferred, *parts)], within
+            )
 
     def note_spent(self, constant: Iterable[Column]) -> None:
         """A column that mending has made constant is as good as dropped, and is said to be."""
@@ -152,10 +154,12 @@ def _of_number(
 
 
 def _of_categories(
-    column: Column, thin: Array, few: Array, total: Ints
+    column: Column, stays_known: bool, thin: Array, few: Array, total: Ints
 ) -> Iterator[tuple[Mend, bool]]:
     values = [*range(len(column.categories)), nan]
-    into = max(range(len(values)), key=lambda cell: (total[cell] and not thin[cell], total[cell]))
+    sound = (total > 0) & ~thin.astype(bool)
+    sound[-1] &= not (stays_known and sound[:-1].any())
+    into = max(range(len(values)), key=lambda cell: (sound[cell], total[cell]))
     for cell in np.flatnonzero(thin):
         yield Mend(column, Way.MOVE, values[cell], values[into]), few[cell]
 

@@ -125,7 +125,7 @@ class SiteCohort:
 
     def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
         """The latest is kept, since a site wants its own figures beside the members'."""
-        key = release.name, bool(self._data.view(release.side, self._selection).mend)
+        key = release.name, bool(self._data.mend) and not release.side.is_scored
         earlier, tally = self._own_by_fold.get(key, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
             tally = self._tally_folds(release.side, statistics)

@@ -65,12 +65,12 @@ def _in_view(
     batch: Batch,
 ) -> M:
     batch = holdout.without(without, holdout.side(side, batch))
-    return summarise(selection(mend(batch) if mend else batch))
+    return summarise(selection(mend(batch) if mend else batch, batch))
 
 
 def _counted(counting: Counting, schema: Schema, mends: Sequence[Mend], batch: Batch) -> Tally:
     unmoved = mending.apply(schema, mending.unmoving(mends), batch)
-    return counting(mending.apply(schema, mends, batch), unmoved=unmoved)
+    return counting(batch, mended=(mending.apply(schema, mends, batch), unmoved))
 
 
 class SiteData(NamedTuple):
@@ -129,9 +129,7 @@ class SiteData(NamedTuple):
 
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
         kept = self.test if side == Side.TEST else self.data
-        # Testing sums a numeric outcome, so two totals of it would differ by what was mended.
-        as_read = side.is_scored and not selection.is_of_a_number
-        return View(kept, side, selection, without, None if as_read else self.mend)
+        return View(kept, side, selection, without, None if side.is_scored else self.mend)
 
     def whole(self) -> "SiteData":
         """Return the same with all its rows kept."""

@@ -16,7 +16,7 @@ class Selection:
         self._outcome = places[label.name] if label else None
         self._gaps = part.strata - 1 if label and label.keeps_gaps else NO_LABEL
         self._needed = [places[name] for name in label.needs] if label else []
-        self.is_of_a_number = part.has_numeric_label
+        self._is_of_a_number = part.has_numeric_label
         self._columns = [places[column.name] for column in part.columns]
         self._is_all = part.columns == whole.columns
         self._recoded = [
@@ -36,7 +36,7 @@ class Selection:
     def _classes(self, batch: Batch) -> Ints:
         if self._outcome is None:
             return np.zeros(batch.rows, np.int64)
-        if self.is_of_a_number:
+        if self._is_of_a_number:
             return np.where(np.isnan(batch.values[self._outcome]), NO_LABEL, 0)
         if self._outcome < self._label_place:
             return np.asarray(np.nan_to_num(batch.values[self._outcome], nan=self._gaps), np.int64)
@@ -52,10 +52,11 @@ class Selection:
             return batch.values
         return np.vstack([batch.values, np.where(batch.labels == NO_LABEL, np.nan, batch.labels)])
 
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: Batch, as_read: Batch | None = None) -> Batch:
+        """If the batch has been mended, the rows `as_read` still decide which are used."""
         values = self._values(batch, self._columns)
         values = values if self._is_all else values[self._columns]
         for i, codes in self._recoded:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
-        rows = Batch(values, self.labels(batch), batch.positions)
+        rows = Batch(values, self.labels(as_read or batch), batch.positions)
         return rows.take(rows.labels > NO_LABEL)

@@ -134,16 +134,11 @@ class Study(NamedTuple):
         return head | analysis.chosen(self.schema) | analysis.settings()
 
 
-def required(label: Column | None) -> set[str]:
-    """The columns that a row must have, to be one of a label's."""
-    return {label.name, *label.needs} if label and explained(label) else set()
-
-
 def same_rows(*labels: Column | None) -> str:
     """How to give two analyses the same rows, if one of them leaves out those with a gap."""
     if not any(label and label.needs for label in labels):
         return ""
-    one, other = map(required, labels)
+    one, other = ({c.name, *c.needs} if c else set() for c in map(explained, labels))
     conditions = [flow(f"not missing({in_a_formula(name)})") for name in sorted(one ^ other)]
     return f"give both the same rows, with `where: [{', '.join(conditions)}]`" * bool(conditions)
 

@@ -16,7 +16,7 @@ class Side(Enum):
 
     @property
     def is_scored(self) -> bool:
-        """A classifier is tested on such rows as it will meet them, so they are not mended."""
+        """Such rows are never mended: a model is tested on rows as it will meet them."""
         return self in (Side.TEST, Side.VALIDATION)
 
 

@@ -25,6 +25,14 @@ def two_regions(**more):
     return sites
 
 
+def assert_pooled(sites, folder):
+    """On the complete rows as they were read, with the south against all other regions."""
+    rows = pd.concat(sites.tables.values()).dropna(subset=["age", "dose", "flag", "region"])
+    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
+    found = sm.Logit(rows.y == "well", x).fit(disp=0)
+    np.testing.assert_allclose(table_in(folder).estimate, found.params)
+
+
 @pytest.mark.parametrize("reference", ["", ", reference: west"])
 def test_a_category_that_is_thin_only_among_complete_rows(sums, reference):
     sites = hospitals()
@@ -37,10 +45,7 @@ def test_a_category_that_is_thin_only_among_complete_rows(sums, reference):
 
     sums.clear()
     assert '"west" with "north"' in sites.run(ODDS + FIVE)["a"].said
-    rows = pd.concat(sites.tables.values()).dropna()
-    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
-    found = sm.Logit(1.0 * (rows.y == "well"), x).fit(disp=0)
-    np.testing.assert_allclose(table_in("a").estimate, found.params)
+    assert_pooled(sites, "a")
     assert read_json("a/model.json")["terms"][-1] == "region=south"
     assert "region=north or west." in Path("a/report.html").read_text()
     assert sites.check("a") and {s.name for s in sums} >= {"products", "information"}
@@ -115,17 +120,28 @@ def test_an_outcome_is_warned_of_like_a_feature():
     assert "one or two people" in said and 'outside the bounds: 1 of "dose"' in said
 
 
-def test_rows_that_a_mend_leaves_with_a_gap_are_counted_as_left_out():
+def test_a_thin_category_joins_a_known_one_though_gaps_are_commoner():
     sites = hospitals()
     for table in sites.tables.values():
         table.loc[:119, "region"] = None
     sites.tables["b"].loc[150:151, "region"] = "island"
-    sites.schema = sites.schema.replace("dose, ", "") + "\n  outcomes: [dose]"
-    study = "study: [{kind: logistic}, {kind: regression, outcome: dose}]\n"
-    sites.run(study + "evaluation: {folds: 2}\n" + FIVE)
-    assert read_json("a/regression/model.json")["class_count"] == [238]
-    assert read_json("a/regression/metrics.json")["rows"] == 238  # or the difference would show two
-    assert "outcome or a feature: 362." in Path("a/report.html").read_text()
+    sites.run("study: [{kind: logistic}, {kind: regression}]\n" + ALL_TRAIN + FIVE)
+    assert_pooled(sites, "a/regression")
+
+
+def test_a_gap_that_is_filled_for_another_model_makes_no_row_complete():
+    """Or else the description, less the regression, would be of the one row without an age."""
+    sites = two_regions()
+    sites.schema += "\n  outcomes: [{name: w, categories: [0, 1]}]"
+    for table in sites.tables.values():
+        table["w"] = table.index.to_series()[:100] % 2
+        table.loc[[0, *range(100, 105)], "flag"] = np.nan
+    sites.tables["b"].loc[150, "age"] = np.nan
+    study = "study: [{kind: naive-bayes, outcome: w}, {kind: regression}, {kind: describe}]\n"
+    assert 'the gaps in "flag" were merged' in sites.run(study + ALL_TRAIN + FIVE)["a"].said
+    assert sum(read_json("a/regression/model.json")["class_count"]) == 581
+    assert "outcome or a feature: 19." in Path("a/report.html").read_text()
+    assert_pooled(sites, "a/regression")
 
 
 def test_a_category_that_is_thin_at_some_sites_is_merged_at_all_and_named_so():
@@ -135,8 +151,7 @@ def test_a_category_that_is_thin_at_some_sites_is_merged_at_all_and_named_so():
     said = sites.run("model: {kind: regression}\nevaluation: {folds: 2}\n" + FIVE)["a"].said
     assert 'at every site: "island" with "north"' in said and "holdout: 0" in said
     rows = pd.concat(sites.tables.values())
-    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
-    np.testing.assert_allclose(table_in("a").estimate, sm.Logit(rows.y == "well", x).fit().params)
+    assert_pooled(sites, "a")
     assert "Reference categories: region=island or north." in Path("a/report.html").read_text()
     one, other = (load_model("a").predict_proba(rows.assign(region=r)) for r in ("island", "north"))
     assert (one == other).all()
@@ -147,7 +162,7 @@ def test_an_outcome_is_never_changed_and_then_fitted():
     sites.schema = DOSE
     for name, table in sites.tables.items():
         table["dose"] = (table.index % 2) * (name == "a") + (table.index == 3) * (name == "b")
-    assert 'too few rows for min_count: "dose"' in sites.run(ODDS + FIVE, status=3)["a"].said
+    assert 'a few values of "dose"' in sites.run(ODDS + FIVE, status=4)["a"].said
 
 
 @pytest.mark.parametrize("other", ["logistic", "regression, features: [flag]"])
@@ -160,9 +175,7 @@ def test_a_value_that_is_thin_only_among_incomplete_rows_is_kept_in_the_others(o
     said = sites.run(study + ALL_TRAIN + FIVE, status=4 * refused)["a"].said
     assert ("not missing(age)" if refused else "in rows that only some analyses use") in said
     rows = pd.concat(sites.tables.values()).dropna()
-    x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
-    found = sm.Logit(rows.y == "well", x).fit()
-    np.testing.assert_allclose(table_in("a/odds").estimate, found.params)
+    assert_pooled(sites, "a/odds")
     if not refused:
         flags = read_json("a/logistic/model.json")["mean"][2] * 600
         assert flags == pytest.approx(rows.flag.sum())
@@ -188,22 +201,28 @@ def test_the_one_test_row_that_has_any_count_is_not_summed():
     assert read_json("a/metrics.json")["rows"] == 0
 
 
-def test_validating_mends_a_numeric_outcome():
-    sites = hospitals()
+def test_validating_sees_features_as_they_are_and_needs_an_outcome_that_is_not_mended():
+    sites, model = hospitals(), "{name: v, kind: validate, model: a/model.json}"
     sites.schema = DOSE
     sites.run(ODDS)
     sites = hospitals("xyz")
     sites.schema = DOSE
+    for table in sites.tables.values():
+        table["region"] = ["south", *["north"] * 199]
+    said = sites.run(f"study: [{model}, {{kind: regression}}]\n{ALL_TRAIN}{FIVE}")["x"].said
+    rows = pd.concat(sites.tables.values())
+    assert '"south" with "north"' in said
+    assert read_json("x/v/metrics.json")["r2"] == pytest.approx(
+        load_model("a").score(rows, rows.dose)
+    )
+
     for name, table in sites.tables.items():
         table["dose"] = 7 * (table.index == 3) * (name == "y")
-    said = sites.run("model: {kind: validate, model: a/model.json}\n" + FIVE)["x"].said
-    assert 'other values of "dose" were merged with 0' in said
-    found = read_json("x/metrics.json")
-    assert (found["rows"], found["r2"]) == (600, None)
+    sites.keys.clear()
+    assert 'a few values of "dose"' in sites.run(f"study: [{model}]\n{FIVE}", status=4)["x"].said
 
     sites.schema = DOSE.replace("north,", "island, north,")
-    said = sites.run("model: {kind: validate, model: a/model.json}", status=2)["x"].said
-    assert 'does not know "island" in "region"' in said
+    assert 'does not know "island"' in sites.run(f"study: [{model}]", status=2)["x"].said
 
 
 def test_too_few_test_rows_are_withheld():

@@ -124,7 +124,7 @@ class Regression(Learner):
         summary = pooled.summary(cohort, self.schema)
         rows = math.fsum(summary.rows)
         terms = Terms.of(self.schema, summary, self.exposure)
-        troubles.of_rows(terms, summary, cohort.mended)
+        troubles.of_rows(terms, summary)
         if final:
             troubles.of_terms(self.schema, terms, summary, excused=cohort.mended)
 

@@ -37,7 +37,7 @@ def _rows(summary: Summary) -> str:
     return counted(int(summary.rows.sum()), "complete row")
 
 
-def of_rows(terms: Terms, summary: Summary, mended: Collection[str]) -> None:
+def of_rows(terms: Terms, summary: Summary) -> None:
     """What no choice of terms could get round."""
     schema, count = terms.schema, len(terms.used)
     assert schema.label
@@ -49,12 +49,6 @@ def of_rows(terms: Terms, summary: Summary, mended: Collection[str]) -> None:
         )
     numbers = (column.name for column in schema.columns if not column.categories)
     steady = {name for name, varies in zip(numbers, varying(summary), strict=True) if not varies}
-    if lost := sorted(steady & {*mended} & {schema.label.name, terms.exposure}):
-        raise Trouble.of(
-            "too few rows for min_count",
-            f"{_named(lost)} has one value in all but a few rows, at some sites or in some fold",
-            "use fewer folds, or `evaluation: {holdout: 0}`, or bring in more rows",
-        )
     has_rates = terms.exposure and terms.exposure not in steady and summary.overall_mean[-1]
     if not summary.rows.all() or (schema.label.name in steady and not has_rates):
         detail = f"{quoted(schema.label.name)} is the same in all {_rows(summary)}"

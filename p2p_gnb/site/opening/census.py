@@ -137,15 +137,14 @@ def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -
 def _mended(
     census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
 ) -> Census:
-    inferring = (each.schema for each in census.study.analyses.values() if each.infers)
-    data, mender = census.data, Mender(limit.least, {c.name for s in inferring for c in s.columns})
+    data, mender = census.data, Mender(limit.least)
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
         joined: dict[Column, Column] = {}
         for group, total, marked in zip(groups, totals, marks, strict=True):
-            refusal = refusals.of(census.study, group, marked, limit)
-            if refusal and _is_summed(census, group):
+            if marked["rows"].any() and _is_summed(census, group):
+                refusal = refusals.of_thin_rows(census.study, group, marked["rows"], limit)
                 for name in group.analyses:
                     census.refusals.setdefault(name, refusal)
             if group.is_tabulated:
@@ -153,7 +152,7 @@ def _mended(
                 marked["categories"][:] = marked["gaps"][:] = False  # so nothing moves for its sake
         agreed, applied = len(mender.agreed), len(mender.own)
         described = (g.schema.label for g in groups if g.is_described and _is_summed(census, g))
-        mender.next_round({by.name for by in described if by})
+        mender.next_round({by.name for by in described if by}, _inferred(census))
         for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
             if _is_summed(census, group):
                 mender.mend(group.schema, group.labels, bool(group.sets[1:]), *tallies)
@@ -161,20 +160,26 @@ def _mended(
             break
         if len(mender.own) > applied:
             data = data.mended(mender.own)
-        totals = members.count(f"census {number}", Tally.joined(data.cells)).split()
+        before, totals = totals, members.count(f"census {number}", Tally.joined(data.cells)).split()
+        for group, *counted in zip(groups, before, totals, strict=True):
+            changed, latest = cells.changed(group.schema, *counted), mender.agreed[agreed:]
+            for name in [] if group.sets[1:] else group.analyses:
+                if spoilt := refusals.of_changes(census.study, name, changed, latest):
+                    census.refusals.setdefault(name, spoilt)
     study = _narrowed(census.study, mender.agreed, joined, groups, totals)
     for group, total in zip(groups, totals, strict=True):
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
-    lacking = {**census.lacking}
-    for group, before, after in zip(groups, census.counts, totals, strict=True):
-        if group.schema.label in lacking:  # a mend can fill a gap, or make one
-            lacking[group.schema.label] += int(before["rows"].sum() - after["rows"].sum())
     renamed = [new for old, new in joined.items() if new != old]
     return census._replace(
-        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed, lacking=lacking
+        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed
     )
+
+
+def _inferred(census: Census) -> set[str]:
+    going = (each for name, each in census.study.analyses.items() if name not in census.refusals)
+    return {column.name for each in going if each.infers for column in each.schema.columns}
 
 
 def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:

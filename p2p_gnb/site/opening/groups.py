@@ -10,7 +10,7 @@ from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.privacy import cells
 from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.selection import Selection
-from p2p_gnb.site.study import Study, required
+from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import quoted
@@ -38,7 +38,7 @@ class Group:
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, which is never summed by fold and
     multiplies no columns, the group is `described`. It is `tabulated` if its rows stay in their
-    categories, whatever is merged for other analyses. No mend may change the `fixed` columns.
+    categories, whatever is merged for other analyses.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -62,7 +62,6 @@ class Group:
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
         self.is_tabulated = self.is_described and any(map(study.only_tabulates, self.outcomes))
-        self.fixed = _fixed(study, self.outcomes) if sets[1:] and self.has_products else set()
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
@@ -76,19 +75,10 @@ class Group:
         ]
         return np.where(np.logical_xor.reduce(inside), 0, NO_LABEL)
 
-    def count(self, batch: Batch) -> Tally:
-        rows = self._features(batch)._replace(labels=self.labels(batch))
+    def count(self, batch: Batch, as_read: Batch) -> Tally:
+        """No mend moves a row into or out of a group."""
+        rows = self._features(batch)._replace(labels=self.labels(as_read))
         return cells.count(self.schema, rows.take(rows.labels > NO_LABEL))
-
-
-def _fixed(study: Study, outcomes: list[Column | None]) -> set[str]:
-    """The columns of each analysis that infers effects, and may have rows between two outcomes.
-
-    A mend of just those rows would bias it, and one of all its rows would cost it a sound term.
-    """
-    both = {name for outcome in outcomes for name in required(outcome)}
-    inferring = (analysis.schema for analysis in study.analyses.values() if analysis.infers)
-    return {c.name for each in inferring if both - required(each.label) for c in each.columns}
 
 
 def groups_of(study: Study) -> list[Group]:
@@ -120,19 +110,27 @@ class Counting(NamedTuple):
         return cls([] if study.privacy.epsilon else groups_of(study), sides, holdout)
 
     def __call__(
-        self, batch: Batch, folds: list[Batch] | None = None, unmoved: Batch | None = None
+        self,
+        batch: Batch,
+        folds: list[Batch] | None = None,
+        mended: tuple[Batch, Batch] | None = None,
     ) -> Tally:
-        """`folds` are those of its training rows, if they are at hand. If it has been mended,
-        `unmoved` has the same rows with no category or gap moved."""
+        """`folds` are those of its training rows, if they are at hand. `mended` are the same rows
+        with every mend, and with no category or gap moved."""
+        as_read = self._parts(batch, folds)
+        moved, unmoved = (self._parts(each) for each in mended) if mended else (as_read, as_read)
+
+        def count(group: Group) -> Tally:
+            values, at = unmoved if group.is_tabulated else moved, group.is_described
+            return Tally.stack([*map(group.count, values[at], as_read[at])])
+
+        return Tally.joined([*map(count, self.groups)])
+
+    def _parts(self, batch: Batch, folds: list[Batch] | None = None) -> tuple[list[Batch], ...]:
+        """Return a model's, and a description's."""
         holdout = self.holdout
         parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
         whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []
         if whole and not holdout.evaluation.cross_validates:  # all rows, less the training rows
             parts = [*parts, holdout.side(Side.TEST, whole[0])]
-
-        def rows_of(group: Group) -> list[Batch]:
-            if group.is_tabulated and unmoved is not None:
-                return [holdout.side(Side.ALL, unmoved)]
-            return whole if group.is_described else parts
-
-        return Tally.joined([Tally.stack([*map(g.count, rows_of(g))]) for g in self.groups])
+        return parts, whole
