@@ -179,7 +179,7 @@ class Schema(NamedTuple):
     @property
     def event(self) -> int:
         """Of two classes, the index of the one that is not the reference."""
-        return int(not self.label or [self.label.reference] != self.class_names[1:2])
+        return int(not self.label or self.label.reference_place != 1)
 
     @property
     def numeric(self) -> list[int]:

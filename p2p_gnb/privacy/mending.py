@@ -136,8 +136,10 @@ class Mender:
             mends = [(Mend(column, Way.DROP), True)]
         for mend, here in mends:
             recodes = column.name in self._inferred and mend.recodes and not within
-            self.agreed.append(mend._replace(everywhere=recodes or column.name in self._grouped_by))
-            self.own += self.agreed[-1:] if here or self.agreed[-1].everywhere else []
+            adopted = mend._replace(everywhere=recodes or column.name in self._grouped_by)
+            self.agreed.append(adopted)
+            if here or adopted.everywhere:
+                self.own.append(adopted)
 
 
 def _of_number(

@@ -18,6 +18,15 @@ def inputs_of(schema: Schema) -> int:
     return 1 + sum(len(feature.categories) or 1 for feature in schema.features)
 
 
+def terms_of(schema: Schema) -> list[str]:
+    """A name for each input but the constant, such as `age` or `cp=2`."""
+    return [
+        term
+        for f in schema.features
+        for term in [f"{f.name}={category.name}" for category in f.categories] or [f.name]
+    ]
+
+
 class Design(NamedTuple):
     """Raw rows as inputs: a standardised number, or a column for each category, in schema order.
 
@@ -41,15 +50,6 @@ class Design(NamedTuple):
     @property
     def size(self) -> int:
         return inputs_of(self.schema)
-
-    @property
-    def terms(self) -> list[str]:
-        """A name for each input but the constant, such as `age` or `cp=2`."""
-        return [
-            term
-            for f in self.schema.features
-            for term in [f"{f.name}={category.name}" for category in f.categories] or [f.name]
-        ]
 
     def slices(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
         """Yield (inputs, rows) a few rows at a time, since categories can make it very wide."""

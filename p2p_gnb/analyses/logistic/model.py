@@ -9,7 +9,7 @@ from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.design import Design, terms_of
 
 
 class LogisticModel(Predictor):
@@ -58,7 +58,7 @@ class LogisticModel(Predictor):
 
     @property
     def terms(self) -> list[str]:
-        return self.design.terms
+        return terms_of(self.schema)
 
     def attributes(self) -> dict[str, Any]:
         first = int(len(self.weights) == 2)  # of two classes, scikit-learn keeps the second

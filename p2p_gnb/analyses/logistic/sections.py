@@ -44,7 +44,7 @@ def sections(model: LogisticModel, short: Shortfall | None = None) -> Iterator[S
 
 
 def _coefficients(model: LogisticModel, seen: Ints) -> Section:
-    schema, terms, (coef, intercept) = model.schema, model.design.terms, model.coefficients()
+    schema, terms, (coef, intercept) = model.schema, model.terms, model.coefficients()
     names, strength = schema.class_names, np.abs(model.weights[:, :-1]).max(axis=0)
     shown = _largest(strength, _MAX_TERMS)
     sign = _sign(model, seen)

@@ -25,7 +25,7 @@ from p2p_gnb.analyses.regression.troubles import Trouble
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Schema, Takes
 from p2p_gnb.stats import optimisers
-from p2p_gnb.stats.design import Design, inputs_of
+from p2p_gnb.stats.design import inputs_of, terms_of
 from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
@@ -71,7 +71,7 @@ class Regression(Learner):
                 f"{MAX_INPUTS - 1}",
                 "list fewer `features`, or merge categories",
             )
-        names = Counter([effects.INTERCEPT, *Design(schema, np.empty(0), np.empty(0)).terms])
+        names = Counter([effects.INTERCEPT, *terms_of(schema)])
         if twice := [quoted(name) for name, count in names.items() if count > 1]:
             hint = "give its column another `name` in the schema, with the present one in `aliases`"
             raise entry.element.error(f"two terms would be named {twice[0]}", hint)

@@ -7,7 +7,7 @@ import numpy as np
 from p2p_gnb.analyses.effects import INTERCEPT
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.design import Design, terms_of
 from p2p_gnb.stats.summary import Summary
 
 ROUNDING = 1e-14  # of a value, which may have been through a formula
@@ -23,7 +23,7 @@ class Term(NamedTuple):
 
 def terms_in(design: Design, exposure: str | None) -> list[Term]:
     """Without the intercept."""
-    names, starts = design.terms, design.starts.tolist()
+    names, starts = terms_of(design.schema), design.starts.tolist()
     return [
         Term(names[place], place, feature.name)
         for feature, start, end in zip(design.schema.features, starts, starts[1:], strict=False)
@@ -69,10 +69,10 @@ class Terms(NamedTuple):
         design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
         varies, starts = np.zeros(design.size, bool), design.starts
         varies[starts[schema.numeric]] = varying(summary)[numbers]
-        named = dict[str, int]()
+        names, named = terms_of(schema), dict[str, int]()
         for start, counts in zip(starts[schema.categorical], people, strict=True):
             varies[at := slice(start, start + len(counts))] = counts > 0
-            named |= zip(design.terms[at], map(int, counts), strict=True)
+            named |= zip(names[at], map(int, counts), strict=True)
         each = terms_in(design, exposure)
         idle = [term for term in each if not varies[term.place]]
         return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], idle, named)

@@ -162,8 +162,10 @@ def _mended(
             data = data.mended(mender.own)
         before, totals = totals, members.count(f"census {number}", Tally.joined(data.cells)).split()
         for group, *counted in zip(groups, before, totals, strict=True):
+            if group.sets[1:]:
+                continue
             changed, latest = cells.changed(group.schema, *counted), mender.agreed[agreed:]
-            for name in [] if group.sets[1:] else group.analyses:
+            for name in group.analyses:
                 if spoilt := refusals.of_changes(census.study, name, changed, latest):
                     census.refusals.setdefault(name, spoilt)
     study = _narrowed(census.study, mender.agreed, joined, groups, totals)

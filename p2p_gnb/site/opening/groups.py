@@ -97,6 +97,16 @@ def _sets_of(outcome: Column | None) -> list[Whose]:
     ]
 
 
+class _Parts(NamedTuple):
+    """A batch, cut into the parts that have totals of their own."""
+
+    of_a_model: list[Batch]
+    of_a_description: list[Batch]
+
+    def of(self, group: Group) -> list[Batch]:
+        return self.of_a_description if group.is_described else self.of_a_model
+
+
 class Counting(NamedTuple):
     """Counts the cells of each group, in each part of the rows that has totals of its own."""
 
@@ -121,16 +131,15 @@ class Counting(NamedTuple):
         moved, unmoved = (self._parts(each) for each in mended) if mended else (as_read, as_read)
 
         def count(group: Group) -> Tally:
-            values, at = unmoved if group.is_tabulated else moved, group.is_described
-            return Tally.stack([*map(group.count, values[at], as_read[at])])
+            values = unmoved if group.is_tabulated else moved
+            return Tally.stack([*map(group.count, values.of(group), as_read.of(group))])
 
         return Tally.joined([*map(count, self.groups)])
 
-    def _parts(self, batch: Batch, folds: list[Batch] | None = None) -> tuple[list[Batch], ...]:
-        """Return a model's, and a description's."""
+    def _parts(self, batch: Batch, folds: list[Batch] | None = None) -> _Parts:
         holdout = self.holdout
         parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
         whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []
         if whole and not holdout.evaluation.cross_validates:  # all rows, less the training rows
             parts = [*parts, holdout.side(Side.TEST, whole[0])]
-        return parts, whole
+        return _Parts(parts, whole)
