@@ -15,7 +15,7 @@ from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.sections import Axis, Chart, Charts, Medium, Section, Series
-from p2p_gnb.stats.optimisers import Optimiser
+from p2p_gnb.stats.linear.optimisers import Optimiser
 from p2p_gnb.stats.reals import Reals
 from p2p_gnb.text import counted
 

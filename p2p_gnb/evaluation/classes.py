@@ -9,10 +9,10 @@ from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.csv_text import cell
 from p2p_gnb.evaluation import brief, paired, sections, sites
 from p2p_gnb.evaluation.cautions import cautions
-from p2p_gnb.evaluation.counts import Scores
 from p2p_gnb.evaluation.joining import Gain, Measure
 from p2p_gnb.evaluation.metrics import Metrics, of_folds, rare_class, right
 from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.scores.counts import Scores
 from p2p_gnb.evaluation.yardstick import Totaller, Yardstick
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Section, figure, percent

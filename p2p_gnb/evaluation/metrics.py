@@ -7,9 +7,9 @@ from operator import add
 from typing import Any
 
 from p2p_gnb.batch import Floats, Ints
-from p2p_gnb.evaluation import calibration, curves, recalibration
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.evaluation.scoring import UNIT, edges
+from p2p_gnb.evaluation.scores import calibration, curves, recalibration
+from p2p_gnb.evaluation.scores.scoring import UNIT, edges
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.tally import Tally
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Rows
-from p2p_gnb.evaluation import curves
-from p2p_gnb.evaluation.counts import Scores
 from p2p_gnb.evaluation.metrics import Metrics, normal_interval, of_scores, supports
-from p2p_gnb.evaluation.scoring import STEPS, distinct, log_losses, scored
+from p2p_gnb.evaluation.scores import curves
+from p2p_gnb.evaluation.scores.counts import Scores
+from p2p_gnb.evaluation.scores.scoring import STEPS, distinct, log_losses, scored
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally, fixed

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from p2p_gnb.evaluation import sites
-from p2p_gnb.evaluation.calibration import LEAST_GROUP
 from p2p_gnb.evaluation.metrics import (
     Metrics,
     average_precision,
@@ -14,6 +13,7 @@ from p2p_gnb.evaluation.metrics import (
     right,
     supports,
 )
+from p2p_gnb.evaluation.scores.calibration import LEAST_GROUP
 from p2p_gnb.sections import (
     MAX_SERIES,
     Axis,

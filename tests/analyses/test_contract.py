@@ -8,7 +8,7 @@ from forked import TOY
 from support import ALL_TRAIN, IRIS_X, Sites, finish, read_json, run, write
 
 from p2p_gnb import FederationError, P2PError, simulate
-from p2p_gnb.evaluation import counts
+from p2p_gnb.evaluation.scores import counts
 
 BAYES = "{name: bayes, kind: naive-bayes}"
 

@@ -26,7 +26,7 @@ from support import (
 )
 
 from p2p_gnb import InputError, load_model, simulate
-from p2p_gnb.stats import optimisers
+from p2p_gnb.stats.linear import optimisers
 
 pytestmark = pytest.mark.filterwarnings("ignore:with two", "ignore:The inner solver")
 
@@ -200,7 +200,7 @@ def test_what_it_cannot_do_is_refused_when_the_file_is_read(settings, message):
 # Moves each float that this member computes to its neighbour: its part, and any step it takes.
 PERTURBED = """
 import numpy as np
-from p2p_gnb.stats import optimisers
+from p2p_gnb.stats.linear import optimisers
 def nudged(method):
     def call(*arguments):
         result = method(*arguments)

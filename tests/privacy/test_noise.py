@@ -34,7 +34,7 @@ from support import (
 
 from p2p_gnb import InputError, simulate
 from p2p_gnb.batch import Batch
-from p2p_gnb.evaluation.counts import Scores
+from p2p_gnb.evaluation.scores.counts import Scores
 from p2p_gnb.federation.settings import Privacy
 from p2p_gnb.privacy import noise
 from p2p_gnb.privacy.noise import Noise

@@ -23,10 +23,10 @@ from p2p_gnb.privacy import budget, noise
 from p2p_gnb.ring.protocol.records import PROTOCOL
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.bounded import ONE
-from p2p_gnb.stats.clipped import ClippedGradient
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.linear.clipped import ClippedGradient
+from p2p_gnb.stats.linear.design import Design
+from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.losses import LogLoss
-from p2p_gnb.stats.objective import Objective
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

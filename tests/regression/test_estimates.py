@@ -77,7 +77,7 @@ def test_the_figures_of_fit(family):
 
 def test_a_site_with_more_people_than_it_holds_at_once(monkeypatch):
     monkeypatch.setattr(information, "_CLUSTER_CELLS", 200)
-    monkeypatch.setattr("p2p_gnb.stats.design._SLICE_CELLS", 1)  # and each person in many pieces
+    monkeypatch.setattr("p2p_gnb.stats.linear.design._SLICE_CELLS", 1)  # which splits each person
     frame = visits()
     sites = [frame[frame.person % 2 == i] for i in range(2)]
     _, table = fit(sites, config("poisson", True, errors="robust"))

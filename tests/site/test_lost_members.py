@@ -16,7 +16,7 @@ SETTINGS = ALL_TRAIN + "model: {kind: logistic}\nquorum: 3\ntimeout: 4s\n"
 DIES = """
 import os, time
 from p2p_gnb import cli
-from p2p_gnb.stats.optimisers import Gradients
+from p2p_gnb.stats.linear.optimisers import Gradients
 real, rounds = Gradients.contribute, iter(range(3))
 def contribute(*arguments):
     if next(rounds, None) is None:

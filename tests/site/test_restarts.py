@@ -56,7 +56,7 @@ def test_sites_that_only_dial_out_meet_at_a_relay(start, host):
 
 def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start):
     sites = Sites("ana", "ben", "cleo", settings=ALL_TRAIN + "timeout: 5s\n")
-    dies = "import os; from p2p_gnb import cli; from p2p_gnb.evaluation import counts\n"
+    dies = "import os; from p2p_gnb import cli; from p2p_gnb.evaluation.scores import counts\n"
     dies += "import time; counts.tally_scores = lambda *a: (time.sleep(0.5), os._exit(9))\n"
     dies += "cli.main()"
     start(*sites.node("ben"), command=[sys.executable, "-c", dies])
@@ -68,7 +68,7 @@ def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start)
 
 def test_a_node_that_runs_out_of_memory_can_resume(start):
     sites = Sites("ana", "ben")
-    short = "from p2p_gnb import cli; from p2p_gnb.evaluation import counts\n"
+    short = "from p2p_gnb import cli; from p2p_gnb.evaluation.scores import counts\n"
     short += "counts.tally_scores = lambda *a: bytes(1 << 60); cli.main()"
     ana, ben = (
         start(*sites.node("ana")),

@@ -16,7 +16,7 @@ from support import schema_of
 from p2p_gnb.analyses.naive_bayes import NaiveBayes
 from p2p_gnb.batch import Batch
 from p2p_gnb.evaluation.metrics import of_confusion
-from p2p_gnb.evaluation.scoring import tally_confusion
+from p2p_gnb.evaluation.scores.scoring import tally_confusion
 from p2p_gnb.federation.schema import MAX_MAGNITUDE
 from p2p_gnb.ring.protocol import masks
 from p2p_gnb.stats import draws

@@ -16,11 +16,11 @@ from p2p_gnb.analyses.logistic.sections import sections, table
 from p2p_gnb.analyses.logistic.shortfall import Shortfall
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats import optimisers
-from p2p_gnb.stats.design import Design, inputs_of
+from p2p_gnb.stats.linear import optimisers
+from p2p_gnb.stats.linear.design import Design, inputs_of
+from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.losses import LogLoss
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import parse_duration

@@ -9,7 +9,7 @@ from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.design import Design, terms_of
+from p2p_gnb.stats.linear.design import Design, terms_of
 
 
 class LogisticModel(Predictor):

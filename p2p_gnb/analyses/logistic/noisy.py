@@ -19,10 +19,10 @@ from p2p_gnb.analyses.logistic.sections import sections, table
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
-from p2p_gnb.stats.clipped import ClippedGradient
-from p2p_gnb.stats.design import Design, inputs_of
+from p2p_gnb.stats.linear.clipped import ClippedGradient
+from p2p_gnb.stats.linear.design import Design, inputs_of
+from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.losses import LogLoss
-from p2p_gnb.stats.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted

@@ -12,8 +12,8 @@ from p2p_gnb.analyses import rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
-from p2p_gnb.stats.objective import Objective
-from p2p_gnb.stats.optimisers import Gradients
+from p2p_gnb.stats.linear.objective import Objective
+from p2p_gnb.stats.linear.optimisers import Gradients
 from p2p_gnb.stats.release import Release
 
 NAME = "check round"

@@ -24,9 +24,9 @@ from p2p_gnb.analyses.regression.terms import Terms
 from p2p_gnb.analyses.regression.troubles import Trouble
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Schema, Takes
-from p2p_gnb.stats import optimisers
-from p2p_gnb.stats.design import inputs_of, terms_of
-from p2p_gnb.stats.objective import Objective
+from p2p_gnb.stats.linear import optimisers
+from p2p_gnb.stats.linear.design import inputs_of, terms_of
+from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
 

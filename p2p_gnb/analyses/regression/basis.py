@@ -16,8 +16,8 @@ import numpy as np
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.regression.terms import ROUNDING, Term, Terms
 from p2p_gnb.batch import Batch, Floats
-from p2p_gnb.stats.design import Design
-from p2p_gnb.stats.objective import symmetric, upper_half
+from p2p_gnb.stats.linear.design import Design
+from p2p_gnb.stats.linear.objective import symmetric, upper_half
 from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.reals import Reals
 from p2p_gnb.stats.release import Release

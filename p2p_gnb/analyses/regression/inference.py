@@ -12,7 +12,7 @@ from p2p_gnb.analyses.regression.information import Information
 from p2p_gnb.analyses.regression.terms import Terms
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.metrics import Z_95
-from p2p_gnb.stats.objective import Objective
+from p2p_gnb.stats.linear.objective import Objective
 
 _FLAT = 1e-17  # a curvature that the sum cannot tell from none
 _NO_GAIN = 1e-3  # in the loss of all the rows together

@@ -9,7 +9,7 @@ import numpy as np
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.regression.families import Family
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
-from p2p_gnb.stats.objective import Objective, symmetric, upper_half
+from p2p_gnb.stats.linear.objective import Objective, symmetric, upper_half
 from p2p_gnb.stats.reals import Reals
 from p2p_gnb.stats.release import Release
 

@@ -11,7 +11,7 @@ from p2p_gnb.analyses.regression.terms import Term, Terms, terms_in
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.federation.schema import Floor, Schema
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
 

@@ -7,7 +7,7 @@ import numpy as np
 from p2p_gnb.analyses.effects import INTERCEPT
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.design import Design, terms_of
+from p2p_gnb.stats.linear.design import Design, terms_of
 from p2p_gnb.stats.summary import Summary
 
 ROUNDING = 1e-14  # of a value, which may have been through a formula

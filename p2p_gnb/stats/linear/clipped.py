@@ -15,7 +15,7 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.stats.bounded import ONE, bounds, wide
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
 

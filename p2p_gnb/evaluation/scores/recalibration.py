@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats
-from p2p_gnb.evaluation.scoring import STEPS, centres, log_odds_at
+from p2p_gnb.evaluation.scores.scoring import STEPS, centres, log_odds_at
 from p2p_gnb.stats import portable
 from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.tally import Tally

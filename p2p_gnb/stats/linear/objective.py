@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Batch, Floats
-from p2p_gnb.stats.design import Design
+from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.losses import Derivatives, Loss
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.evaluation.scoring import (
+from p2p_gnb.evaluation.scores.scoring import (
     LEAST_PROBABILITY,
     STEPS,
     SUM_BYTES,

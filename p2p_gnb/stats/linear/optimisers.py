@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from p2p_gnb.batch import Floats, Rows
-from p2p_gnb.stats.objective import Objective, symmetric
+from p2p_gnb.stats.linear.objective import Objective, symmetric
 
 MAX_NEWTON_PARAMETERS = 700  # the Hessian's half is then 3 MB a round
 LOCAL_STEPS = 5

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Floats, Ints
-from p2p_gnb.evaluation.curves import rounded
-from p2p_gnb.evaluation.scoring import STEPS, UNIT, centres, log_odds_at
+from p2p_gnb.evaluation.scores.curves import rounded
+from p2p_gnb.evaluation.scores.scoring import STEPS, UNIT, centres, log_odds_at
 from p2p_gnb.stats import portable
 from p2p_gnb.stats.tally import Tally
 
