@@ -13,9 +13,10 @@ _OPENING_WITH_NOISE = (
 )
 _OPENING = (
     "They also learn how many rows are in each class and category, are gaps, or are 0, 1 or 2 in "
-    "a number; how many sites have rows; enough to guess the sites' values of a number that no "
-    "site varies in; who has changed only a few rows since an earlier run, and how many rows "
-    "changed in all; and who declines this run, or cannot work out a sum."
+    "a number; how many sites have rows, or rows that only some analyses use; enough to guess the "
+    "sites' values of a number that no site varies in; who has changed only a few rows since an "
+    "earlier run, and how many rows changed in all; and who declines this run, or cannot work out "
+    "a sum."
 )
 
 
