@@ -29,8 +29,12 @@ def explained(action: str, path: Path | str) -> Iterator[None]:
     except BrokenPipeError:
         raise  # as after `| head`, which is no fault
     except OSError as error:
-        hint = _HINTS.get(error.errno or 0, "check the path and its permissions")
-        raise InputError(f"cannot {action} {path}: {error.strerror or error}", hint) from None
+        raise refusal(action, path, error) from None
+
+
+def refusal(action: str, path: Path | str, error: OSError) -> InputError:
+    hint = _HINTS.get(error.errno or 0, "check the path and its permissions")
+    return InputError(f"cannot {action} {path}: {error.strerror or error}", hint)
 
 
 def read(path: Path, limit_bytes: int) -> bytes:

@@ -69,13 +69,10 @@ def sums(monkeypatch):
     """Each sum that any member of a simulation takes part in."""
     recorded, real = [], Ring.sum
 
-    def recording(ring, name, parts, premise):
-        total = real(ring, name, parts, premise)
-        recorded.append(
-            Sent(
-                id(ring), name, premise, [p.width for p in parts], [p.values for p in parts], total
-            )
-        )
+    def recording(ring, name, parts, premise, shapes):
+        total = real(ring, name, parts, premise, shapes)
+        own, widths = [part.values.tolist() for part in parts], [part.width for part in parts]
+        recorded.append(Sent(id(ring), name, premise, widths, own, [t.tolist() for t in total]))
         return total
 
     monkeypatch.setattr(Ring, "sum", recording)

@@ -6,6 +6,7 @@ for `subprocess`, still start from nothing.
 
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ _CONTEXT.set_forkserver_preload(
         *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
         *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
         *("p2p_gnb.analyses.regression", "p2p_gnb.evaluation.classes"),
+        "p2p_gnb.api.custom",
     ]
 )
 
@@ -26,7 +28,7 @@ _CONTEXT.set_forkserver_preload(
 def start(arguments, command=COMMAND, **options):
     """`command` may also be Python with `-c` and a script, or any other program."""
     arguments = [*map(str, [*command, *arguments])]
-    if not options and (command == COMMAND or "cli.main()" in arguments[2]):
+    if not options and (command == COMMAND or re.search(r"cli\.main|gnb\.join", arguments[2])):
         return _Forked(arguments)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(arguments, **pipes, **options)

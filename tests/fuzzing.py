@@ -112,7 +112,9 @@ def fuzz_records(rng):
 
 
 def _try_record(rng, ring, raw):
-    body = raw[HEADER_BYTES:-SIGNATURE_BYTES]
+    start = records._body_at(raw)
+    payload, body = raw[HEADER_BYTES:start], raw[start:-SIGNATURE_BYTES]
+    payload = mutated(rng, payload) if payload and rng.random() < 0.3 else payload
     if rng.random() < 0.2:
         raw = mutated(rng, raw)
     else:
@@ -121,7 +123,7 @@ def _try_record(rng, ring, raw):
             if rng.random() < 0.5
             else msgpack.packb(reshaped(rng, msgpack.unpackb(body)))
         )
-        signed = raw[: HEADER_BYTES - 1] + rng.randbytes(1) + body
+        signed = raw[: HEADER_BYTES - 1] + rng.randbytes(1) + payload + body
         raw = signed + identity_of(ring.names[raw[:32]]).sign(derive("record", signed))
     for name, process in [*ring.running.items()][:: rng.choice([1, -1])][:1]:
         if any(process in ends for ends in ring._links.values()):

@@ -1,22 +1,24 @@
 """Real peers, one of which gets SIGKILL and is started again.
 
-python tests/killing.py COUNT
+python tests/killing.py COUNT       a third each: on a ring, through a relay, and in a long run
 python tests/killing.py study
 """
 
 import contextlib
+import itertools
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
 import forked
+import numpy as np
 from support import (
     ALL_TRAIN,
-    COMMAND,
     IRIS_X,
     IRIS_Y,
     Sites,
@@ -30,23 +32,34 @@ from support import (
 
 NAMES = ("ana", "ben", "cleo", "dev")
 
-# Runs a node that kills itself just before or just after its Nth write to the journal.
+# Makes a peer kill itself just before or just after its Nth write to the journal.
 DYING = """
 import os, sys
-from p2p_gnb import cli
 from p2p_gnb.ring.journal import Journal
-left, write = int(sys.argv.pop(1)), Journal.write
+left = int(sys.argv.pop(1))
 def countdown():
     global left
     if (left := left - 1) < 0:
         os.kill(os.getpid(), 9)
-def dying(self, entries):
-    if entries:
-        countdown()
-        write(self, entries)
-        countdown()
-Journal.write = dying
-cli.main()
+def dying(write):
+    return lambda self, entries: (countdown(), write(self, entries), countdown())
+Journal.write, Journal.keep = dying(Journal.write), dying(Journal.keep)
+"""
+NODE = "from p2p_gnb import cli; cli.main()"
+
+# Adds other numbers at each start, and notes each in a file first. The sum has two pieces.
+PROGRAM = """
+import sys, numpy as np, p2p_gnb
+name, rounds = sys.argv[1:]
+with p2p_gnb.join(key=f"{name}.key", out=name, state=f"{name}.state") as ring:
+    totals = []
+    for round in range(int(rounds)):
+        drawn = np.random.default_rng().integers(2**50)
+        with open(f"{name}.drawn", "a") as file:
+            file.write(f"{round} {drawn}\\n")
+        total = ring.sum(np.full(270_000 if round % 4 == 1 else 9, drawn))
+        totals.append([total.min(), total.max()])
+    np.save(f"{name}.npy", totals)
 """
 
 
@@ -60,9 +73,27 @@ study:
 """
 
 
-def kill_and_restart(seed, step=None):
+def sites_for(relay, settings):
+    through = {"relays": ["hub"], "dial_out": NAMES} if relay else {}
+    return Sites(*NAMES, *through.get("relays", ()), settings=settings + "timeout: 8s\n", **through)
+
+
+def kill_in_a_long_run(seed, rounds=60, step=None):
+    """Every total must be of one number that each member drew for that round, in every place."""
+    sites = sites_for(seed % 2, "model: {kind: custom}\n")
+    ending = _with_a_kill(sites, seed, step, 0, rounds)
+    totals, *others = (np.load(f"{name}.npy") for name in NAMES)
+    assert len(totals) == rounds and all(np.array_equal(totals, other) for other in others)
+    drawn = [np.loadtxt(f"{name}.drawn", np.int64) for name in NAMES]
+    for number, (least, most) in enumerate(totals):
+        choices = itertools.product(*(each[each[:, 0] == number, 1] for each in drawn))
+        assert least == most and least in map(sum, choices), f"seed {seed}"
+    return ending
+
+
+def kill_and_restart(seed, step=None, relay=False):
     """Kill at the given step, or else at a random moment. Return what the restart did."""
-    sites = Sites(*NAMES, settings=ALL_TRAIN + "timeout: 8s\n")
+    sites = sites_for(relay, ALL_TRAIN)
     ending = _with_a_kill(sites, seed, step, 0)
     sites.assert_pooled()
     return ending
@@ -85,31 +116,34 @@ def kill_in_a_study(step):
     return ending
 
 
-def _with_a_kill(sites, seed, step, status):
-    rng, names = random.Random(seed), sites.names
-    victim, processes = rng.choice(names), []
+def _with_a_kill(sites, seed, step, status, rounds=0):
+    """With `rounds`, the sites run PROGRAM. A relay may be the victim of a random kill."""
+    rng, names = random.Random(seed), sites.members
+    victim, processes = rng.choice(sites.names if step is None else names), []
 
-    def start(name, command=COMMAND):
-        processes.append(forked.start(sites.node(name, "--state", f"{name}.state"), command))
+    def start(name, dying=()):
+        script, arguments = NODE, sites.node(name, "--state", f"{name}.state")
+        if rounds and name in names:
+            script, arguments = PROGRAM, [name, rounds]
+        command = [sys.executable, "-c", DYING * len(dying) + script, *dying]
+        processes.append(forked.start(arguments, command))
         return processes[-1]
 
     try:
-        others = [start(name) for name in names if name != victim]
+        others = [start(name) for name in sites.names if name != victim]
         if step is None:  # the run itself is brief, so aim at it and not at Python starting up
             for name in set(names) - {victim}:
-                wait_for_log(name, "read:")
+                wait_for_log(name, "start:" if rounds else "read:")
             first = start(victim)
             wait_for_log(victim, "start:")
-            time.sleep(rng.uniform(0, 0.06))
+            time.sleep(rng.uniform(0, 0.06 + rounds / 60))
             first.kill()
         else:
-            first = start(victim, [sys.executable, "-c", DYING, str(step)])
+            first = start(victim, [str(step)])
         killed = first.wait(60) != status
         log = Path(victim, "node.log")
-        over = (
-            Path(victim, "report.html").exists()
-            and Path(f"{victim}.state/journal").stat().st_size < 80
-        )
+        journal = Path(f"{victim}.state/journal")
+        over = journal.exists() and journal.stat().st_size < 80
         if killed and not over:  # a peer that had ended would begin another run
             others.append(start(victim))
         assert [process.wait(60) for process in others] == [status] * len(others), f"seed {seed}"
@@ -125,12 +159,13 @@ def _with_a_kill(sites, seed, step, status):
 if __name__ == "__main__":
     endings = Counter()
     study = sys.argv[1] == "study"
-    kill = kill_in_a_study if study else kill_and_restart
+    kills = kill_and_restart, partial(kill_and_restart, relay=True), kill_in_a_long_run
     while (
         endings["had ended"] < 10
         if study
         else endings["began"] + endings["resumed"] < int(sys.argv[1])
     ):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            endings[kill(endings.total())] += 1
+            seed = endings.total()
+            endings[(kill_in_a_study if study else kills[seed % 3])(seed)] += 1
     print(dict(endings))

@@ -4,20 +4,23 @@ python tests/schedules.py COUNT [FIRST_SEED]
 """
 
 import itertools
+import logging
 import random
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
 from simulation import TIMEOUT_S, Network, federation_of
 
 from p2p_gnb.errors import P2PError
-from p2p_gnb.ring.protocol import records
+from p2p_gnb.ring.protocol import gossip, records, vectors
 from p2p_gnb.ring.protocol.records import Lap, Total
 
 HEALED_S = 0.9 * TIMEOUT_S
+FATES = None, None, "gone", "journal lost", "journal cut", "rows changed"
 
 
 def random_federation(rng):
@@ -36,6 +39,8 @@ def plan_faults(ring, rng, healing):
     names = [*ring.names.values()]
     horizon_s = HEALED_S if healing else 3 * TIMEOUT_S
     ring.delay_s, ring.think_s = rng.choice([0.01, 0.2, 1]), rng.choice([0, 1, 3])
+    if rng.random() < 0.15:  # a long run, on links quick enough to heal in time
+        ring.sums, ring.delay_s, ring.think_s = rng.randint(8, 20), 0.01, rng.choice([0, 1])
     ring.loss, ring.duplication = rng.choice([0, 0, 0.1, 0.4]), rng.choice([0, 0.2])
     ring.after(horizon_s, setattr, ring, "loss", 0)
     ring.after(horizon_s, ring.crash_after_steps.clear)
@@ -49,7 +54,9 @@ def plan_faults(ring, rng, healing):
             ring.start(name)
 
     def crashed(name):
-        fate = None if healing else rng.choice([None, None, "gone", "journal lost", "rows changed"])
+        fate = None if healing else rng.choice(FATES)
+        if fate == "journal cut" and (path := ring.folder / name).exists():
+            path.write_bytes(path.read_bytes()[: rng.randrange(path.stat().st_size + 1)])
         if fate == "journal lost":
             (ring.folder / name).unlink(missing_ok=True)
         if fate == "rows changed":
@@ -73,7 +80,7 @@ def plan_faults(ring, rng, healing):
         if healing or rng.random() < 0.9:
             ring.after(rng.uniform(0, spread_s), start, name)
     for _ in range(rng.choice([0, 1, 2, 4])):
-        ring.crash_after_steps[rng.choice(names)] = rng.randrange(9)
+        ring.crash_after_steps[rng.choice(names)] = rng.randrange(5 + 2 * ring.sums)
     for _ in range(rng.choice([0, 1, 3])):
         ring.after(min(horizon_s, rng.uniform(0, spread_s) + later()), kill, rng.choice(names))
     for _ in range(rng.choice([0, 0, 1, 2])):
@@ -84,13 +91,13 @@ def check_promises(ring):
     assert not ring.running, f"a hang: {[*ring.running]}"
     assert all(error is None or isinstance(error, P2PError) for error in ring.ended.values())
 
-    vectors, rosters = defaultdict(set), defaultdict(set)
+    laps, rosters = defaultdict(set), defaultdict(set)
     for raw in ring.sent:
         if records.KINDS[raw[32]] in (Lap, Total):
             record = records.decode(raw, ring.names)
-            vectors[record.author, record.number, record.body.step].add(record.body)
+            laps[record.author, record.number, record.body.step].add(raw)
             rosters[record.author, record.number].add(record.body.run)
-    assert all(len(found) == 1 for found in vectors.values()), "a mask was used twice"
+    assert all(len(found) == 1 for found in laps.values()), "a mask was used twice"
     assert all(len(found) == 1 for found in rosters.values()), "one secret served two rosters"
 
     agreed = {}
@@ -102,13 +109,28 @@ def check_promises(ring):
         assert total[2] in map(sum, drawn), "a wrong total"
 
 
+@contextmanager
+def in_miniature(piece_bytes):
+    """Three numbers then make up to three pieces, and each total counts as costly."""
+    vectors._plan.cache_clear()
+    with (
+        mock.patch.object(vectors, "PIECE_BYTES", piece_bytes),
+        mock.patch.object(gossip, "_COSTLY_BYTES", 0),
+    ):
+        try:
+            yield
+        finally:
+            vectors._plan.cache_clear()
+
+
 def run_schedule(seed, network=Network):
     """Return how the schedule ended, or raise AssertionError with its seed."""
     rng = random.Random(seed)
     federation, healing = random_federation(rng), rng.random() < 0.6
     if seed % 2:  # with a quorum, the rest then start again without a lost member
         federation.settings["privacy"] = {"site_totals": "shared"}
-    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None):
+    sizes = in_miniature(rng.choice([12, 24, 36])) if seed % 3 == 0 else nullcontext()
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None), sizes:
         ring = network(Path(folder), federation, seed)
         try:
             plan_faults(ring, rng, healing)
@@ -129,6 +151,7 @@ def run_schedule(seed, network=Network):
 if __name__ == "__main__":
     count, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
     endings = Counter()
+    logging.disable()  # damaged journals are part of the plan
     for seed in range(first, first + count):
         try:
             endings[run_schedule(seed)] += 1

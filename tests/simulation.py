@@ -5,22 +5,29 @@ import itertools
 import random
 from functools import cache
 
+import numpy as np
+
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol import codec, masks, records
+from p2p_gnb.ring.protocol import codec, records, vectors
 from p2p_gnb.ring.protocol.gossip import Message
 from p2p_gnb.ring.protocol.machine import Machine
-from p2p_gnb.ring.protocol.masks import Segment
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Roster, Summed
 from p2p_gnb.ring.protocol.records import Digest
+from p2p_gnb.ring.protocol.signer import Begin
+from p2p_gnb.ring.protocol.summing import Addend
+from p2p_gnb.ring.protocol.vectors import Segment
 from p2p_gnb.sodium import derive
 
 SCHEMA = {"label": "y", "classes": ["a", "b"], "features": ["x"]}
 TIMEOUT_S = 60
 TICK_S = 1.0
-SUMS = 2
-SHAPE = [Segment([0, 0, 0], 12)]
+SHAPE = [Segment(np.zeros(3, object), 12)]
+
+
+def numbers(pieces, members):
+    return vectors.unpack(pieces, SHAPE, members)[0].tolist()
 
 
 @cache
@@ -37,7 +44,7 @@ def federation_of(names, relays=(), dial_out=(), quorum=None):
 
 
 class Process:
-    """One start of a peer: its machine, its journal, and a program of two sums and a finish."""
+    """One start of a peer: its machine, its journal, and a program of some sums and a finish."""
 
     def __init__(self, network, name):
         self.network, self.name = network, name
@@ -54,7 +61,7 @@ class Process:
         if isinstance(outcome, Roster):
             self.roster, self.totals = outcome, []
         elif isinstance(outcome, Summed):
-            (total,) = masks.unpack(outcome.total, SHAPE, len(self.roster.members))
+            total = numbers(outcome.pieces, len(self.roster.members))
             network.totals.append((self.roster, len(self.totals), total))
             self.totals.append(total)
         elif isinstance(outcome, Abandoned):
@@ -72,11 +79,12 @@ class Process:
         network, step = self.network, len(self.totals)
         if network.running.get(self.name) is not self or self.roster is not roster:
             return
-        if step < SUMS:
+        if step < network.sums:
             # The last value differs each time it is computed, as noise does.
             vector = [*network.vector(self.name, step), network.random.getrandbits(40)]
             network.computed.setdefault((roster.run, step, self.name), []).append(vector[-1])
-            self.machine.add(f"sum {step}", masks.pack([Segment(vector, 12)]), network.now)
+            pieces = vectors.pack([Segment(np.array(vector, object), 12)])
+            self.machine.add(Addend(f"sum {step}", pieces), network.now)
         else:
             digest = derive("results", repr(self.totals).encode())
             self.machine.finish((Digest("results", digest),), network.now)
@@ -91,7 +99,7 @@ class Network:
         self.names = {peer.public_key: peer.name for peer in federation.peers}
         self.now = self.began = 1.8e9
         self.loss = self.duplication = self.think_s = 0
-        self.delay_s = 0.01
+        self.delay_s, self.sums = 0.01, 2
         self.cut_off = set()
         self.rows = {}
         self.running, self.ended, self.finished = {}, {}, {}
@@ -132,6 +140,7 @@ class Network:
 
     def kill(self, name):
         if process := self.running.pop(name, None):
+            process.journal.close()
             for link in [link for link, ends in self._links.items() if process in ends]:
                 self.after(self.delay_s, self._hang_up, link)  # what is in flight may yet arrive
 
@@ -172,37 +181,51 @@ class Network:
         name = process.name
         if self.running.get(name) is not process:
             return
-        writes, sends, outcomes = process.machine.step(self.now)
+        writes, sends, outcomes, totals = process.machine.step(self.now)
         leaves = any(isinstance(outcome, Left) for outcome in outcomes)
-        if writes and name in self.crash_after_steps:
+        if (writes or totals) and name in self.crash_after_steps:
             self.crash_after_steps[name] -= 1
             if self.crash_after_steps[name] < 0:
                 del self.crash_after_steps[name]
-                self._crash(process, writes, sends, leaves)
+                self._crash(process, writes, sends, totals, leaves)
                 return
         self.write(process, writes)
         for link, data in sends:
             self._send(process, link, data)
+        self.keep(process, totals)
         for outcome in outcomes:
             process.react(outcome)
-        if any(isinstance(outcome, Finished) for outcome in outcomes):
+        if (totals and not outcomes) or any(isinstance(each, Finished) for each in outcomes):
             self.step(process)
 
     def write(self, process, writes):
         process.journal.write(writes)
 
-    def _crash(self, process, writes, sends, leaves):
-        """Die before the write, in the middle of it, or after it and some of the sends."""
+    def keep(self, process, totals):
+        process.journal.keep(totals)
+
+    def _crash(self, process, writes, sends, totals, leaves):
+        """Die before the writes, amid them, after some of the sends, or amid the totals."""
         # After its last write a peer has ended, and starting it again would begin another run.
-        path, moment = self.folder / process.name, self.random.randrange(2 if leaves else 3)
-        size = path.stat().st_size if path.exists() else 0
-        appends = all(hasattr(entry, "raw") for entry in writes)
-        if moment == 2 or (moment == 1 and appends):
+        path, moment = self.folder / process.name, self.random.randrange(2 if leaves else 4)
+        vector = path.with_name(f"{path.name}.vector")
+
+        def torn(write, *arguments):
+            size, label = path.stat().st_size, vector.read_bytes()[:4096]
+            write(process, *arguments)
+            cut = self.random.randint(size, path.stat().st_size)
+            if cut < path.stat().st_size or self.random.random() < 0.5:  # it is written last
+                vector.write_bytes(label.ljust(4096, b"\0") + vector.read_bytes()[4096:])
+            path.write_bytes(path.read_bytes()[:cut])
+
+        if moment == 1 and vector.exists() and not any(isinstance(e, Begin) for e in writes):
+            torn(self.write, writes)
+        elif moment > 1:
             self.write(process, writes)
-        if moment == 1 and appends and path.exists():
-            path.write_bytes(path.read_bytes()[: self.random.randint(size, path.stat().st_size)])
-        for link, data in sends[: self.random.randint(0, len(sends))] if moment == 2 else []:
-            self._send(process, link, data)
+            for link, data in sends[: self.random.randint(0, len(sends)) if moment == 2 else None]:
+                self._send(process, link, data)
+        if moment == 3 and vector.exists():
+            torn(self.keep, totals)
         self.kill(process.name)
         self.crashed(process.name)
 
@@ -210,7 +233,7 @@ class Network:
         self.after(1, self.start, name)
 
     def _send(self, sender, link, data):
-        self.sent.update(codec.decode(Message, data).records)
+        self.sent.update(self.records_in(data))
         if link not in self._links:
             return
         (receiver,) = (end for end in self._links[link] if end is not sender)
@@ -218,6 +241,9 @@ class Network:
         for _ in range(copies):
             delay_s = self.random.uniform(0, self.delay_s)
             self.after(delay_s, self._deliver, sender.name, receiver, link, data)
+
+    def records_in(self, data):
+        return [data] if data[:32] in self.names else codec.decode(Message, data).records
 
     def _deliver(self, sender, receiver, link, data):
         if link in self._links and (sender in self.cut_off) == (receiver.name in self.cut_off):
@@ -233,9 +259,7 @@ class Network:
         self.step(process)
 
     def seen_by(self, *names):
-        raws = {
-            r for n in names for m in self.received[n] for r in codec.decode(Message, m).records
-        }
+        raws = {r for n in names for m in self.received[n] for r in self.records_in(m)}
         return [records.decode(raw, self.names) for raw in sorted(raws)]
 
     def expected(self, members, step):
@@ -249,4 +273,6 @@ class Network:
         for name in names:
             roster, totals, _ = self.finished[name]
             assert [*roster.members] == [*names]
-            assert [t[:2] for t in totals] == [self.expected(names, step) for step in range(SUMS)]
+            assert [t[:2] for t in totals] == [
+                self.expected(names, step) for step in range(self.sums)
+            ]

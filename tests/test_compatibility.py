@@ -14,7 +14,7 @@ from p2p_gnb import cli, load_model
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import Identity, parse_key
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol import masks, records
+from p2p_gnb.ring.protocol import masks, records, vectors
 from p2p_gnb.site.study import agreed
 from p2p_gnb.sodium import derive, seal
 
@@ -146,9 +146,7 @@ def test_the_bytes_of_the_protocol():
     assert record.raw[32:-64].hex() == "05" + "0000000000000007" + "00000001" + "92c40372756e02"
     assert record.raw[-8:].hex() == "7070a32800f6bc0f"
     assert seal(bytes(32), b"text")[-8:].hex() == "007a4a0da12e0fdc"
-    vector = masks.pack([masks.Segment([-1, 2], 3)])
-    assert vector.hex() == "ff7f00028000"
-    assert (
-        masks.add(bytes(6), masks.masked(vector, [b"a", b"b", b"c"], 1, b"sum")).hex()
-        == "f355014e1bf5"
-    )
+    (piece,) = vectors.pack([vectors.Segment(np.array([-1, 2]), 3)])
+    assert piece.words.tobytes()[:6].hex() == "ff7f00028000"
+    masks.apply(piece, [b"a", b"b", b"c"], 1, b"sum")
+    assert piece.words.tobytes()[:6].hex() == "f355014e1bf5"

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,4 +53,9 @@ def recording(peer: str, path: Path) -> Iterator[list[LogLine]]:
 
 def _now() -> str:
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{milliseconds:03}Z"
+    return f"{_date(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=1)  # quick sums log hundreds of lines a second
+def _date(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))

@@ -1,35 +1,40 @@
-"""The ring as blocking calls. A thread drives the machine over the links, and decides nothing.
+"""The ring as blocking calls. It drives the machine over the links, and decides nothing.
 
-It has its own thread so that a peer which is busy computing still forwards for the others.
+A caller that waits does the driving itself, which spares each sum two changes of thread. While the
+caller is away computing, a thread stands in, so that this peer still forwards for the others.
 """
 
 import contextvars
-import queue
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Self, TypeVar
 
 from p2p_gnb import events
+from p2p_gnb.batch import Array
 from p2p_gnb.errors import FederationError, InputError, P2PError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.diagnosis import Commentary
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol import masks
+from p2p_gnb.ring.protocol import vectors
 from p2p_gnb.ring.protocol.machine import Machine
-from p2p_gnb.ring.protocol.masks import Segment
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Roster, Summed
 from p2p_gnb.ring.protocol.records import Digest
+from p2p_gnb.ring.protocol.summing import Addend
+from p2p_gnb.ring.protocol.vectors import Segment
 from p2p_gnb.ring.transport.links import Down, Link, Links, Up
 
 T = TypeVar("T")
 
 _TICK_S = 0.2
+_AWAY_S = 0.05  # after which the thread stands in
 
 
 class RunAbandoned(Exception):
@@ -57,13 +62,15 @@ class Ring:
         self._machine = Machine(federation, identity, rows_digest, journal.saved, self._now())
         self._links = Links(federation, identity, port)
         self._commentary = Commentary(self._links, federation)
-        self._requests: queue.SimpleQueue[Callable[[float], None]] = queue.SimpleQueue()
-        self._outcomes: queue.SimpleQueue[Outcome | BaseException] = queue.SimpleQueue()
+        self._outcomes = deque[Outcome | BaseException]()
+        self._totals: list[bytes] = []  # not journalled yet
+        self._wheel, self._closed = threading.Lock(), threading.Event()
         self._bell, self._ringer = socket.socketpair()
-        self._closing = self._left = False
+        self._away_since: float | None = None
+        self._turned_at, self._is_over, self._left = 0.0, False, False
         self._members = self.replayable = 0
         self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._serve], name="ring", daemon=True
+            target=contextvars.copy_context().run, args=[self._stand_in], name="ring", daemon=True
         )
         if self._machine.resumed:
             events.info(Topic.RESUMED, "resuming the run in the journal")
@@ -83,29 +90,42 @@ class Ring:
         self._members = len(roster.members)
         return roster
 
-    def sum(self, name: str, segments: Sequence[Segment], premise: str = "") -> list[list[int]]:
+    def sum(
+        self, name: str, segments: Sequence[Segment], premise: str = "", shapes: Sequence[str] = ()
+    ) -> list[Array]:
         """Return the members' total, which is the same at each.
 
-        Members that give another `name` or `premise` get an error in place of a total. While
-        `replayable` is above zero the total comes from the journal, and these values are unused.
+        Members that give another `name`, `premise` or `shapes` get an error in place of a total.
+        While `replayable` is above zero the journal has this sum, and these values are unused.
         """
-        vector, before = masks.pack(segments), self._machine.sum_bytes
-        self.replayable = max(0, self.replayable - 1)
-        self._request(lambda now: self._machine.add(name, vector, now, premise))
-        total = self._await(Summed).total
+        addend = Addend(name, vectors.pack(segments), premise, shapes)
+        before = self._machine.sum_bytes
+        self.replayable = max(0, self.replayable - len(addend.pieces))
+        total = self._await(Summed, partial(self._machine.add, addend)).pieces
+        del addend  # which is as large as the total
         sent = self._machine.sum_bytes - before
         events.debug(Topic.SUMMED, f"summed {name}; sent {sent} bytes")
-        return masks.unpack(total, segments, self._members)
+        return vectors.unpack(total, segments, self._members)
 
     def finish(self, digests: Mapping[str, bytes]) -> dict[str, bytes]:
         """Sign the results' digests, and return the members' signed records by name."""
         files = tuple(Digest(*item) for item in digests.items())
-        self._request(lambda now: self._machine.finish(files, now))
-        return self._await(Finished).signatures
+        return self._await(Finished, partial(self._machine.finish, files)).signatures
 
     def relay(self) -> None:
         """Forward for the sites until they have finished a run."""
         self._await(Finished)
+
+    def leave(self, error: P2PError | None) -> None:
+        """End the run for good, and tell the others of any error."""
+        while not self._left:
+            outcome = self._next_outcome(partial(self._machine.leave, error))
+            if isinstance(outcome, KeyboardInterrupt):
+                raise outcome
+
+    def suspend(self) -> None:
+        """Go without a word when the block ends, and keep the journal."""
+        self._left = True
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -114,14 +134,14 @@ class Ring:
             error if isinstance(error, P2PError) and not isinstance(error, InputError) else None
         )
         try:
-            if not self._left and error is shared:
-                self._request(lambda now: self._machine.leave(shared, now))
-                while not self._left:
-                    self._left = isinstance(self._outcomes.get(), Left | BaseException)
+            if error is shared:
+                self.leave(shared)
         finally:
-            self._closing = True
-            self._request(lambda now: None)
+            self._closed.set()
+            self._away_since = None
+            self._ringer.send(b"!")
             self._thread.join()
+            self._close()
             self._bell.close()
             self._ringer.close()
             events.debug(Topic.LEFT, f"sent {self._links.bytes_sent} bytes in all")
@@ -129,13 +149,8 @@ class Ring:
     def _now(self) -> float:
         return self._epoch + time.monotonic()
 
-    def _request(self, request: Callable[[float], None]) -> None:
-        self._requests.put(request)
-        self._ringer.send(b"!")
-
-    def _await(self, kind: type[T]) -> T:
-        outcome = self._outcomes.get()
-        self._left = isinstance(outcome, Left | BaseException)
+    def _await(self, kind: type[T], request: Callable[[float], None] | None = None) -> T:
+        outcome = self._next_outcome(request)
         if isinstance(outcome, BaseException):
             raise outcome
         if isinstance(outcome, Left) and outcome.error:
@@ -146,24 +161,68 @@ class Ring:
         assert isinstance(outcome, kind), outcome
         return outcome
 
-    def _serve(self) -> None:
-        try:
-            while not self._closing and self._turn(self._now()):
-                if self._cancelled():
-                    raise FederationError("the run was cancelled").as_secondhand()
-                self._links.wait(self._now(), _TICK_S, self._bell)
-        except BaseException as error:  # a dead thread would leave the caller waiting for ever
-            self._outcomes.put(error)
-        finally:
-            self._links.close()
+    def _next_outcome(self, request: Callable[[float], None] | None) -> Outcome | BaseException:
+        self._away_since = None
+        if self._wheel.locked():
+            self._ringer.send(b"!")
+        with self._wheel:
+            self._drive(lambda: bool(self._outcomes), request)
+            outcome = self._outcomes.popleft()
+            self._left = isinstance(outcome, Left | BaseException)
+            self._away_since = time.monotonic()
+        return outcome
 
-    def _turn(self, now: float) -> bool:
-        machine = self._machine
-        with suppress(BlockingIOError):
-            self._bell.recv(64, socket.MSG_DONTWAIT)
-        while not self._requests.empty():
-            self._requests.get()(now)
-            self._commentary.restart()
+    def _stand_in(self) -> None:
+        while not self._closed.wait(_AWAY_S):
+            since = self._away_since
+            if since and time.monotonic() > since + _AWAY_S and self._wheel.acquire(blocking=False):
+                try:
+                    with suppress(BlockingIOError):
+                        self._bell.recv(4096, socket.MSG_DONTWAIT)
+                    self._drive(lambda: self._away_since is None, None, self._bell)
+                finally:
+                    self._wheel.release()
+
+    def _drive(
+        self,
+        until: Callable[[], bool],
+        request: Callable[[float], None] | None,
+        bell: socket.socket | None = None,
+    ) -> None:
+        if self._is_over:
+            return
+        try:
+            if request:
+                request(self._now())
+                self._commentary.restart()
+            if self._now() > self._turned_at + _AWAY_S:  # as in a replay, which never waits
+                self._receive(0, None)
+            self._act()
+            while not (self._is_over or until()):
+                self._receive(_TICK_S, bell)
+                self._act()
+        except BaseException as error:  # the machine may be in mid-step, so it is not used again
+            self._outcomes.appendleft(error)
+            self._is_over = True
+        if self._is_over:
+            self._close()
+
+    def _close(self) -> None:
+        self._links.close()
+        self._journal.close()
+
+    def _keep_totals(self) -> None:
+        if self._totals:
+            self._journal.keep(self._totals)
+            self._totals = []
+
+    def _receive(self, longest_s: float, bell: socket.socket | None) -> None:
+        if self._cancelled():
+            raise FederationError("the run was cancelled").as_secondhand()
+        self._keep_totals()
+        self._links.wait(self._now(), longest_s, bell)
+        machine, now = self._machine, self._now()
+        self._turned_at = now
         for event in self._links.turn(now):
             if isinstance(event, Up):
                 events.debug(Topic.LINK, f"linked with {event.link.peer}")
@@ -173,13 +232,19 @@ class Ring:
                 machine.link_down(event.link)
             else:
                 machine.receive(event.link, event.message, now)
-        actions = machine.step(now)
-        self._journal.write(actions.writes)
-        for link, data in actions.sends:
+
+    def _act(self) -> None:
+        self._keep_totals()
+        writes, sends, outcomes, self._totals = self._machine.step(now := self._now())
+        if writes:
+            self._journal.write(writes)
+        for link, data in sends:
             assert isinstance(link, Link)
             self._links.send(link, data)
         if self._commentary.is_due(now):
-            self._commentary.tell(machine.waiting(), now)
-        for outcome in actions.outcomes:
-            self._outcomes.put(outcome)
-        return not any(isinstance(outcome, Left) for outcome in actions.outcomes)
+            self._commentary.tell(self._machine.waiting(), now)
+        self._outcomes += outcomes
+        self._is_over = bool(outcomes) and isinstance(outcomes[-1], Left)
+        if self._totals and not outcomes:
+            self._commentary.restart()
+            self._act()

@@ -1,71 +1,203 @@
-"""The journal: what a peer must remember of its run if it is killed.
+"""The journal: what a peer must remember of its run if it is killed. It is two files.
 
-    magic | entry | entry ...        entry = length (4) | its complement (4) | checksum (16) | data
+    journal           magic | entry | entry ...     a Begin, and then Notes and totals
+    journal.vector    entry | padding | pieces      the Part of the latest sum, overwritten
 
-The first entry is a Begin and the rest are Notes. An entry cut short was never synced, so nothing
-made from it left, and it is dropped. Any other damage discards the run: the peer could not know
-what it had already added.
+    entry = length (4) | its complement (4) | CRC-32 (4) | kind (1) | data
+
+An entry cut short was never synced, so nothing made from it left, and it is dropped. Any other
+damage discards the run: the peer could not know what it had already added. So does a journal that
+is shorter than the vector's file says it was.
 """
 
 import os
 import time
-from collections.abc import Sequence
+import zlib
+from array import array
+from collections.abc import Iterator, Sequence
+from io import FileIO
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
 
 from p2p_gnb import events, files
 from p2p_gnb.events import Topic
 from p2p_gnb.ring.protocol import codec
-from p2p_gnb.ring.protocol.machine import Saved
-from p2p_gnb.ring.protocol.signer import Begin, Note
-from p2p_gnb.sodium import derive
+from p2p_gnb.ring.protocol.codec import Malformed
+from p2p_gnb.ring.protocol.records import SLOT_BYTES
+from p2p_gnb.ring.protocol.signer import Begin, Entry, Note, Part, Saved
+from p2p_gnb.ring.protocol.vectors import WORD, Words
+from p2p_gnb.sodium import Buffer, derive
 
-MAGIC = b"p2p-gnb journal 1\n"
-_HEAD_BYTES = 24
+MAGIC = b"p2p-gnb journal 2\n"
+_MAGIC_1 = b"p2p-gnb journal 1\n"
+_BEGIN, _SAID, _ACCEPTED, _TOTAL, _LABEL = b"B", b"S", b"A", b"T", b"L"
+_HEAD_BYTES = 13
+_LABEL_BYTES = 4096
+
+
+class _Label(NamedTuple):
+    """Heads the vector's file: a Part but for its pieces, and the journal that it belongs to."""
+
+    number: int
+    journal_bytes: int = 0
+    step: int = 0
+    sequence: int = 0
+    context: bytes = b""
+    nonce: bytes = b""
+    words: tuple[int, ...] = ()
+    checksum: int = 0
+
+
+class _Totals(Sequence[bytes]):
+    """Read one at a time, so that a long run is resumed in no more memory than it took."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.places = path, array("Q")
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, step: Any) -> Any:
+        with files.explained("read", self._path), self._path.open("rb") as file:
+            file.seek(self.places[step])
+            return next(_entries(file))[1]
 
 
 class Journal:
     def __init__(self, path: Path, expiry_s: float) -> None:
         """A run last written to more than `expiry_s` ago is over: its members have given up."""
-        self._path = path
-        self.saved, self._size = Saved(), 0
+        self._path, self._vector = path, path.with_name(f"{path.name}.vector")
+        self.saved, self._size, self._open = Saved(), 0, dict[Path, FileIO]()
         if not path.exists():
             return
-        with files.explained("read", path):
-            data, age_s = path.read_bytes(), time.time() - path.stat().st_mtime
         try:
-            self.saved, self._size = _parse(data)
-        except codec.Malformed:
+            with files.explained("read", path), path.open("rb") as file:
+                self.saved = Saved(_begin(file))
+                if self.unfinished and time.time() - path.stat().st_mtime > expiry_s:
+                    text = (
+                        "the unfinished run in the journal has expired, so this peer starts afresh"
+                    )
+                    events.info(Topic.RING, text)
+                elif self.unfinished:
+                    self.saved = self._read(file)
+                    return
+        except Malformed:
             events.warn(Topic.RING, f"the journal {path} is damaged, so this peer starts afresh")
-        if self.unfinished and age_s > expiry_s:
-            events.info(
-                Topic.RING,
-                "the unfinished run in the journal has expired, so this peer starts afresh",
-            )
-            self.saved = Saved(Begin(self.saved.begin.number))
+        self.saved = Saved(Begin(self.saved.begin.number))
 
     @property
     def unfinished(self) -> bool:
         return bool(self.saved.begin.secret)
 
-    def write(self, entries: Sequence[Begin | Note]) -> None:
+    def _read(self, file: BinaryIO) -> Saved:
+        notes, totals, self._size = dict[bytes, Note](), _Totals(self._path), file.tell()
+        for kind, data in _entries(file):
+            if kind == _TOTAL:
+                totals.places.append(self._size)
+            else:  # of the records in one slot, only the last counts
+                notes[kind + data[:SLOT_BYTES]] = Note(data, kind == _ACCEPTED)
+            self._size = file.tell()
+        return Saved(self.saved.begin, [*notes.values()], totals, self._read_part(len(totals)))
+
+    def _read_part(self, steps: int) -> Part | None:
+        if not self._vector.exists():
+            raise Malformed
+        with self._vector.open("rb") as file:
+            label = codec.decode(_Label, next(_entries(file), (b"", b""))[1])
+            if label.number != self.saved.begin.number or label.journal_bytes > self._size:
+                raise Malformed
+            if not label.words:
+                return None
+            pieces = []
+            if label.step + len(label.words) > steps:  # or else it is being overwritten
+                words = np.fromfile(file, WORD, sum(label.words), offset=_LABEL_BYTES - file.tell())
+                pieces = [words[a:b] for a, b in pairwise(accumulate(label.words, initial=0))]
+                if len(words) < sum(label.words) or _checksum(pieces) != label.checksum:
+                    raise Malformed
+        return Part(label.step, label.sequence, label.context, label.nonce, pieces)
+
+    def write(self, entries: Sequence[Entry]) -> None:
         """Return only once the entries are on disk."""
-        starts = [i for i, entry in enumerate(entries) if isinstance(entry, Begin)]
-        data = b"".join(map(_framed, entries[max(starts, default=0) :]))
-        if starts:
-            files.write(self._path, MAGIC + data, 0o600)
-            self._size = len(MAGIC) + len(data)
-        elif data:
-            with files.explained("write", self._path), self._path.open("r+b") as file:
-                file.truncate(file.seek(self._size))
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            self._size += len(data)
+        begin, notes, part = None, b"", None
+        for entry in entries:
+            if isinstance(entry, Begin):
+                begin, notes, part = entry, b"", None
+            elif isinstance(entry, Part):
+                part = entry
+            else:
+                notes += _framed(_ACCEPTED if entry.accepted else _SAID, entry.raw)
+        if begin:
+            self._start(begin, notes)
+        elif notes:
+            self._append(notes)
+        if part:
+            self._write_part(part)
+
+    def keep(self, totals: Sequence[bytes]) -> None:
+        for total in totals:
+            self._append(*_entry(_TOTAL, total))
+
+    def _start(self, begin: Begin, notes: bytes) -> None:
+        self.close()
+        data = MAGIC + _framed(_BEGIN, codec.encode(begin)) + notes
+        if begin.secret:  # first, and unsynced: whichever file is left behind, they do not match
+            with files.explained("write", self._vector):
+                self._vector.touch(0o600)
+                self._vector.write_bytes(_framed(_LABEL, codec.encode(_Label(begin.number))))
+        files.write(self._path, data, 0o600)
+        if not begin.secret:
+            self._vector.unlink(missing_ok=True)
+        self.saved, self._size = Saved(begin), len(data)
+
+    def _append(self, *data: bytes) -> None:
+        if self._path not in self._open:  # it may end in an entry that was cut short
+            with files.explained("write", self._path):
+                os.truncate(self._path, self._size)
+        self._overwrite(self._path, (self._size, data))
+        self._size += sum(map(len, data))
+
+    def _write_part(self, part: Part) -> None:
+        sizes = tuple(map(len, part.pieces)), _checksum(part.pieces)
+        label = _Label(self.saved.begin.number, self._size, *part[:4], *sizes)
+        pieces = [piece.data.cast("B") for piece in part.pieces]
+        # The label goes last, so that a kill leaves that of a sum which is over.
+        last = [_framed(_LABEL, codec.encode(label))]
+        self._overwrite(self._vector, (_LABEL_BYTES, pieces), (0, last))
+
+    def _overwrite(self, path: Path, *writes: tuple[int, Sequence[Buffer]]) -> None:
+        """Write each run of data at its place, and sync."""
+        try:
+            file = self._open.get(path) or self._open.setdefault(path, FileIO(path, "r+"))
+            for place, run in writes:
+                file.seek(place)
+                for data in run:
+                    while (written := file.write(data)) < len(data):
+                        data = data[written:]  # the next write says why this one fell short
+            os.fsync(file.fileno())
+        except OSError as error:
+            raise files.refusal("write", path, error) from None
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
 
 
-def _framed(entry: Begin | Note) -> bytes:
-    data = codec.encode(entry)
-    return _lengths(len(data)) + derive("journal", data)[:16] + data
+def _checksum(pieces: Sequence[Words]) -> int:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece.data, checksum)
+    return checksum
+
+
+def _entry(kind: bytes, data: bytes) -> tuple[bytes, bytes]:
+    return _lengths(len(data)) + zlib.crc32(data, kind[0]).to_bytes(4) + kind, data
+
+
+def _framed(kind: bytes, data: bytes) -> bytes:
+    return b"".join(_entry(kind, data))
 
 
 def _lengths(length: int) -> bytes:
@@ -73,19 +205,25 @@ def _lengths(length: int) -> bytes:
     return length.to_bytes(4) + (length ^ 0xFFFFFFFF).to_bytes(4)
 
 
-def _parse(data: bytes) -> tuple[Saved, int]:
-    """Return the journal's contents, and the number of bytes that hold them."""
-    entries, at = [], len(MAGIC)
-    while at + _HEAD_BYTES <= len(data):
-        length, start = int.from_bytes(data[at : at + 4]), at + _HEAD_BYTES
-        if data[at : at + 8] != _lengths(length):
-            raise codec.Malformed
-        if start + length > len(data):
-            break
-        entries.append(data[start : start + length])
-        if derive("journal", entries[-1])[:16] != data[at + 8 : start]:
-            raise codec.Malformed
-        at = start + length
-    if not data.startswith(MAGIC) or not entries:
-        raise codec.Malformed
-    return Saved(codec.decode(Begin, entries[0]), [codec.decode(Note, e) for e in entries[1:]]), at
+def _entries(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the kind and the data of each whole entry."""
+    while len(head := file.read(_HEAD_BYTES)) == _HEAD_BYTES:
+        if head[:8] != _lengths(length := int.from_bytes(head[:4])):
+            raise Malformed
+        if len(data := file.read(length)) < length:
+            return
+        if zlib.crc32(data, head[-1]).to_bytes(4) != head[8:12]:
+            raise Malformed
+        yield head[-1:], data
+
+
+def _begin(file: BinaryIO) -> Begin:
+    if (magic := file.read(len(MAGIC))) == _MAGIC_1:
+        # Its run was under another protocol, so only its hello number is of use.
+        head = file.read(24)
+        data = file.read(min(int.from_bytes(head[:4]), _LABEL_BYTES))
+        if derive("journal", data)[:16] == head[8:]:
+            return Begin(codec.decode(Begin, data).number)
+    if magic != MAGIC:
+        raise Malformed
+    return codec.decode(Begin, next(_entries(file), (b"", b""))[1])

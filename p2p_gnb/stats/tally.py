@@ -69,14 +69,14 @@ class Tally:
     def map(self, change: Callable[[Array], Array]) -> "Tally":
         return Tally(**{k: Part(change(p.values), p.width) for k, p in self.parts.items()})
 
-    def flatten(self) -> list[tuple[list[int], int]]:
-        return [(part.values.ravel().tolist(), part.width) for part in self.parts.values()]
+    def flatten(self) -> list[tuple[Array, int]]:
+        return [(part.values.ravel(), part.width) for part in self.parts.values()]
 
-    def refilled(self, flat: Iterable[Sequence[int]]) -> "Tally":
-        """Return a tally of this shape holding `flat`, one sequence a part."""
+    def refilled(self, flat: Iterable[Array]) -> "Tally":
+        """Return a tally of this shape holding `flat`, one array a part."""
         return Tally(
             **{
-                name: Part(np.array(new, values.dtype).reshape(values.shape), width)
+                name: Part(np.asarray(new, values.dtype).reshape(values.shape), width)
                 for (name, (values, width)), new in zip(self.parts.items(), flat, strict=True)
             }
         )

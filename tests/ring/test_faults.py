@@ -1,15 +1,17 @@
 """Absent peers, restarts and relays, one story at a time on the simulated network."""
 
-import os
+from collections import Counter
 
+import numpy as np
 import pytest
-from simulation import SHAPE, TIMEOUT_S, Network, federation_of
+from schedules import check_promises, in_miniature
+from simulation import TIMEOUT_S, Network, federation_of, identity_of, numbers
 
-from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol import masks
-from p2p_gnb.ring.protocol.records import Lap, Proposal, Total
-from p2p_gnb.ring.protocol.signer import Begin, Note
+from p2p_gnb.ring.protocol.outcomes import Summed
+from p2p_gnb.ring.protocol.records import KINDS, Lap, Proposal, Total
 from p2p_gnb.sodium import derive, unseal
+
+LAST_TOTAL = identity_of("e").public_key + bytes([KINDS.index(Total)])
 
 
 def until_first_total(ring):
@@ -106,19 +108,131 @@ def test_a_relay_carries_every_lap_and_total_and_can_open_none(tmp_path):
     assert ring.ended["r"] is None
     seen = ring.seen_by("r")
     (proposal,) = [record for record in seen if isinstance(record.body, Proposal)]
-    first = [r.body for r in seen if isinstance(r.body, Lap | Total) and r.body.step == 0]
-    context, seats = derive("sum", proposal.digest, bytes(8), b"sum 0", b""), proposal.body.seats
+    first = [r for r in seen if isinstance(r.body, Lap | Total) and r.body.step == 0]
+    (context,), seats = {r.body.context for r in first if r.author != "c"}, proposal.body.seats
 
     def opened_by(name):
         shared = [secrets[name].shared_with(seat.run_key) for seat in seats]
         found = [unseal(derive("roster", key), seat.sealed_key) for key in shared for seat in seats]
-        keys = [derive("lap", key, context) for key in shared]
-        keys += [derive("total", key, context) for key in found if key]
-        texts = (unseal(key, body.sealed) for key in keys for body in first)
-        return [masks.unpack(text, SHAPE, 3)[0][:2] for text in texts if text]
+        keys = [derive("total", bytes(key), context) for key in found if key]
+        texts = (unseal(key, record.payload) for key in keys for record in first)
+        return [numbers([np.frombuffer(text, "<u8")], 3)[:2] for text in texts if text]
 
     assert len(first) == 3 and opened_by("r") == []
     assert ring.expected("abc", 0) in opened_by("b")
+    laps = sum(int.from_bytes(r.payload, "little") for r in first if r.author != "c") % 256**40
+    guess = numbers([np.frombuffer(laps.to_bytes(40, "little"), "<u8")], 2)[:2]
+    assert all(abs(g - v) > 2**32 for g, v in zip(guess, ring.expected("ab", 0), strict=True))
+
+
+def test_a_relay_that_alters_a_lap_or_a_total_changes_nothing(tmp_path):
+    ring, altered = Network(tmp_path, federation_of("rabc", relays="r", dial_out="abc")), set()
+    send = ring._send
+
+    def altering(sender, link, data):
+        if sender.name == "r" and data[:32] in ring.names and (link, data) not in altered:
+            altered.add((link, data))
+            data = data[:50] + bytes([data[50] ^ 1]) + data[51:]
+        send(sender, link, data)
+
+    ring._send = altering
+    ring.start()
+    ring.settle()
+    ring.assert_all_finished()
+    assert len(altered) == 8
+
+
+@pytest.mark.parametrize(
+    ("size", "relay", "hops"), [(5, True, 4), (20, True, 4), (5, False, 6), (8, False, 11)]
+)
+def test_the_hops_of_a_sum(tmp_path, size, relay, hops):
+    names = [f"p{i}" for i in range(size)]
+    ring = Network(tmp_path, federation_of([*names, *"r" * relay], "r", names * relay))
+    ring.sums, ring.random.uniform = 1, lambda low, high: high
+    ring.think_s = 10
+    ring.start()
+    for process in ring.running.values():
+        process.react = lambda outcome, process=process: setattr(process, "last", outcome)
+    ring.settle(5)
+    began, members = ring.now, [ring.running[name] for name in names]
+    for process in members:
+        process.roster = process.last
+        process.contribute(process.roster)
+    while not all(isinstance(process.last, Summed) for process in members):
+        ring.settle(ring._events[0][0] - ring.now + 1e-5)
+    assert (ring.now - began) / ring.delay_s == pytest.approx(hops, abs=0.01)
+
+
+def test_a_costly_total_comes_to_each_member_once_and_still_gets_round_a_break(tmp_path):
+    ring = Network(tmp_path, federation_of("abcde"))
+    ring.sums, ring.random.uniform = 12, lambda low, high: high
+    with in_miniature(36):
+        ring.start()
+        while len(ring.totals) < 40:
+            ring.settle(0.02)
+        copies = Counter(data for each in ring.received.values() for data in each)
+        totals = [count for data, count in copies.items() if data[:33] == LAST_TOTAL]
+        assert totals[0] == 6 and totals[-1] == 4
+        send, broken = ring._send, ring.running["e"].dialled
+        ring._send = lambda sender, link, data: link == broken or send(sender, link, data)
+        ring.settle()
+    ring.assert_all_finished()
+
+
+@pytest.mark.parametrize("lost", ["b", "e", "bd"])
+def test_through_a_relay_all_name_each_member_that_is_awaited(tmp_path, lost):
+    ring = Network(tmp_path, federation_of("rabcde", relays="r", dial_out="abcde"))
+    ring.start()
+    for name in lost:
+        ring.running[name].contribute = lambda roster: None
+    ring.settle(10)
+    awaited = {ring.running[name].machine.waiting().what for name in "ac"}
+    assert awaited == {f"{' and '.join(lost)} to add to the sum of sum 0"}
+
+
+@pytest.mark.parametrize("victim", "ace")
+@pytest.mark.parametrize("fate", ["cut", "restored"])
+def test_a_journal_that_has_lost_many_entries_starts_a_new_run(tmp_path, victim, fate):
+    ring, files = Network(tmp_path, federation_of("abcde")), [victim, f"{victim}.vector"]
+    ring.sums, ring.think_s = 12, 1
+    ring.start()
+    ring.settle(4)
+    earlier = {name: (tmp_path / name).read_bytes() for name in files[: 1 + (fate == "restored")]}
+    ring.settle(4)
+    ring.kill(victim)
+    for name, data in earlier.items():
+        (tmp_path / name).write_bytes(data)
+    ring.after(1, ring.start, victim)
+    ring.settle(TIMEOUT_S / 2)
+    ring.assert_all_finished()
+    check_promises(ring)
+    assert ring.finished["a"][0].run != ring.totals[0][0].run
+
+
+def test_the_others_wait_past_the_timeout_for_a_member_that_is_catching_up(tmp_path):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.sums, ring.think_s = 60, 8
+    ring.start()
+    while len(ring.totals) < 150:
+        ring.settle(1)
+    ring.kill("b")
+    ring.after(1, ring.start, "b")
+    ring.settle(2 * TIMEOUT_S)
+    assert ring.running["a"].machine.waiting().remarks == ("b is catching up after a restart",)
+    ring.settle()
+    ring.assert_all_finished()
+    assert len({roster.run for roster, _, _ in ring.totals}) == 1
+
+
+@pytest.mark.parametrize("early", "abc")
+def test_a_member_that_makes_fewer_sums_ends_the_run_long_before_the_timeout(tmp_path, early):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.start()
+    machine = ring.running[early].machine
+    machine.add = lambda addend, now: machine.finish((), now)
+    ring.settle(TIMEOUT_S / 4)
+    assert len(ring.ended) == 3
+    assert all(f"{early} has finished, but" in error.message for error in ring.ended.values())
 
 
 def test_the_records_held_do_not_grow_with_a_peer_that_keeps_restarting(tmp_path):
@@ -130,36 +244,3 @@ def test_the_records_held_do_not_grow_with_a_peer_that_keeps_restarting(tmp_path
         ring.kill("b")
         (tmp_path / "b").unlink()
     assert len(ring.running["a"].machine._gossip._stamps) == 2
-
-
-def test_a_journal_drops_a_torn_entry_and_is_discarded_for_any_other_damage(tmp_path):
-    path, entries = (
-        tmp_path / "journal",
-        [Begin(7, b"s" * 32), Note(b"one", False), Note(b"two", True)],
-    )
-    Journal(path, 60).write(entries)
-    whole = path.read_bytes()
-    assert path.stat().st_mode & 0o777 == 0o600
-    for place in range(len(whole)):
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
-        assert not Journal(path, 60).unfinished
-    path.write_bytes(whole[:-3])
-    Journal(path, 60).write([Note(b"three", False)])
-    assert Journal(path, 60).saved == (entries[0], [entries[1], Note(b"three", False)])
-    assert Journal(path, -1).saved == (Begin(7), ())
-
-
-def test_a_journal_is_flushed_whole_before_it_is_in_place_and_at_each_entry(tmp_path, monkeypatch):
-    path, flushed = tmp_path / "journal", []
-
-    def flush(descriptor):
-        status = os.fstat(descriptor)
-        flushed.append((status.st_ino, status.st_size, path.exists()))
-
-    monkeypatch.setattr(os, "fsync", flush)
-    journal = Journal(path, 60)
-    journal.write([Begin(7, b"s" * 32)])
-    file, folder = path.stat(), tmp_path.stat()
-    assert flushed == [(file.st_ino, file.st_size, False), (folder.st_ino, folder.st_size, True)]
-    journal.write([Note(b"one", False)])
-    assert flushed[2:] == [(file.st_ino, path.stat().st_size, True)]

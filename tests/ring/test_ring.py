@@ -3,9 +3,8 @@
 import pytest
 from simulation import TIMEOUT_S, Network, federation_of, identity_of
 
-from p2p_gnb.errors import FederationError, InputError
-from p2p_gnb.ring.protocol import masks, records
-from p2p_gnb.ring.protocol.masks import Segment
+from p2p_gnb.errors import FederationError
+from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.records import Hello, Lap, Stop, Total
 from p2p_gnb.ring.transport import frames
 
@@ -71,17 +70,6 @@ def test_forged_unlisted_and_replayed_records_change_nothing(tmp_path):
     ring.settle()
     ring.assert_all_finished()
     assert len({roster.run for roster, _, _ in ring.totals}) == 1
-
-
-def test_vectors_add_with_signs_and_at_the_edge_of_their_slots():
-    edge = Segment([], 3).bias
-    segments = [Segment([-edge, edge - 1, 0], 3), Segment([-(10**30)], 20)]
-    total = bytes(29)
-    for _ in range(256):
-        total = masks.add(total, int.from_bytes(masks.pack(segments), "little"))
-    assert masks.unpack(total, segments, 256) == [[256 * v for v in b.values] for b in segments]
-    with pytest.raises(InputError, match="too large"):
-        masks.pack([Segment([edge], 3)])
 
 
 def test_a_long_message_is_cut_and_joined_and_a_broken_one_is_dropped():

@@ -4,8 +4,8 @@ import pytest
 from schedules import run_schedule
 from simulation import Network
 
-from p2p_gnb.ring.protocol.run import Run
-from p2p_gnb.ring.protocol.signer import Begin
+from p2p_gnb.ring.protocol.signer import Begin, Note
+from p2p_gnb.ring.protocol.summing import Sums
 
 
 @pytest.mark.parametrize("first", range(0, 150, 25))
@@ -23,20 +23,25 @@ def failures(network=Network):
 
 
 def test_without_the_one_vector_rule_a_mask_is_used_twice(monkeypatch):
-    resume = Run.__init__
-
-    def forgetting_what_was_added(self, *arguments):
-        resume(self, *arguments)
-        self._added.clear()
-
-    monkeypatch.setattr(Run, "__init__", forgetting_what_was_added)
+    resume = Sums.__init__
+    monkeypatch.setattr(Sums, "__init__", lambda *arguments: resume(*arguments[:-1], None))
     assert any("a mask was used twice" in failure for failure in failures())
 
 
-@pytest.mark.parametrize("kept", [(), (Begin,)], ids=["nothing", "only the secret"])
+@pytest.mark.parametrize(
+    "kept", [(), (Begin,), (Begin, Note)], ids=["nothing", "the secret", "no vector"]
+)
 def test_without_the_journal_write_the_simulator_fails(kept):
     class Forgetful(Network):
         def write(self, process, writes):
             super().write(process, [entry for entry in writes if isinstance(entry, kept)])
+
+    assert next(failures(Forgetful)).startswith("seed ")
+
+
+def test_without_the_totals_in_the_journal_the_simulator_fails():
+    class Forgetful(Network):
+        def keep(self, process, totals):
+            pass
 
     assert next(failures(Forgetful)).startswith("seed ")

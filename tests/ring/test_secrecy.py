@@ -5,38 +5,37 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 import zmq
-from simulation import SHAPE, Network, federation_of
+from simulation import Network, federation_of, numbers
 from support import Sites, finish, free_port, wait_for_log, write
 
 from p2p_gnb.federation.keys import link_key
 from p2p_gnb.ring.protocol import masks
-from p2p_gnb.ring.protocol.records import Hello, Lap, Proposal, Total
+from p2p_gnb.ring.protocol.records import Hello, Lap, Total
 from p2p_gnb.ring.protocol.signer import Begin
-from p2p_gnb.sodium import derive, stream, unseal
+from p2p_gnb.sodium import derive, stream
 
 
 def attack(ring, secrets, victim, names):
-    """Recover the victim's first vector from all that the holders of `secrets` received or sent."""
+    """Recover the victim's first vector from every lap, and the masks that `secrets` give."""
     seen = ring.seen_by(*names)
     keys = {r.author: r.body.run_key for r in seen if isinstance(r.body, Hello)}
-    (run,) = {r.digest for r in seen if isinstance(r.body, Proposal)}
-    context, place = derive("sum", run, bytes(8), b"sum 0", b""), names.index(victim)
-    shared = {n: masks.RunSecret(secret).shared_with(keys[victim]) for n, secret in secrets.items()}
-    laps = {r.author: r.body for r in seen if isinstance(r.body, Lap) and r.body.step == 0}
-    before, after = names[place - 1], names[place + 1]
-    went_in = unseal(derive("lap", shared[before], context), laps[before].sealed)
-    came_out = unseal(derive("lap", shared[after], context), laps[victim].sealed)
-    added = masks.add(came_out, -int.from_bytes(went_in, "little"))
-    for name, key in shared.items():
-        mask = int.from_bytes(stream(derive("mask", key, context), len(added)), "little")
-        added = masks.add(added, -mask if names.index(name) > place else mask)
-    return masks.unpack(added, SHAPE, 1)[0][:2]
+    laps = {r.author: r for r in seen if isinstance(r.body, Lap) and r.body.step == 0}
+    context, size = laps[victim].body.context, len(laps[victim].payload)
+    went_in = [lap for lap in laps.values() if ring.names[lap.body.to] == victim]
+    added = int.from_bytes(laps[victim].payload, "little")
+    added -= sum(int.from_bytes(lap.payload, "little") for lap in went_in)
+    for name, secret in secrets.items():
+        key = masks.RunSecret(secret).shared_with(keys[victim])
+        mask = int.from_bytes(stream(derive("mask", key, context), size), "little")
+        added += -mask if names.index(name) > names.index(victim) else mask
+    return numbers([np.frombuffer((added % 256**size).to_bytes(size, "little"), "<u8")], 1)[:2]
 
 
-def watched_run(folder, names):
-    ring, secrets = Network(folder, federation_of(names)), {}
+def watched_run(folder, names, dial_out=()):
+    ring, secrets = Network(folder, federation_of(names, dial_out=dial_out)), {}
     write_journal = ring.write
 
     def spy(process, writes):
@@ -52,23 +51,25 @@ def watched_run(folder, names):
     return ring, secrets
 
 
+@pytest.mark.parametrize("dial_out", ["", "abc"], ids=["in turn", "at once"])
 @pytest.mark.parametrize("names", ["abcd", "abcdefg"])
-def test_a_members_two_neighbours_cannot_recover_its_vector(tmp_path, names):
-    ring, secrets = watched_run(tmp_path, names)
-    guess = attack(ring, {name: secrets[name] for name in "ac"}, "b", names)
-    assert all(abs(g - v) > 2**32 for g, v in zip(guess, ring.vector("b", 0), strict=True))
+def test_all_but_one_of_the_others_cannot_recover_a_members_vector(tmp_path, names, dial_out):
+    ring, secrets = watched_run(tmp_path, names, dial_out and names[:-1])
+    for honest in names.replace("b", ""):
+        guess = attack(ring, {n: secrets[n] for n in names if n not in ("b", honest)}, "b", names)
+        assert all(abs(g - v) > 2**32 for g, v in zip(guess, ring.vector("b", 0), strict=True))
     del secrets["b"]
     assert attack(ring, secrets, "b", names) == ring.vector("b", 0)
 
 
 def test_the_same_attack_succeeds_once_the_other_masks_are_taken_out(tmp_path, monkeypatch):
-    real = masks.masked
+    real = masks.apply
 
     def neighbours_only(vector, keys, position, context):
         first = max(position - 1, 0)
         return real(vector, keys[first : position + 2], position - first, context)
 
-    monkeypatch.setattr(masks, "masked", neighbours_only)
+    monkeypatch.setattr(masks, "apply", neighbours_only)
     ring, secrets = watched_run(tmp_path, "abcd")
     assert attack(ring, {name: secrets[name] for name in "ac"}, "b", "abcd") == ring.vector("b", 0)
 

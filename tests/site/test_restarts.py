@@ -24,7 +24,7 @@ def test_a_kill_on_either_side_of_each_journal_write(step):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_kill_at_a_random_moment(seed):
-    assert kill_and_restart(seed) in ("began", "resumed", "had ended")
+    assert kill_and_restart(seed, relay=seed % 2) in ("began", "resumed", "had ended")
 
 
 def test_three_of_five_go_ahead_as_a_quorum(start):

@@ -166,7 +166,7 @@ PRIVATE_LAYOUTS = {
 
 def layouts(sums):
     """Less the last part, which says who failed."""
-    assert all((sent.widths[-1], sent.total[-1]) == (34, [0]) for sent in sums)
+    assert all((sent.widths[-1], sent.total[-1]) == (8, [0] * 8) for sent in sums)
     return {
         sent.name: " ".join(
             f"{name}:{sent.widths[i]}*{len(sent.own[i])}"

@@ -18,7 +18,7 @@ from p2p_gnb.batch import Batch
 from p2p_gnb.evaluation.metrics import of_confusion
 from p2p_gnb.evaluation.scores.scoring import tally_confusion
 from p2p_gnb.federation.schema import MAX_MAGNITUDE
-from p2p_gnb.ring.protocol import masks
+from p2p_gnb.ring.protocol import vectors
 from p2p_gnb.stats import draws
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.stats.moments import summarise, tally_moments
@@ -34,11 +34,11 @@ def pooled_summary(x, y, classes, owners):
     """Summarise each site's rows, and add them as the ring does."""
     schema, rows = numeric_schema(x.shape[1], classes), Batch(x.T.copy(), y, np.arange(len(y)))
     tallies = [tally_moments(schema, rows.take(owners == i)) for i in range(owners.max() + 2)]
-    segments = [[masks.Segment(*part) for part in tally.flatten()] for tally in tallies]
-    first, *others = map(masks.pack, segments)
-    total = reduce(masks.add, (int.from_bytes(other, "little") for other in others), first)
+    segments = [[vectors.Segment(*part) for part in tally.flatten()] for tally in tallies]
+    (total,), *others = map(vectors.pack, segments)
+    vectors.add(total, (other.words for (other,) in others))
     return schema, summarise(
-        schema, tallies[0].refilled(masks.unpack(total, segments[0], len(segments)))
+        schema, tallies[0].refilled(vectors.unpack([total.words], segments[0], len(segments)))
     )
 
 
@@ -75,12 +75,9 @@ def test_a_long_batch_of_repeated_values_stays_exact():
 def test_the_largest_values_fit_their_slots_with_the_most_rows():
     schema = numeric_schema(1, 2)
     tally = tally_moments(schema, Batch(np.array([[-MAX_MAGNITUDE]]), np.array([0]), np.array([0])))
-    segments = [
-        masks.Segment([v * 2**46 for v in values], width) for values, width in tally.flatten()
-    ]
-    assert masks.unpack(masks.pack(segments), segments, 1) == [
-        segment.values for segment in segments
-    ]
+    segments = [vectors.Segment(values * 2**46, width) for values, width in tally.flatten()]
+    found = vectors.unpack([piece.words for piece in vectors.pack(segments)], segments, 1)
+    assert [each.tolist() for each in found] == [values.tolist() for values, _ in segments]
 
 
 @given(seeds, st.integers(2, 5), st.integers(1, 6), st.sampled_from([1e-9, 1e-3, 0]), st.booleans())

@@ -31,7 +31,7 @@ class Batching:
     ) -> set[type]:
         """Return the kinds of record not to send to `peer` yet."""
         kinds: set[type] = set()
-        for kind in (Hello, Confirmation, Finish):
+        for kind in (Hello, Confirmation, Finish) if self._moment_s else ():
             if self._me in held[kind] and now < self._until.setdefault(kind, now + self._moment_s):
                 enough = self._position + 1 if peer == self._next else self._size
                 kinds |= {kind} if len(held[kind]) < enough else set()

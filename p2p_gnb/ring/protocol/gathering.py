@@ -229,9 +229,16 @@ class Gathering:
             hello = gossip.held(Hello)[name]
             key = derive("roster", signer.secret.shared_with(hello.body.run_key))
             seats.append(
-                Seat(self._sites[name], hello.number, hello.body.run_key, seal(key, totals_key))
+                Seat(
+                    self._sites[name],
+                    hello.number,
+                    hello.body.run_key,
+                    bytes(seal(key, totals_key)),
+                )
             )
-        signer.say(Proposal(number, tuple(seats)))
+        # Between members that only dial out, each hop of a lap would be two, by way of a relay.
+        dialling = sum(not p.address for p in signer.federation.sites if p.name in members)
+        signer.say(Proposal(number, tuple(seats), at_once=2 * dialling >= len(members)))
         return True
 
     def waiting(self) -> Waiting:

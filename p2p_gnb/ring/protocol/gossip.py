@@ -15,6 +15,7 @@ from p2p_gnb.ring.protocol.batching import Batching
 from p2p_gnb.ring.protocol.records import (
     HEADER_BYTES,
     KINDS,
+    OF_A_SUM,
     SLOT_BYTES,
     B,
     Body,
@@ -29,10 +30,11 @@ LinkId = Hashable
 
 _MESSAGE_BYTES = 1 << 20  # a message is closed once it passes this
 _LEAVING_RETRY_S = 0.05
+_COSTLY_BYTES = 16 << 10  # of a total that is worth sending by one path only
 
 
 class Message(NamedTuple):
-    """What crosses a link.
+    """What crosses a link, but for a lap or a total, which goes bare so that it is not copied.
 
     `ask` numbers a request for the other end's inventory. `answer` is the request that
     `inventory`, the headers of all records held, replies to. Zero means none.
@@ -55,8 +57,13 @@ class _Link:
         self.holds: dict[bytes, bytes] = {}  # slot -> stamp that the far end has shown
         self.sent: dict[bytes, tuple[bytes, int]] = {}  # slot -> stamp in flight, asks before it
         self.due: dict[bytes, None] = {}  # slots to consider sending, in order of arrival
+        self.is_spare = False  # whether the far end had the last total by another path
         self.asked = self.answered = self.to_answer = 0
         self.ask_at, self.retry_s = 0.0, retry_s  # a new link is asked often at first
+
+
+def _is_costly(record: Record[Body]) -> bool:
+    return isinstance(record.body, Total) and len(record.raw) > _COSTLY_BYTES
 
 
 class Gossip:
@@ -64,8 +71,12 @@ class Gossip:
         self.names = {peer.public_key: peer.name for peer in federation.peers}
         self.latest: dict[str, bytes] = {}  # author -> highest stamp in any slot
         self.arrivals = dict.fromkeys(KINDS, 0)
+        self.news = 0  # arrivals but for laps and totals
         self.sum_bytes = 0  # of the laps and totals sent
+        self.shown_of_mine = b""  # this peer's highest stamp in the latest inventory
         self._me = me
+        key = next(key for key, name in self.names.items() if name == me)
+        self._my_slots = [key + bytes([kind]) for kind in range(len(KINDS))]
         self._forwarders = {peer.name for peer in federation.peers if peer.address}
         self._interval_s, self._batching = interval_s, Batching(federation, me, interval_s)
         self._by_kind: dict[type, dict[str, Record[Any]]] = {kind: {} for kind in KINDS}
@@ -95,7 +106,7 @@ class Gossip:
         """Take in a message, and return the records that were new."""
         link = self._links.get(link_id)
         try:
-            message = codec.decode(Message, data)
+            message = Message((data,)) if data[:32] in self.names else codec.decode(Message, data)
         except codec.Malformed:
             return []
         if link is None:
@@ -105,8 +116,10 @@ class Gossip:
             slot, stamp = raw[:SLOT_BYTES], raw[SLOT_BYTES:HEADER_BYTES]
             if stamp > self._stamps.get(slot, b""):
                 with suppress(codec.Malformed):
-                    fresh.append(records.decode(raw, self.names))
+                    fresh.append(records.decode(raw, self.names, link.peer))
                     self.publish(fresh[-1])
+            elif record := self._by_slot.get(slot):
+                link.is_spare |= _is_costly(record) and stamp == record.stamp
             if stamp == self._stamps.get(slot):
                 link.holds[slot] = stamp
         link.to_answer = max(link.to_answer, message.ask)
@@ -126,43 +139,56 @@ class Gossip:
         # Anything sent before the ask is in the inventory, or lost. The rest may be on its way.
         link.sent = {slot: sent for slot, sent in link.sent.items() if sent[1] >= message.answer}
         link.due = dict.fromkeys(self._by_slot)
+        self.shown_of_mine = max(link.holds.get(slot, b"") for slot in self._my_slots)
 
     def publish(self, record: Record[Body]) -> None:
         slot, stamp = record.slot, record.stamp
         if stamp <= self._stamps.get(slot, b""):
             return
         self._stamps[slot] = stamp
-        self.arrivals[type(record.body)] += 1
-        self._by_slot[slot] = self._by_kind[type(record.body)][record.author] = record
+        self.arrivals[kind := type(record.body)] += 1
+        self._by_slot[slot] = self._by_kind[kind][record.author] = record
         self.latest[record.author] = max(stamp, self.latest.get(record.author, b""))
         self._offer(slot)
+        if kind in OF_A_SUM:
+            self._drop_summed_laps()
+            return
+        self.news += 1
         if isinstance(record.body, Finish | Stop) and record.author == self._me:
             self._unheard = record
-        elif isinstance(record.body, Lap | Total):
-            self._drop_superseded_laps(record.body.run)
 
     def _offer(self, slot: bytes) -> None:
+        """A spare link gets a costly total only if its inventory shows that it still lacks it."""
+        is_costly = _is_costly(self._by_slot[slot])
         for link in self._links.values():
-            link.due[slot] = None
+            if not (is_costly and link.is_spare):
+                link.due[slot] = None
 
-    def _drop_superseded_laps(self, run: bytes) -> None:
-        laps = [lap for lap in self.held(Lap).values() if lap.body.run == run]
-        totals = [total.body for total in self.held(Total).values() if total.body.run == run]
-        furthest = max(
-            [(lap.body.step, lap.body.position) for lap in laps]
-            + [(total.step, MAX_PEERS) for total in totals]
-        )
-        for lap in laps:
-            if (lap.body.step, lap.body.position) < furthest:
-                del self._by_slot[lap.slot], self._by_kind[Lap][lap.author]
+    def _drop_summed_laps(self) -> None:
+        for total in self._by_kind[Total].values():
+            run, step = total.body
+            for lap in [*self._by_kind[Lap].values()]:
+                if lap.body.step <= step and lap.body.run == run:
+                    self.drop_lap(lap.author)
+
+    def drop_lap(self, author: str) -> None:
+        if lap := self._by_kind[Lap].pop(author, None):
+            del self._by_slot[lap.slot]
 
     def flush(self, now: float) -> Iterator[Send]:
         for link_id, link in self._links.items():
+            if not (link.due or link.to_answer or now >= link.ask_at):
+                continue
             batch: list[bytes] = []
             size = 0
-            for raw in self._missing(link, self._batching.held_back(self._by_kind, link.peer, now)):
-                batch.append(raw)
-                if (size := size + len(raw)) > _MESSAGE_BYTES:
+            for record in self._missing(link, now):
+                if isinstance(record.body, OF_A_SUM):
+                    self.sum_bytes += len(record.raw)
+                    link.is_spare &= not _is_costly(record)
+                    yield Send(link_id, record.raw)
+                    continue
+                batch.append(record.raw)
+                if (size := size + len(record.raw)) > _MESSAGE_BYTES:
                     yield Send(link_id, codec.encode(Message(tuple(batch))))
                     batch, size = [], 0
             message = Message(tuple(batch))
@@ -177,9 +203,10 @@ class Gossip:
             if any(message):
                 yield Send(link_id, codec.encode(message))
 
-    def _missing(self, link: _Link, held_back: set[type]) -> Iterator[bytes]:
+    def _missing(self, link: _Link, now: float) -> Iterator[Record[Body]]:
         if not link.answered:
             return
+        held_back = self._batching.held_back(self._by_kind, link.peer, now)
         due, link.due = link.due, {}
         for slot in due:
             record = self._by_slot.get(slot)
@@ -192,8 +219,7 @@ class Gossip:
             has = stamp <= link.holds.get(slot, b"") or stamp == link.sent.get(slot, (b"",))[0]
             if not has and self._is_on_route(record, link):
                 link.sent[slot] = stamp, link.asked
-                self.sum_bytes += len(record.raw) * isinstance(record.body, Lap | Total)
-                yield record.raw
+                yield record
 
     def _is_on_route(self, record: Record[Body], link: _Link) -> bool:
         """A lap is for one member: it goes straight there if it can, and otherwise all round."""

@@ -11,7 +11,6 @@ of its records and the time, and never of the order in which they came.
 """
 
 import os
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2p_gnb.errors import FederationError, P2PError
@@ -24,24 +23,23 @@ from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, W
 from p2p_gnb.ring.protocol.records import Digest, Proposal, Record, Stop
 from p2p_gnb.ring.protocol.relay import Relay
 from p2p_gnb.ring.protocol.run import Run
-from p2p_gnb.ring.protocol.signer import Begin, Entropy, Note, Signer
+from p2p_gnb.ring.protocol.signer import Begin, Entropy, Entry, Saved, Signer
+from p2p_gnb.ring.protocol.summing import Addend
 from p2p_gnb.sodium import derive
 from p2p_gnb.text import duration
 
 
 class Actions(NamedTuple):
-    """To be carried out in this order: nothing may leave before the writes are on disk."""
+    """To be carried out in this order: nothing may leave before the writes are on disk.
 
-    writes: list[Begin | Note]
+    Any `totals` are journalled last, so that nobody waits for that. If they come without an
+    outcome, the sum has more pieces: step again at once.
+    """
+
+    writes: list[Entry]
     sends: list[Send]
     outcomes: list[Outcome]
-
-
-class Saved(NamedTuple):
-    """The contents of the journal."""
-
-    begin: Begin = Begin(0)
-    notes: Sequence[Note] = ()
+    totals: list[bytes]
 
 
 class Machine:
@@ -75,14 +73,16 @@ class Machine:
             signer.begin(saved.begin.number, self._inputs, now)
 
     def _resume(self, saved: Saved) -> None:
-        noted = [records.decode(note.raw, self._gossip.names) for note in saved.notes]
-        self._signer.resume(saved.begin, noted)
-        for note, record in zip(saved.notes, noted, strict=True):
+        raws = [note.raw for note in saved.notes]
+        raws += [saved.totals[-1]] if saved.totals else []  # nobody else may have it
+        noted = [records.decode(raw, self._gossip.names) for raw in raws]
+        self._signer.resume(saved.begin, noted, saved.part.sequence if saved.part else 0)
+        for note, record in zip(saved.notes, noted, strict=False):
             if note.accepted and isinstance(record.body, Proposal):
                 proposal = Record(
                     record.author, record.number, record.body, record.digest, note.raw
                 )
-                self._join(Run(self._signer, proposal, noted))
+                self._join(Run(self._signer, proposal, saved.totals, saved.part))
 
     def link_up(self, link: LinkId, peer: str) -> None:
         self._gossip.link_up(link, peer)
@@ -91,10 +91,12 @@ class Machine:
         self._gossip.link_down(link)
 
     def receive(self, link: LinkId, data: bytes, now: float) -> None:
-        name = self._signer.name
-        mine = self._gossip.latest[name]
+        name, number = self._signer.name, self._signer.number
         fresh = self._gossip.receive(link, data)
-        twins = [record for record in fresh if record.author == name and record.stamp > mine]
+        self._signer.check_memory(self._gossip.latest[name])
+        if self.resumed:  # a neighbour keeps the stamp of a lap that it has dropped
+            self._signer.check_memory(self._gossip.shown_of_mine)
+        twins = [record for record in fresh if record.author == name and record.number > number]
         if twins and self._phase:
             # A newer process holds this key. Leave without signing anything more.
             self._last_number = max(record.number for record in twins)
@@ -104,10 +106,10 @@ class Machine:
             )
             self._leave(now, 0)
 
-    def add(self, name: str, vector: bytes, now: float, premise: str = "") -> None:
+    def add(self, addend: Addend, now: float) -> None:
         """Add to the run's next sum. Summed or Abandoned follows."""
         if isinstance(self._phase, Run):
-            self._phase.add(name, vector, now, premise)
+            self._phase.add(addend, now)
 
     def finish(self, files: tuple[Digest, ...], now: float) -> None:
         """Sign the digests of the results. Finished follows."""
@@ -125,7 +127,8 @@ class Machine:
         run = phase.roster.run if isinstance(phase, Run) else b""
         self._signer.say(Stop(run, error.status, error.logged[:900]))
         self._error = error
-        self._leave(now, patience_s if self._gossip.neighbours else 0)
+        # A resumed member may fail before its links are up.
+        self._leave(now, patience_s if run or self._gossip.neighbours else 0)
 
     def _leave(self, now: float, linger_s: float) -> None:
         self._phase, self._leave_by = None, now + linger_s
@@ -159,14 +162,16 @@ class Machine:
             if not self._error:  # kept until now, so that a restart could resend the signature
                 self._erase()
             self._outcomes.append(Left(self._error))
-        actions = Actions(self._signer.writes, sends, self._outcomes)
-        self._signer.writes, self._outcomes = [], []
+        actions = Actions(self._signer.writes, sends, self._outcomes, self._signer.totals)
+        self._signer.writes, self._outcomes, self._signer.totals = [], [], []
         return actions
 
     def _advance(self, now: float) -> None:
         phase, signer = self._phase, self._signer
         if isinstance(phase, Gathering):
-            if proposal := phase.advance(now):
+            if signer.has_forgotten:
+                self._gather_again(now)
+            elif proposal := phase.advance(now):
                 signer.accept(proposal)
                 self._join(Run(signer, proposal))
         elif phase and (outcome := phase.advance(now)):
@@ -185,6 +190,7 @@ class Machine:
             self._gather_again(now, awaiting_all=False)
 
     def _gather_again(self, now: float, awaiting_all: bool = True) -> None:
+        self._gossip.drop_lap(self._signer.name)
         self._signer.begin(self._signer.number, self._inputs, now)
         self._phase = Gathering(self._signer, now, awaiting_all)
         self._advance(now)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from p2p_gnb.errors import P2PError
+from p2p_gnb.ring.protocol.vectors import Words
 
 
 class Roster(NamedTuple):
@@ -14,7 +15,7 @@ class Roster(NamedTuple):
 
 
 class Summed(NamedTuple):
-    total: bytes
+    pieces: list[Words]
 
 
 class Abandoned(NamedTuple):

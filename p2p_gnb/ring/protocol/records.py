@@ -4,21 +4,24 @@
 
 Author and kind are the record's *slot*; number and sequence are its *stamp*. A slot holds only
 its highest stamp, which bounds what any peer stores.
+
+A lap or a total has a *payload* before its body, as length (3) | bytes, to be used without a copy.
 """
 
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, get_args
 
 from p2p_gnb.federation.keys import Identity, is_signed
 from p2p_gnb.ring.protocol import codec
 from p2p_gnb.ring.protocol.codec import Malformed
-from p2p_gnb.sodium import derive
+from p2p_gnb.sodium import Buffer, derive, derive_joined
 
 PROTOCOL = 2
 SLOT_BYTES = 33
 HEADER_BYTES = 45
 SIGNATURE_BYTES = 64
-MAX_VECTOR_BYTES = 64 << 20
+_PAYLOAD_AT = 48  # which aligns its words
+PIECE_BYTES = 2 << 20  # of a vector; the last member may have to hold one from each of the others
 MAX_SMALL_RECORD_BYTES = 64 << 10
 MAX_NUMBER = 2**62
 
@@ -48,10 +51,14 @@ class Seat(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """These members, in ring order, should run. The record's digest is the run's id."""
+    """These members, in ring order, should run. The record's digest is the run's id.
+
+    If `at_once`, each sends its lap to the last member, and otherwise to the next.
+    """
 
     number: int
     seats: tuple[Seat, ...]
+    at_once: bool
 
 
 class Confirmation(NamedTuple):
@@ -63,23 +70,31 @@ class Confirmation(NamedTuple):
 
 
 class Lap(NamedTuple):
-    """The running total of the run's `step`-th sum after the member at `position`."""
+    """Its payload is a member's masked piece for the `step`, plus the laps that were sent to it."""
 
     run: bytes
     step: int
-    position: int
     to: bytes
-    sealed: bytes
+    context: bytes  # shows the recipient that both mean the same sum
+    shapes: bytes  # sealed, and opened only to say how they differ
 
 
 class Total(NamedTuple):
+    """Its payload is sealed."""
+
     run: bytes
     step: int
-    sealed: bytes
 
 
 class Passed(NamedTuple):
     """I have added to that sum. Said only when it is slow, so that all can name who is awaited."""
+
+    run: bytes
+    step: int
+
+
+class Reached(NamedTuple):
+    """I have come to that step: I await a slow lap, or am catching up after a restart."""
 
     run: bytes
     step: int
@@ -101,8 +116,9 @@ class Stop(NamedTuple):
     reason: str
 
 
-Body = Hello | Proposal | Confirmation | Lap | Total | Passed | Finish | Stop
-KINDS: tuple[type[Body], ...] = (Hello, Proposal, Confirmation, Lap, Total, Passed, Finish, Stop)
+Body = Hello | Proposal | Confirmation | Lap | Total | Passed | Finish | Stop | Reached
+KINDS: tuple[type[Body], ...] = get_args(Body)  # a kind's byte is its place here
+OF_A_SUM = Lap, Total
 B = TypeVar("B", bound=Body, covariant=True)
 
 
@@ -125,31 +141,52 @@ class Record(NamedTuple, Generic[B]):
     def sequence(self) -> int:
         return int.from_bytes(self.stamp[8:])
 
+    @property
+    def payload(self) -> memoryview:
+        return memoryview(self.raw)[_PAYLOAD_AT : _body_at(self.raw)]
 
-def sign(identity: Identity, name: str, number: int, sequence: int, body: Body) -> Record[Body]:
+
+def _body_at(raw: bytes) -> int:
+    if KINDS[raw[32]] not in OF_A_SUM:
+        return HEADER_BYTES
+    return _PAYLOAD_AT + int.from_bytes(raw[HEADER_BYTES:_PAYLOAD_AT])
+
+
+def sign(
+    identity: Identity, name: str, number: int, sequence: int, body: Body, payload: Buffer = b""
+) -> Record[Body]:
     header = identity.public_key + bytes([KINDS.index(type(body))])
-    signed = header + number.to_bytes(8) + sequence.to_bytes(4) + codec.encode(body)
-    digest = derive("record", signed)
-    return Record(name, number, body, digest, signed + identity.sign(digest))
+    header += number.to_bytes(8) + sequence.to_bytes(4)
+    if isinstance(body, OF_A_SUM):
+        payload = memoryview(payload).cast("B")
+        header += len(payload).to_bytes(_PAYLOAD_AT - HEADER_BYTES)
+    signed = header, payload, codec.encode(body)
+    digest = derive_joined("record", *signed)
+    return Record(name, number, body, digest, b"".join([*signed, identity.sign(digest)]))
 
 
-def decode(raw: bytes, names: Mapping[bytes, str]) -> Record[Body]:
-    """Check a record's author (one of `names`, by public key), size, signature and form."""
+def decode(raw: bytes, names: Mapping[bytes, str], sender: str = "") -> Record[Body]:
+    """Check a record's author (one of `names`, by public key), size, signature and form.
+
+    A link has already proved its `sender`'s key, so the signature on that peer's own lap could add
+    nothing. It is checked by whoever gets the lap at second hand.
+    """
     key = raw[:32]
     if len(raw) <= HEADER_BYTES + SIGNATURE_BYTES or raw[32] >= len(KINDS):
         raise Malformed("not a record")
     if key not in names:
         raise Malformed("its author is not listed")
     kind, number = KINDS[raw[32]], int.from_bytes(raw[SLOT_BYTES : SLOT_BYTES + 8])
-    if len(raw) > MAX_SMALL_RECORD_BYTES + (MAX_VECTOR_BYTES if kind in (Lap, Total) else 0):
+    if len(raw) > MAX_SMALL_RECORD_BYTES + (PIECE_BYTES if kind in OF_A_SUM else 0):
         raise Malformed("too large")
     if number > MAX_NUMBER:
         raise Malformed("its number is out of range")
-    signed = raw[:-SIGNATURE_BYTES]
-    digest = derive("record", signed)
-    if not is_signed(key, digest, raw[-SIGNATURE_BYTES:]):
-        raise Malformed("its signature is wrong")
-    body = codec.decode(kind, memoryview(signed)[HEADER_BYTES:])
+    signed, digest = memoryview(raw)[:-SIGNATURE_BYTES], b""
+    if kind is not Lap or names[key] != sender:
+        digest = derive_joined("record", signed)
+        if not is_signed(key, digest, raw[-SIGNATURE_BYTES:]):
+            raise Malformed("its signature is wrong")
+    body = codec.decode(kind, signed[_body_at(raw) :])
     return Record(names[key], number, body, digest, raw)
 
 

@@ -1,181 +1,156 @@
-"""One run: its sums, each a lap of the members, and then the exchange of signatures.
-
-The rule that carries both privacy and agreement is kept here:
-
-    Under one run secret a peer adds to one roster only, and to each sum one vector only.
-"""
+"""One run: its sums, who is awaited for each, and then the exchange of signatures."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from p2p_gnb.errors import FederationError
-from p2p_gnb.ring.protocol import masks, peer_state
+from p2p_gnb.ring.protocol import peer_state
 from p2p_gnb.ring.protocol.gathering import stopped_by
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Roster, Summed, Waiting
 from p2p_gnb.ring.protocol.peer_state import has_restarted, said
 from p2p_gnb.ring.protocol.records import (
-    Body,
     Digest,
     Finish,
-    Lap,
     Passed,
     Proposal,
+    Reached,
     Record,
     Stop,
-    Total,
     members_digest,
 )
-from p2p_gnb.ring.protocol.signer import Signer
-from p2p_gnb.sodium import derive, seal, unseal
+from p2p_gnb.ring.protocol.signer import Part, Signer
+from p2p_gnb.ring.protocol.summing import Addend, Sums
 from p2p_gnb.text import listed
-
-
-class _Sum(NamedTuple):
-    name: str
-    context: bytes  # binds masks and keys to the run, the step, the name and the premise
-    size: int
-    masked: int
-    since: float
 
 
 class Run:
     def __init__(
-        self, signer: Signer, proposal: Record[Proposal], noted: Sequence[Record[Body]] = ()
+        self,
+        signer: Signer,
+        proposal: Record[Proposal],
+        totals: Sequence[bytes] = (),
+        part: Part | None = None,
     ) -> None:
-        """`noted` are the journal's records, if the run is being resumed."""
+        """`totals` and `part` are the journal's, if the run is being resumed."""
         self._signer, self._gossip = signer, signer.gossip
         self._members = peer_state.seated(signer.gossip, proposal.body)
-        self._names = [*self._members]
+        self._names, self._id = [*self._members], proposal.digest
         self._rank = peer_state.rank_confirmed(peer_state.confirmation_of(signer.gossip, proposal))
-        self._id, self._position = proposal.digest, self._names.index(signer.name)
-        seats = proposal.body.seats
-        self._shared = [signer.secret.shared_with(seat.run_key) for seat in seats]
-        sealing = derive("roster", self._shared[self._names.index(proposal.author)])
-        self._totals_key = self._opened(sealing, seats[self._position].sealed_key, 32, "the roster")
-        keys = {name: seat.member for name, seat in zip(self._names, seats, strict=True)}
-        self.roster = Roster(self._id, keys, self._position)
-
-        ours = [r for r in noted if isinstance(r.body, Lap | Total) and r.body.run == self._id]
-        self._totals = {r.body.step: r.body for r in ours if isinstance(r.body, Total)}
-        self._added = {r.body.step for r in ours if isinstance(r.body, Lap | Total)}
-        self._step = 0
-        self._sum: _Sum | None = None
+        keys = (seat.member for seat in proposal.body.seats)
+        members = dict(zip(self._names, keys, strict=True))
+        self.roster = Roster(self._id, members, self._names.index(signer.name))
+        self._sums = Sums(signer, proposal, self.roster, totals, part)
         self._finish: Finish | None = None
-        self._furthest = 0
-        self.deadline = float("inf")
+        self._news = 0  # the gossip's, at the last look
+        self._reached: dict[str, Record[Reached]] = {}
+        self._catching_up: dict[str, int] = {}  # how far each has come during this wait
+        self._passed = 0  # members who have said so during this wait
+        self._slow_at = self.deadline = float("inf")
 
     @property
     def replayable(self) -> int:
-        """How many of the coming sums already have their total in the journal."""
-        return len(self._totals)
+        return self._sums.replayable
 
     @property
     def can_spare_a_member(self) -> bool:
         """Whether a quorum would be left, and there is still a sum to make."""
         quorum = self._signer.federation.quorum
-        return bool(self._sum and quorum and len(self._names) > quorum)
+        return bool(self._sums.name and quorum and len(self._names) > quorum)
 
-    def add(self, name: str, vector: bytes, now: float, premise: str) -> None:
-        context = derive("sum", self._id, self._step.to_bytes(8), name.encode(), premise.encode())
-        fresh = self._step not in self._added
-        masked = masks.masked(vector, self._shared, self._position, context) if fresh else 0
-        self._sum = _Sum(name, context, len(vector), masked, now)
-        self._furthest = 0
-        self._renew(now)
+    def add(self, addend: Addend, now: float) -> None:
+        self._sums.add(addend)
+        self._begin_wait(now)
 
     def finish(self, files: tuple[Digest, ...], now: float) -> None:
         self._finish = Finish(self._id, members_digest(self.roster.members), files)
-        if said(self._gossip, Finish, self._signer.name, self._signer.number) != self._finish:
-            self._signer.say(self._finish)
+        self._say_once(self._finish)
+        self._begin_wait(now)
+
+    def _begin_wait(self, now: float) -> None:
+        self._passed, self._catching_up = 0, {}
+        slow_at = now + self._signer.patience_s
+        # A replay waits for nobody, but is slow if the program between its sums is.
+        self._slow_at = min(self._slow_at, slow_at) if self.replayable else slow_at
         self._renew(now)
 
     def _renew(self, now: float) -> None:
         self.deadline = now + self._signer.federation.timeout_s
 
+    def _say_once(self, body: Finish | Passed | Reached) -> None:
+        if said(self._gossip, type(body), self._signer.name, self._signer.number) != body:
+            self._signer.say(body)
+
     def advance(self, now: float) -> Summed | Abandoned | Finished | None:
         # Only a wait for a total can abandon the run. A peer that has every total goes on to sign.
-        if self._sum:
-            return self._advance_sum(self._sum, now)
-        return self._advance_finish(now) if self._finish else None
+        if self._sums.name:
+            return self._advance_sum(now)
+        if not self._finish:
+            return None
+        self._wait_for_replays(now)
+        return self._advance_finish(now)
 
-    def _advance_sum(self, current: _Sum, now: float) -> Summed | Abandoned | None:
-        # Never add twice, not even a recomputed vector after a restart: two vectors under one
-        # mask would show their difference. The journalled lap is resent instead.
-        if self._step not in self._added and (running := self._running(current)) is not None:
-            self._added.add(self._step)
-            self._pass_on(masks.add(running, current.masked), current)
-        if total := self._total():
-            key = derive("total", self._totals_key, current.context)
-            self._step, self._sum, self.deadline = self._step + 1, None, float("inf")
-            return Summed(self._opened(key, total.sealed, current.size, current.name))
+    def _advance_sum(self, now: float) -> Summed | Abandoned | None:
+        sums, step, is_slow = self._sums, self._sums.step, now >= self._slow_at
+        if self._signer.has_forgotten or sums.has_fallen_behind():
+            return Abandoned("this peer's journal has lost the end of the run")
+        if is_slow and self.replayable:
+            self._signer.say(Reached(self._id, step))
+            self._slow_at = float("inf")
+        if pieces := sums.advance():
+            self.deadline = float("inf")
+            return Summed(pieces)
+        if sums.step > step:
+            self._begin_wait(now)
+        elif is_slow:
+            self._say_once((Passed if sums.has_passed else Reached)(self._id, step))
+        if self._news == self._gossip.news:
+            return None
+        self._news = self._gossip.news
+        self._wait_for_replays(now)
+        if (passed := len(self._at(sums.step, Passed))) > self._passed:
+            self._passed = passed
+            self._renew(now)
+        return self._look_for_losses()
+
+    def _awaited(self) -> list[str]:
+        sums = self._sums
+        return sums.awaited(self._at(sums.step, Passed) + [self._signer.name] * sums.has_passed)
+
+    def _look_for_losses(self) -> Abandoned | None:
         for name, number in self._members.items():
             if has_restarted(self._gossip, name, number):
                 awaited = self._awaited()
-                when = f" while the run waited for {awaited}" * (awaited != name)
+                when = f" while the run waited for {listed(awaited)}" * (awaited != [name])
                 return Abandoned(f"{name} has started afresh{when}")
             if peer_state.has_confirmed_higher(self._gossip, name, number, self._rank):
                 return Abandoned(f"{name} has moved to a newer roster")
             if stop := said(self._gossip, Stop, name, number):
                 raise stopped_by(name, stop)
-        self._track_progress(current, now)
         return None
 
-    def _running(self, current: _Sum) -> bytes | None:
-        if self._position == 0:
-            return bytes(current.size)
-        before = self._position - 1
-        lap = self._gossip.held(Lap).get(self._names[before])
-        if lap is None or (lap.body.run, lap.body.step) != (self._id, self._step):
-            return None
-        key = derive("lap", self._shared[before], current.context)
-        return self._opened(key, lap.body.sealed, current.size, current.name)
+    def _at(self, step: int, *kinds: type[Passed | Reached]) -> list[str]:
+        """The members who have said, in any of these ways, that they are at a step."""
+        records = (record for kind in kinds for record in self._gossip.held(kind).values())
+        found = {record.author for record in records if record.body == (self._id, step)}
+        return [name for name in self._names if name in found]
 
-    def _pass_on(self, running: bytes, current: _Sum) -> None:
-        after = self._position + 1
-        if after < len(self._names):
-            sealed = seal(derive("lap", self._shared[after], current.context), running)
-            to = self.roster.members[self._names[after]]
-            self._signer.say(Lap(self._id, self._step, self._position, to, sealed))
-        else:
-            sealed = seal(derive("total", self._totals_key, current.context), running)
-            self._totals[self._step] = Total(self._id, self._step, sealed)
-            self._signer.say(self._totals[self._step])
-
-    def _total(self) -> Total | None:
-        if self._step in self._totals:
-            return self._totals.pop(self._step)
-        total = self._gossip.held(Total).get(self._names[-1])
-        if total is None or (total.body.run, total.body.step) != (self._id, self._step):
-            return None
-        self._signer.accept(total)
-        return total.body
-
-    def _opened(self, key: bytes, sealed: bytes, size: int, what: str) -> bytes:
-        plain = unseal(key, sealed)
-        if plain is None or len(plain) != size:
-            raise FederationError(
-                f"the members disagree about {what}",
-                "install one release at every site, and all start again",
-            )
-        return plain
-
-    def _track_progress(self, current: _Sum, now: float) -> None:
-        passed, signer = Passed(self._id, self._step), self._signer
-        slow = self._step in self._added and now >= current.since + signer.patience_s
-        if slow and said(self._gossip, Passed, signer.name, signer.number) != passed:
-            signer.say(passed)
-        names = [
-            name for name, record in self._gossip.held(Passed).items() if record.body == passed
-        ]
-        names += [signer.name] if self._step in self._added else []
-        furthest = max((self._names.index(n) + 1 for n in names if n in self._members), default=0)
-        if furthest > self._furthest:
-            self._furthest = furthest
-            self._renew(now)
+    def _wait_for_replays(self, now: float) -> None:
+        """A program that is run again repeats its work, which may take longer than the timeout."""
+        for name, record in self._gossip.held(Reached).items():
+            is_new, self._reached[name] = self._reached.get(name) is not record, record
+            run, step = record.body
+            is_behind = run == self._id and step < self._sums.step and name != self._signer.name
+            if is_new and is_behind and step > self._catching_up.get(name, -1):
+                self._catching_up[name] = step
+                self._renew(now)
 
     def _advance_finish(self, now: float) -> Finished | None:
         held = self._gossip.held(Finish)
         unsigned = self._unsigned()
+        if ahead := self._at(self._sums.step, Passed, Reached):
+            raise FederationError(
+                f"{self._signer.name} has finished, but there are more sums at {listed(ahead)}",
+                "every member must make the same sums, in the same order",
+            )
         if unsigned and all(self._has_moved_on(name) for name in unsigned):
             # A signature made before moving on may still be on its way.
             self.deadline = min(self.deadline, now + self._signer.patience_s)
@@ -200,15 +175,12 @@ class Run:
         seat = name, self._members[name]
         return has_restarted(self._gossip, *seat) or bool(said(self._gossip, Stop, *seat))
 
-    def _awaited(self) -> str:
-        return self._names[min(self._furthest, len(self._names) - 1)]
-
     def waiting(self) -> Waiting | None:
-        if self._sum:
-            what = f"{self._awaited()} to add to the sum of {self._sum.name}"
-            return Waiting(what, self.deadline)
+        remarks = tuple(f"{name} is catching up after a restart" for name in self._catching_up)
+        if self._sums.name:
+            what = f"{listed(self._awaited())} to add to the sum of {self._sums.name}"
+            return Waiting(what, self.deadline, remarks)
         if self._finish:
-            unsigned = self._unsigned()
-            what = f"{listed(unsigned)} to sign the receipt (the results are written)"
-            return Waiting(what, self.deadline)
+            what = f"{listed(self._unsigned())} to sign the receipt (the results are written)"
+            return Waiting(what, self.deadline, remarks)
         return None

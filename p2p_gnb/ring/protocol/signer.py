@@ -1,6 +1,7 @@
 """The records that this peer signs, with its run secret and its hello number.
 
-Whatever is signed here is queued for the journal first, and the driver writes before it sends.
+Whatever is signed here is queued for the journal first, and the driver writes before it sends. A
+lap is the exception: it follows from a `Part`, which is written before any other member's arrives.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +12,9 @@ from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.gossip import Gossip
 from p2p_gnb.ring.protocol.masks import RunSecret
-from p2p_gnb.ring.protocol.records import PROTOCOL, Body, Digest, Hello, Record
+from p2p_gnb.ring.protocol.records import PROTOCOL, Body, Digest, Hello, Lap, Record, Total
+from p2p_gnb.ring.protocol.vectors import Words
+from p2p_gnb.sodium import Buffer
 
 Entropy = Callable[[int], bytes]
 
@@ -31,6 +34,32 @@ class Note(NamedTuple):
     accepted: bool
 
 
+class Part(NamedTuple):
+    """This member's masked vector for one sum, in place of the last. Each piece takes a step.
+
+    With the laps that it is sent, this fixes every byte of its own. `sequence` is the last of
+    those that are kept for them.
+    """
+
+    step: int
+    sequence: int
+    context: bytes
+    nonce: bytes
+    pieces: Sequence[Words]
+
+
+Entry = Begin | Note | Part
+
+
+class Saved(NamedTuple):
+    """The contents of the journal. `totals` are signed records, by step, read when asked for."""
+
+    begin: Begin = Begin(0)
+    notes: Sequence[Note] = ()
+    totals: Sequence[bytes] = ()
+    part: Part | None = None
+
+
 def sections_of(federation: Federation) -> tuple[Digest, ...]:
     return tuple(Digest(*section) for section in federation.section_digests().items())
 
@@ -43,6 +72,7 @@ def patience_s(federation: Federation) -> float:
 class Signer:
     number: int
     secret: RunSecret
+    has_forgotten: bool
 
     def __init__(self, federation: Federation, identity: Identity, entropy: Entropy) -> None:
         self.federation = federation
@@ -51,7 +81,8 @@ class Signer:
         self.sections = sections_of(federation)
         self.patience_s = patience_s(federation)
         self.gossip = Gossip(federation, self.name, self.patience_s)
-        self.writes: list[Begin | Note] = []
+        self.writes: list[Entry] = []
+        self.totals: list[bytes] = []  # to be journalled, though no send need wait for that
         self._identity = identity
         self._sequence = 0
 
@@ -61,9 +92,9 @@ class Signer:
         self.writes.append(begin)
         self.resume(begin, [])
 
-    def resume(self, begin: Begin, noted: Sequence[Record[Body]]) -> None:
-        self.number, self.secret = begin.number, RunSecret(begin.secret)
-        self._sequence = max([r.sequence for r in noted if r.author == self.name], default=0)
+    def resume(self, begin: Begin, noted: Sequence[Record[Body]], reserved: int = 0) -> None:
+        self.number, self.secret, self.has_forgotten = begin.number, RunSecret(begin.secret), False
+        self._sequence = max([reserved, *(r.sequence for r in noted if r.author == self.name)])
         for record in noted:
             self.gossip.publish(record)
         self.greet()
@@ -78,6 +109,20 @@ class Signer:
         self.writes.append(Note(record.raw, accepted=False))
         self.gossip.publish(record)
         return record
+
+    def reserve(self, count: int) -> int:
+        """Keep some sequence numbers for laps, and return the last."""
+        self._sequence += count
+        return self._sequence
+
+    def pass_on(self, body: Lap | Total, payload: Buffer, sequence: int) -> None:
+        stamp = self.number, sequence
+        self.gossip.publish(records.sign(self._identity, self.name, *stamp, body, payload))
+
+    def check_memory(self, stamp: bytes) -> None:
+        """Note if a stamp of this peer's shows more from this hello than the journal knew of."""
+        if stamp[8:] > self._sequence.to_bytes(4) and stamp[:8] == self.number.to_bytes(8):
+            self.has_forgotten = True
 
     def meets_other_file(self) -> bool:
         """Whether a peer of this protocol has said hello with another peers.yaml."""

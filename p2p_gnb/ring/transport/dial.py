@@ -79,7 +79,7 @@ class Dial:
         if self.socket is None:
             self.due, self._retry_s = 0.0, _FIRST_RETRY_S
 
-    def frames(self, now: float, most: int) -> Iterator[bytes]:
+    def frames(self, now: float, most: int) -> Iterator[memoryview]:
         """Yield what has arrived, and only then act on news that the connection has ended."""
         ending = None
         while not ending and self.monitor and sockets.has_input(self.monitor):
@@ -94,7 +94,7 @@ class Dial:
                 ending = Trouble.STRANGER if self._connected else Trouble.REFUSED
         while self.socket and (ending or most) and sockets.has_input(self.socket):
             most -= 1
-            yield self.socket.recv()
+            yield self.socket.recv(copy=False).buffer
         if ending:
             self._fail(ending, now)
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from p2p_gnb.ring.protocol import codec
-from p2p_gnb.ring.protocol.records import MAX_VECTOR_BYTES, Digest
+from p2p_gnb.ring.protocol.records import PIECE_BYTES, Digest
+from p2p_gnb.sodium import Buffer
 
 FRAME_BYTES = 64 << 10
-MAX_MESSAGE_BYTES = MAX_VECTOR_BYTES + (4 << 20)
+_MAX_FRAMES = 2 * PIECE_BYTES // FRAME_BYTES  # of one message
 
 GREETING, GOODBYE = b"G", b"B"
 _WHOLE, _FIRST, _MIDDLE, _LAST = b"W", b"F", b"M", b"L"
@@ -34,25 +35,25 @@ def cut(message: bytes) -> Iterator[bytes]:
         return
     for at in range(0, len(message), FRAME_BYTES):
         mark = _FIRST if at == 0 else _LAST if at + FRAME_BYTES >= len(message) else _MIDDLE
-        yield mark + message[at : at + FRAME_BYTES]
+        yield mark + memoryview(message)[at : at + FRAME_BYTES]
 
 
 class Joiner:
     """Puts frames together again. A message that was cut off, or is too long, is dropped."""
 
     def __init__(self) -> None:
-        self._pending: bytearray | None = None
+        self._pending: list[Buffer] = []
 
-    def take(self, frame: bytes) -> bytes | None:
+    def take(self, frame: Buffer) -> bytes | None:
         mark, data = frame[:1], frame[1:]
-        pending, self._pending = self._pending, None
+        pending, self._pending = self._pending, []
         if mark == _WHOLE:
-            return data
+            return bytes(data)
         if mark == _FIRST:
-            self._pending = bytearray(data)
-        elif pending is not None and len(pending) + len(data) <= MAX_MESSAGE_BYTES:
-            pending += data
+            self._pending = [data]
+        elif 0 < len(pending) < _MAX_FRAMES:
+            pending.append(data)
             if mark == _LAST:
-                return bytes(pending)
+                return b"".join(pending)
             self._pending = pending
         return None

@@ -4,6 +4,7 @@ A peer dials the nearest peer after it. While that one is away it dials further 
 and it hangs up on those as soon as a nearer one answers.
 """
 
+import math
 import socket
 import time
 from contextlib import suppress
@@ -20,13 +21,11 @@ from p2p_gnb.ring.transport import frames
 from p2p_gnb.ring.transport.dial import Dial
 from p2p_gnb.ring.transport.frames import GOODBYE, GREETING, Greeting
 from p2p_gnb.ring.transport.listener import Listener
-from p2p_gnb.ring.transport.sockets import Context, Socket
+from p2p_gnb.ring.transport.sockets import AT_ONCE, MORE, POLLIN, Context, Socket
 
 _FRAMES_PER_TURN = 256  # so that no sender can keep the loop from its timers
 _LINKS_PER_PEER = 4
 _LINGER_S = 1.0
-# As plain integers: arithmetic on pyzmq's flags is slow enough to show in a profile.
-_POLLIN, _AT_ONCE, _MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Link:
@@ -87,8 +86,8 @@ class Links:
         for dial in self.dials:
             watched += [dial.socket, dial.monitor]
             longest_s = min(longest_s, dial.due - now)
-        timeout_ms = 0 if self._events else max(0, int(longest_s * 1000) + 1)
-        polled = zmq.zmq_poll([(item, _POLLIN) for item in watched if item is not None], timeout_ms)
+        timeout_ms = 0 if self._events else max(0, math.ceil(longest_s * 1000))
+        polled = zmq.zmq_poll([(item, POLLIN) for item in watched if item is not None], timeout_ms)
         self._ready = [item for item, _ in polled]
 
     def turn(self, now: float) -> list[Event]:
@@ -111,7 +110,7 @@ class Links:
         events, self._events = self._events, []
         return events
 
-    def _take(self, source: bytes | Dial, peer: str, via: Socket, frame: bytes) -> None:
+    def _take(self, source: bytes | Dial, peer: str, via: Socket, frame: memoryview) -> None:
         link = self._links.get(source)
         if link and link.peer != peer:  # a caller chooses its route, but cannot choose its key
             self._drop(source)
@@ -147,6 +146,9 @@ class Links:
             self._events.append(Up(link))
 
     def _choose_dials(self, now: float) -> None:
+        if len(self.dials) == 1 and self.dials[0] in self._links:  # as is usual
+            self._widen_at = None
+            return
         nearest = next((i for i, dial in enumerate(self.dials) if dial in self._links), None)
         if nearest is not None:
             for dial in self.dials[nearest + 1 :]:
@@ -178,8 +180,8 @@ class Links:
     def _put(self, link: Link, frame: bytes) -> bool:
         try:
             if link.route:
-                link.via.send(link.route, _MORE)
-            link.via.send(frame, _AT_ONCE)
+                link.via.send(link.route, MORE)
+            link.via.send(frame, AT_ONCE)
         except zmq.ZMQError as error:
             if error.errno == zmq.EHOSTUNREACH and link.route:
                 self._drop(link.route)
@@ -189,6 +191,8 @@ class Links:
 
     def close(self) -> None:
         """Say goodbye, and give what was sent a moment to leave."""
+        if self._context.closed:
+            return
         for link in [*self._links.values()]:
             self._put(link, GOODBYE)
         if self._listener:
@@ -198,7 +202,7 @@ class Links:
         until = time.monotonic() + _LINGER_S
         for dial in self.dials:
             while dial in self._links and dial.socket and (now := time.monotonic()) < until:
-                watched = [(item, _POLLIN) for item in (dial.socket, dial.monitor) if item]
+                watched = [(item, POLLIN) for item in (dial.socket, dial.monitor) if item]
                 zmq.zmq_poll(watched, int((until - now) * 1000) + 1)
                 if GOODBYE in [*dial.frames(now, _FRAMES_PER_TURN)]:
                     break

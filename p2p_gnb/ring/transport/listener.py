@@ -46,15 +46,16 @@ class Listener:
                     Topic.RING, f"turned away a key that peers.yaml does not list, from {host}"
                 )
 
-    def frames(self, most: int) -> Iterator[tuple[bytes, str, bytes]]:
+    def frames(self, most: int) -> Iterator[tuple[bytes, str, memoryview]]:
         """Yield the connection, the authenticated peer's name and the frame."""
-        for _ in range(most):
-            if not sockets.has_input(self.router):
-                return
-            connection, frame, *surplus = self.router.recv_multipart(copy=False)
-            if not surplus:
+        while (most := most - 1) >= 0 and sockets.has_input(self.router):
+            connection = self.router.recv()
+            frame = last = self.router.recv(copy=False)
+            while last.more:
+                last = self.router.recv(copy=False)
+            if last is frame:
                 place = int(frame.get("User-Id"))
-                yield connection.bytes, self._peers[place].name, frame.bytes
+                yield connection, self._peers[place].name, frame.buffer
 
     def close(self, linger_ms: int) -> None:
         self.router.close(linger_ms)

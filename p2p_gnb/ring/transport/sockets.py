@@ -8,15 +8,17 @@ import zmq
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.keys import Identity, link_key
 from p2p_gnb.federation.peers import Address
-from p2p_gnb.ring.transport.frames import FRAME_BYTES, MAX_MESSAGE_BYTES
+from p2p_gnb.ring.transport.frames import FRAME_BYTES
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
+# As plain integers: arithmetic on pyzmq's flags is slow enough to show in a profile.
+POLLIN, AT_ONCE, MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 HANDSHAKE_S = 20
 _HEARTBEAT_S = 2
 _SILENCE_S = 15
-_QUEUE_FRAMES = 2 * MAX_MESSAGE_BYTES // FRAME_BYTES
+_QUEUE_FRAMES = (128 << 20) // FRAME_BYTES  # a relay queues many members' laps for the last
 
 
 def secured(context: Context, kind: int, identity: Identity) -> Socket:
@@ -37,7 +39,7 @@ def secured(context: Context, kind: int, identity: Identity) -> Socket:
 
 
 def has_input(source: Socket) -> bool:
-    return bool(int(source.getsockopt(zmq.EVENTS)) & 1)
+    return bool(zmq.zmq_poll([(source, POLLIN)], 0))  # quicker than reading its EVENTS
 
 
 def listen(own: Address, bind: Address | None = None) -> socket.socket:
