@@ -1,11 +1,13 @@
 """Federated learning on tables, with no server. The names in `__all__` are the public API."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
 
 if TYPE_CHECKING:
     from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
+    from p2p_gnb.api.custom import join, rehearse
     from p2p_gnb.api.functions import load_model, simulate
     from p2p_gnb.api.regressor import FederatedRegressor
 
@@ -17,7 +19,9 @@ __all__ = [
     "InputError",
     "P2PError",
     "PrivacyError",
+    "join",
     "load_model",
+    "rehearse",
     "simulate",
 ]
 
@@ -25,9 +29,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # On first use, because scikit-learn takes longer to import than most runs take.
     if name in __all__:
-        from p2p_gnb.api import functions
-
-        return getattr(functions, name)
+        module = "custom" if name in ("join", "rehearse") else "functions"
+        return getattr(import_module(f"{__name__}.api.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -42,6 +42,8 @@ SIGNATURES = {
     "FederatedRegressor": "config='peers.yaml', key=None, *, "
     "out=None, state=None, allow_difference=False",
     "load_model": "path",
+    "join": "config='peers.yaml', key=None, *, out=None, state=None",
+    "rehearse": "train, sites, *, out=None",
     "simulate": "sites, *, config=None, eval_sets=None, out=None",
 }
 METHODS = {

@@ -13,6 +13,7 @@ KINDS = {
     "validate": "p2p_gnb.analyses.validate:Validate",
 }
 DEFAULT = "naive-bayes"
+CUSTOM = "custom"  # no analysis: a program at each site makes the sums
 
 
 def load(kind: str) -> type[Analysis]:

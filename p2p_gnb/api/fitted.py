@@ -12,10 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from p2p_gnb.api import plain, running
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.batch import Array, Batch, Floats
-from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
-from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.schema import Takes
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
@@ -49,9 +47,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
 
         Every row trains, unless the file has an `evaluation` section and there is no `eval_set`.
         """
-        if self.key is None:
-            raise InputError('give this site\'s private key, as key="NAME.key"', KEYGEN_HINT)
-        config, identity = running.config_of(self.config), Identity.load(Path(self.key))
+        identity, config = running.identity(self.key), running.config_of(self.config)
         federation, study = agreed(config)
         running.require_folder(study, self.out)
         schema, name = study.schema, running.first_model(study, self._takes)

@@ -17,6 +17,7 @@ from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
+from p2p_gnb.site import node
 from p2p_gnb.site.study import Study, stated_schema
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.text import quoted
@@ -75,8 +76,8 @@ def simulate(
     with running.folder(out) as folder, running.telling() as cautions:
         planned = plan.make(request, thorough=True)
         running.require_folder(planned.study, out)
-        with rehearsal.staged(planned, folder) as nodes:
-            results = threads.run_all(nodes)
+        with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:
+            results = next(filter(None, threads.run_all(node.run, nodes)))
         cautions += [note.shown for note in planned.notes]
         if planned.drafted:
             cautions += _taken_for_numbers(data[0][0], planned.study.schema)

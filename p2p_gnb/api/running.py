@@ -17,9 +17,10 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.schema import Takes
 from p2p_gnb.site.sitting import Results
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import CUSTOM_HINT, Study
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.tables.formats.frames import ArraySource
 from p2p_gnb.text import printable
@@ -37,12 +38,20 @@ def config_of(settings: Settings) -> Config:
     return Config.load(Path(settings))
 
 
+def identity(key: PathLike | None) -> Identity:
+    if key is None:
+        raise InputError('give this site\'s private key, as key="NAME.key"', KEYGEN_HINT)
+    return Identity.load(Path(key))
+
+
 def first_model(study: Study, takes: Takes = Takes.EITHER) -> str:
     """The analysis that Python returns. In a study, the others are left in the result folder."""
     models = {name: each for name, each in study.analyses.items() if isinstance(each, Learner)}
     for name, model in models.items():
         if (Takes.NUMBER if model.schema.has_numeric_label else Takes.CLASSES) in takes:
             return name
+    if study.is_custom:
+        raise InputError("the model is custom, and an estimator fits a built-in one", CUSTOM_HINT)
     if not models:
         raise InputError("no analysis here fits a model", "run this file with `p2p-gnb node`")
     if takes == Takes.NUMBER:

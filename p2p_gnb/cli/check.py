@@ -26,7 +26,9 @@ def command(network: bool, **options: Any) -> None:
     """
     node = make_node(**options)
     problems = _show(check.of_files(node))
-    if node.data or not (network or node.peer.relay):
+    if node.study.is_custom and not node.peer.relay:
+        _show(check.of_custom_sums(node))
+    elif node.data or not (network or node.peer.relay):
         if table := node.own_table():
             own, (tables, suspicions) = contribution.read(node, table)
             _show([Finding("the table fits the schema")])

@@ -15,7 +15,7 @@ from p2p_gnb.report import text
 from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT
 from p2p_gnb.site import node
 from p2p_gnb.site.opening.consent import Consent
-from p2p_gnb.site.study import agreed
+from p2p_gnb.site.study import CUSTOM_HINT, agreed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -73,6 +73,8 @@ def make_node(
         from p2p_gnb.tables.cluster import Cluster
 
         open_table = Cluster(dask, federation.timeout_s).table
+    if study.is_custom and (data or test):
+        raise InputError(f"{config} has a custom model, which takes no table", CUSTOM_HINT)
     rows = open_table(data, options, study.schema) if data else None
     tests = open_table(test, options._replace(query=None), study.schema) if test else None
     consent = Consent((*(code.strip("[] ").lower() for code in allow),), allow_difference)

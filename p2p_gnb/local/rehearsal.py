@@ -3,24 +3,27 @@
 import resource
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.keys import Identity, link_key
-from p2p_gnb.federation.peers import Address
-from p2p_gnb.local.plan import Plan
+from p2p_gnb.federation.peers import Address, Federation
+from p2p_gnb.local.plan import Tables
 from p2p_gnb.site.node import Node
+from p2p_gnb.site.study import Study
 
 _LOOPBACK = "127.0.0.1"
 _FILES_PER_PEER = 32
 
 
 @contextmanager
-def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
+def staged(
+    federation: Federation, study: Study, tables: Iterable[Tables], out: Path
+) -> Iterator[list[Node]]:
     """Yield the nodes, ready to run. Their ports are already open, so none can be taken."""
-    listed = plan.federation.peers
+    listed = federation.peers
     _allow_open_files(256 + _FILES_PER_PEER * len(listed))
     # A file's dial-out peers stay so; a file without addresses gives no layout to keep.
     everyone_listens = not any(peer.address for peer in listed)
@@ -34,12 +37,12 @@ def staged(plan: Plan, out: Path) -> Iterator[list[Node]]:
             peers.append(peer._replace(public_key=identity.public_key, address=address))
             ports.append(port)
             link_key(identity.public_key)  # cached, so that forked peers need not each convert all
-        federation, sites = plan.federation._replace(peers=tuple(peers)), iter(plan.sites)
+        federation, sites = federation._replace(peers=tuple(peers)), iter(tables)
         nodes = []
         for peer, identity, port in zip(peers, identities, ports, strict=True):
-            data, test = (None, None) if peer.relay else next(sites)
+            data, test = (None, None) if peer.relay else next(sites, (None, None))
             folders = out / peer.name, state / peer.name
-            nodes.append(Node(federation, plan.study, identity, data, test, *folders, port=port))
+            nodes.append(Node(federation, study, identity, data, test, *folders, port=port))
         yield nodes
 
 

@@ -2,15 +2,17 @@
 
 import contextvars
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
 
-from p2p_gnb.site.node import Node, run
-from p2p_gnb.site.sitting import Results
+from p2p_gnb.site.node import Node
+
+T = TypeVar("T")
 
 
-def run_all(nodes: Sequence[Node]) -> Results:
-    """Return the first site's results, or raise the error of the one that made them fail."""
+def run_all(run: Callable[[Node], T], nodes: Sequence[Node]) -> list[T]:
+    """Return each node's result, or raise the error of the one that made them fail."""
     stop = threading.Event()
     with ThreadPoolExecutor(len(nodes)) as pool:
         try:
@@ -22,4 +24,4 @@ def run_all(nodes: Sequence[Node]) -> Results:
     errors = [error for future in (*first, *running) if (error := future.exception())]
     if errors:
         raise min(errors, key=lambda error: getattr(error, "secondhand", False))
-    return next(filter(None, (future.result() for future in running)))
+    return [future.result() for future in running]

@@ -53,7 +53,7 @@ def describe(
             "their other totals may point to one."
         )
     yield "No row leaves its site. Relays and outsiders cannot read the totals."
-    yield _of_sites(privacy, len(members), shown)
+    yield _of_sites(privacy, len(members), shown, "has a class, a category or values of a column")
     if privacy.epsilon:
         yield (
             f"Noise makes all of this differentially private for each row, with epsilon "
@@ -83,6 +83,18 @@ def describe(
         )
 
 
+def of_custom_sums(privacy: Privacy, members: Sequence[str]) -> list[str]:
+    return [
+        f"The members ({listed(members)}) learn the total of every array that their programs give "
+        "to `sum` or `average`, and of the weights.",
+        "These sums are masked but not guarded: min_count, noise and the ledger's comparison of "
+        "runs do not apply. A total can show one person, and gradients or weights can give rows "
+        "away, so read the program before you run it.",
+        "Relays and outsiders cannot read the totals.",
+        _of_sites(privacy, len(members), (), "has a value that is not zero, or has any weight"),
+    ]
+
+
 def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
     """What `where`, formulas and `id` add."""
     if not privacy.epsilon and (schema.where or any(c.formula for c in schema.with_label)):
@@ -105,7 +117,7 @@ def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
         )
 
 
-def _of_sites(privacy: Privacy, members: int, shown: Sequence[str]) -> str:
+def _of_sites(privacy: Privacy, members: int, shown: Sequence[str], alone: str) -> str:
     if members == 2:
         return "With two members, each can subtract its own part and see the other's."
     if privacy.shares_site_totals:
@@ -114,5 +126,5 @@ def _of_sites(privacy: Privacy, members: int, shown: Sequence[str]) -> str:
         return f"Not every site's own part is hidden: {'; '.join(shown)}."
     return (
         "A site's own part is masked, unless all the other members pool what they know. It shows "
-        "wherever that site alone has a class, a category or values of a column."
+        f"wherever that site alone {alone}."
     )

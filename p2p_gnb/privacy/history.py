@@ -22,7 +22,8 @@ class History:
     def __init__(self, ledger: Ledger, entries: Sequence[Entry]) -> None:
         self.entries, self.earlier = entries, dict[str, list[Entry]]()
         for entry in ledger.entries:
-            if entry.run != entries[0].run:  # which is there if it is being resumed
+            # This run is there if it is being resumed. A custom run has no rows to compare.
+            if entry.run != entries[0].run and entry.sets:
                 self.earlier.setdefault(entry.run, []).append(entry)
 
     @cached_property

@@ -2,12 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2p_gnb import files
 from p2p_gnb.errors import InputError
+from p2p_gnb.federation.keys import format_key
+from p2p_gnb.federation.peers import Federation
 from p2p_gnb.json_text import TooNew, to_json
 from p2p_gnb.privacy.fingerprint import Fingerprint
 from p2p_gnb.sodium import derive, sha256, short_digest
@@ -69,6 +72,16 @@ class Entry(NamedTuple):
     features: dict[str, str]
     sums: list[str]
     permits: list[Permit]
+
+    @classmethod
+    def without_rows(
+        cls, federation: Federation, members: Mapping[str, bytes], run: bytes
+    ) -> "Entry":
+        """All that can be said of a custom run, and the start of any other's entry."""
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        keys = {format_key(public): name for name, public in members.items()}
+        about = run.hex(), now, federation.name, keys, federation.settings
+        return cls(*about, None, None, [], "", {}, "", [], {}, [], [])
 
     @property
     def privacy(self) -> dict[str, Any]:

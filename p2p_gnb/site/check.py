@@ -12,7 +12,7 @@ from p2p_gnb.privacy.guard import Doubt, Guard
 from p2p_gnb.privacy.ledger import ROWS, SITE
 from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
-from p2p_gnb.site import state
+from p2p_gnb.site import custom, state
 from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.opening.consent import how_to_allow
@@ -72,6 +72,13 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
         spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
         earlier = counted(len(ledger.runs), "earlier run")
         yield Finding(f"the ledger, with {earlier}{spent}, allows this one")
+
+
+def of_custom_sums(node: Node) -> Iterator[Finding]:
+    hint = "read the program, which decides what is released"
+    yield Finding("the model is custom, so its sums are masked but not guarded", hint)
+    if caution := custom.beside_a_budget(state.ledger(node.state_folder)):
+        yield Finding(caution, "give the program other rows, unless this site accepts that")
 
 
 def _is_likely(guard: Guard, doubt: Doubt) -> bool:

@@ -17,9 +17,10 @@ from p2p_gnb.privacy.guard import Guard
 from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.report import page
 from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT, Folder
-from p2p_gnb.results.log import recording
+from p2p_gnb.results.log import LogLine, recording
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.ring.transport import sockets
 from p2p_gnb.site import data, sitting, state
 from p2p_gnb.site.data import SiteData
@@ -29,7 +30,7 @@ from p2p_gnb.site.opening import census, consent, eligibility
 from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.opening.consent import Consent
 from p2p_gnb.site.sitting import Results
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import CUSTOM_HINT, Study
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import listed
 
@@ -72,6 +73,8 @@ class Node(NamedTuple):
             raise InputError(
                 f"{peer.name} is a relay, which has no data", "leave out --data and --test"
             )
+        if not peer.relay and self.study.is_custom:
+            raise InputError("the model is custom, so `node` can only be its relay", CUSTOM_HINT)
         if not peer.relay and self.data is None:
             raise InputError(f"{peer.name} needs its table", "give it with --data")
         return self.data
@@ -95,9 +98,20 @@ class Node(NamedTuple):
         return self.port or (self.peer.address and sockets.listen(self.peer.address, self.bind))
 
 
-def run(node: Node) -> Results | None:
-    """Take part in one run. A relay has no results."""
-    federation, peer, table = node.federation, node.peer, node.own_table()
+class Place(NamedTuple):
+    """What a peer holds while it runs. `connect` is given a digest of its rows."""
+
+    connect: Callable[[bytes], Ring]
+    resuming: bool
+    ledger: Ledger
+    folder: Folder
+    steps: list[LogLine]
+
+
+@contextmanager
+def attending(node: Node) -> Iterator[Place]:
+    """Hold the state folder, the log and the port."""
+    federation = node.federation
     with ExitStack() as stack:
         stack.enter_context(state.locked(node.state_folder))
         ledger = state.ledger(node.state_folder)
@@ -105,27 +119,45 @@ def run(node: Node) -> Results | None:
             ledger.save()
         journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
         folder = Folder(node.out)
-        steps = stack.enter_context(recording(peer.name, folder.start_log(journal.unfinished)))
+        steps = stack.enter_context(recording(node.peer.name, folder.start_log(journal.unfinished)))
         stack.enter_context(_logging_the_end(folder))
         _announce(node)
         if port := node.listen():  # first, since a port in use should not wait for a long read
             stack.callback(port.close)
         connect = partial(Ring, federation, node.identity, port, journal, cancelled=node.cancelled)
+        yield Place(connect, journal.unfinished, ledger, folder, steps)
+
+
+def run(node: Node) -> Results | None:
+    """Take part in one run. A relay has no results."""
+    table = node.own_table()
+    with attending(node) as (connect, resuming, ledger, folder, steps):
         if table is None:
             with connect(b"") as ring:
                 ring.relay()
             events.info(Topic.DONE, "the sites have finished their run")
             return None
-        own = _read(node, table, journal.unfinished)
+        own = _read(node, table, resuming)
         with connect(own.digest) as ring:
             results = _take_part(ring, node, own, ledger, folder)
-            about = page.Run(federation, peer.name, results.receipt, results.released, steps)
+            about = page.Run(
+                node.federation, node.peer.name, results.receipt, results.released, steps
+            )
             about = about._replace(cohort=results.cohort)
             pages = page.render(about, results.chapters, results.overview)
             for name, content in zip((REPORT, PUBLIC_REPORT), pages, strict=True):
                 folder.write(name, content)
         events.info(Topic.DONE, f"the results are in {folder.path}")
         return results
+
+
+def join(ring: Ring, federation: Federation) -> Roster:
+    roster = ring.join()
+    run_id, names = roster.run.hex()[:8], [*roster.members]
+    events.info(Topic.JOINED, f"run {run_id} has begun with {listed(names)}")
+    if absent := [peer.name for peer in federation.sites if peer.name not in names]:
+        events.warn(Topic.NODE, f"a quorum is going ahead without {listed(absent)}")
+    return roster
 
 
 def _read(node: Node, table: Table, resuming: bool) -> SiteData:
@@ -144,11 +176,7 @@ def _read(node: Node, table: Table, resuming: bool) -> SiteData:
 
 def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Folder) -> Results:
     while True:
-        roster = ring.join()
-        run_id, names = roster.run.hex()[:8], [*roster.members]
-        events.info(Topic.JOINED, f"run {run_id} has begun with {listed(names)}")
-        if absent := [peer.name for peer in node.federation.sites if peer.name not in names]:
-            events.warn(Topic.NODE, f"a quorum is going ahead without {listed(absent)}")
+        roster = join(ring, node.federation)
         try:
             members = Members(ring, roster)
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
@@ -190,16 +218,20 @@ def _announce(node: Node) -> None:
         events.info(Topic.NODE, "with epsilon and a holdout of 0, no global metrics are released")
 
 
+def log_failure(error: P2PError) -> None:
+    """The command line prints errors itself, so this goes to the log file alone."""
+    hint = f" ({error.hint})" if error.hint and error.logged == error.message else ""
+    events.emit(Event(Level.ERROR, Topic.FAILED, "", error.logged + hint))
+
+
 @contextmanager
 def _logging_the_end(folder: Folder) -> Iterator[None]:
-    """The command line prints errors itself, so these go to the log file alone."""
     try:
         yield
     except P2PError as error:
         if remark := folder.remark_after_failure():
             events.warn(Topic.NODE, remark)
-        hint = f" ({error.hint})" if error.hint and error.logged == error.message else ""
-        events.emit(Event(Level.ERROR, Topic.FAILED, "", error.logged + hint))
+        log_failure(error)
         raise
     except KeyboardInterrupt:
         events.emit(Event(Level.WARNING, Topic.INTERRUPTED, "", "interrupted"))

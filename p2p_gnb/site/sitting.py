@@ -1,6 +1,6 @@
 """A study's analyses, one after another on one roster, and then one receipt for them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -91,8 +91,7 @@ def run(
         used = [f.name for f in study.analyses[name].schema.columns if f.name in differing]
         cohorts[name].cautions += [some_site_differs(used)] if used else []
     guarded = {name: cohorts[name].guarded for name in finished if cohorts[name].guarded}
-    files.keep("", settings_file.NAME, settings_file.dump(federation, guarded))
-    receipt = _signed(ring, files)
+    receipt = sign(ring, files, federation, guarded)
 
     chapters = {name: _chapter(study, name, cohort) for name, cohort in cohorts.items()}
     for name, result in [*finished.items()]:
@@ -112,7 +111,10 @@ def run(
     return Results(finished, failed, [*chapters.values()], overview, rows, receipt, released)
 
 
-def _signed(ring: Ring, files: RunFiles) -> Receipt:
+def sign(
+    ring: Ring, files: RunFiles, federation: Federation, guarded: Mapping[str, Sequence[str]]
+) -> Receipt:
+    files.keep("", settings_file.NAME, settings_file.dump(federation, guarded))
     receipt = files.sign(ring.finish(files.digests))
     if receipt.unsigned:
         late = listed(receipt.unsigned)

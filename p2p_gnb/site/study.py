@@ -22,12 +22,19 @@ from p2p_gnb.results.folder import RESERVED_NAMES
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.text import listed, normalise, quoted, trimmed
 
+CUSTOM_HINT = (
+    "with `model: {kind: custom}`, each site runs a program that calls p2p_gnb.join; "
+    "p2p_gnb.rehearse tries one on this machine"
+)
 MAX_ANALYSES = 50  # so that one record can sign all their files
 MAX_CELLS = 400_000  # in a sum of moments, where a category takes a tenth of the room of a number
 
 
 class Study(NamedTuple):
-    """`analyses` are by name, in order. A file with `model` has one, whose name is empty."""
+    """`analyses` are by name, in order. A file with `model` has one, whose name is empty.
+
+    With a custom model there are none.
+    """
 
     schema: Schema
     analyses: dict[str, Analysis]
@@ -62,6 +69,10 @@ class Study(NamedTuple):
             for name, each in self.analyses.items()
             if _sums_values(each) or each.schema.has_numeric_label
         }
+
+    @property
+    def is_custom(self) -> bool:
+        return not self.analyses
 
     @property
     def is_one_model(self) -> bool:
@@ -105,6 +116,8 @@ class Study(NamedTuple):
 
     def disclosure(self, members: Sequence[str], shown: Sequence[str] = ()) -> list[str]:
         """`shown` are the ways, found in a run, in which a site's own totals can be told."""
+        if self.is_custom:
+            return disclosure.of_custom_sums(self.privacy, members)
         releases = {name: self.releases(name) for name in self.analyses}
         labels = dict.fromkeys(explained(schema.label) for schema in self.summing.values())
         outcomes = [label.subject if label else "every row" for label in labels]
@@ -118,6 +131,9 @@ class Study(NamedTuple):
 
         A file that an analysis is given appears as its digest, unless `paths` are asked for.
         """
+        if self.is_custom:
+            schema, privacy = plain_schema(self.schema), self.privacy.plain()
+            return {"schema": schema, "model": {"kind": kinds.CUSTOM}, "privacy": privacy}
         entries = [
             self._entry(name, analysis) | (analysis.paths() if paths else {})
             for name, analysis in self.analyses.items()
@@ -145,8 +161,27 @@ def same_rows(*labels: Column | None) -> str:
 
 def agreed(config: Config) -> tuple[Federation, Study]:
     """Read the whole of a real federation's file."""
-    peers, study = config.peers(), Study.read(config, stated_schema(config) or config.schema())
+    peers = config.peers()
+    study = _custom(config) or Study.read(config, stated_schema(config) or config.schema())
     return config.federation(peers, study.settings()), study
+
+
+def _custom(config: Config) -> Study | None:
+    model = config.section("model")
+    if not model or config.has("study") or _kind_name(model) != kinds.CUSTOM:
+        return None
+    model._replace(key="a custom model").fields("kind")
+    if evaluation := config.section("evaluation"):
+        problem = "a custom model has no evaluation: its program chooses what to test on"
+        raise evaluation.error(problem, "remove the section")
+    for guard in ("min_count", "epsilon"):
+        if (privacy := config.section("privacy")) and (given := privacy.get(guard)):
+            raise given.error(
+                f"a custom model cannot have {guard}: its sums are masked but not guarded",
+                f"remove `{guard}` if all sites accept that, or use a built-in kind",
+            )
+    schema = config.schema() if config.has("schema") else Schema(None, ())
+    return Study(schema, {}, privacy=config.privacy())
 
 
 def stated_schema(config: Config) -> Schema | None:
@@ -177,7 +212,7 @@ def _entries(config: Config) -> Iterator[tuple[str, Element]]:
     for entry in study.items():
         if not (kind := entry.get("kind")):
             raise entry.error("this analysis has no kind", form)
-        naming = entry.get("name") or kind._replace(value=kind.choice(kinds.KINDS))
+        naming = entry.get("name") or kind._replace(value=_kind_name(entry))
         name = naming.parsed(_parse_name)
         if normalise(name) in seen:
             raise naming.error(f"two analyses are named {quoted(name)}", "give each its own name")
@@ -200,9 +235,15 @@ def _analysis(name: str, entry: Element, schema: Schema, config: Config) -> Anal
     return kind.read(Entry(entry, fields, schema, partial(_model, config)))
 
 
-def _kind(entry: Element) -> type[Analysis]:
+def _kind_name(entry: Element) -> str:
     given = entry.get("kind")
-    return kinds.load(given.choice(kinds.KINDS) if given else kinds.DEFAULT)
+    return given.choice([*kinds.KINDS, kinds.CUSTOM]) if given else kinds.DEFAULT
+
+
+def _kind(entry: Element) -> type[Analysis]:
+    if (name := _kind_name(entry)) == kinds.CUSTOM:
+        raise entry.error("a custom model is a program of your own, which runs alone", CUSTOM_HINT)
+    return kinds.load(name)
 
 
 def _model(config: Config, element: Element) -> tuple[Predictor, str]:

@@ -4,7 +4,6 @@ Each site knows only its own ledger. So the members tell a newcomer that its tot
 up any difference in rows over all sites, and go on only if nobody declines.
 """
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ import numpy as np
 from p2p_gnb import events
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.keys import Identity, format_key
+from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.privacy import fingerprint
@@ -63,7 +62,7 @@ def entries(
 ) -> list[Entry]:
     """Return this run as the ledger would hold it: an entry for each of the study's schemas."""
     study, key = own.study, identity.subkey("ledger")
-    privacy, now = study.privacy, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    privacy, bare = study.privacy, Entry.without_rows(federation, members, run)
     places = {column.name: place for place, column in enumerate(study.schema.columns)}
 
     def tags(schema: Schema) -> dict[str, str]:
@@ -77,22 +76,15 @@ def entries(
     def entry(schema: Schema) -> Entry:
         columns = sorted((_definition(f), f.category_names) for f in schema.columns)
         names = [name for name, analysis in study.analyses.items() if analysis.schema == schema]
-        return Entry(
-            run=run.hex(),
-            time=now,
-            federation=federation.name,
-            members={format_key(public): name for name, public in members.items()},
-            settings=federation.settings,
+        return bare._replace(
             epsilon=privacy.epsilon,
             delta=privacy.delta if privacy.epsilon else None,
-            consented_to=[],
             columns=checksum([columns, schema.class_names]),
             sets={name: RowSet.of(rows, key) for name, rows in own.row_sets[schema].items()},
             outcome=schema.label.name if schema.label else "",
             classes=schema.class_names,
             features=tags(schema),
             sums=sorted({release.name for name in names for release in study.releases(name)}),
-            permits=[],
         )
 
     return [*map(entry, study.schemas)]
