@@ -1,6 +1,7 @@
 """Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
 
     python scripts/benchmark.py [small many wide tall regression peers rows] [--runs 5] [--flower]
+    python scripts/benchmark.py [sums distance averaging resuming]
     python scripts/benchmark.py small many wide tall --against CHECKOUT
 
 The rivals are installed in an environment of their own, under --work. `peers` and `rows` are
@@ -19,19 +20,15 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
-import threading
-import time
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import sums
+from timing import COMMAND, FIRST_PORT, RIVALS, Timing, show, timed
 
 ROOT = Path(__file__).resolve().parent.parent
-RIVALS = ROOT / "scripts" / "rivals"
-COMMAND = [str(Path(sys.executable).with_name("p2p-gnb"))]
-FIRST_PORT = 21500
-LONGEST_S = 600
 
 WORKLOADS = {
     "small": "--sites 5",
@@ -40,31 +37,6 @@ WORKLOADS = {
     "tall": "--sites 4 --rows 2000000 --features 20",
 }
 PHASES = ("read", "joined", "model", "metrics", "done")
-
-
-class Timing(NamedTuple):
-    seconds: float
-    peak_mb: float  # of the largest single process
-    printed: bytes
-
-
-def timed(*commands: list[Any]) -> Timing:
-    """Run commands side by side, until the last has ended."""
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-        began = time.perf_counter()
-        running = [subprocess.Popen([*map(str, c)], stdout=out, stderr=errors) for c in commands]
-        watchdog = threading.Timer(LONGEST_S, lambda: [process.kill() for process in running])
-        watchdog.daemon = True
-        watchdog.start()
-        ends = [os.wait4(process.pid, 0) for process in running]
-        seconds = time.perf_counter() - began
-        watchdog.cancel()
-        out.seek(0)
-        errors.seek(0)
-        if any(status for _, status, _ in ends):
-            sys.exit(f"{commands[0][:2]} failed:\n{errors.read().decode()[-2000:]}")
-        unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-        return Timing(seconds, max(usage.ru_maxrss for *_, usage in ends) / unit, out.read())
 
 
 class Bench:
@@ -195,16 +167,6 @@ def compare(bench: Bench, name: str, runs: int, rivals: list[str]) -> None:
     show(timings, "mpyc")
 
 
-def show(timings: dict[str, list[Timing]], rival: str) -> None:
-    medians = {tool: statistics.median(t.seconds for t in found) for tool, found in timings.items()}
-    for tool, found in timings.items():
-        peak_mb, ratio = max(timing.peak_mb for timing in found), medians[tool] / medians[rival]
-        print(
-            f"  {tool:<7}{medians[tool]:7.2f} s {ratio:6.2f} of {rival} {peak_mb:6.0f} MB",
-            flush=True,
-        )
-
-
 def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
     tables = tables_in(bench.workload(WORKLOADS[name]))
     compileall.compile_dir(other / "p2p_gnb", quiet=1)
@@ -284,19 +246,22 @@ def scale_rows(bench: Bench) -> None:
 
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
+    parts = [*WORKLOADS, "regression", *scales, *sums.PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "regression", *scales])
+    parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--flower", action="store_true", help="also time Flower, which is slow")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
-    if unknown := {*arguments.parts} - {*WORKLOADS, "regression", *scales}:
+    if unknown := {*arguments.parts} - {*parts}:
         parser.error(f"unknown: {', '.join(unknown)}")
     bench = Bench(arguments.work.resolve())
     for part in arguments.parts:
         if part in scales:
             scales[part](bench)
+        elif part in sums.PARTS:
+            sums.PARTS[part](bench.work / "sums", bench.python, arguments.runs)
         elif part == "regression":
             compare_regressions(bench, arguments.runs)
         elif arguments.against:

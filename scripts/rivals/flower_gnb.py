@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the sites share this machi
 
 def client(folder: str, index: int) -> None:
     import gnb_math as gnb
-    from flwr.client import NumPyClient, start_client
+    from flwr.client import NumPyClient
 
     class Site(NumPyClient):
         def fit(self, parameters: list[gnb.Array], config: Any) -> Any:
@@ -28,12 +29,18 @@ def client(folder: str, index: int) -> None:
             x, y = gnb.read(folder, index, "train")
             return list(gnb.moments(x, y, y.max() + 1)), 1, {}
 
+    connect(Site())
+
+
+def connect(site: Any) -> None:
+    from flwr.client import start_client
+
     while True:  # start_client gives up at once if the server is not listening yet
         with socket.socket() as probe:
             if probe.connect_ex((HOST, PORT)) == 0:
                 break
         time.sleep(0.02)
-    start_client(server_address=f"{HOST}:{PORT}", client=Site().to_client(), insecure=True)
+    start_client(server_address=f"{HOST}:{PORT}", client=site.to_client(), insecure=True)
 
 
 def server(sites: int) -> None:
@@ -71,9 +78,13 @@ def server(sites: int) -> None:
 
 def main(folder: str) -> None:
     sites = len(list(Path(folder).glob("site-*.train.csv")))
-    clients = [subprocess.Popen([sys.executable, __file__, folder, str(i)]) for i in range(sites)]
+    with_clients(__file__, folder, sites, lambda: server(sites))
+
+
+def with_clients(script: str, argument: str, sites: int, serve: Callable[[], None]) -> None:
+    clients = [subprocess.Popen([sys.executable, script, argument, str(i)]) for i in range(sites)]
     try:
-        server(sites)
+        serve()
         sys.exit(any([process.wait() for process in clients]))
     finally:
         for process in clients:
