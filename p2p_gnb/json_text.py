@@ -1,6 +1,7 @@
 """The text of this package's versioned JSON files."""
 
 import json
+import math
 from typing import Any
 
 from p2p_gnb.errors import InputError
@@ -41,6 +42,8 @@ def to_json(content: Any) -> bytes:
             return "{\n" + ",\n".join(items) + f"\n{indent}}}"
         if isinstance(value, list) and value and isinstance(value[0], dict | list):
             return "[\n" + ",\n".join(inner + lines(item, inner) for item in value) + f"\n{indent}]"
-        return str(value) if type(value) is int else encode(value)  # far quicker for a count
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            return repr(value)  # far quicker
+        return encode(value)
 
     return (lines(content, "") + "\n").encode()

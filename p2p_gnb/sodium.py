@@ -33,8 +33,10 @@ def derive(purpose: str, *parts: bytes) -> bytes:
 
 
 def derive_joined(purpose: str, *pieces: Buffer) -> bytes:
-    """Return `derive` of one part, which is given in pieces so that none is copied."""
-    return blake2b([_prefix(purpose) + sum(map(len, pieces)).to_bytes(4), *pieces])
+    """Return `derive` of one part, which is given in pieces so that a large one is not copied."""
+    if (size := sum(map(len, pieces))) < 1 << 16:
+        return derive(purpose, b"".join(pieces))
+    return blake2b([_prefix(purpose) + size.to_bytes(4), *pieces])
 
 
 @cache

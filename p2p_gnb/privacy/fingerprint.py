@@ -8,14 +8,15 @@ into 32 *slots*, with a count for each class and a tag for each column.
 """
 
 import base64
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints
+from p2p_gnb.batch import Batch, Ints, Words
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sodium import derive, stream
-from p2p_gnb.stats.draws import Words, scramble
+from p2p_gnb.stats.draws import scramble
 
 BUCKETS = 256
 SLOTS = 32
@@ -83,9 +84,10 @@ def column_sums(batch: Batch) -> Words:
     return sums
 
 
-def tags(name: str, sums: Words, key: bytes) -> str:
-    """Return a few characters for each slot of a column, which change if any of its values does."""
-    secrets = np.frombuffer(stream(derive("tags", key, name.encode()), 8 * SLOTS), "<u8")
-    mixed = scramble(sums + secrets).astype("<u8").view(np.uint8).reshape(SLOTS, 8)
+def tags(names: Sequence[str], sums: Words, key: bytes) -> dict[str, str]:
+    """Return a few characters for each slot of each column, which change if any value does."""
+    drawn = b"".join([stream(derive("tags", key, name.encode()), 8 * SLOTS) for name in names])
+    mixed = scramble(sums + np.frombuffer(drawn, "<u8").reshape(-1, SLOTS)).astype("<u8")
     mixed[sums == 0] = 0
-    return base64.b64encode(mixed[:, : TAG_CHARACTERS * 3 // 4].tobytes()).decode()
+    short = mixed.view(np.uint8).reshape(-1, SLOTS, 8)[..., : TAG_CHARACTERS * 3 // 4]
+    return {n: base64.b64encode(s.tobytes()).decode() for n, s in zip(names, short, strict=True)}

@@ -4,9 +4,6 @@ from collections.abc import Iterable
 
 from p2p_gnb.text import printable
 
-# As `html.escape` has them. That module also loads every named entity, which slows a node's start.
-_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&#x27;"})
-
 
 class Markup(str):
     """Safe to put in a page as it is."""
@@ -19,10 +16,20 @@ def join(*parts: Nested) -> Markup:
     return Markup(_rendered(parts))
 
 
-def _rendered(part: Nested) -> str:
-    if isinstance(part, str):
-        return part if isinstance(part, Markup) else printable(part).translate(_ESCAPES)
-    return "".join([_rendered(each) for each in part])
+def _rendered(parts: Iterable[Nested]) -> str:
+    text = ""
+    for part in parts:
+        if type(part) is Markup:
+            text += part
+        else:
+            text += _escaped(printable(part)) if isinstance(part, str) else _rendered(part)
+    return text
+
+
+def _escaped(text: str) -> str:
+    """As `html.escape`. That module also loads every named entity, which slows a node's start."""
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return text.replace('"', "&quot;").replace("'", "&#x27;")
 
 
 def tag(name: str, *children: Nested, **attributes: str | float) -> Markup:
@@ -30,6 +37,6 @@ def tag(name: str, *children: Nested, **attributes: str | float) -> Markup:
     name, _, classes = name.partition(".")
     start = f'{name} class="{classes.replace(".", " ")}"' if classes else name
     for key, value in attributes.items():
-        text = value.translate(_ESCAPES) if isinstance(value, str) else value
+        text = _escaped(value) if isinstance(value, str) else value
         start += f' {key.replace("_", "-")}="{text}"'
     return Markup(f"<{start}>{_rendered(children)}</{name}>")

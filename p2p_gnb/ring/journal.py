@@ -23,12 +23,13 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from p2p_gnb import events, files
+from p2p_gnb.batch import Words
 from p2p_gnb.events import Topic
 from p2p_gnb.ring.protocol import codec
 from p2p_gnb.ring.protocol.codec import Malformed
 from p2p_gnb.ring.protocol.records import SLOT_BYTES
 from p2p_gnb.ring.protocol.signer import Begin, Entry, Note, Part, Saved
-from p2p_gnb.ring.protocol.vectors import WORD, Words
+from p2p_gnb.ring.protocol.vectors import WORD
 from p2p_gnb.sodium import Buffer, derive
 
 MAGIC = b"p2p-gnb journal 2\n"

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from p2p_gnb import events
-from p2p_gnb.batch import Batch, Ints, M, Rows
+from p2p_gnb.batch import Batch, Ints, M, Rows, Words
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import drift
 from p2p_gnb.events import Topic
@@ -25,7 +25,6 @@ from p2p_gnb.site.selection import Selection
 from p2p_gnb.site.study import Study, same_rows
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats import likeness
-from p2p_gnb.stats.draws import Words
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally

@@ -1,13 +1,9 @@
 """Numbers in [0, 1) that depend only on a seed and a row's position, however the rows are read."""
 
-from typing import Any
-
 import numpy as np
 
-from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.batch import Floats, Ints, Words
 from p2p_gnb.sodium import derive, stream
-
-Words = np.ndarray[Any, np.dtype[np.uint64]]
 
 _PAGE = 1 << 13
 

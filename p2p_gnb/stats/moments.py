@@ -99,6 +99,6 @@ def summarise(schema: Schema, total: Tally) -> Summary:
 
 def _divide(count: Ints, sums: Array, squares: Array) -> tuple[Floats, Floats]:
     n = np.maximum(count, 1).astype(object)
-    scale = n << FRACTION_BITS
-    variance = ((n * squares - sums * sums) / (scale * scale)).astype(float)
-    return (sums / scale).astype(float), np.maximum(variance, 0.0)
+    # Small divisors are quicker, and scaling by a power of two afterwards rounds nothing.
+    mean, variance = (sums / n).astype(float), ((n * squares - sums * sums) / (n * n)).astype(float)
+    return np.ldexp(mean, -FRACTION_BITS), np.ldexp(np.maximum(variance, 0.0), -2 * FRACTION_BITS)

@@ -73,7 +73,7 @@ def test_a_carry_runs_through_a_wide_number_and_never_out_of_a_lane():
 
 
 def test_the_direct_calls_give_what_pynacl_and_hashlib_do():
-    key, nonce, text = bytes(range(32)), bytes(24), bytes(range(256)) * 9
+    key, nonce, text = bytes(range(32)), bytes(24), bytes(range(256)) * 300
     sealed = sodium.seal(key, memoryview(text), nonce)
     assert sealed == nonce + bindings.crypto_aead_xchacha20poly1305_ietf_encrypt(
         text, None, nonce, key

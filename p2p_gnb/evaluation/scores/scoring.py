@@ -105,12 +105,13 @@ def histogram_of(position: Ints, is_true: Ints, bins: int) -> Ints:
 
 def _probabilities_and_log_odds(scores: Floats) -> tuple[Floats, Floats]:
     """Each class against the rest, without passing through a probability that rounds to 1."""
-    best, rows = scores.argmax(axis=0), np.arange(scores.shape[1])
-    shifted = np.maximum(scores - scores[best, rows], -1e300)
+    shifted = np.maximum(scores - scores.max(axis=0), -1e300)
     weights = np.exp(shifted)
     total = weights.sum(axis=0)
-    log_odds = shifted - np.log(np.maximum(total - weights, 1))  # the best class's is redone below
-    shifted[best, rows] = -np.inf
-    second = shifted.max(axis=0)
-    log_odds[best, rows] = -second - np.log(np.exp(shifted - second).sum(axis=0))
-    return weights / total, log_odds
+    # The rest of a class that is far ahead would be lost in the total, so it is added apart.
+    is_ahead = (shifted == 0) & (total < 1.5)
+    rest = np.where(is_ahead, -np.inf, shifted)
+    second = rest.max(axis=0)
+    ahead = second + np.log(np.exp(np.subtract(rest, second, out=rest), out=rest).sum(axis=0))
+    shifted -= np.where(is_ahead, ahead, np.log(np.maximum(total - weights, 0.5)))
+    return weights / total, shifted

@@ -10,9 +10,10 @@ import numpy as np
 from nacl import bindings
 from nacl.exceptions import CryptoError
 
+from p2p_gnb.batch import Words
 from p2p_gnb.errors import FederationError
 from p2p_gnb.ring.protocol import vectors
-from p2p_gnb.ring.protocol.vectors import Piece, Words
+from p2p_gnb.ring.protocol.vectors import Piece
 from p2p_gnb.sodium import derive, fill
 
 

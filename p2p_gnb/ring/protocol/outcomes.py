@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from p2p_gnb.batch import Words
 from p2p_gnb.errors import P2PError
-from p2p_gnb.ring.protocol.vectors import Words
 
 
 class Roster(NamedTuple):

@@ -7,13 +7,13 @@ lap is the exception: it follows from a `Part`, which is written before any othe
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from p2p_gnb.batch import Words
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.gossip import Gossip
 from p2p_gnb.ring.protocol.masks import RunSecret
 from p2p_gnb.ring.protocol.records import PROTOCOL, Body, Digest, Hello, Lap, Record, Total
-from p2p_gnb.ring.protocol.vectors import Words
 from p2p_gnb.sodium import Buffer
 
 Entropy = Callable[[int], bytes]

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.batch import Words
 from p2p_gnb.errors import FederationError
 from p2p_gnb.ring.protocol import masks, records, vectors
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.ring.protocol.records import Body, Lap, Proposal, Record, Total
 from p2p_gnb.ring.protocol.signer import Part, Signer
-from p2p_gnb.ring.protocol.vectors import WORD, Piece, Words
+from p2p_gnb.ring.protocol.vectors import WORD, Piece
 from p2p_gnb.sodium import NONCE_BYTES, derive, seal, unseal
 from p2p_gnb.text import printable
 

@@ -10,13 +10,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from p2p_gnb.batch import Array
+from p2p_gnb.batch import Array, Words
 from p2p_gnb.errors import InputError
 from p2p_gnb.ring.protocol.records import PIECE_BYTES
-
-Words = NDArray[np.uint64]
 
 WORD = np.dtype("<u8")
 LANE_BYTES = WORD.itemsize
@@ -170,6 +167,6 @@ def _lowest(words: Words, width: int) -> Array:
     return np.ndarray(len(words), f"V{width}", words, strides=words.strides)
 
 
-def _integers(data: NDArray[np.uint8], width: int) -> Array:
+def _integers(data: Array, width: int) -> Array:
     read = int.from_bytes
     return np.array([read(each, "little") for each in data.view(f"V{width}").tolist()], object)

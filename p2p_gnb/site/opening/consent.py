@@ -71,7 +71,7 @@ def entries(
         found = {c.name: "" for feature in schema.columns for c in (feature, *feature.read)}
         # A private run gives its rows secret positions, so its slots say nothing.
         used = [] if privacy.epsilon else [f.name for f in schema.columns if f.name in places]
-        return found | {name: fingerprint.tags(name, sums[places[name]], key) for name in used}
+        return found | fingerprint.tags(used, sums[[places[name] for name in used]], key)
 
     def entry(schema: Schema) -> Entry:
         columns = sorted((_definition(f), f.category_names) for f in schema.columns)
