@@ -41,6 +41,7 @@ def plan_faults(ring, rng, healing):
     ring.delay_s, ring.think_s = rng.choice([0.01, 0.2, 1]), rng.choice([0, 1, 3])
     if rng.random() < 0.15:  # a long run, on links quick enough to heal in time
         ring.sums, ring.delay_s, ring.think_s = rng.randint(8, 20), 0.01, rng.choice([0, 1])
+    ring.lag_s = rng.choice([0, 0, ring.delay_s / 2])
     ring.loss, ring.duplication = rng.choice([0, 0, 0.1, 0.4]), rng.choice([0, 0.2])
     ring.after(horizon_s, setattr, ring, "loss", 0)
     ring.after(horizon_s, ring.crash_after_steps.clear)

@@ -98,7 +98,7 @@ class Network:
         self.folder, self.federation, self.random = folder, federation, random.Random(seed)
         self.names = {peer.public_key: peer.name for peer in federation.peers}
         self.now = self.began = 1.8e9
-        self.loss = self.duplication = self.think_s = 0
+        self.loss = self.duplication = self.think_s = self.lag_s = 0
         self.delay_s, self.sums = 0.01, 2
         self.cut_off = set()
         self.rows = {}
@@ -249,7 +249,10 @@ class Network:
         if link in self._links and (sender in self.cut_off) == (receiver.name in self.cut_off):
             self.received[receiver.name].append(data)
             receiver.machine.receive(link, data, self.now)
-            self.step(receiver)
+            if self.lag_s:  # several messages may then be taken in one step
+                self.after(self.lag_s, self.step, receiver)
+            else:
+                self.step(receiver)
 
     def inject(self, name, *raws):
         """Hand records to a peer over its first link, as a neighbour could."""

@@ -72,7 +72,8 @@ class Ring:
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._stand_in], name="ring", daemon=True
         )
-        if self._machine.resumed:
+        self.has_resumed = self._machine.resumed
+        if self.has_resumed:
             events.info(Topic.RESUMED, "resuming the run in the journal")
         elif journal.unfinished:
             events.info(
@@ -89,6 +90,10 @@ class Ring:
         roster = self._await(Roster)
         self._members = len(roster.members)
         return roster
+
+    def look_round(self) -> None:
+        """Raise RunAbandoned now if a resumed run is over, and not once it has been replayed."""
+        self._await(Roster, self._machine.look_round)
 
     def sum(
         self, name: str, segments: Sequence[Segment], premise: str = "", shapes: Sequence[str] = ()

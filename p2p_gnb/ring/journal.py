@@ -6,8 +6,8 @@
     entry = length (4) | its complement (4) | CRC-32 (4) | kind (1) | data
 
 An entry cut short was never synced, so nothing made from it left, and it is dropped. Any other
-damage discards the run: the peer could not know what it had already added. So does a journal that
-is shorter than the vector's file says it was.
+damage discards the run: the peer could not know what it had already added. So does either file
+if it is older than the other shows that it should be.
 """
 
 import os
@@ -110,6 +110,8 @@ class Journal:
             label = codec.decode(_Label, next(_entries(file), (b"", b""))[1])
             if label.number != self.saved.begin.number or label.journal_bytes > self._size:
                 raise Malformed
+            if label.step + len(label.words) < steps:  # each total follows a vector
+                raise Malformed
             if not label.words:
                 return None
             pieces = []
@@ -161,8 +163,9 @@ class Journal:
         self._size += sum(map(len, data))
 
     def _write_part(self, part: Part) -> None:
+        journal = self.saved.begin.number, self._size
         sizes = tuple(map(len, part.pieces)), _checksum(part.pieces)
-        label = _Label(self.saved.begin.number, self._size, *part[:4], *sizes)
+        label = _Label(*journal, part.step, part.sequence, part.context, part.nonce, *sizes)
         pieces = [piece.data.cast("B") for piece in part.pieces]
         # The label goes last, so that a kill leaves that of a sum which is over.
         last = [_framed(_LABEL, codec.encode(label))]

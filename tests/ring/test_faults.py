@@ -5,13 +5,15 @@ from collections import Counter
 import numpy as np
 import pytest
 from schedules import check_promises, in_miniature
-from simulation import TIMEOUT_S, Network, federation_of, identity_of, numbers
+from simulation import TIMEOUT_S, Network, Process, federation_of, identity_of, numbers
 
-from p2p_gnb.ring.protocol.outcomes import Summed
-from p2p_gnb.ring.protocol.records import KINDS, Lap, Proposal, Total
+from p2p_gnb.ring.protocol import codec, records
+from p2p_gnb.ring.protocol.gossip import Message
+from p2p_gnb.ring.protocol.outcomes import Abandoned, Summed
+from p2p_gnb.ring.protocol.records import KINDS, Hello, Lap, Proposal, Total
 from p2p_gnb.sodium import derive, unseal
 
-LAST_TOTAL = identity_of("e").public_key + bytes([KINDS.index(Total)])
+C_TOTAL, E_TOTAL = (identity_of(name).public_key + bytes([KINDS.index(Total)]) for name in "ce")
 
 
 def until_first_total(ring):
@@ -171,7 +173,7 @@ def test_a_costly_total_comes_to_each_member_once_and_still_gets_round_a_break(t
         while len(ring.totals) < 40:
             ring.settle(0.02)
         copies = Counter(data for each in ring.received.values() for data in each)
-        totals = [count for data, count in copies.items() if data[:33] == LAST_TOTAL]
+        totals = [count for data, count in copies.items() if data[:33] == E_TOTAL]
         assert totals[0] == 6 and totals[-1] == 4
         send, broken = ring._send, ring.running["e"].dialled
         ring._send = lambda sender, link, data: link == broken or send(sender, link, data)
@@ -209,12 +211,59 @@ def test_a_journal_that_has_lost_many_entries_starts_a_new_run(tmp_path, victim,
     assert ring.finished["a"][0].run != ring.totals[0][0].run
 
 
-def test_the_others_wait_past_the_timeout_for_a_member_that_is_catching_up(tmp_path):
-    ring = Network(tmp_path, federation_of("abc"))
-    ring.sums, ring.think_s = 60, 8
+@pytest.mark.parametrize("relay", ["", "r"])
+@pytest.mark.parametrize("files", [["b", "b.vector"], ["b.vector"]])
+def test_files_that_are_one_sum_old_send_no_second_vector(tmp_path, relay, files):
+    ring = Network(tmp_path, federation_of("abcd" + relay, relay, "abcd" * len(relay)))
     ring.start()
-    while len(ring.totals) < 150:
+    b, c = ring.running["b"], ring.running["c"]
+    b.contribute, c.contribute = once(b), once(c)
+    ring.settle(1)
+    earlier = {name: (tmp_path / name).read_bytes() for name in files}
+    Process.contribute(b, b.roster)
+    ring.settle(1)
+    ring.kill("b")
+    for name, data in earlier.items():
+        (tmp_path / name).write_bytes(data)
+    ring.after(1, ring.start, "b")
+    del c.contribute
+    ring.after(3, c.contribute, c.roster)
+    ring.settle()
+    ring.assert_all_finished()
+    assert ring.finished["a"][0].run != ring.totals[0][0].run
+    check_promises(ring)
+
+
+def once(process):
+    """Add to the first sum alone."""
+    return lambda roster: process.totals or Process.contribute(process, roster)
+
+
+def test_a_total_that_comes_with_news_of_a_restart_stays_out_of_the_next_journal(tmp_path):
+    ring = Network(tmp_path, federation_of("abc"))
+    with in_miniature(12):
+        ring.start()
+        machine, late = ring.running["b"].machine, []
+        receive = machine.receive
+        machine.receive = lambda *got: late.append(got) if got[1][:33] == C_TOTAL else receive(*got)
         ring.settle(1)
+        link, total, now = late[0]
+        hello = records.sign(identity_of("a"), "a", 2**50, 1, Hello(2, (), bytes(32))).raw
+        for message in (total, codec.encode(Message((hello,)))):
+            receive(link, message, now)
+        _, _, outcomes, totals = machine.step(ring.now)
+    assert isinstance(outcomes[0], Abandoned) and not totals
+
+
+@pytest.mark.parametrize("round_s", [5, 0.6 * TIMEOUT_S])
+def test_the_others_wait_past_the_timeout_for_a_member_that_is_catching_up(tmp_path, round_s):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.sums, ring.think_s = int(300 / round_s), round_s
+    ring.random.uniform = lambda low, high: high
+    ring.start()
+    while len(ring.totals) < 2 * ring.sums:
+        ring.settle(1)
+        assert not any((p.machine.waiting() or [0, 0, ()])[2] for p in ring.running.values())
     ring.kill("b")
     ring.after(1, ring.start, "b")
     ring.settle(2 * TIMEOUT_S)

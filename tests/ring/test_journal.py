@@ -65,6 +65,10 @@ def test_another_runs_vector_discards_the_run():
     assert not Journal(PATH, 60).unfinished
 
 
+def test_a_vector_from_before_the_last_total_discards_the_run():
+    assert not written([BEGIN], [part(0)], b"first", b"second", b"third").begin.secret
+
+
 def test_each_write_is_synced_and_a_new_journal_before_it_is_in_place(monkeypatch):
     synced = []
 
@@ -83,7 +87,7 @@ def test_each_write_is_synced_and_a_new_journal_before_it_is_in_place(monkeypatc
 
 
 def test_a_long_journal_is_read_in_little_memory():
-    written([BEGIN], *[bytes(100_000), [Note(b"slot".ljust(1000), False)]] * 200)
+    written([BEGIN], [part(198)], *[bytes(100_000), [Note(b"slot".ljust(1000), False)]] * 200)
     tracemalloc.start()
     saved = Journal(PATH, 60).saved
     assert sum(map(len, saved.totals)) == 20_000_000 and len(saved.notes) == 1

@@ -73,7 +73,7 @@ class Gossip:
         self.arrivals = dict.fromkeys(KINDS, 0)
         self.news = 0  # arrivals but for laps and totals
         self.sum_bytes = 0  # of the laps and totals sent
-        self.shown_of_mine = b""  # this peer's highest stamp in the latest inventory
+        self.shown_of_mine = list[bytes]()  # this peer's stamps in the latest inventory
         self._me = me
         key = next(key for key, name in self.names.items() if name == me)
         self._my_slots = [key + bytes([kind]) for kind in range(len(KINDS))]
@@ -139,7 +139,7 @@ class Gossip:
         # Anything sent before the ask is in the inventory, or lost. The rest may be on its way.
         link.sent = {slot: sent for slot, sent in link.sent.items() if sent[1] >= message.answer}
         link.due = dict.fromkeys(self._by_slot)
-        self.shown_of_mine = max(link.holds.get(slot, b"") for slot in self._my_slots)
+        self.shown_of_mine = [link.holds.get(slot, b"") for slot in self._my_slots]
 
     def publish(self, record: Record[Body]) -> None:
         slot, stamp = record.slot, record.stamp

@@ -95,7 +95,7 @@ class Machine:
         fresh = self._gossip.receive(link, data)
         self._signer.check_memory(self._gossip.latest[name])
         if self.resumed:  # a neighbour keeps the stamp of a lap that it has dropped
-            self._signer.check_memory(self._gossip.shown_of_mine)
+            self._signer.check_memory(*self._gossip.shown_of_mine)
         twins = [record for record in fresh if record.author == name and record.number > number]
         if twins and self._phase:
             # A newer process holds this key. Leave without signing anything more.
@@ -105,6 +105,11 @@ class Machine:
                 "run one node for each key; if there is no other, start this one again",
             )
             self._leave(now, 0)
+
+    def look_round(self, now: float) -> None:
+        """Wait for news of each member of a resumed run. Roster or Abandoned follows."""
+        if isinstance(self._phase, Run):
+            self._phase.look_round(now)
 
     def add(self, addend: Addend, now: float) -> None:
         """Add to the run's next sum. Summed or Abandoned follows."""
@@ -137,7 +142,7 @@ class Machine:
             self._erase()
 
     def _erase(self) -> None:
-        self._signer.writes.append(Begin(max(self._last_number, self._signer.number)))
+        self._signer.start_journal(Begin(max(self._last_number, self._signer.number)))
 
     @property
     def replayable(self) -> int:
@@ -202,7 +207,7 @@ class Machine:
 
 def _expiry(waiting: Waiting, federation: Federation) -> FederationError:
     message = f"gave up after waiting {duration(federation.timeout_s)} for {waiting.what}"
-    hint = "agree on a time with them and start again, or wait longer with --timeout"
+    hint = "agree on a time with them and start again, or wait longer with --timeout or `timeout`"
     if waiting.files_differ:
         hint = "send one peers.yaml to every site, and start again"
     elif federation.quorum:

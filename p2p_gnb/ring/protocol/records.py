@@ -94,10 +94,11 @@ class Passed(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """I have come to that step: I await a slow lap, or am catching up after a restart."""
+    """I have come to that step: in `replaying` my journal, or else to await a slow lap."""
 
     run: bytes
     step: int
+    replaying: bool = False
 
 
 class Finish(NamedTuple):

@@ -10,6 +10,7 @@ from p2p_gnb.ring.protocol.peer_state import has_restarted, said
 from p2p_gnb.ring.protocol.records import (
     Digest,
     Finish,
+    Hello,
     Passed,
     Proposal,
     Reached,
@@ -41,10 +42,14 @@ class Run:
         self._sums = Sums(signer, proposal, self.roster, totals, part)
         self._finish: Finish | None = None
         self._news = 0  # the gossip's, at the last look
-        self._reached: dict[str, Record[Reached]] = {}
+        self._replays: dict[str, Record[Reached]] = {}  # the last that each member told of
         self._catching_up: dict[str, int] = {}  # how far each has come during this wait
         self._passed = 0  # members who have said so during this wait
+        self._is_looking = False
         self._slow_at = self.deadline = float("inf")
+        self._replay_told_at = 0.0
+        if totals:
+            signer.say(Reached(self._id, 0, replaying=True))
 
     @property
     def replayable(self) -> int:
@@ -55,6 +60,10 @@ class Run:
         """Whether a quorum would be left, and there is still a sum to make."""
         quorum = self._signer.federation.quorum
         return bool(self._sums.name and quorum and len(self._names) > quorum)
+
+    def look_round(self, now: float) -> None:
+        self._is_looking = True
+        self._begin_wait(now)
 
     def add(self, addend: Addend, now: float) -> None:
         self._sums.add(addend)
@@ -67,9 +76,7 @@ class Run:
 
     def _begin_wait(self, now: float) -> None:
         self._passed, self._catching_up = 0, {}
-        slow_at = now + self._signer.patience_s
-        # A replay waits for nobody, but is slow if the program between its sums is.
-        self._slow_at = min(self._slow_at, slow_at) if self.replayable else slow_at
+        self._slow_at = now + self._signer.patience_s
         self._renew(now)
 
     def _renew(self, now: float) -> None:
@@ -79,28 +86,42 @@ class Run:
         if said(self._gossip, type(body), self._signer.name, self._signer.number) != body:
             self._signer.say(body)
 
-    def advance(self, now: float) -> Summed | Abandoned | Finished | None:
+    def advance(self, now: float) -> Roster | Summed | Abandoned | Finished | None:
         # Only a wait for a total can abandon the run. A peer that has every total goes on to sign.
         if self._sums.name:
             return self._advance_sum(now)
+        if self._is_looking:
+            return self._advance_look(now)
         if not self._finish:
             return None
         self._wait_for_replays(now)
         return self._advance_finish(now)
 
+    def _advance_look(self, now: float) -> Roster | Abandoned | None:
+        if lost := self._look_for_losses():
+            return lost
+        if self._unheard() and now < self.deadline:
+            return None
+        self._is_looking, self.deadline = False, float("inf")
+        return self.roster
+
+    def _unheard(self) -> list[str]:
+        return [name for name in self._unsigned() if name not in self._gossip.held(Hello)]
+
     def _advance_sum(self, now: float) -> Summed | Abandoned | None:
-        sums, step, is_slow = self._sums, self._sums.step, now >= self._slow_at
+        sums, step, replays = self._sums, self._sums.step, self.replayable
         if self._signer.has_forgotten or sums.has_fallen_behind():
             return Abandoned("this peer's journal has lost the end of the run")
-        if is_slow and self.replayable:
-            self._signer.say(Reached(self._id, step))
-            self._slow_at = float("inf")
-        if pieces := sums.advance():
+        pieces = sums.advance()
+        if replays and now >= self._replay_told_at + self._signer.patience_s:
+            self._replay_told_at = now
+            self._signer.say(Reached(self._id, sums.step, replaying=True))
+        if pieces:
             self.deadline = float("inf")
             return Summed(pieces)
         if sums.step > step:
             self._begin_wait(now)
-        elif is_slow:
+        elif now >= self._slow_at:
             self._say_once((Passed if sums.has_passed else Reached)(self._id, step))
         if self._news == self._gossip.news:
             return None
@@ -129,17 +150,20 @@ class Run:
 
     def _at(self, step: int, *kinds: type[Passed | Reached]) -> list[str]:
         """The members who have said, in any of these ways, that they are at a step."""
-        records = (record for kind in kinds for record in self._gossip.held(kind).values())
-        found = {record.author for record in records if record.body == (self._id, step)}
+        bodies = [kind(self._id, step) for kind in kinds]
+        found = {
+            n for kind in kinds for n, r in self._gossip.held(kind).items() if r.body in bodies
+        }
         return [name for name in self._names if name in found]
 
     def _wait_for_replays(self, now: float) -> None:
         """A program that is run again repeats its work, which may take longer than the timeout."""
         for name, record in self._gossip.held(Reached).items():
-            is_new, self._reached[name] = self._reached.get(name) is not record, record
-            run, step = record.body
-            is_behind = run == self._id and step < self._sums.step and name != self._signer.name
-            if is_new and is_behind and step > self._catching_up.get(name, -1):
+            run, step, replaying = record.body
+            if not replaying or run != self._id or self._replays.get(name) is record:
+                continue
+            self._replays[name] = record
+            if name != self._signer.name and step > self._catching_up.get(name, -1):
                 self._catching_up[name] = step
                 self._renew(now)
 
@@ -180,6 +204,8 @@ class Run:
         if self._sums.name:
             what = f"{listed(self._awaited())} to add to the sum of {self._sums.name}"
             return Waiting(what, self.deadline, remarks)
+        if self._is_looking:
+            return Waiting(f"{listed(self._unheard())} to come back to the run", self.deadline)
         if self._finish:
             what = f"{listed(self._unsigned())} to sign the receipt (the results are written)"
             return Waiting(what, self.deadline, remarks)

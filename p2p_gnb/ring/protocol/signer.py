@@ -1,7 +1,7 @@
 """The records that this peer signs, with its run secret and its hello number.
 
 Whatever is signed here is queued for the journal first, and the driver writes before it sends. A
-lap is the exception: it follows from a `Part`, which is written before any other member's arrives.
+lap is the exception: it follows from a `Part`, which is written in its place.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ from p2p_gnb.ring.protocol.records import PROTOCOL, Body, Digest, Hello, Lap, Re
 from p2p_gnb.sodium import Buffer
 
 Entropy = Callable[[int], bytes]
+
+_SKIPPED = 1024
 
 
 class Begin(NamedTuple):
@@ -89,12 +91,19 @@ class Signer:
     def begin(self, last_number: int, inputs: bytes, now: float) -> None:
         """Draw a new run secret. The clock keeps numbers rising even if the journal is lost."""
         begin = Begin(max(last_number + 1, int(now * 1000)), self.entropy(32), inputs)
-        self.writes.append(begin)
+        self.start_journal(begin)
         self.resume(begin, [])
+
+    def start_journal(self, begin: Begin) -> None:
+        self.writes.append(begin)
+        self.totals = []  # they are the last run's
 
     def resume(self, begin: Begin, noted: Sequence[Record[Body]], reserved: int = 0) -> None:
         self.number, self.secret, self.has_forgotten = begin.number, RunSecret(begin.secret), False
         self._sequence = max([reserved, *(r.sequence for r in noted if r.author == self.name)])
+        # Numbers that no record of this start bears, so that one which was forgotten stands out.
+        self._skipped = range(self._sequence + 1, self._sequence + 1 + _SKIPPED * bool(noted))
+        self._sequence += len(self._skipped)
         for record in noted:
             self.gossip.publish(record)
         self.greet()
@@ -119,10 +128,12 @@ class Signer:
         stamp = self.number, sequence
         self.gossip.publish(records.sign(self._identity, self.name, *stamp, body, payload))
 
-    def check_memory(self, stamp: bytes) -> None:
+    def check_memory(self, *stamps: bytes) -> None:
         """Note if a stamp of this peer's shows more from this hello than the journal knew of."""
-        if stamp[8:] > self._sequence.to_bytes(4) and stamp[:8] == self.number.to_bytes(8):
-            self.has_forgotten = True
+        for stamp in stamps:
+            sequence = int.from_bytes(stamp[8:])
+            if sequence > self._sequence or sequence in self._skipped:
+                self.has_forgotten |= stamp[:8] == self.number.to_bytes(8)
 
     def meets_other_file(self) -> bool:
         """Whether a peer of this protocol has said hello with another peers.yaml."""

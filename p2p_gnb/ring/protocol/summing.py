@@ -99,13 +99,7 @@ class Sums:
             journalled = records.decode(self._journalled[self.step], self._signer.gossip.names)
             self._take(self._opened(journalled, _changed))
         if self._steps:
-            total, words = self._total(), None
-            if not (total or self.has_passed):
-                words = self._pass_on()
-                total = None if words is None else self._total()
-            if total:
-                self._take(self._opened(total, _disagreement) if words is None else words)
-                self._signer.totals.append(total.raw)
+            self._sum_a_piece()
         if self._steps:
             return None
         if self._part and self._part.step < self.step:
@@ -113,20 +107,33 @@ class Sums:
         totals, self._totals, self.name = self._totals, [], ""
         return totals
 
+    def _sum_a_piece(self) -> None:
+        if total := self._total():
+            words = self._opened(total, _disagreement)
+        elif not self.has_passed and self._has_every_lap():
+            words = self._pass_on()
+            total = self._total()  # which the last member has just made
+        if total:
+            self._signer.totals.append(total.raw)
+            self._take(words)
+
+    def _has_every_lap(self) -> bool:
+        for place in self._sources:
+            lap = self._held_laps.get(self._names[place])
+            if not lap or lap.body.step != self.step or lap.body.run != self._roster.run:
+                return False
+        return True
+
     def _take(self, words: Words) -> None:
         self._steps.pop()
         self._totals.append(words)
         self.step, self.has_passed = self.step + 1, False
 
-    def _pass_on(self) -> Words | None:
-        """Add this member's piece to the laps that it is sent. The last returns the total."""
+    def _pass_on(self) -> Words:
+        """Add this member's piece to the laps that it is sent."""
         (run, members, _), (context, _, lanes), part = self._roster, self._steps[-1], self._part
         if part is None or part.context != self._first_context:
             raise _changed(self.name)
-        for place in self._sources:
-            lap = self._held_laps.get(self._names[place])
-            if not lap or lap.body.step != self.step or lap.body.run != run:
-                return None
         words, sequence = part.pieces[len(self._totals)], part.sequence - len(self._steps) + 1
         if self._sources:
             words = words.copy()  # since the Part may not be on disk yet
@@ -135,11 +142,10 @@ class Sums:
         if (target := self._target) is None:
             sealed = seal(derive("total", self._totals_key, context), words.data, part.nonce)
             self._signer.pass_on(Total(run, self.step), sealed, sequence)
-            return words
-        # A lap needs no seal: it still holds its members' masks with the last one.
-        to, shapes = members[self._names[target]], self._sealed_shapes(target, self._shapes)
-        self._signer.pass_on(Lap(run, self.step, to, context, shapes), words.data, sequence)
-        return None
+        else:  # a lap needs no seal: it still holds its members' masks with the last one
+            to, shapes = members[self._names[target]], self._sealed_shapes(target, self._shapes)
+            self._signer.pass_on(Lap(run, self.step, to, context, shapes), words.data, sequence)
+        return words
 
     def _seal_shapes(self, target: int, text: bytes) -> bytes:
         return text and bytes(seal(derive("shapes", self._shared[target]), text[:_SHAPES_BYTES]))
@@ -158,7 +164,7 @@ class Sums:
                 raise FederationError(
                     f"the members' shapes differ in {self.name}: {lap.author} has "
                     f"{printable(there)}, where {self._signer.name} has {here}",
-                    "every member must give arrays of the same shapes and types, in the same order",
+                    "every member must make the same calls, with the same shapes, types and labels",
                 )
         raise _disagreement(self.name)
 

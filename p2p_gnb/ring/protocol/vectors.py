@@ -112,10 +112,10 @@ def _plan(*layout: tuple[int, int]) -> list[tuple[int, int, list[_Span]]]:
                 pieces.append((-(-used // LANE_BYTES), lanes, spans))
                 spans, used, lanes = [], 0, 0
             taken = min(count - start, (PIECE_BYTES - used) // width)
-            place = slice(used, used := used + taken * width)
-            if width == LANE_BYTES:
-                place = slice(lanes, lanes := lanes + taken)
-            spans.append(_Span(number, slice(start, start := start + taken), place))
+            is_lane, end = width == LANE_BYTES, used + taken * width
+            place = slice(lanes, lanes + taken) if is_lane else slice(used, end)
+            spans.append(_Span(number, slice(start, start + taken), place))
+            start, used, lanes = start + taken, end, lanes + taken * is_lane
     return [*pieces, (-(-used // LANE_BYTES), lanes, spans)]
 
 

@@ -35,7 +35,7 @@ class Trouble(enum.Enum):
     )
     REFUSED = (
         "nothing is listening at {address} for {name}",
-        "ask {name} to start `node` or `check --network`, and to confirm the address",
+        "ask {name} to start its node or `check --network`, and to confirm the address",
     )
     SILENT = (
         "there is no answer from {name} at {address}",
