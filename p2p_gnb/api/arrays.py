@@ -1,13 +1,15 @@
 """What a program gives to `sum` and `average`, checked before any of it is sent."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from p2p_gnb.batch import Array
 from p2p_gnb.errors import InputError
+from p2p_gnb.sodium import derive
 
 MAX_NUMBERS = 20_000_000
 
@@ -15,7 +17,10 @@ _FORM = "give an array of integers or floats, or a list of such arrays"
 
 
 class Arrays(NamedTuple):
+    """`labels` has words for each array's index and columns, if it came with any."""
+
     each: list[Array]
+    labels: list[str]
     is_list: bool
 
     @classmethod
@@ -24,11 +29,12 @@ class Arrays(NamedTuple):
         if isinstance(given, Mapping):
             raise InputError("a mapping cannot be summed", "give `list(mapping.values())`")
         is_list = isinstance(given, list | tuple) and any(map(_is_array, given))
-        each = [_array(one, i) for i, one in enumerate(given if is_list else [given], 1)]
+        items = given if is_list else [given]
+        each = [_array(item, i) for i, item in enumerate(items, 1)]
         if (count := sum(array.size for array in each)) > MAX_NUMBERS:
             problem = f"there are {count:,} numbers, and one call takes up to {MAX_NUMBERS:,}"
             raise InputError(problem, "divide them between several calls")
-        return cls(each, is_list)
+        return cls(each, [*map(_labels, items)], is_list)
 
     def refuse_beyond(self, limit: int, hint: str) -> None:
         for i, array in enumerate(self.each, 1):
@@ -39,11 +45,11 @@ class Arrays(NamedTuple):
                 raise InputError(f"array {i} is out of range: the limit is ±{limit:,}", hint)
 
     def in_words(self, typed: bool) -> list[str]:
-        kinds = ["floats" if array.dtype.kind == "f" else "integers" for array in self.each]
-        return [
-            f"array {i} of shape {array.shape}" + f", in {kind}" * typed
-            for i, (array, kind) in enumerate(zip(self.each, kinds, strict=True), 1)
-        ]
+        words = []
+        for i, array in enumerate(self.each):
+            kind = ", in floats" if array.dtype.kind == "f" else ", in integers"
+            words.append(f"array {i + 1} of shape {array.shape}{kind * typed}{self.labels[i]}")
+        return words
 
     def alike(self, totals: Sequence[Array]) -> Any:
         """Return a list, an array or a number, as was given."""
@@ -54,6 +60,14 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and not isinstance(value, np.generic)
 
 
+def _labels(given: Any) -> str:
+    """Counts by value come in each site's own order. A digest shows that, and quotes no label."""
+    axes = [getattr(given, name, None) for name in ("index", "columns")]
+    if not (named := [[*map(str, axis)] for axis in axes if isinstance(axis, Iterable)]):
+        return ""
+    return f", with labels in the order #{derive('labels', repr(named).encode()).hex()[:8]}"
+
+
 def _array(given: Any, number: int) -> Array:
     if hasattr(given, "_mask") and np.any(given._mask):
         raise InputError(f"array {number} has masked values", "fill them in")
@@ -62,8 +76,11 @@ def _array(given: Any, number: int) -> Array:
     except (TypeError, ValueError, RuntimeError) as error:
         problem = f"NumPy cannot make an array of item {number}"
         raise InputError(f"{problem}: {error}", _FORM, problem) from None
-    if array.dtype == object and all(isinstance(value, int) for value in array.flat):
-        array = np.array(np.clip(array, -(2**62), 2**62), np.int64)  # to be refused as too large
+    if array.dtype == object and all(isinstance(value, Real) for value in array.flat):
+        is_whole = all(isinstance(value, Integral) for value in array.flat)
+        within = np.clip(array, -(2**62), 2**62)  # any that this changes is refused as too large
+        array = np.array(within, np.int64 if is_whole else float)
     if array.dtype.kind not in "biuf":
-        raise InputError(f"array {number} holds {array.dtype.name}, and not real numbers", _FORM)
+        what = f"{type(given).__name__} of {array.dtype.name}"
+        raise InputError(f"item {number} ({what}) is not real numbers", _FORM)
     return array

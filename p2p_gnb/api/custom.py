@@ -1,9 +1,10 @@
 """A model of one's own on the ring: `join` a real federation, or `rehearse` on this machine."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ from p2p_gnb.site import custom
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.study import Study, agreed
 from p2p_gnb.stats.tally import Part
-from p2p_gnb.text import MAX_DURATION_S, counted
+from p2p_gnb.text import counted
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -41,56 +42,73 @@ class Ring:
     """
 
     def __init__(self, calls: custom.Calls) -> None:
-        self._calls = calls
+        self._calls, self._busy, self._refused = calls, threading.Lock(), 0
         self.members = [*calls.members.names]
         self.name = self.members[calls.members.position]
 
     def sum(self, values: Any) -> Any:
         """Add an array, or a list of arrays, over the members: int64 exactly, float64 to 2**-32."""
-        arrays = Arrays.of(values)
-        arrays.refuse_beyond(WORD_LIMIT, "rescale it")
-        parts = [
-            Part(np.asarray(each, float), REAL_BYTES)
-            if each.dtype.kind == "f"
-            else Part(np.asarray(each, np.int64).view(np.uint64), LANE_BYTES)
-            for each in arrays.each
-        ]
-        totals = self._calls.sum(parts, ["a call of sum", *arrays.in_words(typed=True)])
-        totals = [total if total.dtype == float else total.view(np.int64) for total in totals]
-        self._calls.note("sum", totals)
+        with self._calling("sum") as call:
+            arrays = Arrays.of(values)
+            arrays.refuse_beyond(WORD_LIMIT, "rescale it")
+            parts = [
+                Part(np.asarray(each, float), REAL_BYTES)
+                if each.dtype.kind == "f"
+                else Part(np.asarray(each, np.int64).view(np.uint64), LANE_BYTES)
+                for each in arrays.each
+            ]
+            totals = self._calls.sum(parts, [call, *arrays.in_words(typed=True)])
+            totals = [total if total.dtype == float else total.view(np.int64) for total in totals]
+            self._calls.note("sum", totals)
         return arrays.alike(totals)
 
     def average(self, values: Any, weight: float = 1) -> Any:
         """Return the members' weighted mean of an array, or of each in a list, in float64."""
-        arrays = Arrays.of(values)
-        arrays.refuse_beyond(_MEAN_LIMIT, "rescale it, or use `sum`")
-        shapes = ["a call of average", *arrays.in_words(typed=False)]
-        # Weights go first. Each value times its member's share then fits a lane, whatever they are.
-        own = _in_units(weight)
-        (whole,) = self._calls.sum([Part(np.array([own], object), _WEIGHT_BYTES)], shapes)[0]
-        if not whole:
-            raise FederationError("every member's weight is 0", "give each site's number of rows")
-        # The shares add up to 1, unless a member was restarted just here, with another weight.
-        share = min(own / whole, _MOST_SHARES)
-        parts = [_lanes(each, share * _MEAN_UNITS) for each in arrays.each]
-        parts.append(_lanes(np.ones(1), share * _SHARE_UNITS))
-        *totals, (shares,) = self._calls.sum(parts, shapes)
-        if not _SHARE_UNITS / _MOST_SHARES < shares < _SHARE_UNITS * _MOST_SHARES:
-            raise FederationError("a weight changed greatly at a restart", "all start again")
-        divisor = float(shares) / _SHARE_UNITS * _MEAN_UNITS
-        means = [np.asarray(total.view(np.int64) / divisor) for total in totals]
-        self._calls.note("average", means)
+        with self._calling("average") as call:
+            arrays, own = Arrays.of(values), _in_units(weight)
+            arrays.refuse_beyond(_MEAN_LIMIT, "rescale it, or use `sum`")
+            shapes = [call, *arrays.in_words(typed=False)]
+            # Weights go first, so that each value times its member's share fits a lane.
+            (whole,) = self._calls.sum([Part(np.array([own], object), _WEIGHT_BYTES)], shapes)[0]
+            if not whole:
+                raise FederationError("every member's weight is 0", "give each site's rows")
+            means = self._mean(arrays.each, own / whole, shapes)
+            self._calls.note("average", means)
         return arrays.alike(means)
+
+    def _mean(self, arrays: list[Array], share: float, shapes: list[str]) -> list[Array]:
+        """The shares are summed too: they miss 1 if a member restarts here with another weight."""
+        share = min(share, _MOST_SHARES)
+        parts = [_lanes(each, share * _MEAN_UNITS) for each in arrays]
+        parts.append(_lanes(np.ones(1), share * _SHARE_UNITS))
+        *totals, (units,) = self._calls.sum(parts, shapes)
+        if not 1 / _MOST_SHARES < (shares := float(units) / _SHARE_UNITS) < _MOST_SHARES:
+            raise FederationError("a weight changed greatly at a restart", "all start again")
+        return [np.asarray(total.view(np.int64) / (shares * _MEAN_UNITS)) for total in totals]
+
+    @contextmanager
+    def _calling(self, method: str) -> Iterator[str]:
+        """Keep the members' calls in step. Yields words for this one, on which all must agree."""
+        if not self._busy.acquire(blocking=False):
+            problem, hint = "two threads are using the ring", "make its calls from one, in order"
+            self._calls.failure = FederationError(problem, hint)
+            raise self._calls.failure
+        try:
+            # A member that skipped a call would otherwise add its next array to the others' last.
+            yield f"a call of {method}" + f", after {self._refused} refused" * bool(self._refused)
+        except InputError:
+            self._refused += 1
+            raise
+        finally:
+            self._busy.release()
 
 
 def _in_units(weight: Any) -> int:
-    if not (
-        isinstance(weight, int | float | np.integer | np.floating)
-        and (weight == 0 or 1e-20 <= weight <= 1e20)
-    ):
-        problem = "a weight must be 0, or a number from 1e-20 to 1e20"
-        raise InputError(problem, "give this site's number of rows")
-    return int(math.ldexp(weight, _WEIGHT_BITS))
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(weight, str) and ((size := float(weight)) == 0 or 1e-20 <= size <= 1e20):
+            return int(math.ldexp(size, _WEIGHT_BITS))
+    problem = "a weight must be 0, or a number from 1e-20 to 1e20"
+    raise InputError(problem, "give this site's number of rows")
 
 
 def _lanes(values: Array, factor: float) -> Part:
@@ -122,9 +140,14 @@ def join(
     with running.folder(out) as folder, running.telling() as cautions:
         kept = None if state is None else Path(state)
         with custom.joined(Node(federation, study, identity, None, None, folder, kept)) as calls:
-            while cautions:  # now, while they can still stop the first sum
-                warnings.warn(cautions.pop(0), stacklevel=3)
+            _warn_of(cautions)  # now, while they can still stop the first sum
             yield Ring(calls)
+        _warn_of(cautions)
+
+
+def _warn_of(cautions: list[str]) -> None:
+    while cautions:
+        warnings.warn(cautions.pop(0), stacklevel=4)
 
 
 def rehearse(
@@ -138,8 +161,8 @@ def rehearse(
         raise InputError(f"that makes {counted(len(given), 'site')}", hint)
     by_name = {f"peer-{number}": site for number, site in enumerate(given, 1)}
     study, peers = Study(Schema(None, ()), {}), tuple(Peer(name, b"") for name in by_name)
-    # No timeout is needed, since a thread that fails stops the others.
-    federation = Federation(peers, study.settings(), timeout_s=MAX_DURATION_S)
+    # The timeout is generous, since a thread that fails stops the others at once.
+    federation = Federation(peers, study.settings(), timeout_s=86400)
 
     def take_part(node: Node) -> T:
         with custom.joined(node) as calls:

@@ -77,6 +77,8 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
 def of_custom_sums(node: Node) -> Iterator[Finding]:
     hint = "read the program, which decides what is released"
     yield Finding("the model is custom, so its sums are masked but not guarded", hint)
+    if node.study.schema.with_label:
+        yield Finding("the schema is not applied", "the program must choose and check its rows")
     if caution := custom.beside_a_budget(state.ledger(node.state_folder)):
         yield Finding(caution, "give the program other rows, unless this site accepts that")
 

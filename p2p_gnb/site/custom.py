@@ -11,13 +11,15 @@ from p2p_gnb.errors import FederationError, InputError, P2PError
 from p2p_gnb.events import Topic
 from p2p_gnb.json_text import to_json
 from p2p_gnb.privacy.ledger import Entry, Ledger
-from p2p_gnb.ring.driver import RunAbandoned
+from p2p_gnb.ring.driver import Ring, RunAbandoned
+from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.site import node as nodes
 from p2p_gnb.site import sitting, state
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.node import Node
 from p2p_gnb.sodium import blake2b
 from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.text import duration
 
 FORMAT = 1
 TOTALS = "totals.json"
@@ -68,23 +70,22 @@ def joined(node: Node) -> Iterator[Calls]:
     An interruption, or a lack of memory or disk, keeps the journal instead.
     """
     with nodes.attending(node) as place, place.connect(b"") as ring:
-        roster = nodes.join(ring, node.federation)
+        roster = _join(ring, node)
         _record(place.ledger, Entry.without_rows(node.federation, roster.members, roster.run))
-        if ring.replayable:
-            events.info(
-                Topic.RESUMED,
-                "the sums made so far will give the same totals again, whatever this program adds; "
-                f"to begin a new run, delete {node.state_folder / state.JOURNAL} first",
-            )
         calls = Calls(Members(ring, roster))
         try:
             yield calls
             if calls.failure:
                 raise calls.failure
+            if ring.replayable:
+                problem = "the program has made fewer sums than before it was restarted"
+                raise FederationError(problem, "the program has changed, so all start again")
         except Restarted:
             ring.suspend()
             raise
-        except (MemoryError, OSError):
+        except (KeyboardInterrupt, SystemExit, MemoryError, OSError):
+            wait = duration(node.federation.timeout_s)
+            events.info(Topic.RESUMED, f"the others wait up to {wait}: run this again to resume")
             raise
         except Exception as error:
             # The program's own words might quote a row.
@@ -100,6 +101,26 @@ def joined(node: Node) -> Iterator[Calls]:
         files.keep("", TOTALS, to_json({"format": FORMAT, "totals": calls.totals}))
         sitting.sign(ring, files, node.federation, {})
         events.info(Topic.DONE, f"the receipt is in {place.folder.path}")
+
+
+def _join(ring: Ring, node: Node) -> Roster:
+    """Once the program has had a total it cannot start over, so a dead run is left first."""
+    roster = nodes.join(ring, node.federation)
+    if not ring.has_resumed:
+        return roster
+    try:
+        ring.look_round()
+    except RunAbandoned as reason:
+        events.info(Topic.RING, f"{reason}, so a new run begins")
+        return nodes.join(ring, node.federation)
+    if ring.replayable:
+        events.warn(
+            Topic.NODE,
+            "the sums made before the restart will give the same totals again, whatever the "
+            f"program now adds; if it or its rows have changed, stop it and delete "
+            f"{node.state_folder / state.JOURNAL}",
+        )
+    return roster
 
 
 def _record(ledger: Ledger, entry: Entry) -> None:

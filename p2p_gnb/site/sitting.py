@@ -118,7 +118,9 @@ def sign(
     receipt = files.sign(ring.finish(files.digests))
     if receipt.unsigned:
         late = listed(receipt.unsigned)
-        events.warn(Topic.NODE, f"the receipt is incomplete: {late} did not sign in time")
+        events.warn(
+            Topic.NODE, f"the receipt is incomplete: {late} did not sign in time, or stopped"
+        )
     else:
         events.info(Topic.SIGNED, "every member has signed the receipt")
     return receipt

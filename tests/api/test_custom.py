@@ -6,10 +6,13 @@ import re
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from killing import kill_in_a_long_run
 from sklearn.base import clone
@@ -103,7 +106,7 @@ def test_bad_values_are_refused_before_anything_is_sent_and_the_run_can_go_on():
                 (lambda w=w: ring.average(1, w), "a weight must")
                 for w in (-1, np.nan, "1", 10**400)
             ),
-        ] * (ring.name == "peer-1"):
+        ]:
             with pytest.raises(InputError, match=words):
                 call()
         with pytest.raises(FederationError, match="every member's weight is 0"):
@@ -114,6 +117,30 @@ def test_bad_values_are_refused_before_anything_is_sent_and_the_run_can_go_on():
     assert total == 3
     with pytest.raises(FederationError, match="this run is over"):
         ring.sum(1)
+
+
+def test_calls_that_would_line_up_wrongly_are_errors():
+    def skipping(ring, site):
+        with suppress(InputError):
+            ring.sum(site)
+        ring.sum(1.0)
+
+    def in_threads(ring, site):
+        time.sleep(site)
+        with ThreadPoolExecutor(2) as pool:
+            return [*pool.map(ring.sum, [1, 1000])]
+
+    def by_value(ring, site):
+        return ring.sum(pd.Series([*site]).value_counts())
+
+    for program, sites, words in [
+        (skipping, [1.0, np.nan, 1.0], "after 1 refused"),
+        (in_threads, [0, 0.3, 0.3], "two threads"),
+        (by_value, ["yyn", "nny", "nny"], "with labels in the order"),
+    ]:
+        with pytest.raises(FederationError, match=words):
+            rehearse(program, sites)
+    assert rehearse(by_value, ["yyn", "yyyn", "yyn"])[0].tolist() == [7, 3]
 
 
 @pytest.mark.parametrize("relay", [False, True])
@@ -222,12 +249,26 @@ def in_background(names, program):
     return lambda: thread.join() or ends
 
 
-def test_a_resumed_program_that_makes_other_sums_is_told_so():
+@pytest.mark.parametrize(
+    ("edited", "words"),
+    [(lambda ring: ring.sum([1, 2, 3]), "call 1 is not what it was"), (id, "made fewer sums")],
+)
+def test_a_resumed_program_that_makes_other_sums_is_told_so(edited, words):
     custom_sites(*"abc")
     others = in_background("ac", interrupted_after_a_sum)
     together("b", interrupted_after_a_sum)
-    ends = [*together("b", lambda ring: ring.sum([1, 2, 3])), *others()]
-    assert all("call 1 is not what it was before" in error.message for error in ends)
+    with pytest.warns(UserWarning, match="the same totals again"):
+        ends = [*together("b", edited), *others()]
+    assert all(words in error.message for error in ends)
+
+
+def test_all_can_start_again_though_one_has_the_last_runs_journal():
+    write("peers.yaml", Sites(*"abc").peers + CUSTOM + "timeout: 2s\n")
+    assert "gave up" in together("abc", interrupted_after_a_sum)[0].message
+    assert Journal(Path("b.state/journal"), 4).unfinished
+    b = in_background("b", lambda ring: ring.sum(5))
+    time.sleep(0.3)
+    assert [*together("ac", lambda ring: ring.sum(5)), *b()] == [15] * 3
 
 
 def test_a_replay_of_quick_rounds_may_outlast_the_timeout():
