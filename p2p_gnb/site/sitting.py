@@ -118,9 +118,7 @@ def sign(
     receipt = files.sign(ring.finish(files.digests))
     if receipt.unsigned:
         late = listed(receipt.unsigned)
-        events.warn(
-            Topic.NODE, f"the receipt is incomplete: {late} did not sign in time, or stopped"
-        )
+        events.warn(Topic.NODE, f"the receipt is incomplete: {late} stopped, or signed too late")
     else:
         events.info(Topic.SIGNED, "every member has signed the receipt")
     return receipt

@@ -242,10 +242,8 @@ def _kind_name(entry: Element) -> str:
 
 def _kind(entry: Element) -> type[Analysis]:
     if (name := _kind_name(entry)) == kinds.CUSTOM:
-        raise entry.error(
-            "a custom model is a program of your own, and is not run by a command or in a study",
-            CUSTOM_HINT,
-        )
+        problem = "a custom model is a program of your own, which no command or study can run"
+        raise entry.error(problem, CUSTOM_HINT)
     return kinds.load(name)
 
 

@@ -21,6 +21,7 @@ from support import IRIS_SCHEMA, IRIS_X, IRIS_Y, ROOT, Sites, finish, read_json,
 
 import p2p_gnb
 from p2p_gnb import FederationError, InputError, join, rehearse
+from p2p_gnb.ring.driver import Ring
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.site.custom import Calls
 
@@ -271,7 +272,8 @@ def test_all_can_start_again_though_one_has_the_last_runs_journal():
     assert [*together("ac", lambda ring: ring.sum(5)), *b()] == [15] * 3
 
 
-def test_a_replay_of_quick_rounds_may_outlast_the_timeout():
+def test_a_replay_of_quick_rounds_may_outlast_the_timeout(monkeypatch):
+    monkeypatch.setattr(Ring, "look_round", lambda ring: None)  # as if its links had dropped
     write("peers.yaml", Sites(*"abc").peers + CUSTOM + "timeout: 1.5s\n")
 
     def program(ring, pause_s=0, dies=False):
@@ -294,6 +296,7 @@ def test_when_a_member_cannot_resume_the_others_run_again_and_it_waits_for_them(
     os.truncate("b.state/journal", 200)
     b = in_background("b", lambda ring: ring.sum(5))
     assert all("b has started afresh" in error.message for error in others())
+    assert Journal(Path("a.state/journal"), 60).unfinished  # it has not told b to stop
     assert [*together("ac", lambda ring: ring.sum(5)), *b()] == [15] * 3
 
 

@@ -11,6 +11,7 @@ from p2p_gnb.ring.protocol import codec, records
 from p2p_gnb.ring.protocol.gossip import Message
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Summed
 from p2p_gnb.ring.protocol.records import KINDS, Hello, Lap, Proposal, Total
+from p2p_gnb.ring.protocol.signer import Signer
 from p2p_gnb.sodium import derive, unseal
 
 C_TOTAL, E_TOTAL = (identity_of(name).public_key + bytes([KINDS.index(Total)]) for name in "ce")
@@ -193,13 +194,15 @@ def test_through_a_relay_all_name_each_member_that_is_awaited(tmp_path, lost):
 
 
 @pytest.mark.parametrize("victim", "ace")
-@pytest.mark.parametrize("fate", ["cut", "restored"])
-def test_a_journal_that_has_lost_many_entries_starts_a_new_run(tmp_path, victim, fate):
+@pytest.mark.parametrize("fate", ["cut", "restored", "restored, and no neighbour knows"])
+def test_a_journal_that_has_lost_many_entries_starts_a_new_run(tmp_path, monkeypatch, victim, fate):
+    if "no neighbour" in fate:
+        monkeypatch.setattr(Signer, "check_memory", lambda *stamps: None)
     ring, files = Network(tmp_path, federation_of("abcde")), [victim, f"{victim}.vector"]
     ring.sums, ring.think_s = 12, 1
     ring.start()
     ring.settle(4)
-    earlier = {name: (tmp_path / name).read_bytes() for name in files[: 1 + (fate == "restored")]}
+    earlier = {name: (tmp_path / name).read_bytes() for name in files[: 1 + (fate != "cut")]}
     ring.settle(4)
     ring.kill(victim)
     for name, data in earlier.items():
@@ -207,8 +210,31 @@ def test_a_journal_that_has_lost_many_entries_starts_a_new_run(tmp_path, victim,
     ring.after(1, ring.start, victim)
     ring.settle(TIMEOUT_S / 2)
     ring.assert_all_finished()
-    check_promises(ring)
+    if "no neighbour" not in fate:
+        check_promises(ring)
     assert ring.finished["a"][0].run != ring.totals[0][0].run
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_member_that_dies_between_its_vector_and_its_lap_adds_that_vector_once(tmp_path, changed):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.start()
+    b = ring.running["b"]
+    b.contribute = lambda roster: None
+    ring.settle(1)  # so that a's lap is already there
+    ring._send, send = lambda *message: None, ring._send
+    Process.contribute(b, b.roster)
+    ring.kill("b")
+    ring._send = send
+    ring.start("b")
+    if changed:
+        add = (machine := ring.running["b"].machine).add
+        machine.add = lambda addend, now: add(addend._replace(shapes=["other"]), now)
+    ring.settle()
+    if changed:
+        assert all("is not what it was before" in error.message for error in ring.ended.values())
+    else:
+        ring.assert_all_finished()
 
 
 @pytest.mark.parametrize("relay", ["", "r"])

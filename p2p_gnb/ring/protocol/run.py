@@ -151,9 +151,8 @@ class Run:
     def _at(self, step: int, *kinds: type[Passed | Reached]) -> list[str]:
         """The members who have said, in any of these ways, that they are at a step."""
         bodies = [kind(self._id, step) for kind in kinds]
-        found = {
-            n for kind in kinds for n, r in self._gossip.held(kind).items() if r.body in bodies
-        }
+        records = (record for kind in kinds for record in self._gossip.held(kind).values())
+        found = {record.author for record in records if record.body in bodies}
         return [name for name in self._names if name in found]
 
     def _wait_for_replays(self, now: float) -> None:
