@@ -13,6 +13,7 @@ import p2p_gnb
 from p2p_gnb import cli, load_model
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import Identity, parse_key
+from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol import masks, records, vectors
 from p2p_gnb.site.study import agreed
@@ -131,6 +132,14 @@ def test_a_studys_receipt():
     ).stdout
     assert "one/model.json, one/metrics.json, two/model.json and two/metrics.json" in said
     assert load_model(SAMPLE.with_name("2") / "two").classes_.tolist() == ["u", "v"]
+
+
+def test_a_custom_run_and_its_journal_in_the_second_sum():
+    sample = SAMPLE.with_name("2") / "custom"
+    assert "totals.json" in run("verify", sample, "--config", sample / "peers.yaml").stdout
+    saved = Journal(sample / "journal", float("inf")).saved
+    assert (len(saved.totals), saved.part.step, len(saved.part.pieces)) == (1, 1, 1)
+    assert len(Ledger(sample / "ledger.json").runs) == 1
 
 
 def test_a_state_folder_still_knows_its_rows():
