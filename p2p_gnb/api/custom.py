@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from p2p_gnb import events
 from p2p_gnb.api import running
 from p2p_gnb.api.arrays import Arrays
 from p2p_gnb.api.running import PathLike, Settings
 from p2p_gnb.batch import Array
 from p2p_gnb.errors import FederationError, InputError
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.local import rehearsal, threads
@@ -23,7 +25,7 @@ from p2p_gnb.site import custom
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.study import Study, agreed
 from p2p_gnb.stats.tally import Part
-from p2p_gnb.text import counted
+from p2p_gnb.text import counted, duration
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -141,7 +143,12 @@ def join(
         kept = None if state is None else Path(state)
         with custom.joined(Node(federation, study, identity, None, None, folder, kept)) as calls:
             _warn_of(cautions)  # now, while they can still stop the first sum
-            yield Ring(calls)
+            try:
+                yield Ring(calls)
+            except custom.RESUMABLE:
+                wait = duration(federation.timeout_s)
+                events.info(Topic.RESUMED, f"the others wait {wait}: run this again to resume")
+                raise
         _warn_of(cautions)
 
 

@@ -1,27 +1,19 @@
-"""The ring as blocking calls. It drives the machine over the links, and decides nothing.
+"""The ring as blocking calls: join, sum, finish."""
 
-A caller that waits does the driving itself, which spares each sum two changes of thread. While the
-caller is away computing, a thread stands in, so that this peer still forwards for the others.
-"""
-
-import contextvars
 import socket
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Self, TypeVar
 
 from p2p_gnb import events
 from p2p_gnb.batch import Array
-from p2p_gnb.errors import FederationError, InputError, P2PError
+from p2p_gnb.errors import InputError, P2PError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.diagnosis import Commentary
+from p2p_gnb.ring.engine import Engine, Request, clock
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol import vectors
 from p2p_gnb.ring.protocol.machine import Machine
@@ -29,12 +21,9 @@ from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, R
 from p2p_gnb.ring.protocol.records import Digest
 from p2p_gnb.ring.protocol.summing import Addend
 from p2p_gnb.ring.protocol.vectors import Segment
-from p2p_gnb.ring.transport.links import Down, Link, Links, Up
+from p2p_gnb.ring.transport.links import Links
 
 T = TypeVar("T")
-
-_TICK_S = 0.2
-_AWAY_S = 0.05  # after which the thread stands in
 
 
 class RunAbandoned(Exception):
@@ -57,21 +46,11 @@ class Ring:
         rows_digest: bytes,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._epoch = time.time() - time.monotonic()
-        self._journal, self._cancelled = journal, cancelled
-        self._machine = Machine(federation, identity, rows_digest, journal.saved, self._now())
-        self._links = Links(federation, identity, port)
-        self._commentary = Commentary(self._links, federation)
-        self._outcomes = deque[Outcome | BaseException]()
-        self._totals: list[bytes] = []  # not journalled yet
-        self._wheel, self._closed = threading.Lock(), threading.Event()
-        self._bell, self._ringer = socket.socketpair()
-        self._away_since: float | None = None
-        self._turned_at, self._is_over, self._left = 0.0, False, False
-        self._members = self.replayable = 0
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[self._stand_in], name="ring", daemon=True
-        )
+        self._machine = Machine(federation, identity, rows_digest, journal.saved, clock())
+        self._links = links = Links(federation, identity, port)
+        commentary = Commentary(links, federation)
+        self._engine = Engine(self._machine, links, journal, commentary, cancelled)
+        self._members, self._left, self.replayable = 0, False, self._machine.replayable
         self.has_resumed = self._machine.resumed
         if self.has_resumed:
             events.info(Topic.RESUMED, "resuming the run in the journal")
@@ -82,8 +61,6 @@ class Ring:
             )
 
     def __enter__(self) -> Self:
-        self.replayable = self._machine.replayable
-        self._thread.start()
         return self
 
     def join(self) -> Roster:
@@ -142,19 +119,10 @@ class Ring:
             if error is shared:
                 self.leave(shared)
         finally:
-            self._closed.set()
-            self._away_since = None
-            self._ringer.send(b"!")
-            self._thread.join()
-            self._close()
-            self._bell.close()
-            self._ringer.close()
+            self._engine.stop()
             events.debug(Topic.LEFT, f"sent {self._links.bytes_sent} bytes in all")
 
-    def _now(self) -> float:
-        return self._epoch + time.monotonic()
-
-    def _await(self, kind: type[T], request: Callable[[float], None] | None = None) -> T:
+    def _await(self, kind: type[T], request: Request | None = None) -> T:
         outcome = self._next_outcome(request)
         if isinstance(outcome, BaseException):
             raise outcome
@@ -166,90 +134,7 @@ class Ring:
         assert isinstance(outcome, kind), outcome
         return outcome
 
-    def _next_outcome(self, request: Callable[[float], None] | None) -> Outcome | BaseException:
-        self._away_since = None
-        if self._wheel.locked():
-            self._ringer.send(b"!")
-        with self._wheel:
-            self._drive(lambda: bool(self._outcomes), request)
-            outcome = self._outcomes.popleft()
-            self._left = isinstance(outcome, Left | BaseException)
-            self._away_since = time.monotonic()
+    def _next_outcome(self, request: Request | None) -> Outcome | BaseException:
+        outcome = self._engine.next_outcome(request)
+        self._left = isinstance(outcome, Left | BaseException)
         return outcome
-
-    def _stand_in(self) -> None:
-        while not self._closed.wait(_AWAY_S):
-            since = self._away_since
-            if since and time.monotonic() > since + _AWAY_S and self._wheel.acquire(blocking=False):
-                try:
-                    with suppress(BlockingIOError):
-                        self._bell.recv(4096, socket.MSG_DONTWAIT)
-                    self._drive(lambda: self._away_since is None, None, self._bell)
-                finally:
-                    self._wheel.release()
-
-    def _drive(
-        self,
-        until: Callable[[], bool],
-        request: Callable[[float], None] | None,
-        bell: socket.socket | None = None,
-    ) -> None:
-        if self._is_over:
-            return
-        try:
-            if request:
-                request(self._now())
-                self._commentary.restart()
-            if self._now() > self._turned_at + _AWAY_S:  # as in a replay, which never waits
-                self._receive(0, None)
-            self._act()
-            while not (self._is_over or until()):
-                self._receive(_TICK_S, bell)
-                self._act()
-        except BaseException as error:  # the machine may be in mid-step, so it is not used again
-            self._outcomes.appendleft(error)
-            self._is_over = True
-        if self._is_over:
-            self._close()
-
-    def _close(self) -> None:
-        self._links.close()
-        self._journal.close()
-
-    def _keep_totals(self) -> None:
-        if self._totals:
-            self._journal.keep(self._totals)
-            self._totals = []
-
-    def _receive(self, longest_s: float, bell: socket.socket | None) -> None:
-        if self._cancelled():
-            raise FederationError("the run was cancelled").as_secondhand()
-        self._keep_totals()
-        self._links.wait(self._now(), longest_s, bell)
-        machine, now = self._machine, self._now()
-        self._turned_at = now
-        for event in self._links.turn(now):
-            if isinstance(event, Up):
-                events.debug(Topic.LINK, f"linked with {event.link.peer}")
-                machine.link_up(event.link, event.link.peer)
-            elif isinstance(event, Down):
-                events.debug(Topic.LINK, f"the link with {event.link.peer} is down")
-                machine.link_down(event.link)
-            else:
-                machine.receive(event.link, event.message, now)
-
-    def _act(self) -> None:
-        self._keep_totals()
-        writes, sends, outcomes, self._totals = self._machine.step(now := self._now())
-        if writes:
-            self._journal.write(writes)
-        for link, data in sends:
-            assert isinstance(link, Link)
-            self._links.send(link, data)
-        if self._commentary.is_due(now):
-            self._commentary.tell(self._machine.waiting(), now)
-        self._outcomes += outcomes
-        self._is_over = bool(outcomes) and isinstance(outcomes[-1], Left)
-        if self._totals and not outcomes:
-            self._commentary.restart()
-            self._act()

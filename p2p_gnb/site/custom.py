@@ -19,11 +19,11 @@ from p2p_gnb.site.members import Members
 from p2p_gnb.site.node import Node
 from p2p_gnb.sodium import blake2b
 from p2p_gnb.stats.tally import Part, Tally
-from p2p_gnb.text import duration
 
 FORMAT = 1
 TOTALS = "totals.json"
 MAX_CALLS = 1_000_000  # so that `verify` can read their digests
+RESUMABLE = KeyboardInterrupt, SystemExit, MemoryError, OSError
 
 
 class Calls:
@@ -83,9 +83,7 @@ def joined(node: Node) -> Iterator[Calls]:
         except Restarted:
             ring.suspend()
             raise
-        except (KeyboardInterrupt, SystemExit, MemoryError, OSError):
-            wait = duration(node.federation.timeout_s)
-            events.info(Topic.RESUMED, f"the others wait up to {wait}: run this again to resume")
+        except RESUMABLE:
             raise
         except Exception as error:
             # The program's own words might quote a row.
@@ -117,7 +115,7 @@ def _join(ring: Ring, node: Node) -> Roster:
         events.warn(
             Topic.NODE,
             "the sums made before the restart will give the same totals again, whatever the "
-            f"program now adds; if it or its rows have changed, stop it and delete "
+            "program now adds; if it or its rows have changed, stop it and delete "
             f"{node.state_folder / state.JOURNAL}",
         )
     return roster
