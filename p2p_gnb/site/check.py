@@ -13,11 +13,11 @@ from p2p_gnb.privacy.ledger import ROWS, SITE
 from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import custom, state
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.opening.consent import how_to_allow
 from p2p_gnb.site.opening.groups import groups_of
 from p2p_gnb.site.opening.site_totals import LEAST_SITES
+from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.text import counted, listed
 
 

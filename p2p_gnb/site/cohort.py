@@ -15,12 +15,12 @@ from p2p_gnb.privacy import mending
 from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.site.comparison import Comparison
-from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
-from p2p_gnb.site.holdout import Holdout, fold_count
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.census import WARNED, Census
-from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.rows.first_pass import Wanted
+from p2p_gnb.site.rows.holdout import Holdout, fold_count
+from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from p2p_gnb.federation.schema import Schema, explained
 from p2p_gnb.sections import Table
 from p2p_gnb.site.check import Finding
-from p2p_gnb.site.data import SiteData
-from p2p_gnb.site.first_pass import Wanted
 from p2p_gnb.site.node import Node
+from p2p_gnb.site.rows.data import SiteData
+from p2p_gnb.site.rows.first_pass import Wanted
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.tables import table as tables

@@ -22,13 +22,14 @@ from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.ring.transport import sockets
-from p2p_gnb.site import data, sitting, state
-from p2p_gnb.site.data import SiteData
-from p2p_gnb.site.first_pass import Wanted
+from p2p_gnb.site import sitting, state
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening import census, consent, eligibility
 from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.opening.consent import Consent
+from p2p_gnb.site.rows import data
+from p2p_gnb.site.rows.data import SiteData
+from p2p_gnb.site.rows.first_pass import Wanted
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import CUSTOM_HINT, Study
 from p2p_gnb.tables.table import Table

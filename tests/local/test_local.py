@@ -123,7 +123,7 @@ def test_an_earlier_run_is_moved_aside_whole(iris):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(start, number):
-    stuck = "import time; from p2p_gnb import cli; from p2p_gnb.site import data\n"
+    stuck = "import time; from p2p_gnb import cli; from p2p_gnb.site.rows import data\n"
     stuck += "data.read = lambda *a: time.sleep(300); cli.main()"
     sites = each("--site", [write_rows("t.csv", IRIS_X, IRIS_Y)] * 3)
     launcher = start(

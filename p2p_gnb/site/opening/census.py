@@ -21,10 +21,10 @@ from p2p_gnb.federation.schema import Column
 from p2p_gnb.privacy import cells, mending, thin
 from p2p_gnb.privacy.mending import Mend, Mender
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening import refusals, site_totals
 from p2p_gnb.site.opening.groups import Group, groups_of
+from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import listed, quoted

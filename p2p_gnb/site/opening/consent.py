@@ -21,8 +21,8 @@ from p2p_gnb.privacy.guard import FEW_SITES, Doubt, Guard, Objection
 from p2p_gnb.privacy.history import Place
 from p2p_gnb.privacy.ledger import ROWS, SITE, Entry, Permit, RowSet, checksum
 from p2p_gnb.privacy.thin import Limit, is_thin
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import listed
 

@@ -5,8 +5,8 @@ from operator import sub
 
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Cell, Content, Medium, Section, Table
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.stats.tally import counts
 
 _LEAD = "A row is counted under the first condition that it fails, and a gap fails a condition."

@@ -8,8 +8,8 @@ import numpy as np
 from p2p_gnb.batch import NO_LABEL, Batch, Ints
 from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.privacy import cells
-from p2p_gnb.site.holdout import Holdout
-from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.rows.holdout import Holdout
+from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Tally

@@ -9,9 +9,9 @@ from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.thin import USUAL_LEAST, is_thin
-from p2p_gnb.site.data import SiteData
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.groups import Group
+from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.draws import scramble
 from p2p_gnb.stats.release import Side

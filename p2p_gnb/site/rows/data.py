@@ -17,11 +17,11 @@ from p2p_gnb.privacy import mending, noise
 from p2p_gnb.privacy.differences import FEW_ROWS
 from p2p_gnb.privacy.fingerprint import Fingerprint
 from p2p_gnb.privacy.mending import Mend
-from p2p_gnb.site.extremes import Extremes
-from p2p_gnb.site.first_pass import Findings, FirstPass, Wanted, bounded_columns
-from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
-from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.rows.extremes import Extremes
+from p2p_gnb.site.rows.first_pass import Findings, FirstPass, Wanted, bounded_columns
+from p2p_gnb.site.rows.holdout import Holdout
+from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.site.study import Study, same_rows
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats import likeness

@@ -9,10 +9,10 @@ import numpy as np
 from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter, column_sums
-from p2p_gnb.site.extremes import Extremes
-from p2p_gnb.site.holdout import Holdout
 from p2p_gnb.site.opening.groups import Counting
-from p2p_gnb.site.selection import Selection
+from p2p_gnb.site.rows.extremes import Extremes
+from p2p_gnb.site.rows.holdout import Holdout
+from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.statistic import Statistic
