@@ -33,7 +33,7 @@ from support import (
 NAMES = ("ana", "ben", "cleo", "dev")
 
 # Makes a peer kill itself just before or just after its Nth write to the journal.
-DYING = """
+COUNTDOWN = """
 import os, sys
 from p2p_gnb.ring.journal import Journal
 left = int(sys.argv.pop(1))
@@ -46,6 +46,7 @@ def dying(write):
 Journal.write, Journal.keep = dying(Journal.write), dying(Journal.keep)
 """
 NODE = "from p2p_gnb import cli; cli.main()"
+DYING = COUNTDOWN + NODE
 
 # Adds other numbers at each start, and notes each in a file first. The sum has two pieces.
 PROGRAM = """
@@ -125,7 +126,7 @@ def _with_a_kill(sites, seed, step, status, rounds=0):
         script, arguments = NODE, sites.node(name, "--state", f"{name}.state")
         if rounds and name in names:
             script, arguments = PROGRAM, [name, rounds]
-        command = [sys.executable, "-c", DYING * len(dying) + script, *dying]
+        command = [sys.executable, "-c", COUNTDOWN * len(dying) + script, *dying]
         processes.append(forked.start(arguments, command))
         return processes[-1]
 
