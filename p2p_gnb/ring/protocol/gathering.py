@@ -216,7 +216,7 @@ class Gathering:
             late = peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest)
             self._silent |= {name: self._gossip.latest.get(name, b"") for name in late}
         present = self._present()
-        return present if len(present) >= needed else []
+        return present if len(present) >= needed and self._signer.name in present else []
 
     def _propose(self, members: list[str]) -> bool:
         gossip, signer = self._gossip, self._signer
