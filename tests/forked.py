@@ -15,14 +15,13 @@ COMMAND = (sys.executable, "-m", "p2p_gnb")
 TOY = (sys.executable, "-c", "import toy; toy.cli.main()")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
-        *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
-        *("p2p_gnb.analyses.regression", "p2p_gnb.evaluation.classes"),
-        "p2p_gnb.api.custom",
-    ]
-)
+PRELOADED = [
+    *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
+    *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
+    *("p2p_gnb.analyses.regression", "p2p_gnb.evaluation.classes"),
+    "p2p_gnb.api.custom",
+]
+_CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 def start(arguments, command=COMMAND, **options):

@@ -158,6 +158,8 @@ def _with_a_kill(sites, seed, step, status, rounds=0):
 
 
 if __name__ == "__main__":
+    # Each peer imports this file again, which must not take much of the others' timeout.
+    forked.PRELOADED += ["pandas", "pytest", "sklearn.datasets", "sklearn.naive_bayes"]
     endings = Counter()
     study = sys.argv[1] == "study"
     kills = kill_and_restart, partial(kill_and_restart, relay=True), kill_in_a_long_run

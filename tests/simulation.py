@@ -157,6 +157,8 @@ class Network:
 
     def _redial(self):
         for name, process in [*self.running.items()]:
+            if self.running.get(name) is not process:  # it left when another dialled it
+                continue
             order = self.federation.dial_order(
                 self.federation.peer_with(identity_of(name).public_key)
             )
