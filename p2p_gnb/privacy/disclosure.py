@@ -90,6 +90,8 @@ def of_custom_sums(privacy: Privacy, members: Sequence[str]) -> list[str]:
         "These sums are masked but not guarded: min_count, noise and the ledger's comparison of "
         "runs do not apply. A total can show one person, and gradients or weights can give rows "
         "away, so read the program before you run it.",
+        "One other member sees each array's shape and type, and a digest of any frame's labels, "
+        "against which it can test a guess. If those differ between members, all peers are told.",
         "Relays and outsiders cannot read the totals.",
         _of_sites(privacy, len(members), (), "has a value that is not zero, or has any weight"),
     ]

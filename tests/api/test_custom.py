@@ -324,7 +324,7 @@ def test_check_says_that_the_sums_are_not_guarded():
     custom_sites(*"abc")
     said = " ".join(run("check", "--key", "a.key").stdout.split())
     assert "These sums are masked but not guarded" in said and "unchecked" not in said
-    assert "No row leaves" not in said
+    assert "No row leaves" not in said and "a digest of any frame's labels" in said
 
 
 def test_an_earlier_budget_is_a_warning():
