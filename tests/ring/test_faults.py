@@ -260,6 +260,17 @@ def test_files_that_are_one_sum_old_send_no_second_vector(tmp_path, relay, files
     check_promises(ring)
 
 
+def test_of_two_members_that_have_started_afresh_the_first_is_named(tmp_path):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.start()
+    ring.running["b"].contribute = lambda roster: None
+    ring.settle(1)
+    c, hello = ring.running["c"], Hello(2, (), bytes(32))
+    raws = (records.sign(identity_of(n), n, 2**50 + i, 1, hello).raw for i, n in enumerate("ba"))
+    c.machine.receive(c.dialled, codec.encode(Message((*raws,))), ring.now)
+    assert c.machine.step(ring.now).outcomes[0].reason.startswith("b has started afresh")
+
+
 def once(process):
     """Add to the first sum alone."""
     return lambda roster: process.totals or Process.contribute(process, roster)

@@ -139,14 +139,19 @@ class Run:
     def _look_for_losses(self) -> Abandoned | None:
         for name, number in self._members.items():
             if has_restarted(self._gossip, name, number):
-                awaited = self._awaited()
-                when = f" while the run waited for {listed(awaited)}" * (awaited != [name])
-                return Abandoned(f"{name} has started afresh{when}")
+                first, awaited = self._first_to_restart(), self._awaited()
+                when = f" while the run waited for {listed(awaited)}" * (awaited != [first])
+                return Abandoned(f"{first} has started afresh{when}")
             if peer_state.has_confirmed_higher(self._gossip, name, number, self._rank):
                 return Abandoned(f"{name} has moved to a newer roster")
             if stop := said(self._gossip, Stop, name, number):
                 raise stopped_by(name, stop)
         return None
+
+    def _first_to_restart(self) -> str:
+        """The others only followed it. Hello numbers are by the clock."""
+        restarted = (n for n, k in self._members.items() if has_restarted(self._gossip, n, k))
+        return min(restarted, key=lambda name: self._gossip.held(Hello)[name].number)
 
     def _at(self, step: int, *kinds: type[Passed | Reached]) -> list[str]:
         """The members who have said, in any of these ways, that they are at a step."""
