@@ -61,9 +61,9 @@ class Event(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """How much of a table has been read."""
+    """How far some long work has come. `doing` says what it is, such as "reading a.csv"."""
 
-    name: str
+    doing: str
     fraction: float
 
 
@@ -117,5 +117,5 @@ def warn(topic: Topic, text: str, logged: str | None = None) -> None:
     emit(Event(Level.WARNING, topic, text, text if logged is None else logged))
 
 
-def progress(name: str, done: float, total: float) -> None:
-    emit(Progress(name, done / max(total, done, 1)))
+def progress(table: str, done: float, total: float) -> None:
+    emit(Progress(f"reading {table}", done / max(total, done, 1)))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element, Fields
@@ -60,6 +60,9 @@ class Cohort(Protocol):
     def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
         """Sum each fold's own statistic, all in one sum. Each must add up over batches."""
 
+    def rows(self, name: str) -> Rows:
+        """This site's rows for that release, to keep in a form of the analysis's own."""
+
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         """Have one member work out `size` floats, and give all the same bits.
 
@@ -80,6 +83,9 @@ class Cohort(Protocol):
 
     def tell(self, topic: Topic, text: str, figures: str = "") -> None:
         """Report progress. `figures` are shown after it, but kept out of the log."""
+
+    def progress(self, text: str, fraction: float) -> None:
+        """Move a bar on the screen."""
 
     def warn(self, text: str) -> None:
         """Raise a caution, on the terminal and in the report. The log says only that it was."""
@@ -116,7 +122,8 @@ class Analysis(ABC):
     If it `explains` an outcome, that is the schema's label, and rows without it are left out.
     If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
     another, but joins thin ones under both names. If it `infers` effects, a term must mean one
-    thing in all its rows: `min_count` recodes its columns at every site, or refuses it.
+    thing in all its rows: `min_count` recodes its columns at every site, or refuses it. If it
+    `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster.
     """
 
     kind: ClassVar[str]
@@ -124,6 +131,7 @@ class Analysis(ABC):
     explains: ClassVar[bool] = False
     tabulates: ClassVar[bool] = False
     infers: ClassVar[bool] = False
+    holds_rows: ClassVar[bool] = False
 
     schema: Schema
 
@@ -176,6 +184,9 @@ class Analysis(ABC):
     def finished_model(self) -> Predictor | None:
         """Any that it was given. A site is warned if its rows are far from that model's."""
         return None
+
+    def prepare(self) -> None:  # noqa: B027 (most have nothing to load)
+        """Load what a run will need, or say what is missing, before a site reads or joins."""
 
     def bounded(self) -> "Analysis":
         """The form to run when totals get noise.

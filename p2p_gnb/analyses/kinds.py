@@ -8,6 +8,7 @@ from p2p_gnb.analyses.contract import Analysis
 KINDS = {
     "naive-bayes": "p2p_gnb.analyses.naive_bayes:NaiveBayes",
     "logistic": "p2p_gnb.analyses.logistic:Logistic",
+    "trees": "p2p_gnb.analyses.trees:Trees",
     "regression": "p2p_gnb.analyses.regression:Regression",
     "describe": "p2p_gnb.analyses.describe:Describe",
     "validate": "p2p_gnb.analyses.validate:Validate",

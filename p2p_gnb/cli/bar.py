@@ -1,4 +1,4 @@
-"""A progress bar, which appears only once a read on a terminal has proved long."""
+"""A progress bar, which appears only once some work on a terminal has proved long."""
 
 import sys
 import time
@@ -28,7 +28,7 @@ class Bar:
         from rich.console import Console
 
         self._shown = progress.Progress(
-            progress.TextColumn("reading {task.description}", markup=False),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeRemainingColumn(),

@@ -69,6 +69,11 @@ def make_node(
         return SourceTable(sources.find(location, options), schema)
 
     open_table = table
+    if dask and (held := [each.kind for each in study.analyses.values() if each.holds_rows]):
+        raise InputError(
+            f"a {held[0]} model cannot be fitted with --dask: it keeps its rows in this process",
+            "leave out --dask: a node streams its table, and keeps about a byte for each cell",
+        )
     if dask:
         from p2p_gnb.tables.cluster import Cluster
 

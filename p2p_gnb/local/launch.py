@@ -70,6 +70,7 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
 
 def _run(planned: Plan, out: Path) -> Rehearsed:
     folder, outcome = Folder(out), planned.study.main_outcome
+    planned.study.prepare()  # once, for all the peers that are forked from here
     with rehearsal.staged(planned.federation, planned.study, planned.sites, out) as nodes:
         settings = planned.study.settings(paths=True)
         _write_config(nodes[0].federation._replace(settings=settings), folder)

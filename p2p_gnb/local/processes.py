@@ -95,8 +95,8 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
         for reader in ready:
             name, process = children[reader]
             match _received(reader, name, process):
-                case ["progress", table, fraction]:
-                    events.emit(Progress(table, fraction))
+                case ["progress", *progress]:
+                    events.emit(Progress(*progress))
                 case ["event", level, topic, shown] if shown not in said:
                     said.add(shown)  # most warnings come from every peer alike
                     events.emit(Event(Level(level), Topic(topic), shown, ""))

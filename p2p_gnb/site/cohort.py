@@ -8,8 +8,8 @@ from functools import partial
 from typing import Self, TypeVar
 
 from p2p_gnb import events
-from p2p_gnb.batch import Batch, Floats
-from p2p_gnb.events import Topic
+from p2p_gnb.batch import Batch, Floats, Rows
+from p2p_gnb.events import Progress, Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
 from p2p_gnb.privacy import mending
 from p2p_gnb.privacy.thin import Limit
@@ -77,7 +77,7 @@ class SiteCohort:
             if without is not None:
                 total, folds = total - totals.folds[without], folds - 1
         else:
-            rows = self._data.view(release.side, self._selection, without)
+            rows = self.rows(name)
             totals = self._add(
                 release, without, [statistic], lambda forms: Tally.stack([forms[0].tally(rows)])
             )
@@ -90,6 +90,12 @@ class SiteCohort:
         totals = self._add(release, None, statistics, partial(self._by_fold, release))
         pairs = zip(totals.statistics, totals.folds, strict=True)
         return [statistic.read(total, totals.noise) for statistic, total in pairs]
+
+    def rows(self, name: str) -> Rows:
+        side = self._declared(name, []).side
+        return self._data.view(
+            side, self._selection, self._without if side == Side.TRAINING else None
+        )
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         return self._gate.agree(size, compute) if self._gate else compute()
@@ -143,14 +149,20 @@ class SiteCohort:
     def tell(self, topic: Topic, text: str, figures: str = "") -> None:
         if self._gate is None:
             return
-        fold = ""
-        if (left := self._without) is not None:
-            fold = f"without {self.sites[left] if self.sites else f'fold {left + 1}'}, "
-        text = self._about(fold + text)
-        if fold and topic == Topic.ROUND:  # every fold's rounds would flood the screen
+        text = self._about(self._of_fold(text))
+        if self._without is not None and topic == Topic.ROUND:  # all would flood the screen
             events.debug(topic, text)
         else:
             events.info(topic, f"{text}: {figures}" if figures else text, text)
+
+    def progress(self, text: str, fraction: float) -> None:
+        text += "" if self._gate else " on this site's rows alone"
+        events.emit(Progress(self._about(self._of_fold(text)), fraction))
+
+    def _of_fold(self, text: str) -> str:
+        if (left := self._without) is None:
+            return text
+        return f"without {self.sites[left] if self.sites else f'fold {left + 1}'}, {text}"
 
     def warn(self, text: str) -> None:
         if self._gate:

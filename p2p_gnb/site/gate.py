@@ -14,14 +14,14 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy import budget, thin
+from p2p_gnb.privacy import budget, joins, thin
 from p2p_gnb.privacy.bins import Ballot
 from p2p_gnb.privacy.noise import Noise
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.statistic import Binned, Merging, Statistic
+from p2p_gnb.stats.statistic import Binned, Joinable, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import counted
 
@@ -64,7 +64,7 @@ class Gate:
         self._no_rows = Batch.empty(study.analyses[name].schema)
         self._sums = Counter[tuple[str, int | None]]()
         self._premise = ""  # the digests of the files that the analysis has kept so far
-        self._latest, self._may_agree = "", 0
+        self._latest, self._may_agree, self._has_joined = "", 0, False
 
     def bind(self, digest: str) -> None:
         """Let later sums succeed only among members that have bound the same digests."""
@@ -83,6 +83,8 @@ class Gate:
             return self._add_with_noise(name, release, statistics, tallier)
         if self._limit and (forms := [*filter(None, (each.binned() for each in statistics))]):
             return self._add_merged(name, forms, tallier, self._limit)
+        if self._limit:
+            statistics = [self._joined(name, release, each, self._limit) for each in statistics]
         return self._add_exactly(name, statistics, tallier)
 
     def _next_name(self, release: Release, without: int | None) -> str:
@@ -93,7 +95,7 @@ class Gate:
         return name + ("" if without is None else f" without fold {without + 1}") + self._suffix
 
     def _blank(self, statistics: Statistics) -> Tally:
-        return Tally.stack([statistic.tally(self._no_rows) for statistic in statistics])
+        return Tally.stack([statistic.blank(self._no_rows) for statistic in statistics])
 
     def _sum(self, name: str, own: Callable[[], Tally], blank: Callable[[], Tally]) -> Tally:
         return self._members.sum(name, self._premise, own, blank)
@@ -136,7 +138,7 @@ class Gate:
         mine, none = partial(people, own), partial(people, blank)
         everyone = self._sum(f"counts in {name}", mine, none)["people"]
         ballot = Ballot(everyone, limit.least)
-        vetoed = self._sum(f"the thin bins in {name}", vetoes, lambda: counts(no=[0] * ballot.size))
+        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
         if (agreed := ballot.outcome(vetoed["no"])) is None:
             self._note(f"{because} there are too few {form.rows} to release their figures", True)
             return Totals(forms, blank())
@@ -146,6 +148,28 @@ class Gate:
         for text in form.cautions(everyone.sum(axis=0), totals.whole):
             self._note(f"{because} {text}", True)
         return totals
+
+    def _joined(
+        self, name: str, release: Release, form: Statistic[Any], limit: Limit
+    ) -> Statistic[Any]:
+        if not isinstance(form, Joinable):
+            return form
+        own, lines = cache(form.people), form.lines()
+        mine = partial(_within, release, lambda _: counts(people=own()), [form])
+        none = partial(_zeros, "people", form.sides, len(lines))
+        everyone = self._sum(f"counts in {name}", mine, none)["people"]
+        ballot = joins.Ballot(everyone, lines, limit.least)
+
+        def vetoes() -> Tally:
+            return counts(no=ballot.vetoes(limit.watched(own(), everyone)))
+
+        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
+        kept = ballot.outcome(vetoed["no"])
+        if not (kept.all() or self._has_joined):
+            self._has_joined = True
+            text = f"thin bins of {form.rows} were merged with neighbours"
+            self._note(f"for min_count {limit.least}, {text}", False)
+        return form.joined(kept)
 
     def _add_with_noise(
         self, name: str, release: Release, statistics: Statistics, tallier: Tallier
@@ -180,6 +204,10 @@ def _within(release: Release, tallier: Tallier, statistics: Statistics) -> Tally
     if any(part.values.dtype.kind not in "iuO" for part in own.parts.values()):
         raise TypeError("a tally holds integers; `fixed` makes them from floats")
     return own
+
+
+def _zeros(name: str, *shape: int) -> Tally:
+    return counts(**{name: np.zeros(shape)})
 
 
 def _as_bits(floats: Floats) -> Tally:

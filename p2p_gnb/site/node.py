@@ -81,6 +81,7 @@ class Node(NamedTuple):
         return self.data
 
     def read(self, table: Table, coins: bytes = b"", also: Sequence[Wanted] = ()) -> SiteData:
+        self.study.prepare()
         key = self.identity.subkey("rows")
         return data.read(self.study, table, self.test, key, coins or os.urandom(32), also)
 

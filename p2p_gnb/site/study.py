@@ -108,6 +108,10 @@ class Study(NamedTuple):
         using = (name for name, schema in self.summing.items() if schema.label == label)
         return all(self.analyses[name].tabulates for name in using)
 
+    def prepare(self) -> None:
+        for analysis in self.analyses.values():
+            analysis.prepare()
+
     def in_folds(self, count: int) -> "Study":
         return self._replace(evaluation=self.evaluation._replace(folds=count))
 

@@ -1,0 +1,65 @@
+"""Gradient-boosted trees, grown from summed histograms: just those that pooling would give."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Self
+
+from p2p_gnb import extras
+from p2p_gnb.analyses import pooled
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.trees import edges, settings
+from p2p_gnb.analyses.trees.model import TreesModel
+from p2p_gnb.analyses.trees.sections import sections
+from p2p_gnb.analyses.trees.settings import Settings
+from p2p_gnb.federation.element import Element, Fields
+from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import listed, quoted
+
+
+@dataclass(frozen=True)
+class Trees(Settings, Learner):
+    kind, title = TreesModel.kind, "Boosted trees"
+    holds_rows = True
+
+    load = staticmethod(TreesModel.from_parameters)
+
+    @classmethod
+    def takes(cls, entry: Element | None) -> Takes:
+        return Takes.EITHER
+
+    @classmethod
+    def parse_own(cls, fields: Fields, schema: Schema) -> Self:
+        return cls(schema, **settings.read(fields, schema))
+
+    def prepare(self) -> None:
+        extras.require("trees", "numba", "`kind: trees`")
+        import_module(f"{__name__}.fitting")
+
+    def fit_releases(self) -> list[Release]:
+        schema = self.schema
+        for_bins = [edges.release(schema, self.bins)] if schema.numeric else []
+        return [pooled.release(schema), *for_bins, *self.sums(schema)]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        from p2p_gnb.analyses.trees import fitting  # which needs Numba, as nothing else here does
+
+        summary = pooled.summary(cohort, self.schema)
+        model, lost = fitting.fit(cohort, self.schema, summary, self)
+        cautions = self._cautions(model, summary)
+        return Fit(model, float(summary.rows.sum()), cautions, sections(model), cut_short=lost)
+
+    def _cautions(self, model: TreesModel, summary: Summary) -> Iterator[str]:
+        names, losses = self.schema.class_names, model.training.losses
+        if unseen := [quoted(name) for name, n in zip(names, summary.rows, strict=False) if not n]:
+            yield f"no site trains on class {listed(unseen)}: its probability is 0"
+        if losses and not model.gains().any():
+            yield (
+                "no tree found a split, so every row gets the same prediction: if there are few "
+                f"rows, lower `min_leaf` from {self.min_leaf}"
+            )
+        elif losses and losses[-1] > losses[0]:
+            yield "the training loss rose: lower `learning_rate`, or raise `l2` or `min_leaf`"

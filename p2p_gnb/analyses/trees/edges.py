@@ -1,0 +1,129 @@
+"""Where to divide each number into bins, found from summed counts alone.
+
+Values are counted between round numbers, and only crowded cells are divided further. So no site
+sends a value or a quantile of its own, and the edges do not depend on which site has which row.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.batch import Floats
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
+from p2p_gnb.stats.release import Release
+
+NAME = "counts for bins"
+
+_ROUNDS = 24
+_FEW = 5  # people, whose cell is never divided
+_FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 10, 64
+_NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
+_ASKEW = 0.0381966  # keeps a rounding's tipping points away from round numbers
+
+
+class Spread(NamedTuple):
+    known: int
+    mean: float
+    sd: float
+
+    @classmethod
+    def rounded(cls, known: float, mean: float, sd: float) -> "Spread":
+        """The last digits of a pooled mean depend on how the rows were batched, so drop them."""
+        if sd <= max(1e-14 * abs(mean), 1e-40):
+            return cls(int(known), float(f"{mean:.13e}"), 0.0)
+        digits = 6 - int(f"{sd * (1 + _ASKEW):e}".partition("e")[2])
+        askew = _ASKEW * float(f"1e{-digits}")
+        return cls(int(known), round(mean + askew, digits) + 0.0, round(sd + askew, digits))
+
+
+class _Cell(NamedTuple):
+    low: float
+    high: float
+    people: int
+
+
+def release(schema: Schema, bins: int) -> Release:
+    reveals = (
+        "how many values of each number lie between round numbers, ever closer together where "
+        "values are crowded, and how many are on one"
+    )
+    size = len(schema.numeric) * (_MOST_PIECES + _ROUNDS * 16 * bins)
+    return Release(NAME, (reveals,), size, _ROUNDS)
+
+
+def find(cohort: Cohort, spreads: dict[int, Spread], bins: int) -> dict[int, Floats]:
+    """Return each feature's edges, by its place. A value on an edge is in the bin above."""
+    cells = {place: list[_Cell]() for place in spreads}
+    asked = {place: _first_cuts(spread) for place, spread in spreads.items() if spread.sd}
+    for _ in range(_ROUNDS):
+        if not asked:
+            break
+        lines = [Line(place, ALL, (*cuts[1:-1],)) for place, cuts in asked.items()]
+        for place, people in zip([*asked], cohort.total(NAME, Histograms((*lines,))), strict=True):
+            each = zip(pairwise(cuts := asked.pop(place)), people.tolist(), strict=True)
+            cells[place] = [_Cell(*ends, int(count)) for ends, count in each if count]
+            if more := _more_cuts(cells[place], spreads[place].sd, bins, max(_FEW, cohort.least)):
+                asked[place] = sorted({*cuts, *more})
+    return {place: _edges(found, bins) for place, found in cells.items()}
+
+
+def _first_cuts(spread: Spread) -> list[float]:
+    """No value lies beyond the first or the last."""
+    known, mean, sd = spread
+    farthest = sd * (5 + 1.01 * math.sqrt(known))
+    cuts = round_cuts(mean - 4 * sd, mean + 4 * sd, _FIRST_PIECES)
+    return [mean - farthest, *cuts, mean + farthest]
+
+
+def _more_cuts(cells: list[_Cell], sd: float, bins: int, few: int) -> list[float]:
+    """Divide each cell that has more than a bin's share. Its low end may be a common value."""
+
+    def is_one_value(cell: _Cell) -> bool:
+        narrow = _NARROW * min(sd, max(abs(cell.low), abs(cell.high)))
+        return cell.high <= max(_just_above(cell.low), cell.low + narrow)
+
+    rest = sum(cell.people for cell in cells)
+    for people in sorted((cell.people for cell in cells if is_one_value(cell)), reverse=True):
+        if people * bins >= rest and bins > 1:  # it has a bin to itself
+            rest, bins = rest - people, bins - 1
+    cuts = []
+    for cell in cells:
+        if cell.people > max(few, rest / bins) and not is_one_value(cell):
+            pieces = min(max(4 * cell.people * bins // rest, _FEWEST_PIECES), _MOST_PIECES)
+            cuts += round_cuts(cell.low, cell.high, pieces)
+            cuts += [_just_above(cell.low)] * _is_round(cell.low)
+    return cuts
+
+
+def _just_above(x: float) -> float:
+    return math.nextafter(x, math.inf)
+
+
+def _is_round(x: float) -> bool:
+    """Unlike a cut that is `_just_above` another."""
+    return float(f"{x:.14e}") == x and not 0 < x < 1e-300
+
+
+def _edges(cells: list[_Cell], bins: int) -> Floats:
+    """Make the fullest bin of several cells as small as can be. A larger cell is a bin itself."""
+    before = [0, *accumulate(cell.people for cell in cells)]
+
+    def firsts(most: int) -> list[int]:
+        found = [0]
+        while found[-1] < len(cells) and len(found) <= bins + 1:
+            found.append(max(found[-1] + 1, bisect_right(before, before[found[-1]] + most) - 1))
+        return found[:-1]
+
+    most = bisect_left(range(before[-1]), True, key=lambda most: len(firsts(most)) <= bins)
+    return np.array([_low_edge(cells[first]) for first in firsts(most)[1:]], float)
+
+
+def _low_edge(cell: _Cell) -> float:
+    """A round number, which means the same when it is written in SQL or held as a float32."""
+    low, high, _ = cell
+    return low if _is_round(low) else [*round_cuts(low, high, _MOST_PIECES), low][0]

@@ -1,0 +1,65 @@
+"""What the trees are grown to lower. Growing knows only a loss's whole numbers, and their units."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.trees.edges import Spread
+from p2p_gnb.analyses.trees.kernels import gradients
+from p2p_gnb.batch import Array, Batch, Floats, Ints
+from p2p_gnb.stats import portable
+
+_HESSIAN_BITS = 16
+
+
+class Loss(NamedTuple):
+    """The kernel's scores are those of the model's `outputs`, less `centre`, in units of `scale`.
+
+    They begin at `start`. `outcome` gives each row's number in those units, or its class's place.
+    """
+
+    kernel: Callable[[Array, Array, int, Ints], int]
+    outcome: Callable[[Batch], Array]
+    outputs: Ints
+    start: Floats
+    gradient_unit: float
+    hessian_unit: float
+    hessian_bits: int
+    count_bits: int
+    centre: float = 0.0
+    scale: float = 1.0
+
+    def base(self, outputs: int) -> Floats:
+        base = np.zeros(outputs)
+        base[self.outputs] = self.centre + self.start
+        return base
+
+    def mean(self, total: int, rows: float) -> float:
+        return total * gradients.LOSS_UNIT * self.scale * self.scale / rows
+
+
+def squared(spread: Spread) -> Loss:
+    rows, centre, scale = spread.known, spread.mean, spread.sd or 1.0
+
+    def outcome(batch: Batch) -> Array:
+        return np.asarray((batch.values[-1] - centre) / scale * bool(spread.sd))
+
+    units = gradients.NUMBER_UNIT, 1.0, 0, rows.bit_length()
+    return Loss(
+        gradients.of_number, outcome, np.zeros(1, np.int64), np.zeros(1), *units, centre, scale
+    )
+
+
+def logarithmic(class_count: Floats) -> Loss:
+    """Only classes that have rows get scores. Of two, the first's is fixed at zero."""
+    seen, count_bits = np.flatnonzero(class_count), int(class_count.sum()).bit_length()
+    places, logs = np.cumsum(class_count > 0) - 1, portable.log(class_count[seen])
+    kernel, outputs = gradients.of_many_classes, seen
+    start = logs - portable.log(class_count.sum(keepdims=True))
+    if len(seen) <= 2:
+        kernel, start = gradients.of_two_classes, logs[1:] - logs[0]
+        outputs = seen[1:] - (len(class_count) == 2)
+    bits = min(_HESSIAN_BITS, 63 - 2 * count_bits)  # all rows' Hessians and count share one word
+    units = gradients.CLASS_UNIT, 1 / (4 << bits), bits, count_bits
+    return Loss(kernel, lambda batch: places[batch.labels], outputs, start, *units)

@@ -1,0 +1,108 @@
+"""Fitted trees, and their form in `model.json`. Scoring them needs only NumPy."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from p2p_gnb.analyses.trees.tree import Tree
+from p2p_gnb.analyses.trees.walking import Nodes, walk
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.predictor import Parameters, Predictor
+from p2p_gnb.federation.schema import Schema
+
+FINISHED = "trees"
+
+
+class Training(NamedTuple):
+    """`losses` are the mean training loss before each round of trees, and after the last."""
+
+    class_count: Floats
+    mean: Floats
+    sd: Floats
+    losses: list[float]
+    stopped_by: str
+
+
+def outputs_of(schema: Schema) -> int:
+    """Two classes have one score, the log-odds of the second."""
+    return schema.strata if schema.strata > 2 else 1
+
+
+class TreesModel(Predictor):
+    """An output's score is its `base`, plus a leaf's value from each of its trees in turn."""
+
+    kind = "trees"
+
+    def __init__(
+        self,
+        schema: Schema,
+        base: Floats,
+        trees: Sequence[Tree],
+        training: Training,
+        walker: Callable[[Nodes, Floats, Floats], None] = walk,
+    ) -> None:
+        """A run gives a compiled `walker`, which yields the same bits sooner."""
+        self.schema, self.base, self.trees, self.training = schema, base, trees, training
+        self.class_count, self._walker = training.class_count, walker
+        self.class_prior = self.class_count / self.class_count.sum()
+
+    @classmethod
+    def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
+        read, numeric, outputs = stored.numbers, len(schema.numeric), outputs_of(schema)
+        if not (class_count := read("class_count", schema.strata, least=0)).any():
+            raise ValueError("class_count is all zero")
+        if not isinstance(entries := stored.plain("trees"), list):
+            raise ValueError("trees is missing")
+        if not isinstance(losses := stored.plain("losses"), list):
+            raise ValueError("losses is missing")
+        trees = []
+        for number, entry in enumerate(entries, 1):
+            try:
+                trees.append(Tree.read(entry, schema, outputs))
+            except ValueError as error:
+                raise ValueError(f"in tree {number}, {error}") from None
+        moments = read("mean", numeric), read("sd", numeric, least=0)
+        history = read("losses", len(losses)).tolist(), stored.text("stopped_by")
+        return cls(schema, read("base", outputs), trees, Training(class_count, *moments, *history))
+
+    def parameters(self) -> dict[str, Any]:
+        training = self.training
+        return {
+            "class_count": self.class_count.tolist(),
+            "mean": training.mean.tolist(),
+            "sd": training.sd.tolist(),
+            "stopped_by": training.stopped_by,
+            "losses": training.losses,
+            "base": self.base.tolist(),
+            "trees": [tree.plain() for tree in self.trees],
+        }
+
+    def gains(self) -> Floats:
+        """Return (outputs, features): how far the splits on each lowered the training loss."""
+        gains = np.zeros((len(self.base), len(self.schema.features)))
+        for tree in self.trees:
+            np.add.at(gains[tree.output], tree.feature[tree.inner], tree.gain[tree.inner])
+        return gains
+
+    def attributes(self) -> dict[str, Any]:
+        gains = self.gains().sum(axis=0)
+        of_classes = {"class_count_": self.class_count} if self.schema.class_names else {}
+        return of_classes | {"feature_importances_": gains / (gains.sum() or 1)}
+
+    def training_moments(self) -> tuple[Floats, Floats]:
+        return self.training.mean, self.training.sd
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        return Nodes.of(self.trees, self.schema)
+
+    def scores(self, values: Floats) -> Floats:
+        scores = np.zeros((self.schema.strata, values.shape[1]))
+        outputs = scores[-len(self.base) :]
+        outputs += self.base[:, None]
+        if self.trees:
+            self._walker(self._nodes, values, outputs)
+        scores[self.class_count == 0] = -np.inf
+        return scores

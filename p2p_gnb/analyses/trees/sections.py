@@ -1,0 +1,143 @@
+"""What the report shows of trees: the loss as they grew, and which features matter and how."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.trees.model import TreesModel
+from p2p_gnb.analyses.trees.tree import ANY_VALUE
+from p2p_gnb.batch import Floats
+from p2p_gnb.federation.schema import Column
+from p2p_gnb.sections import (
+    Axis,
+    Cell,
+    Chart,
+    Charts,
+    Medium,
+    Section,
+    Series,
+    Table,
+    percent,
+    significant,
+)
+from p2p_gnb.text import counted, quoted
+
+_MAX_FEATURES, _MAX_CHARTS = 15, 6
+_STEADY, _MOSTLY = 0.8, 0.4  # of a curve's whole movement, the part that is in one direction
+
+
+class _Step(NamedTuple):
+    """A split, with how much higher its right side scores, averaged over all training rows."""
+
+    split: float | list[int]
+    rise: float
+    on_left: float  # the share of its own rows
+
+
+def sections(model: TreesModel) -> Iterator[Section]:
+    if model.training.losses:
+        yield _training(model)
+    if (gains := model.gains()).any():
+        yield from _features(model, gains)
+
+
+def _training(model: TreesModel) -> Section:
+    losses, rounds = np.array(model.training.losses), len(model.training.losses) - 1
+    name = "log loss"
+    if model.schema.has_numeric_label:
+        name, losses = "RMSE", np.sqrt(losses)
+    axes = Axis("Trees", 0, max(rounds, 5)), Axis(f"Training {name}", 0, 1.05 * losses.max() or 1)
+    series = [Series(0, range(rounds + 1), losses)]
+    chart = Chart("Loss by tree", *axes, series, 200, dots=rounds <= 40)
+    each = " for each class" * (len(model.trees) > rounds)
+    lead = (
+        f"Over {counted(rounds, 'tree')}{each}, the {name} on the training rows went from "
+        f"{significant(losses[0])} to {significant(losses[-1])}. More trees nearly always lower "
+        "it, so judge the model by rows that it has not seen."
+    )
+    return Section("rounds", "Training", lead, [Charts([chart])])
+
+
+def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
+    schema, shares = model.schema, gains.sum(axis=0) / gains.sum()
+    ranked = [place for place in np.argsort(-shares, kind="stable").tolist() if shares[place]]
+    rows, charts = list[list[str | Cell]](), []
+    for place in ranked[:_MAX_FEATURES]:
+        feature, output = schema.features[place], int(gains[:, place].argmax())
+        steps = [*_steps(model, place, output)]
+        direction = _of_categories(feature, steps) if feature.categories else _of_number(steps)
+        share = Cell(percent(shares[place]), shade=shares[place] / shares.max())
+        whose = [schema.class_names[output]] if len(gains) > 1 else []
+        rows.append([feature.name, share, *whose, direction])
+        if not feature.categories and (chart := _curve(feature, steps, whose)):
+            charts.append(chart)
+    score = "the score of the class that the feature does most to pick out"
+    if schema.has_numeric_label:
+        score = "the prediction"
+    elif len(gains) == 1:
+        score = f"the log-odds of {quoted(schema.class_names[schema.event])}"
+    lead = (
+        "A feature's share is of the fall in training loss, from all the splits on it. Its "
+        f"direction is that of {score}, on average. It is no effect that can be reported: features "
+        "that go together share their credit, and one with many values gets some by chance."
+    )
+    if len(rows) < len(shares):
+        lead += f" These are the {len(rows)} that matter most, of {len(shares):,}."
+    header = ["Feature", "Share", *["Class"] * (len(gains) > 1), "Direction"]
+    yield Section(
+        "features", "Which features matter", lead, [Table(header, rows, "words")], Medium.BOTH
+    )
+    if charts:
+        lead = f"How the splits on each number move {score}, averaged over the training rows."
+        yield Section("shapes", "The shape of each", lead, [Charts(charts[:_MAX_CHARTS])])
+
+
+def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
+    sign = -1 if model.schema.strata == 2 and not model.schema.event else 1
+    for tree in (tree for tree in model.trees if tree.output == output):
+        for node in np.flatnonzero(tree.feature == place).tolist():
+            left, split, rows = tree.left[node], tree.split[node], tree.rows[node]
+            rise = sign * (tree.value[left + 1] - tree.value[left]) * rows / tree.rows[0]
+            if split is not None and split != ANY_VALUE:
+                yield _Step(split, rise, tree.rows[left] / rows)
+
+
+def _of_categories(feature: Column, steps: list[_Step]) -> str:
+    """A category that a split does not name goes with most rows, so it counts as average there."""
+    scores = np.zeros(len(feature.categories))
+    for split, rise, _ in steps:
+        scores[split] -= rise  # type: ignore[index]
+    if scores.max() == scores.min():
+        return "differs for gaps"
+    high, low = (quoted(feature.category_names[i]) for i in (scores.argmax(), scores.argmin()))
+    return f"highest for {high}, lowest for {low}"
+
+
+def _of_number(steps: list[_Step]) -> str:
+    """Each step counts by how evenly it divides its rows, so that a thin tail decides nothing."""
+    moves = defaultdict[object, float](float)
+    for split, rise, on_left in steps:
+        moves[split] += rise * on_left * (1 - on_left)
+    if not (whole := sum(map(abs, moves.values()))):
+        return "differs for gaps"
+    trend = sum(moves.values()) / whole
+    way = "rises" if trend > 0 else "falls"
+    return (
+        way if abs(trend) > _STEADY else f"mostly {way}" if abs(trend) > _MOSTLY else "up and down"
+    )
+
+
+def _curve(feature: Column, steps: list[_Step], whose: list[str]) -> Chart | None:
+    if not steps:
+        return None
+    splits, rises, on_left = np.array(steps).T
+    at, which = np.unique(splits, return_inverse=True)
+    levels = np.cumsum([-(rises * (1 - on_left)).sum(), *np.bincount(which, rises)])
+    margin = (at[-1] - at[0] or abs(at[0]) or 1) / 10
+    x = np.array([at[0] - margin, *at.repeat(2), at[-1] + margin])
+    pad = np.ptp(levels) / 10 or 1
+    axes = Axis(feature.name, x[0], x[-1]), Axis("Change", levels.min() - pad, levels.max() + pad)
+    title = ", for ".join([feature.name, *whose])
+    return Chart(title, *axes, [Series(0, x, levels.repeat(2))], 200, level=0.0)

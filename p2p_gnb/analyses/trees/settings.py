@@ -1,0 +1,67 @@
+"""The keys of `kind: trees`, their limits, and the sums that they call for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from p2p_gnb.analyses.trees.model import outputs_of
+from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH
+from p2p_gnb.federation.element import Fields
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.release import Release
+
+LEVEL, LOSS = "level", "last loss"
+
+MAX_TREES = 10_000
+MAX_NODES = 2_000_000  # so that the model's file can be read back
+MAX_CELLS = 8_000_000  # in one sum
+MAX_ROWS = 250_000_000  # of all members, so that a cell's totals fit in two words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    trees: int = 100
+    depth: int = 6
+    learning_rate: float = 0.1
+    bins: int = 64
+    min_leaf: int = 20
+    l2: float = 1.0
+
+    def widest_level(self, schema: Schema) -> int:
+        """The most cells in one sum: those of the smaller children on the last level but one."""
+        bins = sum(1 + min(len(f.categories) or self.bins, MAX_BINS) for f in schema.features)
+        return outputs_of(schema) * bins << max(0, self.depth - 2)
+
+    def sums(self, schema: Schema) -> list[Release]:
+        reveals = (
+            "in each node of each tree, how many rows are in each bin of each feature, and the "
+            "total of their gradients, which for a bin of one row shows that person's outcome, "
+            "and from tree to tree much of their record"
+        )
+        size = 2 * self.widest_level(schema) + 1
+        return [
+            Release(LEVEL, (reveals,), size, self.trees * self.depth),
+            Release(LOSS, ("the training loss after each tree",), 1),
+        ]
+
+
+def read(fields: Fields, schema: Schema) -> dict[str, Any]:
+    """Return the keys that were given."""
+    whole = {
+        "trees": (1, MAX_TREES),
+        "depth": (1, MAX_DEPTH),
+        "bins": (2, MAX_BINS),
+        "min_leaf": (1, MAX_ROWS),
+    }
+    real = {"learning_rate": (1e-6, 1), "l2": (0, 1e9)}
+    given: dict[str, Any] = {k: fields[k].integer(*whole[k]) for k in whole if k in fields}
+    given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
+    settings = Settings(**given)
+    nodes = settings.trees * outputs_of(schema) * (2 ** (settings.depth + 1) - 1)
+    for count, what, limit, cure in (
+        (nodes, "nodes", MAX_NODES, "lower `trees` or `depth`"),
+        (settings.widest_level(schema), "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),
+    ):
+        if count > limit:
+            problem = f"these trees could have {count:,} {what}, and the limit is {limit:,}"
+            raise fields["kind"].error(problem, f"{cure}, or use fewer classes or features")
+    return given
