@@ -54,6 +54,10 @@ class Cohort(Protocol):
     def has_repeats(self) -> bool:
         """Whether a person may have several rows."""
 
+    @property
+    def cores(self) -> int:
+        """How many threads this site can keep busy."""
+
     def total(self, name: str, statistic: Statistic[T]) -> T:
         """Sum a statistic over the members, as the declared release of that name."""
 

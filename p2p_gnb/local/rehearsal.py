@@ -42,7 +42,8 @@ def staged(
         for peer, identity, port in zip(peers, identities, ports, strict=True):
             data, test = (None, None) if peer.relay else next(sites, (None, None))
             folders = out / peer.name, state / peer.name
-            nodes.append(Node(federation, study, identity, data, test, *folders, port=port))
+            node = Node(federation, study, identity, data, test, *folders, port=port)
+            nodes.append(node._replace(neighbours=len(federation.sites)))
         yield nodes
 
 

@@ -33,7 +33,13 @@ class SiteCohort:
     """Meets `analyses.contract.Cohort`. A view is a shallow copy, so all share what is cached."""
 
     def __init__(
-        self, census: Census, name: str, members: Members, files: RunFiles, comparison: Comparison
+        self,
+        census: Census,
+        name: str,
+        members: Members,
+        files: RunFiles,
+        comparison: Comparison,
+        cores: int,
     ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
@@ -41,7 +47,7 @@ class SiteCohort:
             data = data._replace(mends=mending.unmoving(data.mends))
         self.mended = {mend.column.name for mend in census.mends_of(name)}
         self.left_out = census.lacking.get(analysis.schema.label, 0)
-        self.has_repeats = study.schema.id is not None
+        self.has_repeats, self.cores = study.schema.id is not None, cores
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
         self.sites = members.names if study.evaluation.by_site else []
         self.least = limit.least if (limit := Limit.of(study.privacy)) else 1

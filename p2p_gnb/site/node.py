@@ -33,6 +33,7 @@ from p2p_gnb.site.rows.first_pass import Wanted
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import CUSTOM_HINT, Study
 from p2p_gnb.tables.table import Table
+from p2p_gnb.tables.threads import cores
 from p2p_gnb.text import listed
 
 
@@ -58,6 +59,7 @@ class Node(NamedTuple):
     tests: bool = True
     port: socket.socket | None = None
     cancelled: Callable[[], bool] = _never
+    neighbours: int = 1  # the sites that share this machine's cores
 
     @property
     def peer(self) -> Peer:
@@ -184,7 +186,8 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
             cohort = [*eligibility.count(own, members), *eligibility.formulas(own.study.schema)]
             files = folder.begin(roster.run, roster.members)
-            results = sitting.run(ring, members, counted, files, node.federation)
+            own_cores = max(1, cores() // node.neighbours)
+            results = sitting.run(ring, members, counted, files, node.federation, own_cores)
             return results._replace(cohort=cohort)
         except RunAbandoned as reason:
             events.warn(Topic.RESTART, f"{reason}, so the run starts again")

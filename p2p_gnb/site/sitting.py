@@ -55,11 +55,16 @@ class Results(NamedTuple):
 
 
 def run(
-    ring: Ring, members: Members, census: Census, files: RunFiles, federation: Federation
+    ring: Ring,
+    members: Members,
+    census: Census,
+    files: RunFiles,
+    federation: Federation,
+    cores: int,
 ) -> Results:
     study, comparison = census.study, Comparison(census)
     cohorts = {
-        name: SiteCohort(census, name, members, files, comparison) for name in study.analyses
+        name: SiteCohort(census, name, members, files, comparison, cores) for name in study.analyses
     }
     finished, failed = dict[str, Result](), dict[str, P2PError]()
 

@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import count, pairwise
+from operator import floordiv, gt
 from typing import NamedTuple
 
 import numpy as np
@@ -66,15 +66,22 @@ def round_cuts(low: float, high: float, pieces: int) -> list[float]:
 
     They make about `pieces` cells, and at least two if there is any float between.
     """
-    start, end = Fraction(low), Fraction(high)
     if math.nextafter(low, high) >= high:
         return []
+    # Whole numbers keep this exact, over a common denominator.
+    (a, b), (c, d) = low.as_integer_ratio(), high.as_integer_ratio()
+    start, end, unit = a * d, c * b, b * d
     top = int(f"{high - low:e}".partition("e")[2])  # as log10 might differ between CPUs
+    steps = pairwise((power, factor) for power in count(top, -1) for factor in (5, 2, 1))
+
+    def in_steps(length: int, power: int, factor: int) -> tuple[int, int]:
+        return length * 10 ** max(-power, 0), unit * factor * 10 ** max(power, 0)
+
     cuts: list[float] = []
-    for power, factor in ((power, factor) for power in count(top, -1) for factor in (5, 2, 1)):
-        step = factor * Fraction(10) ** power
-        if cuts and step * pieces < end - start:
-            break
-        multiples = range(math.floor(start / step), math.ceil(end / step) + 1)
-        cuts = sorted({x for i in multiples if low < (x := float(f"{i * factor}e{power}")) < high})
+    while not cuts:
+        (power, factor), finer = next(steps)
+        if gt(*in_steps(end - start, finer[0], finer[1] * pieces)):  # that would make too many
+            first, last = (floordiv(*in_steps(x, power, factor)) for x in (start, end))
+            multiples = (float(f"{i * factor}e{power}") for i in range(first, last + 2))
+            cuts = sorted({x for x in multiples if low < x < high})
     return cuts

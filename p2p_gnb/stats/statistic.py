@@ -89,10 +89,7 @@ class Joinable(Statistic[T]):
     """
 
     rows: ClassVar[str]  # whose cells they are, for a message
-
-    @property
-    @abstractmethod
-    def sides(self) -> int: ...
+    sides: ClassVar[int]
 
     @abstractmethod
     def lines(self) -> Ints:

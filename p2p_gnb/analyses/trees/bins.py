@@ -47,7 +47,7 @@ class OfCategories(NamedTuple):
         bins[:] = self.places[np.nan_to_num(values, nan=-1).astype(np.intp)]
 
     def split(self, left: Array) -> Split:
-        return np.flatnonzero(left[self.places[:-1]] & self.seen).tolist()
+        return (left.take(self.places[:-1]) & self.seen).nonzero()[0].tolist()
 
 
 class Bins:
@@ -55,13 +55,12 @@ class Bins:
 
     def __init__(self, features: Sequence[OfNumber | OfCategories]) -> None:
         self.features = features
-        self.starts: Ints = np.cumsum([0, *(feature.size for feature in features)])
+        self.sizes = np.array([feature.size for feature in features])
+        self.starts: Ints = np.cumsum([0, *self.sizes])
         self.cells = int(self.starts[-1])
         self.categorical = np.array([isinstance(each, OfCategories) for each in features])
 
-    def of(self, values: Floats) -> Array:
-        """Return (rows, features)."""
-        bins = np.empty((values.shape[1], len(self.features)), np.uint8)
+    def fill(self, values: Floats, bins: Array) -> None:
+        """`bins` is (rows, features)."""
         for place, feature in enumerate(self.features):
             feature.fill(values[place], bins[:, place])
-        return bins

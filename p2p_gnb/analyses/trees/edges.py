@@ -21,7 +21,7 @@ NAME = "counts for bins"
 
 _ROUNDS = 24
 _FEW = 5  # people, whose cell is never divided
-_FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 10, 64
+_FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 20, 64
 _NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
 _ASKEW = 0.0381966  # keeps a rounding's tipping points away from round numbers
 
@@ -52,7 +52,7 @@ def release(schema: Schema, bins: int) -> Release:
         "how many values of each number lie between round numbers, ever closer together where "
         "values are crowded, and how many are on one"
     )
-    size = len(schema.numeric) * (_MOST_PIECES + _ROUNDS * 16 * bins)
+    size = len(schema.numeric) * (_MOST_PIECES + _ROUNDS * 26 * bins)
     return Release(NAME, (reveals,), size, _ROUNDS)
 
 

@@ -1,13 +1,13 @@
 """One fit, from the pooled moments to the last tree."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 
 from p2p_gnb.analyses import pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.rounds import UNFINISHED
-from p2p_gnb.analyses.trees import edges, kernels, losses
+from p2p_gnb.analyses.trees import edges, losses
 from p2p_gnb.analyses.trees.bins import Bins, OfCategories, OfNumber
 from p2p_gnb.analyses.trees.edges import Spread
 from p2p_gnb.analyses.trees.growing import Grower
@@ -41,10 +41,10 @@ def fit(
     rounds, lost = settings.trees * bool(len(loss.outputs)), None
     trees, totals = list[Tree](), list[int]()
     try:
-        with ThreadPoolExecutor(kernels.THREADS) as pool:
-            bins = _bins(cohort, schema, summary, spreads, settings.bins)
-            own = cohort.alone().total(pooled.NAME, pooled.moments_of(schema)).rows.sum()
-            rows = Shards(cohort.rows(LEVEL), int(own), bins, loss, pool)
+        bins = _bins(cohort, schema, summary, spreads, settings.bins)
+        own = int(cohort.alone().total(pooled.NAME, pooled.moments_of(schema)).rows.sum())
+        nodes = settings.nodes * len(loss.outputs)
+        with closing(Shards(cohort.rows(LEVEL), own, bins, loss, nodes, cohort.cores)) as rows:
             grower = Grower(cohort, rows, bins, loss, settings)
             for done in range(1, rounds + 1):
                 grown, before = grower.grow()

@@ -25,6 +25,8 @@ class Loss(NamedTuple):
     start: Floats
     gradient_unit: float
     hessian_unit: float
+    loss_unit: float
+    gradient_bits: int  # the most in one row's, with its sign
     hessian_bits: int
     count_bits: int
     centre: float = 0.0
@@ -36,7 +38,7 @@ class Loss(NamedTuple):
         return base
 
     def mean(self, total: int, rows: float) -> float:
-        return total * gradients.LOSS_UNIT * self.scale * self.scale / rows
+        return total * self.loss_unit * self.scale * self.scale / rows
 
 
 def squared(spread: Spread) -> Loss:
@@ -45,9 +47,19 @@ def squared(spread: Spread) -> Loss:
     def outcome(batch: Batch) -> Array:
         return np.asarray((batch.values[-1] - centre) / scale * bool(spread.sd))
 
-    units = gradients.NUMBER_UNIT, 1.0, 0, rows.bit_length()
     return Loss(
-        gradients.of_number, outcome, np.zeros(1, np.int64), np.zeros(1), *units, centre, scale
+        gradients.of_number,
+        outcome,
+        outputs=np.zeros(1, np.int64),
+        start=np.zeros(1),
+        gradient_unit=2.0**-gradients.NUMBER_BITS,
+        hessian_unit=1.0,
+        loss_unit=gradients.SQUARE_UNIT,
+        gradient_bits=gradients.NUMBER_BITS + rows.bit_length() // 2 + 3,
+        hessian_bits=0,
+        count_bits=rows.bit_length(),
+        centre=centre,
+        scale=scale,
     )
 
 
@@ -61,5 +73,15 @@ def logarithmic(class_count: Floats) -> Loss:
         kernel, start = gradients.of_two_classes, logs[1:] - logs[0]
         outputs = seen[1:] - (len(class_count) == 2)
     bits = min(_HESSIAN_BITS, 63 - 2 * count_bits)  # all rows' Hessians and count share one word
-    units = gradients.CLASS_UNIT, 1 / (4 << bits), bits, count_bits
-    return Loss(kernel, lambda batch: places[batch.labels], outputs, start, *units)
+    return Loss(
+        kernel,
+        lambda batch: places[batch.labels],
+        outputs,
+        start,
+        gradient_unit=2.0**-gradients.CLASS_BITS,
+        hessian_unit=1 / (4 << bits),
+        loss_unit=gradients.LOG_LOSS_UNIT,
+        gradient_bits=gradients.CLASS_BITS + 1,
+        hessian_bits=bits,
+        count_bits=count_bits,
+    )

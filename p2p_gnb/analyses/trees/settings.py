@@ -26,6 +26,11 @@ class Settings:
     min_leaf: int = 20
     l2: float = 1.0
 
+    @property
+    def nodes(self) -> int:
+        """The most in a tree."""
+        return (2 << self.depth) - 1
+
     def widest_level(self, schema: Schema) -> int:
         """The most cells in one sum: those of the smaller children on the last level but one."""
         bins = sum(1 + min(len(f.categories) or self.bins, MAX_BINS) for f in schema.features)
@@ -37,7 +42,7 @@ class Settings:
             "total of their gradients, which for a bin of one row shows that person's outcome, "
             "and from tree to tree much of their record"
         )
-        size = 2 * self.widest_level(schema) + 1
+        size = 3 * self.widest_level(schema) + 1
         return [
             Release(LEVEL, (reveals,), size, self.trees * self.depth),
             Release(LOSS, ("the training loss after each tree",), 1),
@@ -56,7 +61,7 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     given: dict[str, Any] = {k: fields[k].integer(*whole[k]) for k in whole if k in fields}
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
     settings = Settings(**given)
-    nodes = settings.trees * outputs_of(schema) * (2 ** (settings.depth + 1) - 1)
+    nodes = settings.trees * outputs_of(schema) * settings.nodes
     for count, what, limit, cure in (
         (nodes, "nodes", MAX_NODES, "lower `trees` or `depth`"),
         (settings.widest_level(schema), "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),

@@ -6,7 +6,7 @@ can change it.
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from itertools import pairwise
 from typing import TypeVar
@@ -26,53 +26,54 @@ _FEWEST_ROWS = 50_000  # for which another thread is worth waking
 
 
 class _Shard:
-    """One thread's rows. The nodes of the current level each have a span of `order`."""
+    """One thread's rows. Each of a round's nodes has a span of their `order`."""
 
-    def __init__(self, bins: Array, outcome: Array, layout: Bins, loss: Loss) -> None:
+    def __init__(self, bins: Array, outcome: Array, layout: Bins, loss: Loss, nodes: int) -> None:
         self._bins, self._outcome, self._layout, self._loss = bins, outcome, layout, loss
         self._scores = np.repeat(loss.start.astype(np.float32)[:, None], len(bins), axis=1)
         self._words = np.empty(self._scores.shape, np.int64)
-        self._order = np.empty(self._scores.size, np.uint32)
-        self._spare, self._spans = np.empty(len(bins), np.uint32), np.empty((0, 2), np.int64)
+        self._order = np.empty(2 * self._scores.size, np.uint32)
+        self._spans = np.empty((nodes, 2), np.int64)
 
     def plant(self) -> int:
-        outputs, rows = self._scores.shape
-        self._order.reshape(outputs, rows)[:] = np.arange(rows, dtype=np.uint32)
-        self._spans = rows * (np.arange(outputs)[:, None] + [0, 1])
+        loops.plant(self._order, self._spans[: len(self._scores)])
         return self._loss.kernel(self._scores, self._outcome, self._loss.hessian_bits, self._words)
 
     def add_up(self, nodes: Ints) -> Ints:
-        histograms = np.zeros((len(nodes), self._layout.cells, 2), np.int64)
-        bits, spans = (BLOCK_BITS, self._loss.hessian_bits, self._loss.count_bits), self._spans
-        rows = self._bins, self._words, self._order, spans[nodes]
-        loops.add_up(*rows, self._layout.starts, bits, histograms)
-        return histograms
+        bits = BLOCK_BITS, self._loss.hessian_bits, self._loss.count_bits
+        spans, starts = self._spans.take(nodes, axis=0), self._layout.starts
+        return loops.add_up(self._bins, self._words, self._order, spans, starts, bits)
 
-    def descend(self, values: Floats, splits: Array, feature: Ints, left: Array) -> None:
-        loops.add_values(self._order, self._spans[~splits], values[~splits], self._scores)
-        parents, self._spans = self._spans[splits], np.empty((2 * len(feature), 2), np.int64)
-        loops.divide(self._bins, self._order, self._spare, parents, feature, left, self._spans)
+    def divide(self, first: int, feature: Ints, left: Array) -> None:
+        loops.divide(self._bins, self._order, self._spans[first:], feature, left)
+
+    def harvest(self, leaves: Ints, values: Floats) -> None:
+        loops.add_values(self._order, self._spans[leaves], values, self._scores)
 
 
 class Shards:
-    def __init__(self, rows: Rows, count: int, layout: Bins, loss: Loss, pool: Executor) -> None:
-        """There are `count` rows, which take a byte for each feature."""
-        bins, outcome = np.empty((count, len(layout.features)), np.uint8), np.empty(count, "f4")
+    def __init__(
+        self, rows: Rows, count: int, layout: Bins, loss: Loss, nodes: int, cores: int
+    ) -> None:
+        """There are `count` rows, which take a byte for each feature, and up to so many `nodes`."""
+        width = len(layout.features) + -len(layout.features) % loops.ABREAST
+        bins, outcome = np.zeros((count, width), np.uint8), np.empty(count, np.float32)
         lock, filled = threading.Lock(), 0
 
         def keep(batch: Batch) -> int:
             nonlocal filled
             with lock:
                 place, filled = slice(filled, filled + batch.rows), filled + batch.rows
-            bins[place], outcome[place] = layout.of(batch.values), loss.outcome(batch)
+            layout.fill(batch.values, bins[place])
+            outcome[place] = loss.outcome(batch)
             return batch.rows
 
         kept = rows.reduce(keep)
         assert kept == count
-        threads = max(1, min(kernels.THREADS, count // _FEWEST_ROWS))
+        threads = max(1, min(cores, kernels.THREADS, count // _FEWEST_ROWS))
         ends = pairwise(count * i // threads for i in range(threads + 1))
-        self._shards = [_Shard(bins[a:b], outcome[a:b], layout, loss) for a, b in ends]
-        self._pool = pool
+        self._shards = [_Shard(bins[a:b], outcome[a:b], layout, loss, nodes) for a, b in ends]
+        self._pool = ThreadPoolExecutor(threads)
 
     def _each(self, work: Callable[[_Shard], T]) -> list[T]:
         others = [self._pool.submit(work, shard) for shard in self._shards[1:]]
@@ -86,6 +87,12 @@ class Shards:
         """Return (nodes, cells, 2) histograms."""
         return reduce(np.ndarray.__iadd__, self._each(lambda shard: shard.add_up(nodes)))
 
-    def descend(self, values: Floats, splits: Array, feature: Ints, left: Array) -> None:
-        """Go down a level. The rows of each node that has no split take its value."""
-        self._each(lambda shard: shard.descend(values, splits, feature, left))
+    def divide(self, first: int, feature: Ints, left: Array) -> None:
+        """Split the level that begins at the `first` node."""
+        self._each(lambda shard: shard.divide(first, feature, left))
+
+    def harvest(self, leaves: Ints, values: Floats) -> None:
+        self._each(lambda shard: shard.harvest(leaves, values))
+
+    def close(self) -> None:
+        self._pool.shutdown()

@@ -13,9 +13,10 @@ from p2p_gnb.analyses.trees.kernels import inlined, kernel
 from p2p_gnb.batch import Array, Ints
 
 BLOCK_BITS = 10  # fewer than 2**10 words can be added before a field overflows
-LOSS_UNIT = 2.0**-24
-CLASS_UNIT = 2.0**-17  # of a gradient, which is at most 1
-NUMBER_UNIT = 2.0**-22  # in standard deviations: the squares of the gradients add up to the rows
+# A gradient's bits after the point, and what 1 is in a loss. For classes a gradient is at most 1.
+# A number is in standard deviations, so its gradients' squares add up to no more than the rows.
+CLASS_BITS, LOG_LOSS_UNIT = 17, 2.0**-21
+NUMBER_BITS, SQUARE_UNIT = 22, 2.0**-32
 
 _SIGNATURE = "int64(float32[:, ::1], float32[::1], int64, int64[:, ::1])"
 _LN2 = 0.6931471805599453
@@ -43,21 +44,21 @@ def _log(x: float) -> float:
 
 
 @inlined
-def _word(gradient: float, hessian: int, hessian_bits: int) -> int:
-    whole = np.int64(np.rint(gradient))
-    return (whole << (2 * BLOCK_BITS + hessian_bits)) + (hessian << BLOCK_BITS) + 1  # type: ignore[return-value]
+def _small(x: float) -> int:
+    """Rounded to 32 bits, which most CPUs can do for several rows at once."""
+    return int(np.int32(np.rint(x)))
+
+
+@inlined
+def _word(gradient: int, hessian: int, hessian_bits: int) -> int:
+    return (gradient << (2 * BLOCK_BITS + hessian_bits)) + (hessian << BLOCK_BITS) + 1
 
 
 @inlined
 def _of_class(p: float, is_true: bool, hessian_bits: int) -> int:
     """A Hessian is at most a quarter. It is never rounded to 0, since it is divided by."""
-    hessian = max(1, np.int64(np.rint(p * (1 - p) * (4 << hessian_bits))))
-    return _word((p - is_true) * (1 / CLASS_UNIT), hessian, hessian_bits)  # type: ignore[arg-type]
-
-
-@inlined
-def _whole_loss(loss: float) -> int:
-    return np.int64(np.rint(loss * (1 / LOSS_UNIT)))  # type: ignore[return-value]
+    hessian = max(1, _small(p * (1 - p) * (4 << hessian_bits)))
+    return _word(_small((p - 1 if is_true else p) * (1 << CLASS_BITS)), hessian, hessian_bits)
 
 
 @kernel(_SIGNATURE)
@@ -65,8 +66,8 @@ def of_number(scores: Array, outcome: Array, hessian_bits: int, words: Ints) -> 
     total = 0
     for row in range(len(outcome)):
         error = np.float64(scores[0, row]) - outcome[row]
-        words[0, row] = _word(error * (1 / NUMBER_UNIT), 1, hessian_bits)
-        total += _whole_loss(error * error)
+        words[0, row] = _word(int(np.rint(error * (1 << NUMBER_BITS))), 1, hessian_bits)
+        total += int(np.rint(error * error / SQUARE_UNIT))
     return total
 
 
@@ -78,7 +79,9 @@ def of_two_classes(scores: Array, outcome: Array, hessian_bits: int, words: Ints
         distance = min(np.float64(abs(log_odds[row])), _FARTHEST)
         odds = _exp(-distance)
         filled[row] = _of_class((1.0 if leans else odds) / (1 + odds), is_second, hessian_bits)
-        total += _whole_loss(_log(1 + odds) + (0.0 if leans == is_second else distance))
+        total += _small(
+            (_log(1 + odds) + (0.0 if leans == is_second else distance)) / LOG_LOSS_UNIT
+        )
     return total
 
 
@@ -94,5 +97,5 @@ def of_many_classes(scores: Array, outcome: Array, hessian_bits: int, words: Int
             all_odds += odds[k]
         for k in range(len(odds)):
             words[k, row] = _of_class(odds[k] / all_odds, k == true, hessian_bits)
-        total += _whole_loss(_log(all_odds) + min(top - scores[true, row], _FARTHEST))
+        total += _small((_log(all_odds) + min(top - scores[true, row], _FARTHEST)) / LOG_LOSS_UNIT)
     return total

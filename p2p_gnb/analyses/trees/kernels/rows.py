@@ -1,15 +1,39 @@
 """The loops over a site's rows: binning them, dividing them among nodes, and adding them up.
 
-`order` lists the rows once for each output, and a node's rows are its span of that list. Indices
-are unsigned, which spares Numba a test for negative ones in every step.
+Each half of `order` can list the rows once for each output. A node's rows are a span of one half,
+and its children's of the other. Indices are unsigned, which spares Numba a test in every step.
 """
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from p2p_gnb.analyses.trees.kernels import kernel
 from p2p_gnb.batch import Array, Floats, Ints
 
+ABREAST = 4  # features, to a multiple of which a row of bins is padded
+
+_STRIDE = 256 + 8  # between features' sums: a power of two would crowd one part of the cache
+_AHEAD = 10  # rows
 _BINS, _ORDER, _SPANS = "uint8[:, ::1]", "uint32[::1]", "int64[:, ::1]"
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _fetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading an element into the cache. A node's rows are too scattered for the CPU to."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.gep(data, [context.cast(builder, arguments[1], index, types.uint64)])
+        address, word = builder.bitcast(address, ir.IntType(8).as_pointer()), ir.IntType(32)
+        form = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=form)
+        builder.call(prefetch, [address, word(0), word(3), word(1)])  # to read, and keep, data
+
+    return types.void(array, index), generate
 
 
 @kernel("void(float64[:], float64[::1], uint8[:])")
@@ -24,29 +48,31 @@ def find_bins(values: Floats, edges: Floats, bins: Array) -> None:
         bins[row] = below if x == x else len(edges) + 1
 
 
-@kernel(f"void({_BINS}, {_ORDER}, {_ORDER}, {_SPANS}, int64[::1], boolean[:, ::1], {_SPANS})")
-def divide(
-    bins: Array, order: Array, spare: Array, spans: Ints, feature: Ints, left: Array, children: Ints
-) -> None:
-    """Put first in each span the rows whose bins are marked `left`, and give both parts' spans.
+@kernel(f"void({_ORDER}, {_SPANS})")
+def plant(order: Array, roots: Ints) -> None:
+    for root in range(len(roots)):
+        rows = len(order) // (2 * len(roots))
+        roots[root, 0], roots[root, 1], own = root * rows, (root + 1) * rows, order[root * rows :]
+        for row in range(rows):
+            own[row] = row
 
-    Each part keeps its order, so that memory is always read forwards.
-    """
-    for node in range(len(spans)):
+
+@kernel(f"void({_BINS}, {_ORDER}, {_SPANS}, int64[::1], boolean[:, ::1])")
+def divide(bins: Array, order: Array, spans: Ints, feature: Ints, left: Array) -> None:
+    """Part the rows of each node that has a `feature`. Its children's spans follow the level's."""
+    child, half = len(feature), len(order) // 2
+    for node in np.flatnonzero(feature >= 0):
         start, end = spans[node]
-        rows, column, goes_left = order[start:end], bins[:, feature[node]], left[node]
-        lefts = rights = np.uint64(0)
-        for place in range(len(rows)):
-            row = rows[lefts] = spare[rights] = rows[place]  # both, since a branch would be a guess
+        moved = half if start < half else -half
+        column, goes_left = bins[:, feature[node]], left[node]
+        low, high = np.uint64(start + moved), np.uint64(end + moved - 1)
+        for row in order[start:end]:
             is_left = np.uint64(goes_left[column[row]])
-            lefts += is_left
-            rights += np.uint64(1) - is_left
-        middle = start + np.int64(lefts)
-        moved = order[middle:end]
-        for place in range(len(moved)):
-            moved[place] = spare[place]
-        children[2 * node, 0], children[2 * node, 1] = start, middle
-        children[2 * node + 1, 0], children[2 * node + 1, 1] = middle, end
+            order[low] = order[high] = row  # both, since a branch would be a guess
+            low, high = low + is_left, high + is_left - np.uint64(1)
+        spans[child, 0], spans[child, 1] = start + moved, low
+        spans[child + 1, 0], spans[child + 1, 1] = low, end + moved
+        child += 2
 
 
 @kernel(f"void({_ORDER}, {_SPANS}, float64[::1], float32[:, ::1])")
@@ -54,59 +80,46 @@ def add_values(order: Array, spans: Ints, values: Floats, scores: Array) -> None
     for node in range(len(spans)):
         start, end = spans[node]
         if start < end:
-            rows, own, value = order[start:end], scores[start // scores.shape[1]], values[node]
-            for place in range(len(rows)):
-                own[rows[place]] += value
+            own, value = scores[start // scores.shape[1] % len(scores)], values[node]
+            for row in order[start:end]:
+                own[row] += value
 
 
 @kernel(
-    f"void({_BINS}, int64[:, ::1], {_ORDER}, {_SPANS}, int64[::1], UniTuple(int64, 3), "
-    "int64[:, :, ::1])"
+    f"int64[:, :, ::1]({_BINS}, int64[:, ::1], {_ORDER}, {_SPANS}, int64[::1], UniTuple(int64, 3))"
 )
 def add_up(
-    bins: Array,
-    words: Ints,
-    order: Array,
-    spans: Ints,
-    starts: Ints,
-    bits: tuple[int, int, int],
-    histograms: Ints,
-) -> None:
-    """Add each node's rows to (nodes, cells, 2) `histograms`. A feature's cells begin at its start.
+    bins: Array, words: Ints, order: Array, spans: Ints, starts: Ints, bits: tuple[int, int, int]
+) -> Ints:
+    """Return (nodes, cells, 2) histograms, in which each feature's cells begin at its start.
 
-    A cell has its gradient, and then its Hessian above its count. Words are added in blocks, and
-    then moved to those wider fields.
+    Rows' words are added in blocks, and then moved to a cell's wider fields.
     """
+    histograms = np.zeros((len(spans), starts[-1], 2), np.int64)
     block_bits, hessian_bits, count_bits = bits
-    block, shift, features = (1 << block_bits) - 4, 2 * block_bits + hessian_bits, bins.shape[1]
-    sums = np.zeros((features, 256 + 8), np.int64)  # the 8 keep features apart in the cache
+    block, shift = (1 << block_bits) - 1, 2 * block_bits + hessian_bits
+    width, cells = np.uint64(bins.shape[1]), bins.reshape(-1)
+    sums = np.zeros(bins.shape[1] * _STRIDE, np.int64)
     for node in range(len(spans)):
         start, end = spans[node]
         for first in range(start, end, block):
-            rows, word = order[first : min(first + block, end)], words[start // len(bins)]
-            for four in range(len(rows) // 4):  # so that the waits for their memory overlap
-                a, b, c, d = (
-                    rows[4 * four],
-                    rows[4 * four + 1],
-                    rows[4 * four + 2],
-                    rows[4 * four + 3],
-                )
-                of_a, of_b, of_c, of_d = word[a], word[b], word[c], word[d]
-                for feature in range(features):
-                    sums[feature, bins[a, feature]] += of_a
-                    sums[feature, bins[b, feature]] += of_b
-                    sums[feature, bins[c, feature]] += of_c
-                    sums[feature, bins[d, feature]] += of_d
-            for row in rows[len(rows) // 4 * 4 :]:
-                for feature in range(features):
-                    sums[feature, bins[row, feature]] += word[row]
-            for feature in range(features):
-                cells, added = (
-                    histograms[node, starts[feature] : starts[feature + 1]],
-                    sums[feature],
-                )
-                for cell in range(len(cells)):
+            word = words[start // len(bins) % len(words)]
+            for place in range(first, min(first + block, end)):
+                row, soon = order[np.uint64(place)], order[np.uint64(min(place + _AHEAD, end - 1))]
+                _fetch(word, soon)
+                _fetch(cells, soon * width)
+                _fetch(cells, soon * width + width - np.uint64(1))
+                own, at = word[row], row * width
+                for group in range(bins.shape[1] // ABREAST):
+                    for i in range(ABREAST):
+                        feature = group * ABREAST + i
+                        cell = cells[at + np.uint64(feature)]
+                        sums[np.uint64(feature * _STRIDE) + cell] += own
+            for feature in range(len(starts) - 1):
+                wide, added = histograms[node, starts[feature] :], sums[feature * _STRIDE :]
+                for cell in range(starts[feature + 1] - starts[feature]):
                     both, added[cell] = added[cell], 0
-                    hessian = (both & ((1 << shift) - 1)) >> block_bits
-                    cells[cell, 0] += both >> shift
-                    cells[cell, 1] += (hessian << count_bits) + (both & ((1 << block_bits) - 1))
+                    hessian, count = (both & ((1 << shift) - 1)) >> block_bits, both & block
+                    wide[cell, 0] += both >> shift
+                    wide[cell, 1] += (hessian << count_bits) + count
+    return histograms

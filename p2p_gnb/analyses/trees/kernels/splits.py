@@ -1,4 +1,4 @@
-"""The loops over histograms, which every member runs on the same totals.
+"""Finding the best split of each node, which every member does from the same totals.
 
 A histogram is (cells, 2): each cell's gradient, and its Hessian above its count.
 """
@@ -12,33 +12,6 @@ _LEAST_GAIN = 1e-10  # of the node's own score: less is rounding
 
 Units = tuple[float, float, float, int]
 """What 1 is in a gradient and in a Hessian, the `l2` penalty, and the bits of a count."""
-
-
-@kernel("int64[:, ::1](int64[:, ::1], int64[::1])")
-def grouped(cells: Ints, firsts: Ints) -> Ints:
-    """Add up the cells from each first to the next."""
-    groups = np.empty((len(firsts), 2), np.int64)
-    for group in range(len(firsts)):
-        gradient = rest = 0
-        end = firsts[group + 1] if group + 1 < len(firsts) else len(cells)
-        for cell in range(firsts[group], end):
-            gradient += cells[cell, 0]
-            rest += cells[cell, 1]
-        groups[group, 0], groups[group, 1] = gradient, rest
-    return groups
-
-
-@kernel("void(int64[:, ::1], int64[:, ::1], int64[::1], int64[::1], int64[:, :, ::1])")
-def share_out(wholes: Ints, parts: Ints, firsts: Ints, summed: Ints, children: Ints) -> None:
-    """Give each group's part to the child that was `summed`, and the rest to its sibling."""
-    node, width = 0, children.shape[1]
-    for group in range(len(firsts)):
-        while firsts[group] >= (node + 1) * width:
-            node += 1
-        cell, child = firsts[group] - node * width, summed[node]
-        for i in range(2):
-            children[child, cell, i] = parts[group, i]
-            children[child ^ 1, cell, i] = wholes[group, i] - parts[group, i]
 
 
 @inlined
@@ -69,29 +42,30 @@ def _line_up(cells: Ints, way: int, units: Units, line: Ints, keys: Floats) -> i
 
 
 @kernel(
-    "void(int64[:, :, ::1], int64[::1], boolean[::1], Tuple((float64, float64, float64, int64)), "
-    "int64, int64[::1], float64[::1], boolean[:, ::1], int64[:, ::1])"
+    "int64(int64[:, :, ::1], int64[::1], boolean[::1], Tuple((float64, float64, float64, int64)), "
+    "int64, int64[:, ::1], int64[::1], float64[::1], boolean[:, ::1])"
 )
-def find_best(
+def split_level(
     histograms: Ints,
     starts: Ints,
     categorical: Array,
     units: Units,
     least: int,
+    totals: Ints,
     feature: Ints,
     gain: Floats,
     left: Array,
-    totals: Ints,
-) -> None:
-    """Find each node's best split with at `least` so many rows a side. The first wins a tie.
+) -> int:
+    """Give each node its best split with at `least` so many rows a side. The first wins a tie.
 
-    If there is one, set its feature and gain, mark the bins that go `left`, and give the children's
-    `totals`. Categories and gaps that the node has none of go with the larger child.
+    That sets its `feature` and `gain`, marks the bins that go `left`, and puts its children's
+    `totals` after the level's own. Categories and gaps that a node has none of go with the larger
+    child. Returns how many children there are.
     """
     line, keys, counts = np.empty(256, np.int64), np.empty(256), (1 << units[3]) - 1
+    child = len(histograms)
     for node in range(len(histograms)):
-        line_of_all = histograms[node, : starts[1]]
-        all_gradient, all_rest = line_of_all[:, 0].sum(), line_of_all[:, 1].sum()
+        all_gradient, all_rest = totals[node]
         most = (all_rest & counts) - least
         if least > most:
             continue
@@ -118,6 +92,7 @@ def find_best(
         cells = histograms[node, starts[place] : starts[place + 1]]
         size, gaps = _line_up(cells, way, units, line, keys), len(cells) - 1
         is_larger = 2 * (rest & counts) > all_rest & counts
+        left[node] = False
         if way == 2:  # the smaller child is put on the left, so that the rest need no mention
             for cell in line[taken:size] if is_larger else line[:taken]:
                 left[node, cell] = True
@@ -127,5 +102,7 @@ def find_best(
             left[node, : line[taken]] = True
             left[node, gaps] = way == 1 if cells[gaps, 1] else is_larger
         feature[node], gain[node] = place, (best - own) / 2
-        totals[2 * node, 0], totals[2 * node, 1] = gradient, rest
-        totals[2 * node + 1, 0], totals[2 * node + 1, 1] = all_gradient - gradient, all_rest - rest
+        totals[child, 0], totals[child, 1] = gradient, rest
+        totals[child + 1, 0], totals[child + 1, 1] = all_gradient - gradient, all_rest - rest
+        child += 2
+    return child - len(histograms)
