@@ -2,6 +2,7 @@
 
     python scripts/benchmark.py [small many wide tall regression peers rows] [--runs 5] [--flower]
     python scripts/benchmark.py [sums distance averaging resuming]
+    python scripts/benchmark.py [large adult tree-rows]
     python scripts/benchmark.py small many wide tall --against CHECKOUT
 
 The rivals are installed in an environment of their own, under --work. `peers` and `rows` are
@@ -26,7 +27,8 @@ from pathlib import Path
 from typing import Any
 
 import sums
-from timing import COMMAND, FIRST_PORT, RIVALS, Timing, show, timed
+import trees
+from timing import COMMAND, FIRST_PORT, RIVALS, Timing, show, tables_in, timed
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -62,49 +64,37 @@ class Bench:
             (folder / "ready").touch()
         return folder
 
-    def local(self, tables: list[tuple[Path, Path]]) -> Timing:
+    def local(self, tables: list[tuple[Path, Path]], *more: object) -> Timing:
         shutil.rmtree(self.out, ignore_errors=True)
         sites = [word for train, test in tables for word in ("--site", train, "--test", test)]
-        return timed([*COMMAND, "local", *sites, "--label", "label", "--out", self.out])
+        return timed([*COMMAND, "local", *sites, "--label", "label", "--out", self.out, *more])
 
-    def nodes(self, tables: Sequence[tuple[Path, Path | None]], model: str = "") -> Timing:
+    def nodes(
+        self, tables: Sequence[tuple[Path, Path | None]], model: str = "", detour: int = 0
+    ) -> Timing:
         """Separately started commands, with the schema of the last `local` run.
 
-        Its analysis too, unless another `model` is given.
+        Its analysis too, unless another `model` is given. Peers dial a port plus the `detour`.
         """
         folder = self.work / "keys"
         folder.mkdir(exist_ok=True)
-        text, commands = "peers:\n", []
-        for i, (train, test) in enumerate(tables):
-            if not (folder / f"s{i}.pub").exists():
-                subprocess.run([*COMMAND, "keygen", f"s{i}"], cwd=folder, capture_output=True)
-            text += f"  - name: s{i}\n    address: 127.0.0.1:{FIRST_PORT + i}\n"
-            text += f"    public_key: {(folder / f's{i}.pub').read_text()}"
-            own = (
-                "--key",
-                folder / f"s{i}.key",
-                "--out",
-                self.out / f"s{i}",
-                "--state",
-                self.out / f"state{i}",
-            )
-            commands.append(
-                [
-                    *COMMAND,
-                    "node",
-                    "--config",
-                    folder / "peers.yaml",
-                    *own,
-                    "--data",
-                    train,
-                    *(("--test", test) if test else ()),
-                ]
-            )
         drafted = (self.out / "peers.yaml").read_text()
-        end = drafted.index("\nmodel:") if model else None
-        (folder / "peers.yaml").write_text(
-            f"{text}{drafted[drafted.index('quorum:') : end]}\n{model}"
-        )
+        end = re.search("\n(model|study):", drafted).start() if model else None
+        names, commands = [f"s{i}" for i in range(len(tables))], []
+        for name in names:
+            if not (folder / f"{name}.pub").exists():
+                subprocess.run([*COMMAND, "keygen", name], cwd=folder, capture_output=True)
+        for me, (train, test) in zip(names, tables, strict=True):
+            text = "peers:\n"
+            for i, name in enumerate(names):
+                port = FIRST_PORT + i + detour * (name != me)
+                text += f"  - name: {name}\n    address: 127.0.0.1:{port}\n"
+                text += f"    public_key: {(folder / f'{name}.pub').read_text()}"
+            config = folder / f"{me}.yaml"
+            config.write_text(f"{text}{drafted[drafted.index('quorum:') : end]}\n{model}")
+            own = {"config": config, "key": folder / f"{me}.key", "data": train, "test": test}
+            own |= {"out": self.out / me, "state": self.out / f"{me}.state"}
+            commands.append([*COMMAND, "node", *(f"--{k}={v}" for k, v in own.items() if v)])
         shutil.rmtree(self.out)
         return timed(*commands)
 
@@ -133,13 +123,6 @@ class Bench:
         *seconds, in_sum, in_all = map(statistics.median, zip(*rows, strict=True))
         phases = ", ".join(f"{name} {s:.2f}" for name, s in zip(PHASES, seconds, strict=True))
         return f"seconds: {phases}; bytes sent: {in_sum:,.0f} for statistics, {in_all:,.0f} in all"
-
-
-def tables_in(folder: Path) -> list[tuple[Path, Path]]:
-    return [
-        (path, path.with_name(path.name.replace("train", "test")))
-        for path in sorted(folder.glob("*.train.csv"))
-    ]
 
 
 def assert_agree(ours: dict[str, Any], theirs: dict[str, Any], name: str) -> None:
@@ -246,7 +229,7 @@ def scale_rows(bench: Bench) -> None:
 
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
-    parts = [*WORKLOADS, "regression", *scales, *sums.PARTS]
+    parts = [*WORKLOADS, "regression", *scales, *sums.PARTS, *trees.PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
@@ -262,6 +245,8 @@ def main() -> None:
             scales[part](bench)
         elif part in sums.PARTS:
             sums.PARTS[part](bench.work / "sums", bench.python, arguments.runs)
+        elif part in trees.PARTS:
+            trees.PARTS[part](bench, arguments.runs)
         elif part == "regression":
             compare_regressions(bench, arguments.runs)
         elif arguments.against:

@@ -41,11 +41,18 @@ def timed(*commands: list[Any]) -> Timing:
         return Timing(seconds, max(usage.ru_maxrss for *_, usage in ends) / unit, out.read())
 
 
+def tables_in(folder: Path) -> list[tuple[Path, Path]]:
+    return [
+        (path, path.with_name(path.name.replace("train", "test")))
+        for path in sorted(folder.glob("*.train.csv"))
+    ]
+
+
 def show(timings: dict[str, list[Timing]], rival: str) -> None:
     medians = {tool: statistics.median(t.seconds for t in found) for tool, found in timings.items()}
     for tool, found in timings.items():
         peak_mb, ratio = max(timing.peak_mb for timing in found), medians[tool] / medians[rival]
         print(
-            f"  {tool:<7}{medians[tool]:7.2f} s {ratio:6.2f} of {rival} {peak_mb:6.0f} MB",
+            f"  {tool:<8}{medians[tool]:7.2f} s {ratio:6.2f} of {rival} {peak_mb:6.0f} MB",
             flush=True,
         )

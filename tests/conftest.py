@@ -7,6 +7,7 @@ import forked
 import hypothesis
 import postgres
 import pytest
+import simulation
 from support import ROOT, run
 
 from p2p_gnb.ring.driver import Ring
@@ -26,9 +27,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def unflushed(monkeypatch):
-    """Simulations flush at every sum, which only a power cut could show. Commands still do."""
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def unflushed():
+    with simulation.unflushed():
+        yield
 
 
 @pytest.fixture(autouse=True)

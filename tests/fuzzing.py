@@ -22,7 +22,7 @@ import msgpack
 import numpy as np
 import pandas as pd
 import writers
-from simulation import Network, federation_of, identity_of
+from simulation import Network, federation_of, identity_of, unflushed
 from support import ROOT, config_of, read_table, schema_of, write
 from writers import FILES
 
@@ -98,7 +98,7 @@ def reshaped(rng, value):
 def fuzz_records(rng):
     """Damage records, sign most of them again, and hand them to the decoder and to live peers."""
     while True:
-        with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None):
+        with tempfile.TemporaryDirectory() as folder, unflushed():
             federation = federation_of("abcdr", relays="r", quorum=3)
             ring = Network(Path(folder), federation, rng.random())
             ring.think_s = rng.choice([0.1, 9])

@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
-from simulation import TIMEOUT_S, Network, federation_of
+from simulation import TIMEOUT_S, Network, federation_of, unflushed
 
 from p2p_gnb.errors import P2PError
 from p2p_gnb.ring.protocol import gossip, records, vectors
@@ -131,7 +131,7 @@ def run_schedule(seed, network=Network):
     if seed % 2:  # with a quorum, the rest then start again without a lost member
         federation.settings["privacy"] = {"site_totals": "shared"}
     sizes = in_miniature(rng.choice([12, 24, 36])) if seed % 3 == 0 else nullcontext()
-    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync", lambda file: None), sizes:
+    with tempfile.TemporaryDirectory() as folder, unflushed(), sizes:
         ring = network(Path(folder), federation, seed)
         try:
             plan_faults(ring, rng, healing)

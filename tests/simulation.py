@@ -4,6 +4,7 @@ import heapq
 import itertools
 import random
 from functools import cache
+from unittest import mock
 
 import numpy as np
 
@@ -24,6 +25,11 @@ SCHEMA = {"label": "y", "classes": ["a", "b"], "features": ["x"]}
 TIMEOUT_S = 60
 TICK_S = 1.0
 SHAPE = [Segment(np.zeros(3, object), 12)]
+
+
+def unflushed():
+    """Simulations flush at every sum, which only a power cut could show. Commands still do."""
+    return mock.patch.multiple("os", fsync=id, fdatasync=id, create=True)
 
 
 def numbers(pieces, members):

@@ -100,6 +100,7 @@ class Takes(Flag):
     CLASSES = auto()
     NUMBER = auto()
     EITHER = CLASSES | NUMBER
+    CODES = auto()  # with EITHER: a draft takes 0, 1, 2 and so on for classes
 
 
 class Floor(NamedTuple):

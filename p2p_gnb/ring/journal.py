@@ -180,7 +180,7 @@ class Journal:
                 for data in run:
                     while (written := file.write(data)) < len(data):
                         data = data[written:]  # the next write says why this one fell short
-            os.fsync(file.fileno())
+            getattr(os, "fdatasync", os.fsync)(file.fileno())  # the file's times can wait
         except OSError as error:
             raise files.refusal("write", path, error) from None
 

@@ -77,6 +77,7 @@ def test_each_write_is_synced_and_a_new_journal_before_it_is_in_place(monkeypatc
         synced.append((status.st_ino, status.st_size, PATH.exists()))
 
     monkeypatch.setattr(os, "fsync", sync)
+    monkeypatch.setattr(os, "fdatasync", sync)
     written([BEGIN])
     file, folder = PATH.stat(), Path().stat()
     assert synced == [(file.st_ino, file.st_size, False), (folder.st_ino, folder.st_size, True)]

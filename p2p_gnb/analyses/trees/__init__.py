@@ -29,7 +29,7 @@ class Trees(Settings, Learner):
 
     @classmethod
     def takes(cls, entry: Element | None) -> Takes:
-        return Takes.EITHER
+        return Takes.EITHER | Takes.CODES
 
     @classmethod
     def parse_own(cls, fields: Fields, schema: Schema) -> Self:

@@ -23,9 +23,12 @@ def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]
 
 
 def number_of(table: str, labels: Profile, takes: Takes) -> tuple[Column, list[Note]] | None:
-    """Return None for a label that has words; or, if it may have classes, just two numbers."""
+    """Return None for a label that has words; or, if it may have classes, just codes."""
     found, name = as_numbers(labels), quoted(labels.name)
     if not found or (Takes.CLASSES in takes and len(labels.numbers.counts) <= 2):
+        return None
+    low, high = labels.numbers.ends
+    if Takes.CODES in takes and low in (0, 1) and labels.numbers.codes == high - low + 1:
         return None
     if found.note and not found.column:
         hint = "correct it, or write the schema"
