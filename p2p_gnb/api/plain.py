@@ -29,9 +29,8 @@ def estimator(model: Predictor, named: bool) -> Any:
     """With categories it is a pipeline, which makes a column of each first."""
     schema = model.schema
     if (equivalent := model.equivalent()) is None:
-        raise InputError(
-            "only naive Bayes on numeric features has a GaussianNB to export to", _AS_IT_IS
-        )
+        problem = f"this model of kind {model.kind} has no plain scikit-learn equivalent"
+        raise InputError(problem, f"{_AS_IT_IS}; or see `p2p-gnb export`")
     plain = pkgutil.resolve_name(equivalent.path)()
     name = type(plain).__name__
     if any(feature.formula for feature in schema.features):

@@ -45,6 +45,12 @@ class _Cell(NamedTuple):
     low: float
     high: float
     people: int
+    is_one_value: bool
+
+    @classmethod
+    def of(cls, low: float, high: float, people: float, sd: float) -> "_Cell":
+        narrow = _NARROW * min(sd, max(abs(low), abs(high)))
+        return cls(low, high, int(people), high <= max(_just_above(low), low + narrow))
 
 
 def release(schema: Schema, bins: int) -> Release:
@@ -66,8 +72,8 @@ def find(cohort: Cohort, spreads: dict[int, Spread], bins: int) -> dict[int, Flo
         lines = [Line(place, ALL, (*cuts[1:-1],)) for place, cuts in asked.items()]
         for place, people in zip([*asked], cohort.total(NAME, Histograms((*lines,))), strict=True):
             each = zip(pairwise(cuts := asked.pop(place)), people.tolist(), strict=True)
-            cells[place] = [_Cell(*ends, int(count)) for ends, count in each if count]
-            if more := _more_cuts(cells[place], spreads[place].sd, bins, max(_FEW, cohort.least)):
+            cells[place] = [_Cell.of(*ends, n, spreads[place].sd) for ends, n in each if n]
+            if more := _more_cuts(cells[place], bins, max(_FEW, cohort.least)):
                 asked[place] = sorted({*cuts, *more})
     return {place: _edges(found, bins) for place, found in cells.items()}
 
@@ -80,20 +86,15 @@ def _first_cuts(spread: Spread) -> list[float]:
     return [mean - farthest, *cuts, mean + farthest]
 
 
-def _more_cuts(cells: list[_Cell], sd: float, bins: int, few: int) -> list[float]:
+def _more_cuts(cells: list[_Cell], bins: int, few: int) -> list[float]:
     """Divide each cell that has more than a bin's share. Its low end may be a common value."""
-
-    def is_one_value(cell: _Cell) -> bool:
-        narrow = _NARROW * min(sd, max(abs(cell.low), abs(cell.high)))
-        return cell.high <= max(_just_above(cell.low), cell.low + narrow)
-
     rest = sum(cell.people for cell in cells)
-    for people in sorted((cell.people for cell in cells if is_one_value(cell)), reverse=True):
+    for people in sorted((cell.people for cell in cells if cell.is_one_value), reverse=True):
         if people * bins >= rest and bins > 1:  # it has a bin to itself
             rest, bins = rest - people, bins - 1
     cuts = []
     for cell in cells:
-        if cell.people > max(few, rest / bins) and not is_one_value(cell):
+        if cell.people > max(few, rest / bins) and not cell.is_one_value:
             pieces = min(max(4 * cell.people * bins // rest, _FEWEST_PIECES), _MOST_PIECES)
             cuts += round_cuts(cell.low, cell.high, pieces)
             cuts += [_just_above(cell.low)] * _is_round(cell.low)
@@ -120,10 +121,12 @@ def _edges(cells: list[_Cell], bins: int) -> Floats:
         return found[:-1]
 
     most = bisect_left(range(before[-1]), True, key=lambda most: len(firsts(most)) <= bins)
-    return np.array([_low_edge(cells[first]) for first in firsts(most)[1:]], float)
+    return np.array([_edge(*cells[first - 1 : first + 1]) for first in firsts(most)[1:]], float)
 
 
-def _low_edge(cell: _Cell) -> float:
-    """A round number, which means the same when it is written in SQL or held as a float32."""
-    low, high, _ = cell
-    return low if _is_round(low) else [*round_cuts(low, high, _MOST_PIECES), low][0]
+def _edge(below: _Cell, above: _Cell) -> float:
+    """A round number clear of a common value, so that it means the same in SQL or as a float32."""
+    low, high, *_ = above
+    if _is_round(low) and not (below.is_one_value and below.high == low):
+        return low
+    return low if above.is_one_value else [*round_cuts(low, high, _MOST_PIECES), low][0]

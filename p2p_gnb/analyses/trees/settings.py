@@ -16,6 +16,17 @@ MAX_NODES = 2_000_000  # so that the model's file can be read back
 MAX_CELLS = 8_000_000  # in one sum
 MAX_ROWS = 250_000_000  # of all members, so that a cell's totals fit in two words
 
+_SHOWS = (
+    "The trees' histograms are the most revealing totals here. A bin of one row shows that "
+    "person's outcome, and their gradient lets them be followed to other bins, which gives their "
+    "other values as finely as the bins do. Deep in a tree many bins have one row: set "
+    "`privacy.min_count` unless the members may see each other's rows.",
+    "In the trees' histograms, the rows in each bin are counted first, however few, which shows "
+    "how values go together. Bins are then joined, so that no total of gradients covers too few, "
+    "nor does a node's less its child's. Totals of different features or trees can still differ by "
+    "one person, and then show their outcome.",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -39,12 +50,11 @@ class Settings:
     def sums(self, schema: Schema) -> list[Release]:
         reveals = (
             "in each node of each tree, how many rows are in each bin of each feature, and the "
-            "total of their gradients, which for a bin of one row shows that person's outcome, "
-            "and from tree to tree much of their record"
+            "totals of their gradients and Hessians"
         )
         size = 3 * self.widest_level(schema) + 1
         return [
-            Release(LEVEL, (reveals,), size, self.trees * self.depth),
+            Release(LEVEL, (reveals,), size, self.trees * self.depth, shows=_SHOWS),
             Release(LOSS, ("the training loss after each tree",), 1),
         ]
 

@@ -13,6 +13,8 @@ ANY_VALUE = 1e39  # above every number that a table may hold: such a split sets 
 MAX_DEPTH = 12
 MAX_BINS = 255  # with one more for gaps, they fill a byte
 
+_MAX_VALUE = 1e100  # far above any leaf's, and so that no sum of them overflows
+
 Split = float | list[int] | None
 
 
@@ -73,6 +75,8 @@ class Tree(NamedTuple):
             whole("rows", 0, 2**53, size),
             stored.numbers("gain", size, least=0),
         )
+        if np.abs(tree.value).max(initial=0) > _MAX_VALUE:
+            raise ValueError("value holds a number out of range")
         inner = tree.inner
         left = 1 + 2 * np.arange(len(inner))
         if size != 1 + 2 * len(inner) or (tree.left[inner] != left).any() or (left <= inner).any():

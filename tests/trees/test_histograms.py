@@ -1,0 +1,137 @@
+"""What the trees' sums show, with min_count and without, judged from the rows themselves."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from groves import grown, numbers_of, patients, reaching, stored
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ALL_TRAIN, Sites, read_json, run, write
+
+from p2p_gnb.analyses.trees.levels import Children, Roots
+from p2p_gnb.analyses.trees.shards import Shards
+from p2p_gnb.privacy.joins import Ballot
+from p2p_gnb.site.gate import Gate
+
+ROWS = 330
+OWNERS = np.digitize(np.arange(ROWS), [230, 290])  # most are one member's
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """One member's sums of gradients as they went to the ring, each with its nodes."""
+    found, real, add_up = [], Gate._add_exactly, Shards.add_up
+
+    def noting(rows, nodes):
+        (histograms := add_up(rows, nodes).view(Noted)).nodes = nodes
+        return histograms
+
+    def recording(gate, name, statistics, tallier):
+        if isinstance(level := statistics[0], Roots | Children) and gate._members.leads:
+            found.append((level, level.own(False).nodes))
+        return real(gate, name, statistics, tallier)
+
+    monkeypatch.setattr(Shards, "add_up", noting)
+    monkeypatch.setattr(Gate, "_add_exactly", recording)
+    return found
+
+
+class Noted(np.ndarray):
+    pass
+
+
+def totals(released, x):
+    """Yield for each tree and feature which rows are in each total, as (totals, rows)."""
+    values, layout, trees = numbers_of(x), released[0][0].bins, iter(stored()["trees"])
+    layout.fill(values.T.copy(), bins := np.zeros(values.shape, np.uint8))
+    starts = [i for i, (level, _) in enumerate(released) if isinstance(level, Roots)]
+    for start, end in itertools.pairwise([*starts, None]):
+        marks = reaching(next(trees), values)
+        for feature in range(values.shape[1]):
+            found = []
+            for level, nodes in released[start:end]:
+                for number, node in enumerate(nodes):
+                    cells = number * layout.cells + layout.starts[feature] + bins[:, feature]
+                    groups = level.firsts.searchsorted(cells, "right")
+                    found += [marks[node] & (groups == group) for group in {*groups[marks[node]]}]
+            yield np.array(found)
+
+
+def fewest_shown(totals):
+    """The fewest rows, up to 3, whose total is any combination of these, however it is weighted."""
+    hidden = np.eye(totals.shape[1]) - np.linalg.pinv(totals, 1e-9) @ totals
+    own = hidden.diagonal()
+    pairs = np.outer(own, own) - hidden**2 + np.eye(len(own))
+    return 1 if own.min() < 1e-9 else 2 if pairs.min() < 1e-9 else 3
+
+
+def shown(released, privacy, watched):
+    x, y, schema = patients(ROWS)
+    x["ward"] = x.ward.where(x.ward.isin([*"efg"]), "a")  # so that min_count need move no row
+    grown(x, y, schema, OWNERS, {"trees": 4, "min_leaf": 2, "depth": 4}, privacy=privacy)
+    return [each[:, watched(site)] for each in totals(released, x) for site in range(3)]
+
+
+def test_without_the_guard_a_total_shows_one_row(released):
+    assert min(map(fewest_shown, shown(released, {}, lambda site: site != OWNERS))) == 1
+
+
+@pytest.mark.parametrize("site_totals", ["hidden", "shared"])
+def test_no_totals_of_a_feature_in_a_tree_can_be_combined_to_show_fewer(released, site_totals):
+    watched = OWNERS.__eq__ if site_totals == "shared" else OWNERS.__ne__
+    found = shown(released, {"min_count": 3, "site_totals": site_totals}, watched)
+    assert {*map(fewest_shown, found)} == {3} and max(map(len, found)) > 20
+
+
+def test_no_total_covers_fewer_than_min_count_and_the_result_says_so(released, sums):
+    people = np.concatenate(
+        [t.sum(axis=1) for t in shown(released, {"min_count": 10}, OWNERS.__ne__)]
+    )
+    assert people[people > 0].min() == 10
+    names = [sent.name for sent in sums if sent.member == sums[0].member and "level 2" in sent.name]
+    assert names == ["counts in level 2", "the thin bins in level 2", "level 2"]
+    assert "thin bins of the trees' histograms" in Path("out/peer-1/settings.json").read_text()
+
+
+def test_a_cell_of_few_values_is_never_divided(sums):
+    x, y, schema = patients(900)
+    grown(x, y, schema, model={"trees": 1, "bins": 255}, privacy={"min_count": 200})
+    rounds = {sent.name: sent.total[0] for sent in sums if "counts for bins" in sent.name}
+    assert len(rounds) > 1 and max(map(len, rounds.values())) < 170  # just the zeros of `dose`
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32), st.integers(1, 2), st.integers(2, 6))
+def test_a_ballot_leaves_every_member_safe_groups_or_a_whole_line(seed, sides, least):
+    rng = np.random.default_rng(seed)
+    lines = np.repeat(np.arange(5) * 3, rng.integers(1, 12, 5))
+    people = rng.poisson(rng.exponential(3, (3, 1, len(lines))), (3, sides, len(lines)))
+    ballot, others = Ballot(people.sum(axis=0), lines, least), people.sum(axis=0) - people
+    kept = ballot.outcome(sum(ballot.vetoes(each).astype(int) for each in others))
+    firsts = np.flatnonzero(kept)
+    assert kept[np.unique(lines, return_index=True)[1]].all()
+    is_whole = np.bincount(lines[firsts])[lines[firsts]] == 1
+    shows = np.add.reduceat(others.min(axis=1), firsts, axis=1)
+    assert ((shows == 0) | (shows >= least) | is_whole).all()
+
+
+def test_a_ballot_joins_nothing_that_is_safe():
+    people, lines = np.array([[9, 0, 6, 7, 8, 3], [6, 5, 6, 9, 9, 3]]), np.array([0, 0, 0, 1, 1, 1])
+    ballot = Ballot(people, lines, 4)
+    assert ballot.outcome(ballot.vetoes(people)).tolist() == [True] * 5 + [False]
+
+
+def test_check_says_what_histograms_show_and_no_result_holds_one():
+    sites = Sites(*"abc", settings=ALL_TRAIN + "model: {kind: trees, trees: 2}\n")
+    said = " ".join(run(*sites.node("a", command="check")).stdout.split())
+    assert "A bin of one row shows that person's outcome" in said and "less its child" not in said
+    write("peers.yaml", sites.text + "privacy: {min_count: 5}")
+    said = " ".join(run(*sites.node("a", command="check")).stdout.split())
+    assert "A bin of one row shows" not in said and "less its child" in said
+    grown(*patients(300))
+    assert " ".join(stored()["trees"][0]) == "output feature split gaps left value rows gain"
+    signed = {*read_json("out/peer-1/receipt.json")["digests"]}
+    assert signed == {"model.json", "metrics.json", "settings.json"}
+    assert max(path.stat().st_size for path in Path("out").rglob("*")) < 60_000

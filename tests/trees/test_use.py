@@ -1,0 +1,141 @@
+"""Trees as a user meets them: refusals, progress, the report, a lost member and the file."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from groves import grown, patients, stored
+from support import ALL_TRAIN, IRIS_X, IRIS_Y, Sites, federation_in, finish, read_json, run, write
+
+from p2p_gnb import InputError, events, load_model
+
+TREES = ALL_TRAIN + "model: {kind: trees, trees: 6, min_leaf: 5}\n"
+WITHOUT_NUMBA = [
+    *(sys.executable, "-c"),
+    "import sys; sys.modules['numba'] = None; from p2p_gnb import cli; cli.main()",
+]
+DIES = """
+import os, time
+from p2p_gnb import cli
+from p2p_gnb.analyses.trees.shards import Shards
+real, levels = Shards.add_up, iter(range(%d))
+def add_up(*arguments):
+    if next(levels, None) is None:
+        time.sleep(0.3)
+        os._exit(9)
+    return real(*arguments)
+Shards.add_up = add_up
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "problem"),
+    [
+        ("trees: 0", "trees must be from 1 to 10000"),
+        ("depth: 2.5", "depth must be a whole number"),
+        ("bins: 256", "bins must be from 2 to 255"),
+        ("learning_rate: 2", "learning_rate must be from"),
+        ("l2: -1", "l2 must be from 0"),
+        ("trees: 1000, depth: 12", "24,573,000 nodes, and the limit is 2,000,000"),
+    ],
+)
+def test_settings_out_of_range(keys, problem):
+    with pytest.raises(InputError, match=rf"peers.yaml, line \d+: .*{problem}"):
+        federation_in(Sites("a", "b", settings=f"model: {{kind: trees, {keys}}}").text)
+
+
+def test_epsilon_dask_and_a_missing_extra_are_refused_before_any_reading():
+    sites = Sites("a", "b", settings=TREES)
+    write("a.csv", b"\x00 not a table")
+    said = run(*sites.node("a", "--dask", "tcp://127.0.0.1:1"), status=2).stderr
+    assert "trees model cannot be fitted with --dask" in said
+    for command in ("node", "check"):
+        said = run(*sites.node("a", command=command), status=2, command=WITHOUT_NUMBA).stderr
+        assert 'pip install ".[trees]"' in said
+    write("peers.yaml", sites.text + "privacy: {epsilon: 1}")
+    assert "a trees model cannot have epsilon" in run(*sites.node("a"), status=2).stderr
+
+
+def test_predicting_and_validating_need_no_numba():
+    x, y, schema = patients(400)
+    model = grown(x, y, schema)
+    x.assign(y=y).to_csv("t.csv", index=False)
+    lines = run("predict", "out/peer-1", "t.csv", command=WITHOUT_NUMBA).stdout.split()[1:]
+    assert [float(line.split(",")[2]) for line in lines] == model.predict_proba(x)[:, 1].tolist()
+    config = write("v.yaml", "model: {kind: validate, model: out/peer-1/model.json}")
+    said = run("local", "--data", "t.csv", "--config", config, command=WITHOUT_NUMBA).stdout
+    assert f"accuracy {model.score(x, y):.4f}" in said
+
+
+def test_progress_runs_over_the_trees_and_then_over_the_sites_own():
+    heard = []
+    with events.listening(heard.append):
+        grown(*patients(300), owners=2, model={"trees": 4}, evaluation={"holdout": 0.3})
+    bars = [each for each in heard if isinstance(each, events.Progress)]
+    steps = [1 / 4, 2 / 4, 3 / 4, 1]
+    doings = "growing trees", "growing trees on this site's rows alone"
+    assert sorted(bars) == [(doing, step) for doing in doings for step in steps for _ in "ab"]
+    assert "round: tree 4 of 4\n" in Path("out/peer-1/node.log").read_text()
+
+
+@pytest.mark.parametrize(("outcome", "reference"), [("two", 0), ("two", 1), ("number", None)])
+def test_the_report_says_which_features_matter_and_which_way(outcome, reference):
+    x, y, schema = patients(4000, outcome)
+    schema = schema | ({"label": {"name": "y", "reference": 1}} if reference else {})
+    model = grown(x, y, schema, model={"trees": 30, "depth": 3})
+    page = Path("out/peer-1/public-report.html").read_text()
+    text = " ".join(re.sub("<.*?>", " ", page.replace("&quot;", '"')).split())
+    up, down = ("falls", "rises") if reference else ("rises", "falls")
+    age, dose, *_ = model.feature_importances_
+    assert f"age {age:.1%} {up} " in text and f"dose {dose:.1%} {down} " in text and age > dose
+    assert re.search('lowest for "a"' if reference else 'highest for "a", lowest for "[be]"', text)
+    assert "Loss by tree" in text and "Over 30 trees, the " in text
+
+
+def test_too_few_rows_for_a_split_are_warned_of():
+    Sites("a", "b", "c", settings=ALL_TRAIN + "model: {kind: trees, trees: 2, min_leaf: 76}")
+    said = run("local", "--data", "a.csv", "--config", "peers.yaml").stderr
+    assert "no tree found a split" in said and "lower `min_leaf` from 76" in said
+
+
+def test_a_lost_member_leaves_the_trees_so_far(start):
+    sites = Sites(*"abc", settings=TREES.replace("min_leaf: 5", "depth: 2") + "timeout: 4s\n")
+    whole = grown(IRIS_X, IRIS_Y, model={"trees": 3, "depth": 2})
+    start(*sites.node("a"), command=[sys.executable, "-c", DIES % 7])
+    for said in [finish(node, 3) for node in [start(*sites.node(name)) for name in "bc"]]:
+        assert "the model is unfinished" in said and "for a to add" in said
+    assert Path("b/model.json").read_bytes() == Path("c/model.json").read_bytes()
+    assert read_json("b/model.json")["stopped_by"] == "unfinished"
+    assert np.array_equal(load_model("b").predict_proba(IRIS_X), whole.predict_proba(IRIS_X))
+    assert "is unfinished" in run("predict", "b", "b.csv").stderr
+
+
+def test_a_damaged_model_is_refused():
+    grown(*patients(600))
+    tree = stored()["trees"][1]
+    number, named = (
+        next(i for i, s in enumerate(tree["split"]) if type(s) is t) for t in (float, list)
+    )
+    for column, node, value, problem in [
+        ("left", 1, 1, "do not make a tree"),
+        ("feature", -1, 0, "do not make a tree"),
+        ("feature", 0, 4, "feature holds a number out of range"),
+        ("feature", 0, 0.5, "feature holds a number out of range"),
+        ("gaps", 0, 2, "gaps holds a number out of range"),
+        ("value", 0, "1", "value is not"),
+        ("value", -1, 1e308, "value holds a number out of range"),
+        ("split", number, [0], f"node {number} does not suit"),
+        ("split", number, float("nan"), f"node {number} does not suit"),
+        ("split", named, [7], f"node {named} does not suit"),
+        ("split", named, [-1], f"node {named} does not suit"),
+    ]:
+        model = stored()
+        model["trees"][1][column][node] = value
+        with pytest.raises(InputError, match=f"bad.json is damaged: in tree 2, .*{problem}"):
+            load_model(write("bad.json", json.dumps(model)))
+    with pytest.raises(InputError, match="trees has no plain scikit-learn"):
+        load_model("out/peer-1").to_sklearn()
