@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.evaluation.sums import Sums
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
@@ -43,6 +44,10 @@ class Predictor(ABC):
 
         For a numeric outcome, return (1, rows) predictions.
         """
+
+    @abstractmethod
+    def sums(self) -> Sums:
+        """Describe `scores`, for `export`."""
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
+from p2p_gnb.evaluation.sums import Sum, Sums, linear
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.linear.design import Design, terms_of
 
@@ -92,3 +93,7 @@ class LogisticModel(Predictor):
             scores[:, rows] = self.weights @ inputs
         scores[self.class_count == 0] = -np.inf
         return scores
+
+    def sums(self) -> Sums:
+        pairs = zip(self.weights, self.class_count, strict=True)
+        return Sums([linear(self.design, row) if seen else Sum(-math.inf) for row, seen in pairs])

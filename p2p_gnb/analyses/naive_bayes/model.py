@@ -8,6 +8,7 @@ import numpy as np
 
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
+from p2p_gnb.evaluation.sums import Levels, Parabola, Sum, Sums
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.moments import FRACTION_BITS
 
@@ -133,3 +134,13 @@ class NaiveBayesModel(Predictor):
             known = ~np.isnan(values[feature])
             scores[:, known] += table[:, values[feature, known].astype(np.intp)]
         return scores
+
+    def sums(self) -> Sums:
+        (features, theta, var), each = self._gaussians, []
+        tables = [*zip(self.schema.categorical, self._category_log_probability, strict=True)]
+        for label, prior in enumerate(self.class_prior):
+            heights = -0.5 * np.log(2 * np.pi * var[label])
+            bells = map(Parabola, features, theta[label], -0.5 / var[label], heights)
+            levels = (Levels(feature, table[label]) for feature, table in tables)
+            each.append(Sum(math.log(prior), [*bells, *levels]) if prior else Sum(-math.inf))
+        return Sums(each)

@@ -10,6 +10,7 @@ from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, P
 from p2p_gnb.analyses.regression.terms import Term, Terms, terms_in
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
+from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear
 from p2p_gnb.federation.schema import Floor, Schema
 from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.summary import Summary
@@ -143,16 +144,32 @@ class RegressionModel(Predictor):
     def training_moments(self) -> tuple[Floats, Floats]:
         return self.mean, self.sd
 
-    def scores(self, values: Floats) -> Floats:
-        design, weights = self._design, self._weights.copy()
-        weights[-1] += weights[design.starts[self.schema.numeric]] @ self.mean  # inputs are centred
-        scores = np.zeros((self.schema.strata, values.shape[1]))
-        for rows, inputs in design.slices(values):
-            scores[self.event if self.family == BINOMIAL else 0, rows] = weights @ inputs
-        if self.family != POISSON:
-            return scores
-        rates = np.exp(np.minimum(scores, _MOST_LOG))
+    @cached_property
+    def _centred(self) -> Floats:
+        """The weights for the design's inputs, which are measured from their means."""
+        weights = self._weights.copy()
+        weights[-1] += weights[self._design.starts[self.schema.numeric]] @ self.mean
+        return weights
+
+    @cached_property
+    def _rate(self) -> Rate | None:
         for place, mean in zip(self.schema.numeric, self.mean, strict=True):
             if self.schema.features[place].name == self.exposure:
-                rates *= np.nan_to_num(values[place], nan=mean)
+                return Rate(_MOST_LOG, place, mean)
+        return Rate(_MOST_LOG) if self.family == POISSON else None
+
+    def scores(self, values: Floats) -> Floats:
+        scores = np.zeros((self.schema.strata, values.shape[1]))
+        for rows, inputs in self._design.slices(values):
+            scores[self.event if self.family == BINOMIAL else 0, rows] = self._centred @ inputs
+        if not (rate := self._rate):
+            return scores
+        rates = np.exp(np.minimum(scores, rate.most_log))
+        if rate.exposure is not None:
+            rates *= np.nan_to_num(values[rate.exposure], nan=rate.mean)
         return rates
+
+    def sums(self) -> Sums:
+        each = [Sum(0.0)] * self.schema.strata
+        each[self.event if self.family == BINOMIAL else 0] = linear(self._design, self._centred)
+        return Sums(each, self._rate)

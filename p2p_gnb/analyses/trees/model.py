@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.trees.tree import Tree
+from p2p_gnb.analyses.trees.tree import LEAF, Tree
 from p2p_gnb.analyses.trees.walking import Nodes, walk
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
+from p2p_gnb.evaluation.sums import Leaf, Node, Split, Sum, Sums
 from p2p_gnb.federation.schema import Schema
 
 FINISHED = "trees"
@@ -106,3 +107,19 @@ class TreesModel(Predictor):
             self._walker(self._nodes, values, outputs)
         scores[self.class_count == 0] = -np.inf
         return scores
+
+    def sums(self) -> Sums:
+        roots: list[list[Node]] = [[] for _ in self.base]
+        for tree in self.trees:
+            roots[tree.output].append(_node(tree.plain(), 0))
+        each = [Sum(0.0), *map(Sum, self.base.tolist(), roots)][-self.schema.strata :]
+        pairs = zip(each, self.class_count, strict=True)
+        return Sums([score if seen else Sum(-np.inf) for score, seen in pairs])
+
+
+def _node(tree: dict[str, Any], at: int) -> Node:
+    if (feature := tree["feature"][at]) == LEAF:
+        return Leaf(tree["value"][at], tree["rows"][at])
+    left, right = (_node(tree, tree["left"][at] + side) for side in (0, 1))
+    rule = feature, tree["split"][at], bool(tree["gaps"][at])
+    return Split(*rule, left, right, tree["rows"][at], tree["gain"][at])
