@@ -32,6 +32,7 @@ COMMANDS = {
     "check": f"{NODE} --query --dask --network --allow",
     "node": f"{NODE} --query --dask --allow",
     "predict": f"model_path table --out --keep --threshold {READING}",
+    "export": "model_path --to --table --keep",
     "logs": "places --peer --follow",
     "verify": "folder --config",
 }

@@ -15,7 +15,7 @@ from p2p_gnb import events
 from p2p_gnb.cli import terminal
 from p2p_gnb.errors import P2PError
 
-_COMMANDS = ("local", "keygen", "init", "check", "node", "predict", "logs", "verify")
+_COMMANDS = ("local", "keygen", "init", "check", "node", "predict", "export", "logs", "verify")
 _INTERRUPTED = 130
 
 

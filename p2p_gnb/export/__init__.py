@@ -1,0 +1,1 @@
+"""A predictor in other programs' terms, for use where Python is not."""

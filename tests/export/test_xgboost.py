@@ -1,0 +1,78 @@
+"""Exported trees, loaded by XGBoost itself, against `predict`."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from exporting import model_of, predicted, stump, table_of
+from support import ROOT, heard, run, write
+
+from p2p_gnb.export.xgboost import dump
+
+xgboost = pytest.importorskip("xgboost")
+
+KINDS = ["u", "v", "w"]
+FEATURES = ["a[0]", {"name": 'k<"1"\\', "categories": KINDS}, "a_0_", "größe\n%"]
+NAMES = ["a_0__", 'k_"1"\\', "a_0_", "größe_%"]
+
+
+def loaded(model):
+    return xgboost.Booster({"nthread": 1}, model_file=write("xgboost.json", dump(model)))
+
+
+@pytest.mark.parametrize(
+    ("classes", "changes"),
+    [
+        ("ab", {}),
+        ("abcd", {}),
+        ("", {}),
+        ("ab", {"class_count": [0, 5]}),
+        ("ab", {"class_count": [5, 0]}),
+        ("abc", {"class_count": [5, 0, 5]}),
+        ("abc", {"rounds": 0}),
+    ],
+)
+def test_xgboost_predicts_alike(classes, changes):
+    model = model_of("trees", FEATURES, classes, **{"rounds": 30, "depth": 4} | changes)
+    rng = np.random.default_rng(3)
+    x = rng.integers(-20, 20, (4, 300)) / 8
+    x[1] = rng.integers(3, size=300)
+    x[rng.random(x.shape) < 0.2] = np.nan
+    table = dict(zip([f.name for f in model.schema.features], x.tolist(), strict=True))
+    table[FEATURES[1]["name"]] = ["" if math.isnan(i) else KINDS[int(i)] for i in x[1]]
+    expected = np.array([row[bool(classes) :] for row in predicted(model, table)[1]], float)
+    expected = expected[:, -1] if len(classes) < 3 else expected
+
+    booster = loaded(model)
+    assert booster.feature_names == NAMES
+    codes = xgboost.DMatrix(x.T, feature_names=NAMES, feature_types=booster.feature_types)
+    np.testing.assert_allclose(booster.predict(codes), expected, atol=1e-5)
+    frame = pd.DataFrame(x.T, columns=NAMES)
+    frame[NAMES[1]] = pd.Categorical.from_codes(np.nan_to_num(x[1], nan=-1).astype(int), KINDS)
+    np.testing.assert_allclose(booster.inplace_predict(frame), expected, atol=1e-5)
+
+
+def test_values_on_a_threshold_and_just_below_one():
+    values = [0.0, 0.1, 0.7, 2.35, -3.3, 1e6]
+    edges = [*values, *np.nextafter(values, np.inf).tolist(), 1e39]
+    model, rows = model_of("trees", ["a"], (), trees=[*map(stump, edges)]), [*values, 3e38]
+    with heard() as said:
+        found = loaded(model).inplace_predict(np.array(rows)[:, None])
+    expected = np.array(predicted(model, table_of({"a": rows}))[1], float)
+    np.testing.assert_allclose(found, expected[:, 0], atol=1e-5)
+    assert not said
+
+
+def test_the_command_says_what_xgboost_cannot_hold():
+    model_of("trees", ["t[s]"], trees=[stump(1_700_000_001.0)], threshold=0.2)
+    said = run("export", "model.json", "--to", "xgboost").stderr
+    assert 'rounds the thresholds of "t[s]"' in said
+    assert '"t[s]" is "t_s_"' in said
+    assert "threshold of 0.2" in said
+
+
+def test_other_kinds_and_options_are_refused():
+    command = "export", ROOT / "tests/samples/1/model.json", "--to", "xgboost"
+    assert "only trees, and this model is of kind naive-bayes" in run(*command, status=2).stderr
+    assert "only with --to sql" in run(*command, "--table", "t", status=2).stderr
