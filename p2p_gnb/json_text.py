@@ -40,7 +40,7 @@ def to_json(content: Any) -> bytes:
         if isinstance(value, dict) and value:
             items = [f"{inner}{encode(key)}: {lines(item, inner)}" for key, item in value.items()]
             return "{\n" + ",\n".join(items) + f"\n{indent}}}"
-        if isinstance(value, list) and value and {type(value[0]), type(value[-1])} <= {dict, list}:
+        if isinstance(value, list) and value and isinstance(value[0], dict | list):
             return "[\n" + ",\n".join(inner + lines(item, inner) for item in value) + f"\n{indent}]"
         if type(value) is int or (type(value) is float and math.isfinite(value)):
             return repr(value)  # far quicker

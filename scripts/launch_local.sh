@@ -2,8 +2,8 @@
 # Runs `p2p-gnb local ARGS`. Given no data, it trains on iris with the peers.yaml at the root.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
-ensure_venv
 
+extra=
 data=(--dataset iris)
 config=(--config "$root/peers.yaml")
 for argument in "$@"; do
@@ -11,5 +11,7 @@ for argument in "$@"; do
         --data | --site | --dataset) data=() config=() ;;
         --config | --peers) config=() ;;  # the example lists five peers
     esac
+    [ "${argument#--analysis=}" != trees ] || extra=trees
 done
+ensure_venv $extra
 exec "$venv/bin/python" -m p2p_gnb local ${data[@]+"${data[@]}"} ${config[@]+"${config[@]}"} "$@"

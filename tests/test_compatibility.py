@@ -112,6 +112,16 @@ def test_a_logistic_model():
     assert model.coef_.shape == (1, 3) and model.intercept_.shape == (1,)
 
 
+def test_trees():
+    """One tree, of six rows: 0 for a low x; otherwise, or at a gap, 10 for u and 20 for v."""
+    model, rows = (
+        load_model(SAMPLE.with_name("2") / "trees.json"),
+        [[2, "v"], [9, "u"], [None, "v"]],
+    )
+    np.testing.assert_allclose(model.predict(rows), [0, 10, 20], atol=1e-5)
+    assert model.feature_importances_ == pytest.approx([0.75, 0.25])
+
+
 def test_a_regression():
     """Six rows: a count of 6 in 4 years for u, and of 9 in 2 for v."""
     model = load_model(SAMPLE.with_name("2") / "regression/model.json")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, finish, free_port, wait_for_log, write
+from support import ROOT, finish, free_port, run, wait_for_log, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -85,6 +85,7 @@ def test_three_machines_from_nothing_to_a_shared_model(shell):
         "docs/describing.md",
         "docs/cohort.md",
         "docs/regression.md",
+        "docs/trees.md",
     ],
 )
 def test_commands_on_one_machine(shell, page):
@@ -93,6 +94,15 @@ def test_commands_on_one_machine(shell, page):
     assert commands(page)
     for line in commands(page):
         finish(shell(line))
+
+
+def test_the_readmes_table_is_what_its_command_prints():
+    readme = (ROOT / "README.md").read_text()
+    (options,) = re.findall(r"(?m)^scripts/launch_local.sh (--.*)", readme)
+    printed = re.findall(
+        r"(?m)^(peer-\d)[ \d]+ (\S+) +(\S+) +(better.*)", run("local", *options.split()).stdout
+    )
+    assert len(printed) == 5 and all(f"| {' | '.join(row)} |" in readme for row in printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

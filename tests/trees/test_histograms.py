@@ -42,21 +42,23 @@ class Noted(np.ndarray):
     pass
 
 
-def totals(released, x):
-    """Yield for each tree and feature which rows are in each total, as (totals, rows)."""
+def families(released, x):
+    """Yield the rows in each total of one feature: in a node, and in each of its two children."""
     values, layout, trees = numbers_of(x), released[0][0].bins, iter(stored()["trees"])
     layout.fill(values.T.copy(), bins := np.zeros(values.shape, np.uint8))
-    starts = [i for i, (level, _) in enumerate(released) if isinstance(level, Roots)]
-    for start, end in itertools.pairwise([*starts, None]):
-        marks = reaching(next(trees), values)
-        for feature in range(values.shape[1]):
-            found = []
-            for level, nodes in released[start:end]:
-                for number, node in enumerate(nodes):
-                    cells = number * layout.cells + layout.starts[feature] + bins[:, feature]
-                    groups = level.firsts.searchsorted(cells, "right")
-                    found += [marks[node] & (groups == group) for group in {*groups[marks[node]]}]
-            yield np.array(found)
+    for level, nodes in released:
+        if isinstance(level, Roots):
+            marks, totals = reaching(tree := next(trees), values), {}
+        for (number, node), feature in itertools.product(enumerate(nodes), range(4)):
+            cells = number * layout.cells + layout.starts[feature] + bins[:, feature]
+            groups, left = level.firsts.searchsorted(cells, "right"), node - 1 + node % 2
+            pair = (left, left + 1) if node else (0,)
+            for each in pair:
+                totals[each, feature] = [
+                    marks[each] & (groups == g) for g in {*groups[marks[each]]}
+                ]
+            above = totals[tree["left"].index(left), feature] if node else []
+            yield above, [total for each in pair for total in totals[each, feature]]
 
 
 def fewest_shown(totals):
@@ -70,27 +72,36 @@ def fewest_shown(totals):
 def shown(released, privacy, watched):
     x, y, schema = patients(ROWS)
     x["ward"] = x.ward.where(x.ward.isin([*"efg"]), "a")  # so that min_count need move no row
-    grown(x, y, schema, OWNERS, {"trees": 4, "min_leaf": 2, "depth": 4}, privacy=privacy)
-    return [each[:, watched(site)] for each in totals(released, x) for site in range(3)]
+    grown(x, y, schema, OWNERS, {"trees": 6, "min_leaf": 2, "depth": 4}, privacy=privacy)
+    return [
+        (np.array(above + below)[:, watched(site)], len(below))
+        for above, below in families(released, x)
+        for site in range(3)
+    ]
 
 
 def test_without_the_guard_a_total_shows_one_row(released):
-    assert min(map(fewest_shown, shown(released, {}, lambda site: site != OWNERS))) == 1
+    assert min(fewest_shown(each) for each, _ in shown(released, {}, OWNERS.__ne__)) == 1
 
 
 @pytest.mark.parametrize("site_totals", ["hidden", "shared"])
-def test_no_totals_of_a_feature_in_a_tree_can_be_combined_to_show_fewer(released, site_totals):
+def test_no_totals_of_a_node_and_its_children_combine_to_show_fewer(released, site_totals):
     watched = OWNERS.__eq__ if site_totals == "shared" else OWNERS.__ne__
     found = shown(released, {"min_count": 3, "site_totals": site_totals}, watched)
-    assert {*map(fewest_shown, found)} == {3} and max(map(len, found)) > 20
+    # With one group each, the children's totals are those that another feature's split gave.
+    divided = [each for each, groups in found if groups > 2]
+    assert len(divided) > 100 and {*map(fewest_shown, divided)} == {3}
 
 
 def test_no_total_covers_fewer_than_min_count_and_the_result_says_so(released, sums):
-    people = np.concatenate(
-        [t.sum(axis=1) for t in shown(released, {"min_count": 10}, OWNERS.__ne__)]
-    )
+    found = shown(released, {"min_count": 10}, OWNERS.__ne__)
+    people = np.concatenate([each.sum(axis=1) for each, _ in found])
     assert people[people > 0].min() == 10
-    names = [sent.name for sent in sums if sent.member == sums[0].member and "level 2" in sent.name]
+    names = [
+        sent.name
+        for sent in sums
+        if sent.member == sums[0].member and sent.name.endswith("level 2")
+    ]
     assert names == ["counts in level 2", "the thin bins in level 2", "level 2"]
     assert "thin bins of the trees' histograms" in Path("out/peer-1/settings.json").read_text()
 

@@ -137,5 +137,5 @@ def test_a_damaged_model_is_refused():
         model["trees"][1][column][node] = value
         with pytest.raises(InputError, match=f"bad.json is damaged: in tree 2, .*{problem}"):
             load_model(write("bad.json", json.dumps(model)))
-    with pytest.raises(InputError, match="trees has no plain scikit-learn"):
+    with pytest.raises(InputError, match="have a plain equivalent"):
         load_model("out/peer-1").to_sklearn()

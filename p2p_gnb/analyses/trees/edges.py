@@ -127,6 +127,6 @@ def _edges(cells: list[_Cell], bins: int) -> Floats:
 def _edge(below: _Cell, above: _Cell) -> float:
     """A round number clear of a common value, so that it means the same in SQL or as a float32."""
     low, high, *_ = above
-    if _is_round(low) and not (below.is_one_value and below.high == low):
+    if _is_round(low) and not (below.is_one_value and low - below.high <= 1e-6 * abs(low)):
         return low
     return low if above.is_one_value else [*round_cuts(low, high, _MOST_PIECES), low][0]

@@ -23,8 +23,8 @@ _SHOWS = (
     "`privacy.min_count` unless the members may see each other's rows.",
     "In the trees' histograms, the rows in each bin are counted first, however few, which shows "
     "how values go together. Bins are then joined, so that no total of gradients covers too few, "
-    "nor does a node's less its child's. Totals of different features or trees can still differ by "
-    "one person, and then show their outcome.",
+    "nor does a node's less its child's. Totals of different features, of different trees or of "
+    "three levels can still combine to show one person's outcome.",
 )
 
 

@@ -49,8 +49,9 @@ class Tree(NamedTuple):
         return depth
 
     def plain(self) -> dict[str, Any]:
-        columns = self._replace(gaps=self.gaps.astype(int))._asdict().items()
-        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in columns}
+        # As a tuple, the splits are written on one line.
+        columns = self._asdict() | {"split": (*self.split,), "gaps": self.gaps.astype(int)}
+        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in columns.items()}
 
     @classmethod
     def read(cls, entry: Any, schema: Schema, outputs: int) -> Self:
