@@ -112,6 +112,7 @@ def test_the_same_rows_give_the_same_bytes_at_any_sites_and_on_any_threads(outco
     monkeypatch.setattr("p2p_gnb.site.node.cores", lambda: 8)
     monkeypatch.setattr(kernels, "THREADS", 3)
     monkeypatch.setattr(shards, "_FEWEST_ROWS", 100)
+    monkeypatch.setattr(shards, "_COPIED_BYTES", 0)
     real = shards.ThreadPoolExecutor
     monkeypatch.setattr(shards, "ThreadPoolExecutor", lambda n: pools.append(n) or real(n))
     grown(x[::-1], y[::-1], schema, 2, {"trees": 3})

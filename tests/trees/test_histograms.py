@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ALL_TRAIN, Sites, read_json, run, write
 
+from p2p_gnb import PrivacyError
 from p2p_gnb.analyses.trees.levels import Children, Roots
+from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.analyses.trees.shards import Shards
 from p2p_gnb.privacy.joins import Ballot
 from p2p_gnb.site.gate import Gate
@@ -104,6 +106,14 @@ def test_no_total_covers_fewer_than_min_count_and_the_result_says_so(released, s
     ]
     assert names == ["counts in level 2", "the thin bins in level 2", "level 2"]
     assert "thin bins of the trees' histograms" in Path("out/peer-1/settings.json").read_text()
+
+
+@pytest.mark.parametrize("privacy", [{}, {"min_count": 3}])
+def test_more_cells_than_were_declared_are_not_sent(monkeypatch, sums, privacy):
+    monkeypatch.setattr(Settings, "widest_level", lambda *_: 2)
+    with pytest.raises(PrivacyError, match="a sum of level with more than 7 numbers"):
+        grown(*patients(900), privacy=privacy)
+    assert len({sent.name for sent in sums if "level" in sent.name}) == 1  # which says who failed
 
 
 def test_a_cell_of_few_values_is_never_divided(sums):

@@ -23,17 +23,21 @@ from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 T = TypeVar("T")
 
 _FEWEST_ROWS = 50_000  # for which another thread is worth waking
+_COPIED_BYTES = 64 << 20  # up to which bins are kept by column too, which a split reads sooner
 
 
 class _Shard:
     """One thread's rows. Each of a round's nodes has a span of their `order`."""
 
-    def __init__(self, bins: Array, outcome: Array, layout: Bins, loss: Loss, nodes: int) -> None:
+    def __init__(
+        self, bins: Array, outcome: Array, layout: Bins, loss: Loss, nodes: int, copies: bool
+    ) -> None:
         self._bins, self._outcome, self._layout, self._loss = bins, outcome, layout, loss
         self._scores = np.repeat(loss.start.astype(np.float32)[:, None], len(bins), axis=1)
         self._words = np.empty(self._scores.shape, np.int64)
         self._order = np.empty(2 * self._scores.size, np.uint32)
         self._spans = np.empty((nodes, 2), np.int64)
+        self._columns = bins.T.copy() if copies else bins.T
 
     def plant(self) -> int:
         loops.plant(self._order, self._spans[: len(self._scores)])
@@ -45,7 +49,7 @@ class _Shard:
         return loops.add_up(self._bins, self._words, self._order, spans, starts, bits)
 
     def divide(self, first: int, feature: Ints, left: Array) -> None:
-        loops.divide(self._bins, self._order, self._spans[first:], feature, left)
+        loops.divide(self._columns, self._order, self._spans[first:], feature, left)
 
     def harvest(self, leaves: Ints, values: Floats) -> None:
         loops.add_values(self._order, self._spans[leaves], values, self._scores)
@@ -64,15 +68,16 @@ class Shards:
             nonlocal filled
             with lock:
                 place, filled = slice(filled, filled + batch.rows), filled + batch.rows
+            outcome[place] = loss.outcome(batch)  # first, since no kernel checks that there is room
             layout.fill(batch.values, bins[place])
-            outcome[place] = loss.outcome(batch)
             return batch.rows
 
         kept = rows.reduce(keep)
         assert kept == count
         threads = max(1, min(cores, kernels.THREADS, count // _FEWEST_ROWS))
         ends = pairwise(count * i // threads for i in range(threads + 1))
-        self._shards = [_Shard(bins[a:b], outcome[a:b], layout, loss, nodes) for a, b in ends]
+        shared = layout, loss, nodes, bins.nbytes <= _COPIED_BYTES
+        self._shards = [_Shard(bins[a:b], outcome[a:b], *shared) for a, b in ends]
         self._pool = ThreadPoolExecutor(threads)
 
     def _each(self, work: Callable[[_Shard], T]) -> list[T]:

@@ -57,14 +57,14 @@ def plant(order: Array, roots: Ints) -> None:
             own[row] = row
 
 
-@kernel(f"void({_BINS}, {_ORDER}, {_SPANS}, int64[::1], boolean[:, ::1])")
-def divide(bins: Array, order: Array, spans: Ints, feature: Ints, left: Array) -> None:
+@kernel(f"void(uint8[:, :], {_ORDER}, {_SPANS}, int64[::1], boolean[:, ::1])")
+def divide(columns: Array, order: Array, spans: Ints, feature: Ints, left: Array) -> None:
     """Part the rows of each node that has a `feature`. Its children's spans follow the level's."""
     child, half = len(feature), len(order) // 2
     for node in np.flatnonzero(feature >= 0):
         start, end = spans[node]
         moved = half if start < half else -half
-        column, goes_left = bins[:, feature[node]], left[node]
+        column, goes_left = columns[feature[node]], left[node]
         low, high = np.uint64(start + moved), np.uint64(end + moved - 1)
         for row in order[start:end]:
             is_left = np.uint64(goes_left[column[row]])
