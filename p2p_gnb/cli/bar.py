@@ -14,6 +14,10 @@ class Bar:
         self._name, self._since = "", 0.0
         self._shown: Any = None
 
+    @property
+    def is_shown(self) -> bool:
+        return self._shown is not None
+
     def update(self, name: str, fraction: float) -> None:
         if name != self._name or fraction >= 1:
             self.clear()

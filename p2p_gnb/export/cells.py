@@ -18,7 +18,9 @@ from p2p_gnb.tables.values import Values
 from p2p_gnb.text import normalise
 
 _DIGITS = "'0123456789'"
-_BLANKS = "\t\n\r\xa0\u3000"
+_PADDING = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that Python strips
+_NUMBERS_PADDING = " \t\n\r"  # what both databases skip round a number
+_BLANKS = "\t\n\r\xa0\u3000"  # taken for spaces between words
 _NESTED = 8  # calls in one expression, for SQLite's parser
 _UNREADABLE = 1e300  # out of range, and no gap code
 
@@ -63,16 +65,17 @@ class Cells:
         return " AND ".join(conditions), real(raw)
 
     def _bare(self, column: Column) -> str:
-        """Trimmed of only what both databases skip round a number."""
-        return self._let(f"lower({self._trimmed(column, ' ' + _BLANKS[:3])})")
+        return self._let(f"lower({self._trimmed(column, _NUMBERS_PADDING)})")
 
-    def _trimmed(self, column: Column, blanks: str = " " + _BLANKS) -> str:
+    def _trimmed(self, column: Column, blanks: str = _PADDING) -> str:
         return f"trim(coalesce(CAST({self._query.column(column.name)} AS TEXT), ''), '{blanks}')"
 
     def category(self, column: Column, categories: Sequence[Category]) -> str:
         """The index that `Lookup.find` gives, or NULL."""
         lookup = self._values.lookup(categories)
         spellings = [each for c in categories for each in (c.name, *c.values)]
+        # A cell is matched as it is written; or else without case, as "a" is "A"; or else by its
+        # code, as "01" is "1.0".
         exact = {each: lookup.find(each) for each in spellings}
         loose = {
             key: _find_code(lookup, key) for key in (*map(code, exact), *chain(*TRUTHS.items()))

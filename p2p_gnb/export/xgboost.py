@@ -1,7 +1,6 @@
 """A sum of trees as XGBoost's JSON model."""
 
 import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -131,10 +130,7 @@ def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -
 def _in_32_bits(threshold: float) -> tuple[float, bool]:
     """Return it as XGBoost holds it, and whether it survives: 0.1 does, as it still prints so."""
     near = np.float32(threshold := min(max(threshold, -_LARGEST), _LARGEST))
-    meant = float(near), float(str(near))
-    if math.nextafter(threshold, -math.inf) in meant:  # it sets that very value apart
-        return float(np.nextafter(near, np.float32(_LARGEST))), True
-    return float(near), threshold in meant
+    return float(near), threshold in (float(near), float(str(near)))
 
 
 def _node(condition: float, split: Split | None = None, left: int = -1) -> dict[str, Any]:

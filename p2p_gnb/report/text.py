@@ -46,8 +46,8 @@ def _drawn(content: Content) -> str:
             return "\n".join(map(printable, lines))
         case Cards(cards):
             return table([[card.title, card.value] for card in cards])
-        case Table(header, rows):
-            return table([header, *([*map(_cell_text, row)] for row in rows)])
+        case Table(header, rows, style):
+            return table([header, *([*map(_cell_text, row)] for row in rows)], style == "words")
         case Charts() | Forest():
             return ""
 
@@ -58,13 +58,14 @@ def _cell_text(cell: str | Cell) -> str:
     return f"{cell.text} ({cell.note})" if cell.note else cell.text
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Align the first column left and the others right."""
+def table(rows: Sequence[Sequence[str]], ends_in_words: bool = False) -> str:
+    """Align the first column left and the others right, but for any words at the end."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(_width(row[i]) for row in cells) for i in range(len(cells[0]))]
     lines = []
     for first, *rest in cells:
         padded = [" " * (w - _width(cell)) + cell for cell, w in zip(rest, widths[1:], strict=True)]
+        padded[-1:] = rest[-1:] if ends_in_words else padded[-1:]
         lines.append("  ".join([first + " " * (widths[0] - _width(first)), *padded]).rstrip())
     return "\n".join(lines)
 

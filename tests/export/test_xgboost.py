@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from exporting import model_of, predicted, stump, table_of
+from groves import grown
 from support import ROOT, heard, run, write
 
 from p2p_gnb.export.xgboost import dump
-
-xgboost = pytest.importorskip("xgboost")
 
 KINDS = ["u", "v", "w"]
 FEATURES = ["a[0]", {"name": 'k<"1"\\', "categories": KINDS}, "a_0_", "größe\n%"]
@@ -53,14 +53,26 @@ def test_xgboost_predicts_alike(classes, changes):
     np.testing.assert_allclose(booster.inplace_predict(frame), expected, atol=1e-5)
 
 
-def test_values_on_a_threshold_and_just_below_one():
+def test_values_on_a_threshold():
     values = [0.0, 0.1, 0.7, 2.35, -3.3, 1e6]
-    edges = [*values, *np.nextafter(values, np.inf).tolist(), 1e39]
+    edges = [*values, 1e39]
     model, rows = model_of("trees", ["a"], (), trees=[*map(stump, edges)]), [*values, 3e38]
     with heard() as said:
         found = loaded(model).inplace_predict(np.array(rows)[:, None])
     expected = np.array(predicted(model, table_of({"a": rows}))[1], float)
     np.testing.assert_allclose(found, expected[:, 0], atol=1e-5)
+    assert not said
+
+
+@pytest.mark.parametrize("change", [lambda x: x * 0.1, lambda x: (x - 31.7) / 13.3, np.exp])
+def test_grown_trees_keep_their_thresholds_clear_of_common_values(change):
+    rng = np.random.default_rng(0)
+    x = rng.integers(40, size=(4000, 1))
+    y = (rng.random(40)[x[:, 0]] > rng.random(4000)).astype(int)
+    model = grown(x := change(x), y, model={"trees": 10})
+    with heard() as said:
+        found = loaded(model._model).inplace_predict(x)
+    np.testing.assert_allclose(found, model.predict_proba(x)[:, 1], atol=1e-5)
     assert not said
 
 

@@ -8,7 +8,7 @@ import pytest
 from groves import grown, numbers_of, patients, reaching, stored
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ALL_TRAIN, Sites, read_json, run, write
+from support import ALL_TRAIN, Sites, heard, read_json, run, write
 
 from p2p_gnb import PrivacyError
 from p2p_gnb.analyses.trees.levels import Children, Roots
@@ -144,13 +144,21 @@ def test_a_ballot_joins_nothing_that_is_safe():
     assert ballot.outcome(ballot.vetoes(people)).tolist() == [True] * 5 + [False]
 
 
+@pytest.mark.parametrize("privacy", [{}, {"min_count": 3}])
+def test_a_run_without_the_guard_warns_before_it_joins(privacy):
+    with heard() as said:
+        grown(*patients(300), model={"trees": 1}, privacy=privacy)
+    before = itertools.takewhile(lambda text: "has begun" not in text, said)
+    assert any("many bins have one row" in text for text in before) == (not privacy)
+
+
 def test_check_says_what_histograms_show_and_no_result_holds_one():
     sites = Sites(*"abc", settings=ALL_TRAIN + "model: {kind: trees, trees: 2}\n")
     said = " ".join(run(*sites.node("a", command="check")).stdout.split())
-    assert "A bin of one row shows that person's outcome" in said and "less its child" not in said
+    assert "show the members that person's outcome" in said and "less its child" not in said
     write("peers.yaml", sites.text + "privacy: {min_count: 5}")
     said = " ".join(run(*sites.node("a", command="check")).stdout.split())
-    assert "A bin of one row shows" not in said and "less its child" in said
+    assert "bins have one row" not in said and "less its child" in said
     grown(*patients(300))
     assert " ".join(stored()["trees"][0]) == "output feature split gaps left value rows gain"
     signed = {*read_json("out/peer-1/receipt.json")["digests"]}

@@ -93,6 +93,7 @@ def test_the_report_says_which_features_matter_and_which_way(outcome, reference)
     age, dose, *_ = model.feature_importances_
     assert f"age {age:.1%} {up} " in text and f"dose {dose:.1%} {down} " in text and age > dose
     assert re.search('lowest for "a"' if reference else 'highest for "a", lowest for "[be]"', text)
+    assert re.search(r"stay [\d.]+% differs for gaps", text)
     assert "Loss by tree" in text and "Over 30 trees, the " in text
 
 

@@ -43,7 +43,7 @@ class Trees(Settings, Learner):
     def fit_releases(self) -> list[Release]:
         schema = self.schema
         for_bins = [edges.release(schema, self.bins)] if schema.numeric else []
-        return [pooled.release(schema), *for_bins, *self.sums(schema)]
+        return [pooled.release(schema), *for_bins, *self.tree_releases(schema)]
 
     def fit(self, cohort: Cohort) -> Fit:
         from p2p_gnb.analyses.trees import fitting  # which needs Numba, as nothing else here does

@@ -125,8 +125,9 @@ def _edges(cells: list[_Cell], bins: int) -> Floats:
 
 
 def _edge(below: _Cell, above: _Cell) -> float:
-    """A round number clear of a common value, so that it means the same in SQL or as a float32."""
-    low, high, *_ = above
-    if _is_round(low) and not (below.is_one_value and low - below.high <= 1e-6 * abs(low)):
-        return low
-    return low if above.is_one_value else [*round_cuts(low, high, _MOST_PIECES), low][0]
+    """A round number clear of common values, so that it means the same in SQL or as a float32."""
+    is_near = above.low - below.high <= 1e-6 * abs(above.low)
+    if below.is_one_value and is_near and not above.is_one_value:
+        return [*round_cuts(above.low, above.high, _MOST_PIECES), above.low][0]
+    between = round_cuts(below.high, above.low, 2) or [below.high]
+    return between[len(between) // 2]

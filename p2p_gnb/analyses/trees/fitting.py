@@ -50,8 +50,7 @@ def fit(
                 grown, before = grower.grow()
                 trees, totals = trees + grown, [*totals, before]
                 if done * _TOLD // rounds > (done - 1) * _TOLD // rounds:
-                    figure = f"loss {loss.mean(before, people):.6g}"
-                    cohort.tell(Topic.ROUND, f"tree {done} of {rounds}", figure)
+                    cohort.tell(Topic.ROUND, f"tree {done} of {rounds}")
                 cohort.progress("growing trees", done / rounds)
             totals += [cohort.total(LOSS, LastLoss(rows.plant()))] if rounds else []
     except RunLost as error:

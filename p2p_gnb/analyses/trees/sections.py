@@ -1,6 +1,5 @@
 """What the report shows of trees: the loss as they grew, and which features matter and how."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -25,15 +24,16 @@ from p2p_gnb.sections import (
 from p2p_gnb.text import counted, quoted
 
 _MAX_FEATURES, _MAX_CHARTS = 15, 6
-_STEADY, _MOSTLY = 0.8, 0.4  # of a curve's whole movement, the part that is in one direction
+_STEADY, _MOSTLY = 0.8, 0.5  # correlations of a curve with a straight line
 
 
 class _Step(NamedTuple):
-    """A split, with how much higher its right side scores, averaged over all training rows."""
+    """A split of values, and how much higher its right side scores, averaged over all rows."""
 
     split: float | list[int]
     rise: float
     on_left: float  # the share of its own rows
+    gain: float
 
 
 def sections(model: TreesModel) -> Iterator[Section]:
@@ -66,13 +66,20 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
     rows, charts = list[list[str | Cell]](), []
     for place in ranked[:_MAX_FEATURES]:
         feature, output = schema.features[place], int(gains[:, place].argmax())
-        steps = [*_steps(model, place, output)]
-        direction = _of_categories(feature, steps) if feature.categories else _of_number(steps)
+        steps, whose = (
+            [*_steps(model, place, output)],
+            [schema.class_names[output]] if len(gains) > 1 else [],
+        )
+        if sum(step.gain for step in steps) < gains[output, place] / 2:
+            direction = "differs for gaps"
+        elif feature.categories:
+            direction = _of_categories(feature, steps)
+        else:
+            at, levels = _curve(steps)
+            direction, sd = _trend(levels), model.training.sd[schema.numeric.index(place)]
+            charts.append(_chart(feature.name, whose, at, levels, sd))
         share = Cell(percent(shares[place]), shade=shares[place] / shares.max())
-        whose = [schema.class_names[output]] if len(gains) > 1 else []
         rows.append([feature.name, share, *whose, direction])
-        if not feature.categories and (chart := _curve(feature, steps, whose)):
-            charts.append(chart)
     score = "the score of the class that the feature does most to pick out"
     if schema.has_numeric_label:
         score = "the prediction"
@@ -80,7 +87,7 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
         score = f"the log-odds of {quoted(schema.class_names[schema.event])}"
     lead = (
         "A feature's share is of the fall in training loss, from all the splits on it. Its "
-        f"direction is that of {score}, on average. It is no effect that can be reported: features "
+        f"direction is that of {score}, on average. Do not report these as effects: features "
         "that go together share their credit, and one with many values gets some by chance."
     )
     if len(rows) < len(shares):
@@ -91,7 +98,7 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
     )
     if charts:
         lead = f"How the splits on each number move {score}, averaged over the training rows."
-        yield Section("shapes", "The shape of each", lead, [Charts(charts[:_MAX_CHARTS])])
+        yield Section("shapes", "How the numbers matter", lead, [Charts(charts[:_MAX_CHARTS])])
 
 
 def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
@@ -100,44 +107,39 @@ def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
         for node in np.flatnonzero(tree.feature == place).tolist():
             left, split, rows = tree.left[node], tree.split[node], tree.rows[node]
             rise = sign * (tree.value[left + 1] - tree.value[left]) * rows / tree.rows[0]
-            if split is not None and split != ANY_VALUE:
-                yield _Step(split, rise, tree.rows[left] / rows)
+            if split is not None and split not in (ANY_VALUE, []):  # which set only gaps apart
+                yield _Step(split, rise, tree.rows[left] / rows, tree.gain[node])
 
 
 def _of_categories(feature: Column, steps: list[_Step]) -> str:
     """A category that a split does not name goes with most rows, so it counts as average there."""
     scores = np.zeros(len(feature.categories))
-    for split, rise, _ in steps:
-        scores[split] -= rise  # type: ignore[index]
-    if scores.max() == scores.min():
-        return "differs for gaps"
+    for step in steps:
+        scores[step.split] -= step.rise  # type: ignore[index]
     high, low = (quoted(feature.category_names[i]) for i in (scores.argmax(), scores.argmin()))
     return f"highest for {high}, lowest for {low}"
 
 
-def _of_number(steps: list[_Step]) -> str:
-    """Each step counts by how evenly it divides its rows, so that a thin tail decides nothing."""
-    moves = defaultdict[object, float](float)
-    for split, rise, on_left in steps:
-        moves[split] += rise * on_left * (1 - on_left)
-    if not (whole := sum(map(abs, moves.values()))):
-        return "differs for gaps"
-    trend = sum(moves.values()) / whole
+def _curve(steps: list[_Step]) -> tuple[Floats, Floats]:
+    """Return a number's thresholds, and the change in the score below, between and above them."""
+    splits, rises, on_left, _ = np.array(steps).T
+    at, which = np.unique(splits, return_inverse=True)
+    return at, np.cumsum([-(rises * (1 - on_left)).sum(), *np.bincount(which, rises)])
+
+
+def _trend(levels: Floats) -> str:
+    """Thresholds lie near quantiles, so their order stands for the rows' own."""
+    trend = np.corrcoef(levels, np.arange(len(levels)))[0, 1] if np.ptp(levels) else 0.0
     way = "rises" if trend > 0 else "falls"
     return (
         way if abs(trend) > _STEADY else f"mostly {way}" if abs(trend) > _MOSTLY else "up and down"
     )
 
 
-def _curve(feature: Column, steps: list[_Step], whose: list[str]) -> Chart | None:
-    if not steps:
-        return None
-    splits, rises, on_left = np.array(steps).T
-    at, which = np.unique(splits, return_inverse=True)
-    levels = np.cumsum([-(rises * (1 - on_left)).sum(), *np.bincount(which, rises)])
-    margin = (at[-1] - at[0] or abs(at[0]) or 1) / 10
-    x = np.array([at[0] - margin, *at.repeat(2), at[-1] + margin])
-    pad = np.ptp(levels) / 10 or 1
-    axes = Axis(feature.name, x[0], x[-1]), Axis("Change", levels.min() - pad, levels.max() + pad)
-    title = ", for ".join([feature.name, *whose])
-    return Chart(title, *axes, [Series(0, x, levels.repeat(2))], 200, level=0.0)
+def _chart(name: str, whose: list[str], at: Floats, levels: Floats, sd: float) -> Chart:
+    margin, pad = max(np.ptp(at) / 10, sd / len(at)), np.ptp(levels) / 10 or 1
+    low = max(at[0] - margin, 0) if at[0] > 0 else at[0] - margin
+    x = np.array([low, *at.repeat(2), at[-1] + margin])
+    axes = Axis("Value", x[0], x[-1]), Axis("Change", levels.min() - pad, levels.max() + pad)
+    series = [Series(0, x, levels.repeat(2))]
+    return Chart(", for ".join([name, *whose]), *axes, series, 200, level=0.0)

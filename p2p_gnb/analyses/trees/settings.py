@@ -17,10 +17,9 @@ MAX_CELLS = 8_000_000  # in one sum
 MAX_ROWS = 250_000_000  # of all members, so that a cell's totals fit in two words
 
 _SHOWS = (
-    "The trees' histograms are the most revealing totals here. A bin of one row shows that "
-    "person's outcome, and their gradient lets them be followed to other bins, which gives their "
-    "other values as finely as the bins do. Deep in a tree many bins have one row: set "
-    "`privacy.min_count` unless the members may see each other's rows.",
+    "In the trees' histograms many bins have one row, and show the members that person's outcome "
+    "and, as finely as the bins do, their other values: set `privacy: {min_count: 10}` unless they "
+    "may see each other's rows.",
     "In the trees' histograms, the rows in each bin are counted first, however few, which shows "
     "how values go together. Bins are then joined, so that no total of gradients covers too few, "
     "nor does a node's less its child's. Totals of different features, of different trees or of "
@@ -47,7 +46,7 @@ class Settings:
         bins = sum(1 + min(len(f.categories) or self.bins, MAX_BINS) for f in schema.features)
         return outputs_of(schema) * bins << max(0, self.depth - 2)
 
-    def sums(self, schema: Schema) -> list[Release]:
+    def tree_releases(self, schema: Schema) -> list[Release]:
         reveals = (
             "in each node of each tree, how many rows are in each bin of each feature, and the "
             "totals of their gradients and Hessians"
