@@ -33,6 +33,11 @@ class Privacy(NamedTuple):
     site_totals: str = HIDDEN
 
     @property
+    def hides_one_person(self) -> bool:
+        """A `min_count` of 1 stops nothing."""
+        return (self.min_count or 0) > 1
+
+    @property
     def shares_site_totals(self) -> bool:
         return self.site_totals == SHARED
 

@@ -20,45 +20,42 @@ class Ballot:
     """Made from the totals alone: all members' `people` in (sides, cells), and each cell's line."""
 
     def __init__(self, people: Ints, lines: Ints, least: int) -> None:
-        _, first, line = np.unique(lines, return_index=True, return_inverse=True)
-        self._places, self._least = (np.arange(len(lines)) - first[line], line), least
-        self._shape = int(self._places[0].max()) + 1, len(first)
-        sizes = least * np.array(_OFFERS)[:, None]
-        everywhere = self._laid_out(np.ones((1, len(lines)), bool))
-        self._offered = _cuts(self._laid_out(people), everywhere, sizes)
+        _, self._starts, self._line, lengths = np.unique(
+            lines, return_index=True, return_inverse=True, return_counts=True
+        )
+        # Each step takes one more cell from the end of every line that has any left.
+        ends = (self._starts + lengths)[np.argsort(-lengths, kind="stable")]
+        left = len(lengths) - np.cumsum(np.bincount(lengths))[:-1]
+        self._steps = [ends[:count] - back for back, count in enumerate(left.tolist(), 1)]
+        self._least, anywhere = least, np.ones((len(lines), len(_OFFERS)), bool)
+        self._offered = self._cuts(people, anywhere, least * np.array(_OFFERS))
         self.size = int(np.count_nonzero(self._offered))
-
-    def _laid_out(self, sides: Array) -> Array:
-        """Return the smaller side in (places, 1, lines)."""
-        grid = np.zeros(self._shape, sides.dtype)
-        grid[self._places] = sides.min(axis=0)
-        return grid[:, None]
 
     def vetoes(self, watched: Ints) -> Array:
         """Mark each cut on offer that a member with these people cannot let stand."""
-        return ~_cuts(self._laid_out(watched), self._offered, self._least)[self._offered]
+        return np.asarray(~self._cuts(watched, self._offered, self._least)[self._offered])
 
     def outcome(self, vetoed: Ints) -> Array:
         """Mark the cells that begin a group."""
         kept = self._offered.copy()
         kept[self._offered] = vetoed == 0
-        place, line = self._places
-        return np.asarray(kept[place, kept.sum(axis=0).argmax(axis=0)[line], line])
+        best = np.add.reduceat(kept, self._starts, dtype=np.int64).argmax(axis=1)
+        return np.asarray(kept[np.arange(len(kept)), best[self._line]])
 
+    def _cuts(self, sides: Ints, possible: Array, size: Ints | int) -> Array:
+        """Return (cells, offers): cuts that leave each group empty, or with `size` people.
 
-def _cuts(people: Ints, possible: Array, size: Ints | int) -> Array:
-    """Return (places, offers, lines): cuts that leave each group empty, or with `size` people.
-
-    Groups are made from the far end, where gaps and rare categories lie. A line that is thin as a
-    whole is one group, whose total is that of any other line of the same rows.
-    """
-    kept = np.empty((len(people), len(_OFFERS), people.shape[-1]), bool)
-    held = np.zeros(kept.shape[1:], np.int64)
-    for place in reversed(range(len(people))):
-        held += people[place]
-        kept[place] = possible[place] & ((held == 0) | (held >= size))
-        held *= ~kept[place]
-    before = np.cumsum(people, axis=0) - people
-    kept &= (before == 0) | (before >= size)
-    kept[0] = True
-    return kept
+        Groups are made from the far end, where gaps and rare categories lie. A line that is thin
+        as a whole is one group, whose total is that of any other line of the same rows.
+        """
+        people, kept = sides.min(axis=0)[:, None], np.empty_like(possible)
+        held = np.zeros((len(self._starts), len(_OFFERS)), np.int64)
+        for cells in self._steps:
+            held = held[: len(cells)] + people.take(cells, axis=0)
+            kept[cells] = cut = possible.take(cells, axis=0) & ((held == 0) | (held >= size))
+            held[cut] = 0
+        before = np.cumsum(people, axis=0) - people
+        before -= before[self._starts][self._line]
+        kept &= (before == 0) | (before >= size)
+        kept[self._starts] = True
+        return kept

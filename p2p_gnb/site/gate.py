@@ -14,8 +14,7 @@ import numpy as np
 
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy import budget, joins, thin
-from p2p_gnb.privacy.bins import Ballot
+from p2p_gnb.privacy import bins, budget, joins, thin
 from p2p_gnb.privacy.noise import Noise
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
@@ -137,7 +136,7 @@ class Gate:
 
         mine, none = partial(people, own), partial(people, blank)
         everyone = self._sum(f"counts in {name}", mine, none)["people"]
-        ballot = Ballot(everyone, limit.least)
+        ballot = bins.Ballot(everyone, limit.least)
         vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
         if (agreed := ballot.outcome(vetoed["no"])) is None:
             self._note(f"{because} there are too few {form.rows} to release their figures", True)

@@ -121,6 +121,9 @@ def test_a_cell_of_few_values_is_never_divided(sums):
     grown(x, y, schema, model={"trees": 1, "bins": 255}, privacy={"min_count": 200})
     rounds = {sent.name: sent.total[0] for sent in sums if "counts for bins" in sent.name}
     assert len(rounds) > 1 and max(map(len, rounds.values())) < 170  # just the zeros of `dose`
+    sums.clear()
+    grown(np.repeat(np.arange(8) / 7, 5)[:, None], y[:40], model={"trees": 1})
+    assert {sent.name for sent in sums if "for bins" in sent.name} == {"counts for bins 1"}
 
 
 @settings(max_examples=60)
@@ -144,12 +147,14 @@ def test_a_ballot_joins_nothing_that_is_safe():
     assert ballot.outcome(ballot.vetoes(people)).tolist() == [True] * 5 + [False]
 
 
-@pytest.mark.parametrize("privacy", [{}, {"min_count": 3}])
+@pytest.mark.parametrize("privacy", [{}, {"min_count": 1}, {"min_count": 3}])
 def test_a_run_without_the_guard_warns_before_it_joins(privacy):
     with heard() as said:
         grown(*patients(300), model={"trees": 1}, privacy=privacy)
     before = itertools.takewhile(lambda text: "has begun" not in text, said)
-    assert any("many bins have one row" in text for text in before) == (not privacy)
+    assert any("many bins have one row" in text for text in before) == (privacy != {"min_count": 3})
+    report = Path("out/peer-1/report.html").read_text()
+    assert ("Bins are then joined" in report) == (privacy == {"min_count": 3})
 
 
 def test_check_says_what_histograms_show_and_no_result_holds_one():

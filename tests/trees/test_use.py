@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from groves import grown, patients, stored
 from support import ALL_TRAIN, IRIS_X, IRIS_Y, Sites, federation_in, finish, read_json, run, write
@@ -95,6 +96,15 @@ def test_the_report_says_which_features_matter_and_which_way(outcome, reference)
     assert re.search('lowest for "a"' if reference else 'highest for "a", lowest for "[be]"', text)
     assert re.search(r"stay [\d.]+% differs for gaps", text)
     assert "Loss by tree" in text and "Over 30 trees, the " in text
+
+
+def test_the_report_names_no_category_that_has_no_rows():
+    x = pd.DataFrame({"k": [*"bbbc"] * 50})
+    grown(
+        x, 1.0 * (x.k == "b"), {"label": "y", "features": [{"name": "k", "categories": [*"abc"]}]}
+    )
+    page = Path("out/peer-1/report.html").read_text().replace("&quot;", '"')
+    assert 'lowest for "c"' in page and "highest for" not in page
 
 
 def test_too_few_rows_for_a_split_are_warned_of():

@@ -1,4 +1,4 @@
-"""Gradient-boosted trees, grown from summed histograms: just those that pooling would give."""
+"""Gradient-boosted trees, grown from summed histograms."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -138,7 +138,8 @@ class Grower:
         for output in outputs.tolist():
             nodes = np.flatnonzero(np.equal(whose, output))
             feature, split = self._feature[nodes], list[Split]([None] * len(nodes))
-            inner, gaps, children = np.flatnonzero(feature != LEAF), nodes < 0, 0 * nodes
+            inner = np.flatnonzero(feature != LEAF)
+            gaps, children = np.zeros(len(nodes), bool), np.zeros_like(nodes)
             left, places = self._left[nodes[inner]], feature[inner]
             gaps[inner] = left[np.arange(len(left)), self._bins.sizes[places] - 1]
             children[inner] = 1 + 2 * np.arange(len(inner))

@@ -112,12 +112,14 @@ def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
 
 
 def _of_categories(feature: Column, steps: list[_Step]) -> str:
-    """A category that a split does not name goes with most rows, so it counts as average there."""
+    """Each is set against those that no split names: the commonest, and any that have no rows."""
     scores = np.zeros(len(feature.categories))
     for step in steps:
         scores[step.split] -= step.rise  # type: ignore[index]
-    high, low = (quoted(feature.category_names[i]) for i in (scores.argmax(), scores.argmin()))
-    return f"highest for {high}, lowest for {low}"
+    ends = ("highest", scores.argmax()), ("lowest", scores.argmin())
+    return ", ".join(
+        f"{end} for {quoted(feature.category_names[i])}" for end, i in ends if scores[i]
+    )
 
 
 def _curve(steps: list[_Step]) -> tuple[Floats, Floats]:

@@ -22,8 +22,8 @@ _SHOWS = (
     "may see each other's rows.",
     "In the trees' histograms, the rows in each bin are counted first, however few, which shows "
     "how values go together. Bins are then joined, so that no total of gradients covers too few, "
-    "nor does a node's less its child's. Totals of different features, of different trees or of "
-    "three levels can still combine to show one person's outcome.",
+    "nor does a node's less its child's. Other pairs of totals can still differ by one person; and "
+    "on a small or wide table, a member that knows people's features can solve for every outcome.",
 )
 
 
@@ -71,6 +71,7 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
     settings = Settings(**given)
     nodes = settings.trees * outputs_of(schema) * settings.nodes
+    nodes *= 1 + max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
     for count, what, limit, cure in (
         (nodes, "nodes", MAX_NODES, "lower `trees` or `depth`"),
         (settings.widest_level(schema), "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),
