@@ -1,6 +1,5 @@
 """Optional dependencies."""
 
-import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +18,11 @@ def require(extra: str, module: str, purpose: str) -> None:
 
 
 @contextmanager
-def importing_quickly(unwanted: str) -> Iterator[None]:
-    """Meanwhile no garbage is looked for, and a module that the extra can do without is absent."""
-    collecting, hidden = gc.isenabled(), unwanted not in sys.modules
-    gc.disable()
-    if hidden:
-        sys.modules[unwanted] = None  # type: ignore[assignment]
+def without(module: str) -> Iterator[None]:
+    """Meanwhile a module seems absent, so that an extra which can do without it starts sooner."""
+    sys.modules.setdefault(module, None)  # type: ignore[arg-type]
     try:
         yield
     finally:
-        if hidden:
-            sys.modules.pop(unwanted, None)
-        if collecting:
-            gc.enable()
+        if sys.modules.get(module) is None:
+            sys.modules.pop(module, None)

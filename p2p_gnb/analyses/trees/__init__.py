@@ -37,7 +37,7 @@ class Trees(Settings, Learner):
 
     def prepare(self) -> None:
         extras.require("trees", "numba", "`kind: trees`")
-        with extras.importing_quickly("scipy.linalg.cython_blas"):  # which the kernels never call
+        with extras.without("scipy.linalg.cython_blas"):  # which the kernels never call
             import_module(f"{__name__}.fitting")
 
     def fit_releases(self) -> list[Release]:
