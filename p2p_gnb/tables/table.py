@@ -73,18 +73,19 @@ class Spool(StreamedTable):
 
     def __init__(self, name: str, schema: Schema) -> None:
         super().__init__(name, schema)
-        self._held: list[Batch] = []
-        self._held_bytes = 0
+        self._kept: list[Batch | slice] = []  # or else its bytes in the file
+        self._bytes = 0
         self._file: IO[bytes] | None = None
-        self._spilled_rows: list[int] = []
 
     def append(self, batch: Batch) -> None:
         if not batch.rows:
             return
-        self._held_bytes += sum(array.nbytes for array in batch)
-        if self._held_bytes <= _MEMORY_BYTES:
-            self._held.append(batch)
-            return
+        before, self._bytes = self._bytes, self._bytes + sum(array.nbytes for array in batch)
+        self._kept.append(batch if self._bytes <= _MEMORY_BYTES else self._spilled(batch))
+        if before <= 8 * _MEMORY_BYTES < self._bytes:  # those in memory now save little reading
+            self._kept = [self._spilled(k) if isinstance(k, Batch) else k for k in self._kept]
+
+    def _spilled(self, batch: Batch) -> slice:
         import tempfile
         import weakref
 
@@ -92,17 +93,17 @@ class Spool(StreamedTable):
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the table)
                 weakref.finalize(self, self._file.close)
+            start = self._file.tell()
             for array in batch:
                 self._file.write(np.ascontiguousarray(array).data)
             self._file.flush()
-        self._spilled_rows.append(batch.rows)
+            return slice(start, self._file.tell())
 
     def batches(self) -> Iterator[Batch]:
-        yield from self._held
-        columns, offset = len(self.schema.columns), 0
-        for rows in self._spilled_rows:
-            assert self._file
-            data = os.pread(self._file.fileno(), 8 * rows * (columns + 2), offset)
-            offset += len(data)
-            words = np.frombuffer(data, np.int64).reshape(columns + 2, rows)
-            yield Batch(words[:-2].view(np.float64), words[-2], words[-1])
+        for kept in self._kept:
+            if isinstance(kept, slice):
+                assert self._file
+                data = os.pread(self._file.fileno(), kept.stop - kept.start, kept.start)
+                words = np.frombuffer(data, np.int64).reshape(len(self.schema.columns) + 2, -1)
+                kept = Batch(words[:-2].view(np.float64), words[-2], words[-1])
+            yield kept
