@@ -61,13 +61,13 @@ def test_a_bad_header(text, message):
         read_table(write("t.csv", text), SCHEMA)
 
 
-@pytest.mark.parametrize("limit", [30_000, 10_000])  # far past it, none stay in memory
+@pytest.mark.parametrize("limit", [30_000, 9_000])  # far past it, none stay in memory
 def test_rows_kept_past_the_memory_limit_come_back_whole(monkeypatch, limit):
     monkeypatch.setattr(table, "_MEMORY_BYTES", limit)
     monkeypatch.setattr(table, "_BATCH_CELLS", 1000)
     rows = read_table(csv(0, "".join(f"{i},,,{'ab'[i % 2]}\n" for i in range(5000))), SCHEMA)
     count, kept = MemoryTable("t", SCHEMA, rows).scan(lambda b: (b.rows, b.take(b.labels == 1)))
     assert count == 5000 and kept._file is not None
-    assert isinstance(kept._kept[0], slice) == (limit == 10_000)
+    assert isinstance(kept._kept[0], slice) == (limit == 9_000)
     for found, expected in zip(rows.join(kept.batches()), rows.take(rows.labels == 1), strict=True):
         np.testing.assert_array_equal(found, expected)
