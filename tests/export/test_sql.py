@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from adbc_driver_manager import Error as PostgresqlError
 from exporting import Database, model_of, stump, table_of
+from groves import grown, patients
 from support import ROOT, run
 
 from p2p_gnb.errors import InputError
@@ -68,6 +69,16 @@ def with_formula(formula, *others, **more):
 )
 def test_every_predictor(database, kind, classes, changes):
     database.agrees(model_of(kind, FEATURES, classes, **changes), ROWS)
+
+
+@pytest.mark.parametrize("outcome", ["two", "many", "number"])
+def test_trees_that_a_run_grew_with_hostile_names(database, outcome):
+    x, y, _ = patients(400, outcome)
+    x["ward"] = x.ward + "'); DROP TABLE input; --\\"
+    x.columns = ['a"ge', "dose; --", "größe %s", "select"]
+    model = grown(x, y, model={"trees": 8})._model
+    cells = x.dropna().iloc[:1].to_numpy().tolist() + x.to_numpy(object, na_value=None).tolist()
+    database.agrees(model, dict(zip(x.columns, map(list, zip(*cells, strict=True)), strict=True)))
 
 
 def test_the_deepest_trees_and_many_of_them(database):
