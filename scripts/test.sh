@@ -5,6 +5,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 ensure_venv test
 cd "$root"
 "$venv/bin/python" -m compileall -q p2p_gnb  # once, not in each of the many processes started
+"$venv/bin/python" -c "import p2p_gnb.analyses.trees.fitting"  # likewise its kernels
 export OPENBLAS_NUM_THREADS=1  # many peers at once would each start a thread for every core
 # Peers write and flush many small files, which costs far less in memory.
 if [ -z "${TMPDIR:-}" ] && [ -w /dev/shm ] &&
