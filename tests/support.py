@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -224,3 +225,22 @@ schema:
 def adult_options():
     tables = ["--data", DATA / "adult/adult.data", "--test", DATA / "adult/adult.test"]
     return [*tables, "--columns", ADULT_COLUMNS, "--config", write("adult.yaml", ADULT_SCHEMA)]
+
+
+def dying_in(method, calls):
+    """A command that runs a node until `module:Class.method` has been called so many times."""
+    owner, _, name = method.rpartition(".")
+    script = f"""
+import os, pkgutil, time
+from p2p_gnb import cli
+owner = pkgutil.resolve_name("p2p_gnb.{owner}")
+real, calls = owner.{name}, iter(range({calls}))
+def dying(*arguments):
+    if next(calls, None) is None:
+        time.sleep(0.3)
+        os._exit(9)
+    return real(*arguments)
+owner.{name} = dying
+cli.main()
+"""
+    return [sys.executable, "-c", script]

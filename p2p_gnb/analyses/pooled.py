@@ -42,6 +42,12 @@ def summary(cohort: Cohort, schema: Schema) -> Summary:
     return found
 
 
+def unseen_classes(schema: Schema, summary: Summary) -> Iterator[str]:
+    each = zip(schema.class_names, summary.rows, strict=False)  # a number has no classes
+    if unseen := [quoted(name) for name, rows in each if not rows > 0]:
+        yield f"no site trains on class {listed(unseen)}: its probability is 0"
+
+
 def cautions(schema: Schema, summary: Summary) -> Iterator[str]:
     """What a person should know about the pooled rows before trusting a model made from them."""
     classes = np.array([quoted(name) for name in schema.class_names], object)
@@ -53,8 +59,7 @@ def cautions(schema: Schema, summary: Summary) -> Iterator[str]:
             f"{listed([*classes[faint]])}: more rows, fewer features or a larger privacy.epsilon "
             "would help"
         )
-    if not seen.all():
-        yield f"no site trains on class {listed([*classes[~seen]])}: its probability is 0"
+    yield from unseen_classes(schema, summary)
     if not measured.all():
         yield f"no site has a value of {listed([*features[~measured]])}, so the model ignores it"
     gaps = np.argwhere((summary.known == 0) & seen[:, None] & measured)

@@ -147,6 +147,11 @@ class Parameters:
         """Unchecked, and None if it is absent."""
         return self._content.get(name)
 
+    def class_count(self, classes: int) -> Floats:
+        if not (count := self.numbers("class_count", classes, least=0)).any():
+            raise ValueError("class_count is all zero")
+        return count
+
     def named_numbers(self, name: str) -> dict[str, float]:
         if not isinstance(entries := self._content.get(name), dict):
             raise ValueError(f"{name} is missing")

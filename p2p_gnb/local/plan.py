@@ -72,7 +72,7 @@ def make(request: Request, thorough: bool = False) -> Plan:
     if request.split:
         found = _deal(request, request.split, schema, names)
     else:
-        threads = max(1, cores() // len(request.data))
+        threads = cores(len(request.data))
         tables = [SourceTable(s, schema, threads=threads) for s in (*request.data, *request.tests)]
         count = len(request.data)
         tests: Sequence[Table | None] = tables[count:] if request.tests else [None] * count

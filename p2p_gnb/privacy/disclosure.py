@@ -110,7 +110,11 @@ def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
         yield (
             "The members learn how many rows there are in all, and how many each condition of "
             "`where` removed, however few."
-            + (f" The reports show no such count below {least}." if least and least > 1 else "")
+            + (
+                f" The reports show no such count below {least}."
+                if privacy.hides_one_person
+                else ""
+            )
         )
     if schema.id:
         yield (

@@ -76,7 +76,7 @@ class SiteCohort:
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
         release = self._declared(name, [statistic])
-        without = self._without if release.side == Side.TRAINING else None
+        without = self._left_out_of(release)
         if release.statistic:
             totals = self._from_first_pass(release, statistic)
             total, folds = totals.whole, len(totals.folds)
@@ -98,10 +98,11 @@ class SiteCohort:
         return [statistic.read(total, totals.noise) for statistic, total in pairs]
 
     def rows(self, name: str) -> Rows:
-        side = self._declared(name, []).side
-        return self._data.view(
-            side, self._selection, self._without if side == Side.TRAINING else None
-        )
+        release = self._declared(name, [])
+        return self._data.view(release.side, self._selection, self._left_out_of(release))
+
+    def _left_out_of(self, release: Release) -> int | None:
+        return self._without if release.side == Side.TRAINING else None
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         return self._gate.agree(size, compute) if self._gate else compute()

@@ -8,11 +8,11 @@ are counted first, and merged or refused if they are thin.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.batch import Batch, Floats, Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.privacy import bins, budget, joins, thin
 from p2p_gnb.privacy.noise import Noise
@@ -27,6 +27,7 @@ from p2p_gnb.text import counted
 Statistics = Sequence[Statistic[Any]]
 Tallier = Callable[[Statistics], Tally]
 """Gives this site's part of each statistic, stacked."""
+Ballot = TypeVar("Ballot", bins.Ballot, joins.Ballot)
 
 _FLOAT_BYTES = 10  # the 64 bits of a float, and the room that any sum needs
 
@@ -117,6 +118,24 @@ class Gate:
             self._note(thin.caution(small), True)
         return Totals(statistics, total)
 
+    def _vote(
+        self,
+        name: str,
+        mine: Callable[[], Tally],
+        none: Callable[[], Tally],
+        ballot_of: Callable[[Ints, int], Ballot],
+        limit: Limit,
+    ) -> tuple[Ints, Ballot, Ints]:
+        """Sum the `people` in each bin, and then the vetoes of the ballot that they give."""
+        everyone = self._sum(f"counts in {name}", mine, none)["people"]
+        ballot = ballot_of(everyone, limit.least)
+
+        def vetoes() -> Tally:
+            return counts(no=ballot.vetoes(limit.watched(mine()["people"], everyone)))
+
+        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
+        return everyone, ballot, vetoed["no"]
+
     def _add_merged(
         self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier, limit: Limit
     ) -> Totals:
@@ -126,19 +145,14 @@ class Gate:
         def people(tally: Callable[[], Tally]) -> Tally:
             return counts(people=[*map(form.people, tally().unstack())])
 
-        def vetoes() -> Tally:
-            return counts(no=ballot.vetoes(limit.watched(people(own)["people"], everyone)))
-
         def merged() -> Tally:
             into = ballot.into(agreed or [], people(own)["people"])
             mergings = map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)
             return Tally.stack([*map(form.merged, own().unstack(), mergings)])
 
         mine, none = partial(people, own), partial(people, blank)
-        everyone = self._sum(f"counts in {name}", mine, none)["people"]
-        ballot = bins.Ballot(everyone, limit.least)
-        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
-        if (agreed := ballot.outcome(vetoed["no"])) is None:
+        everyone, ballot, vetoed = self._vote(name, mine, none, bins.Ballot, limit)
+        if (agreed := ballot.outcome(vetoed)) is None:
             self._note(f"{because} there are too few {form.rows} to release their figures", True)
             return Totals(forms, blank())
         totals = Totals(forms, total := self._sum(name, merged, blank))
@@ -153,17 +167,13 @@ class Gate:
     ) -> Statistic[Any]:
         if not isinstance(form, Joinable):
             return form
-        own, lines = cache(form.people), form.lines()
-        mine = partial(_within, release, lambda _: counts(people=own()), [form])
+        lines = form.lines()
+        mine = cache(partial(_within, release, lambda _: counts(people=form.people()), [form]))
         none = partial(_zeros, "people", form.sides, len(lines))
-        everyone = self._sum(f"counts in {name}", mine, none)["people"]
-        ballot = joins.Ballot(everyone, lines, limit.least)
-
-        def vetoes() -> Tally:
-            return counts(no=ballot.vetoes(limit.watched(own(), everyone)))
-
-        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
-        kept = ballot.outcome(vetoed["no"])
+        _, ballot, vetoed = self._vote(
+            name, mine, none, lambda people, least: joins.Ballot(people, lines, least), limit
+        )
+        kept = ballot.outcome(vetoed)
         if not (kept.all() or self._has_joined):
             self._has_joined = True
             text = f"thin bins of {form.rows} were merged with neighbours"

@@ -186,7 +186,7 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
             cohort = [*eligibility.count(own, members), *eligibility.formulas(own.study.schema)]
             files = folder.begin(roster.run, roster.members)
-            own_cores = max(1, cores() // node.neighbours)
+            own_cores = cores(node.neighbours)
             results = sitting.run(ring, members, counted, files, node.federation, own_cores)
             return results._replace(cohort=cohort)
         except RunAbandoned as reason:

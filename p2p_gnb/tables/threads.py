@@ -11,8 +11,9 @@ T = TypeVar("T")
 MAX_THREADS = 4  # each holds a few blocks, and one thread has to feed them all
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def cores(shared_by: int = 1) -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (count or 1) // shared_by)
 
 
 def in_order(work: Iterable[Callable[[], T]], threads: int) -> Iterator[T]:

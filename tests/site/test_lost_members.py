@@ -1,6 +1,5 @@
 """A member that dies in the middle of the rounds, and never comes back."""
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,31 +7,20 @@ import pandas as pd
 import pytest
 from hospitals import BOUNDED, hospitals
 from sklearn.metrics import log_loss
-from support import ALL_TRAIN, finish, read_json, run
+from support import ALL_TRAIN, dying_in, finish, read_json, run
 
 from p2p_gnb import load_model
 
 SETTINGS = ALL_TRAIN + "model: {kind: logistic}\nquorum: 3\ntimeout: 4s\n"
-DIES = """
-import os, time
-from p2p_gnb import cli
-from p2p_gnb.stats.linear.optimisers import Gradients
-real, rounds = Gradients.contribute, iter(range(3))
-def contribute(*arguments):
-    if next(rounds, None) is None:
-        time.sleep(0.3)
-        os._exit(9)
-    return real(*arguments)
-Gradients.contribute = contribute
-cli.main()
-"""
+ROUND = "stats.linear.optimisers:Gradients.contribute"
+DIES = dying_in(ROUND, 3)
 
 
 def lose(start, lost, settings, status, dies=DIES, schema=BOUNDED):
     sites = hospitals("abcd")
     sites.schema = schema
     rest = [name for name in sites.agree(settings) if name != lost]
-    start("node", *sites.options(lost), command=[sys.executable, "-c", dies])
+    start("node", *sites.options(lost), command=dies)
     said = [finish(node, status) for node in [start("node", *sites.options(n)) for n in rest]]
     return sites, rest, said
 
@@ -61,13 +49,13 @@ def test_otherwise_the_best_point_so_far_is_kept_and_marked(start):
 
 
 def test_so_is_a_private_model_whose_budget_is_spent(start):
-    dies = DIES.replace("optimisers import", "clipped import ClippedGradient as")
-    lose(start, "d", SETTINGS + "privacy: {epsilon: 9}", 3, dies.replace("s.contribute", "s.tally"))
+    dies = dying_in("stats.linear.clipped:ClippedGradient.tally", 3)
+    lose(start, "d", SETTINGS + "privacy: {epsilon: 9}", 3, dies)
     assert read_json("b/model.json")["stopped_by"] == "unfinished" and load_model("b").coef_.any()
 
 
 def test_a_regression_keeps_nothing_since_half_way_estimates_would_pass_for_results(start):
-    settings, dies = SETTINGS.replace("logistic", "regression"), DIES.replace("(3)", "(2)")
+    settings, dies = SETTINGS.replace("logistic", "regression"), dying_in(ROUND, 2)
     _, _, said = lose(start, "a", settings, 3, dies, BOUNDED.replace("island, ", ""))
     assert all("round 2: loss" in text and "for a to add" in text for text in said)
     assert not [*Path().glob("*/model.json"), *Path().glob("*/table.csv")]

@@ -109,7 +109,7 @@ def test_the_same_rows_give_the_same_bytes_at_any_sites_and_on_any_threads(outco
     for owners in (2, 10, rank * 2 // len(y), rank * 10 // len(y)):
         grown(x, y, schema, owners, {"trees": 3})
         found.add(stored_bytes())
-    monkeypatch.setattr("p2p_gnb.site.node.cores", lambda: 8)
+    monkeypatch.setattr("p2p_gnb.site.node.cores", lambda shared_by: 8 // shared_by)
     monkeypatch.setattr(kernels, "THREADS", 3)
     monkeypatch.setattr(shards, "_FEWEST_ROWS", 100)
     monkeypatch.setattr(shards, "_COPIED_BYTES", 0)

@@ -9,7 +9,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from groves import grown, patients, stored
-from support import ALL_TRAIN, IRIS_X, IRIS_Y, Sites, federation_in, finish, read_json, run, write
+from support import (
+    ALL_TRAIN,
+    IRIS_X,
+    IRIS_Y,
+    Sites,
+    dying_in,
+    federation_in,
+    finish,
+    read_json,
+    run,
+    write,
+)
 
 from p2p_gnb import InputError, events, load_model
 
@@ -18,19 +29,6 @@ WITHOUT_NUMBA = [
     *(sys.executable, "-c"),
     "import sys; sys.modules['numba'] = None; from p2p_gnb import cli; cli.main()",
 ]
-DIES = """
-import os, time
-from p2p_gnb import cli
-from p2p_gnb.analyses.trees.shards import Shards
-real, levels = Shards.add_up, iter(range(%d))
-def add_up(*arguments):
-    if next(levels, None) is None:
-        time.sleep(0.3)
-        os._exit(9)
-    return real(*arguments)
-Shards.add_up = add_up
-cli.main()
-"""
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_too_few_rows_for_a_split_are_warned_of():
 def test_a_lost_member_leaves_the_trees_so_far(start):
     sites = Sites(*"abc", settings=TREES.replace("min_leaf: 5", "depth: 2") + "timeout: 4s\n")
     whole = grown(IRIS_X, IRIS_Y, model={"trees": 3, "depth": 2})
-    start(*sites.node("a"), command=[sys.executable, "-c", DIES % 7])
+    start(*sites.node("a"), command=dying_in("analyses.trees.shards:Shards.add_up", 7))
     for said in [finish(node, 3) for node in [start(*sites.node(name)) for name in "bc"]]:
         assert "the model is unfinished" in said and "for a to add" in said
     assert Path("b/model.json").read_bytes() == Path("c/model.json").read_bytes()

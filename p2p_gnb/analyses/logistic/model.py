@@ -30,8 +30,7 @@ class LogisticModel(Predictor):
         read = stored.numbers
         classes, numeric = len(schema.class_names), len(schema.numeric)
         design = Design(schema, read("mean", numeric), read("scale", numeric, least=1e-200))
-        if not (class_count := read("class_count", classes, least=0)).any():
-            raise ValueError("class_count is all zero")
+        class_count = stored.class_count(classes)
         rounds, stopped_by = int(read("rounds", least=0)), stored.text("stopped_by")
         losses = read(
             "losses", 0 if stored.plain("losses") == [] else rounds

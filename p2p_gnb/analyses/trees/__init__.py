@@ -17,7 +17,6 @@ from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema, Takes
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
-from p2p_gnb.text import listed, quoted
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,8 @@ class Trees(Settings, Learner):
         return Fit(model, float(summary.rows.sum()), cautions, sections(model), cut_short=lost)
 
     def _cautions(self, model: TreesModel, summary: Summary) -> Iterator[str]:
-        names, losses = self.schema.class_names, model.training.losses
-        if unseen := [quoted(name) for name, n in zip(names, summary.rows, strict=False) if not n]:
-            yield f"no site trains on class {listed(unseen)}: its probability is 0"
+        yield from pooled.unseen_classes(self.schema, summary)
+        losses = model.training.losses
         if losses and not model.gains().any():
             yield (
                 "no tree found a split, so every row gets the same prediction: if there are few "

@@ -4,6 +4,7 @@ Every member picks the same splits from the same totals, so nothing else passes 
 """
 
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -74,14 +75,7 @@ class Grower:
 
     def _own(self, nodes: Ints, siblings: Ints) -> Callable[[bool], Ints]:
         """Nothing is added up unless it is asked for, as it is not in a replay."""
-        found: dict[bool, Ints] = {}
-
-        def own(of_siblings: bool) -> Ints:
-            if of_siblings not in found:
-                found[of_siblings] = self._rows.add_up(siblings if of_siblings else nodes)
-            return found[of_siblings]
-
-        return own
+        return cache(lambda of_siblings: self._rows.add_up(siblings if of_siblings else nodes))
 
     def _sum_roots(self) -> tuple[_Level, int]:
         roots, loss = np.arange(len(self._loss.outputs)), self._rows.plant()

@@ -52,8 +52,7 @@ class TreesModel(Predictor):
     @classmethod
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
         read, numeric, outputs = stored.numbers, len(schema.numeric), outputs_of(schema)
-        if not (class_count := read("class_count", schema.strata, least=0)).any():
-            raise ValueError("class_count is all zero")
+        class_count = stored.class_count(schema.strata)
         if not isinstance(entries := stored.plain("trees"), list):
             raise ValueError("trees is missing")
         if not isinstance(losses := stored.plain("losses"), list):
