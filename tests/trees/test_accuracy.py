@@ -53,7 +53,9 @@ def test_the_auc_is_pooled_xgboosts_and_above_any_sites_alone(table, privacy):
     auc = roc_auc_score(y_test, model.predict_proba(x_test)[:, 1])
     print(f"AUC {auc:.4f}; XGBoost's {pooled:.4f} pooled, and {alone:.4f} alone")
     assert auc > max(pooled - 0.003, alone)
-    assert privacy or auc < pooled + 0.003  # joined bins fit less noise, and so may do better
+    if table is credit and privacy and auc >= pooled + 0.003:
+        pytest.xfail(f"with joined bins the AUC is {auc - pooled:.4f} above XGBoost's")
+    assert auc < pooled + 0.003
 
 
 def test_digits():
