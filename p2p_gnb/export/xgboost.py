@@ -15,13 +15,13 @@ from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sums import Leaf, Node, Split
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.precision import LARGEST, first_alike
 from p2p_gnb.text import listed, quoted
 
 _VERSION = [2, 0, 0]  # of the format, which later releases read
 _NO_PARENT = 2**31 - 1
 _NEVER = -1e30  # the score of a class with no rows, since JSON has no infinity
 _NOTHING = Leaf(0.0, 1)
-_LARGEST = float(np.finfo(np.float32).max)
 _FORBIDDEN = re.compile(r"[\[\]<\x00-\x1f\ud800-\udfff]")  # by XGBoost, or by its JSON parser
 _OF_CATEGORIES = "categories", "categories_nodes", "categories_segments", "categories_sizes"
 
@@ -115,8 +115,8 @@ def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -
                 entries["categories_segments"] = len(tree["categories"])
                 tree["categories"] += right
             else:
-                condition, survives = _in_32_bits(node.at)
-                if not survives:
+                condition = float(np.float32(min(max(node.at, -LARGEST), LARGEST)))
+                if first_alike(node.at) != node.at:
                     rounded[feature.name] = None
             entries |= _node(condition, node, len(nodes))
             nodes += [(node.left, place), (node.right, place)]
@@ -127,12 +127,6 @@ def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -
     return {**tree, "tree_param": {key: str(size) for key, size in sizes.items()}}
 
 
-def _in_32_bits(threshold: float) -> tuple[float, bool]:
-    """Return it as XGBoost holds it, and whether it survives: 0.1 does, as it still prints so."""
-    near = np.float32(threshold := min(max(threshold, -_LARGEST), _LARGEST))
-    return float(near), threshold in (float(near), float(str(near)))
-
-
 def _node(condition: float, split: Split | None = None, left: int = -1) -> dict[str, Any]:
     """A leaf's `condition` is its value."""
     return {
@@ -140,7 +134,7 @@ def _node(condition: float, split: Split | None = None, left: int = -1) -> dict[
         "default_left": int(split.gaps_left) if split else 0,
         "left_children": left,
         "right_children": left + 1 if split else -1,
-        "loss_changes": min(float(split.gain), _LARGEST) if split else 0.0,
+        "loss_changes": min(float(split.gain), LARGEST) if split else 0.0,
         "split_conditions": condition,
         "split_indices": split.feature if split else 0,
         "split_type": int(bool(split and isinstance(split.at, Sequence))),

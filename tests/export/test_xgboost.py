@@ -11,6 +11,7 @@ from groves import grown
 from support import ROOT, heard, run, write
 
 from p2p_gnb.export.xgboost import dump
+from p2p_gnb.stats.precision import first_alike
 
 KINDS = ["u", "v", "w"]
 FEATURES = ["a[0]", {"name": 'k<"1"\\', "categories": KINDS}, "a_0_", "größe\n%"]
@@ -53,19 +54,32 @@ def test_xgboost_predicts_alike(classes, changes):
     np.testing.assert_allclose(booster.inplace_predict(frame), expected, atol=1e-5)
 
 
-def test_values_on_a_threshold():
-    values = [0.0, 0.1, 0.7, 2.35, -3.3, 1e6]
-    edges = [*values, 1e39]
-    model, rows = model_of("trees", ["a"], (), trees=[*map(stump, edges)]), [*values, 3e38]
+@pytest.mark.parametrize("moved", [False, True])
+def test_values_on_a_threshold(moved):
+    values = [0.0, 0.1, 0.7, 2.35, -3.3, 1e6, 0.5, -0.5, 2**24 + 2.0, 2**24 + 4.0]
+    edges = [*map(first_alike if moved else float, values), 1e39]
+    rows = [*values, 3e38]
+    if moved:
+        rows += [math.nextafter(x, to) for x in edges[1:-1] for to in (-math.inf, x, math.inf)]
+    model = model_of("trees", ["a"], (), trees=[*map(stump, edges)])
     with heard() as said:
         found = loaded(model).inplace_predict(np.array(rows)[:, None])
     expected = np.array(predicted(model, table_of({"a": rows}))[1], float)
     np.testing.assert_allclose(found, expected[:, 0], atol=1e-5)
-    assert not said
+    assert bool(said) != moved
 
 
-@pytest.mark.parametrize("change", [lambda x: x * 0.1, lambda x: (x - 31.7) / 13.3, np.exp])
-def test_grown_trees_keep_their_thresholds_clear_of_common_values(change):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * 0.1,
+        lambda x: (x - 31.7) / 13.3,
+        np.exp,
+        lambda x: (x + (before := np.arange(len(x))[:, None] % 50)) / 10 - before / 10,
+        lambda x: np.float32(x / 10 + np.arange(len(x))[:, None] % 10 / 100).astype(float),
+    ],
+)
+def test_grown_trees_divide_the_rows_alike_in_32_bits(change):
     rng = np.random.default_rng(0)
     x = rng.integers(40, size=(4000, 1))
     y = (rng.random(40)[x[:, 0]] > rng.random(4000)).astype(int)

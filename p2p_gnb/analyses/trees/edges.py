@@ -15,6 +15,7 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.batch import Floats
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
+from p2p_gnb.stats.precision import first_alike
 from p2p_gnb.stats.release import Release
 
 NAME = "counts for bins"
@@ -23,6 +24,7 @@ _ROUNDS = 24
 _FEW = 5  # people, whose cell is never divided
 _FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 20, 64
 _NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
+_SLIGHT = 1e-3  # of the spread: an edge may move so far to suit 32 bits
 _ASKEW = 0.0381966  # keeps a rounding's tipping points away from round numbers
 
 
@@ -75,7 +77,7 @@ def find(cohort: Cohort, spreads: dict[int, Spread], bins: int) -> dict[int, Flo
             cells[place] = [_Cell.of(*ends, n, spreads[place].sd) for ends, n in each if n]
             if more := _more_cuts(cells[place], bins, max(_FEW, cohort.least)):
                 asked[place] = sorted({*cuts, *more})
-    return {place: _edges(found, bins) for place, found in cells.items()}
+    return {at: _for_32_bits(_edges(found, bins), spreads[at].sd) for at, found in cells.items()}
 
 
 def _first_cuts(spread: Spread) -> list[float]:
@@ -110,7 +112,7 @@ def _is_round(x: float) -> bool:
     return float(f"{x:.14e}") == x and not 0 < x < 1e-300
 
 
-def _edges(cells: list[_Cell], bins: int) -> Floats:
+def _edges(cells: list[_Cell], bins: int) -> list[float]:
     """Make the fullest bin of several cells as small as can be. A larger cell is a bin itself."""
     before = [0, *accumulate(cell.people for cell in cells)]
 
@@ -121,13 +123,19 @@ def _edges(cells: list[_Cell], bins: int) -> Floats:
         return found[:-1]
 
     most = bisect_left(range(before[-1]), True, key=lambda most: len(firsts(most)) <= bins)
-    return np.array([_edge(*cells[first - 1 : first + 1]) for first in firsts(most)[1:]], float)
+    return [_edge(*cells[first - 1 : first + 1]) for first in firsts(most)[1:]]
 
 
 def _edge(below: _Cell, above: _Cell) -> float:
-    """A round number clear of common values, so that it means the same in SQL or as a float32."""
+    """A round number clear of common values."""
     is_near = above.low - below.high <= 1e-6 * abs(above.low)
     if below.is_one_value and is_near and not above.is_one_value:
         return [*round_cuts(above.low, above.high, _MOST_PIECES), above.low][0]
     between = round_cuts(below.high, above.low, 2) or [below.high]
     return between[len(between) // 2]
+
+
+def _for_32_bits(edges: list[float], sd: float) -> Floats:
+    """Part no values that XGBoost cannot, such as 0.3 and 0.7 - 0.4, unless they are far apart."""
+    pairs = zip(edges, map(first_alike, edges), strict=True)
+    return np.unique([moved if edge - moved <= _SLIGHT * sd else edge for edge, moved in pairs])
