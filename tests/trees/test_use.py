@@ -96,6 +96,18 @@ def test_the_report_says_which_features_matter_and_which_way(outcome, reference)
     assert "Loss by tree" in text and "Over 30 trees, the " in text
 
 
+def test_the_report_tells_a_late_rise_from_a_hump_and_gaps_from_categories():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({name: rng.random(3000) for name in ("late", "hump")})
+    x["k"] = np.where(rng.random(3000) < 0.7, None, rng.choice([*"abc"], 3000))
+    y = 9 * (x.late > 0.96) + x.late / 3 + 2 * np.sin(np.pi * x.hump) + x.k.isna()
+    schema = {"label": "y", "features": ["late", "hump", {"name": "k", "categories": [*"abc"]}]}
+    grown(x, y, schema, model={"trees": 40, "depth": 3})
+    text = " ".join(re.sub("<.*?>", " ", Path("out/peer-1/report.html").read_text()).split())
+    for name, direction in ("late", "rises"), ("hump", "up and down"), ("k", "differs for gaps"):
+        assert re.search(rf"{name} [\d.]+% {direction}", text)
+
+
 def test_the_report_names_no_category_that_has_no_rows():
     x = pd.DataFrame({"k": [*"bbbc"] * 50})
     grown(

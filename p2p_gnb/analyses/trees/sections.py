@@ -24,7 +24,7 @@ from p2p_gnb.sections import (
 from p2p_gnb.text import counted, quoted
 
 _MAX_FEATURES, _MAX_CHARTS = 15, 6
-_STEADY, _MOSTLY = 0.8, 0.5  # correlations of a curve with a straight line
+_STEADY, _MOSTLY = 0.25, 0.5  # the longest move against a trend, as a share of that with it
 
 
 class _Step(NamedTuple):
@@ -103,11 +103,12 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
 
 def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
     sign = -1 if model.schema.strata == 2 and not model.schema.event else 1
+    of_gaps: list[object] = [ANY_VALUE, [], [*range(len(model.schema.features[place].categories))]]
     for tree in (tree for tree in model.trees if tree.output == output):
         for node in np.flatnonzero(tree.feature == place).tolist():
             left, split, rows = tree.left[node], tree.split[node], tree.rows[node]
             rise = sign * (tree.value[left + 1] - tree.value[left]) * rows / tree.rows[0]
-            if split is not None and split not in (ANY_VALUE, []):  # which set only gaps apart
+            if split is not None and split not in of_gaps:
                 yield _Step(split, rise, tree.rows[left] / rows, tree.gain[node])
 
 
@@ -130,12 +131,12 @@ def _curve(steps: list[_Step]) -> tuple[Floats, Floats]:
 
 
 def _trend(levels: Floats) -> str:
-    """Thresholds lie near quantiles, so their order stands for the rows' own."""
-    trend = np.corrcoef(levels, np.arange(len(levels)))[0, 1] if np.ptp(levels) else 0.0
-    way = "rises" if trend > 0 else "falls"
-    return (
-        way if abs(trend) > _STEADY else f"mostly {way}" if abs(trend) > _MOSTLY else "up and down"
-    )
+    """Compare the longest rise with the longest fall, so that neither shape nor wobbles count."""
+    rise, fall = ((x - np.minimum.accumulate(x)).max() for x in (levels, -levels))
+    way, along, against = ("rises", rise, fall) if rise > fall else ("falls", fall, rise)
+    if against >= _MOSTLY * along:
+        return "up and down"
+    return way if against < _STEADY * along else f"mostly {way}"
 
 
 def _chart(name: str, whose: list[str], at: Floats, levels: Floats, sd: float) -> Chart:
