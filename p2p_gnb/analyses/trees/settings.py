@@ -71,12 +71,15 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
     settings = Settings(**given)
     nodes = settings.trees * outputs_of(schema) * settings.nodes
-    nodes *= 1 + max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
+    lists = max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
+    counting = f", counting each {1 + lists} times for its many categories" * bool(lists)
     for count, what, limit, cure in (
-        (nodes, "nodes", MAX_NODES, "lower `trees` or `depth`"),
+        (nodes * (1 + lists), f"nodes{counting}", MAX_NODES, "lower `trees` or `depth`"),
         (settings.widest_level(schema), "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),
     ):
         if count > limit:
             problem = f"these trees could have {count:,} {what}, and the limit is {limit:,}"
-            raise fields["kind"].error(problem, f"{cure}, or use fewer classes or features")
+            raise fields["kind"].error(
+                problem, f"{cure}, or use fewer classes, categories or features"
+            )
     return given
