@@ -35,10 +35,12 @@ class WorkbookSource:
             merged = self._survey(file)
             book = CalamineWorkbook.from_filelike(file)
             for title in self._titles(book):
-                sheet, name = book.get_sheet_by_name(title), f"{self.name}, sheet {quoted(title)}"
+                name = f"{self.name}, sheet {quoted(title)}"
+                # Only OpenDocument has sheets in `merged`, and calamine refuses to give its blocks.
+                sheet = book.get_sheet_by_name(title, load_merged_cells=not merged)
                 rows = sheet.to_python(skip_empty_area=False)
                 if found := layout.find(_head(rows), expected, self._options.columns, name):
-                    blocks = merged.get(title) or sheet.merged_cell_ranges or []
+                    blocks = merged.get(title, []) if merged else sheet.merged_cell_ranges
                     _unmerge(rows, blocks, found.first_line - 1)
                     tables[title] = name, rows, found
         if not tables:
