@@ -23,6 +23,8 @@ from support import (
 )
 
 from p2p_gnb import InputError, events, load_model
+from p2p_gnb.analyses.trees.sections import sections
+from p2p_gnb.results import model_file
 
 TREES = ALL_TRAIN + "model: {kind: trees, trees: 6, min_leaf: 5}\n"
 WITHOUT_NUMBA = [
@@ -106,6 +108,18 @@ def test_the_report_tells_a_late_rise_from_a_hump_and_gaps_from_categories():
     text = " ".join(re.sub("<.*?>", " ", Path("out/peer-1/report.html").read_text()).split())
     for name, direction in ("late", "rises"), ("hump", "up and down"), ("k", "differs for gaps"):
         assert re.search(rf"{name} [\d.]+% {direction}", text)
+
+
+def test_a_numbers_curve_is_the_mean_prediction_with_every_row_given_that_value():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({name: rng.random(3000) for name in ("wave", "other")})
+    y = np.sin(12 * x.wave) + x.other
+    model = grown(x, y, {"label": "y", "features": [*x]}, model={"trees": 40, "depth": 5})
+    *_, features, shapes = sections(model_file.load(Path("out/peer-1/model.json")))
+    _, ends, levels = shapes.content[0].charts[0].series[0][:3]
+    means = [model.predict(x.assign(wave=v)).mean() for v in (ends[::2] + ends[1::2]) / 2]
+    np.testing.assert_allclose(levels[::2], means - y.mean(), atol=0.03)
+    assert features.content[0].rows[0][-1] == "up and down"
 
 
 def test_the_report_names_no_category_that_has_no_rows():

@@ -1,13 +1,13 @@
 """What the report shows of trees: the loss as they grew, and which features matter and how."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from p2p_gnb.analyses.trees.model import TreesModel
-from p2p_gnb.analyses.trees.tree import ANY_VALUE
-from p2p_gnb.batch import Floats
+from p2p_gnb.analyses.trees.tree import ANY_VALUE, LEAF, Tree
+from p2p_gnb.batch import Array, Floats
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.sections import (
     Axis,
@@ -25,15 +25,6 @@ from p2p_gnb.text import counted, quoted
 
 _MAX_FEATURES, _MAX_CHARTS = 15, 6
 _STEADY, _MOSTLY = 0.25, 0.5  # the longest move against a trend, as a share of that with it
-
-
-class _Step(NamedTuple):
-    """A split of values, and how much higher its right side scores, averaged over all rows."""
-
-    split: float | list[int]
-    rise: float
-    on_left: float  # the share of its own rows
-    gain: float
 
 
 def sections(model: TreesModel) -> Iterator[Section]:
@@ -63,19 +54,21 @@ def _training(model: TreesModel) -> Section:
 def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
     schema, shares = model.schema, gains.sum(axis=0) / gains.sum()
     ranked = [place for place in np.argsort(-shares, kind="stable").tolist() if shares[place]]
+    sign = -1 if schema.strata == 2 and not schema.event else 1
     rows, charts = list[list[str | Cell]](), []
     for place in ranked[:_MAX_FEATURES]:
         feature, output = schema.features[place], int(gains[:, place].argmax())
-        steps, whose = (
-            [*_steps(model, place, output)],
-            [schema.class_names[output]] if len(gains) > 1 else [],
-        )
-        if sum(step.gain for step in steps) < gains[output, place] / 2:
+        whose = [schema.class_names[output]] if len(gains) > 1 else []
+        trees = [tree for tree in model.trees if tree.output == output and place in tree.feature]
+        splits = [*_of_values(trees, place, feature)]
+        if sum(gain for _, gain in splits) < gains[output, place] / 2:
             direction = "differs for gaps"
         elif feature.categories:
-            direction = _of_categories(feature, steps)
+            codes = np.arange(len(feature.categories) + 1)
+            direction = _of_categories(feature, sign * _curve(trees, place, codes))
         else:
-            at, levels = _curve(steps)
+            at = np.unique([split for split, _ in splits])
+            levels = sign * _curve(trees, place, np.append(-np.inf, at))
             direction, sd = _trend(levels), model.training.sd[schema.numeric.index(place)]
             charts.append(_chart(feature.name, whose, at, levels, sd))
         share = Cell(percent(shares[place]), shade=shares[place] / shares.max())
@@ -97,37 +90,52 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
         "features", "Which features matter", lead, [Table(header, rows, "words")], Medium.BOTH
     )
     if charts:
-        lead = f"How the splits on each number move {score}, averaged over the training rows."
+        lead = f"How each number moves {score}, averaged over the training rows."
         yield Section("shapes", "How the numbers matter", lead, [Charts(charts[:_MAX_CHARTS])])
 
 
-def _steps(model: TreesModel, place: int, output: int) -> Iterator[_Step]:
-    sign = -1 if model.schema.strata == 2 and not model.schema.event else 1
-    of_gaps: list[object] = [ANY_VALUE, [], [*range(len(model.schema.features[place].categories))]]
-    for tree in (tree for tree in model.trees if tree.output == output):
+def _of_values(trees: list[Tree], place: int, feature: Column) -> Iterator[tuple[Any, float]]:
+    """Yield each split on a feature, with its gain, but for those that only set gaps apart."""
+    of_gaps: list[object] = [ANY_VALUE, [], [*range(len(feature.categories))]]
+    for tree in trees:
         for node in np.flatnonzero(tree.feature == place).tolist():
-            left, split, rows = tree.left[node], tree.split[node], tree.rows[node]
-            rise = sign * (tree.value[left + 1] - tree.value[left]) * rows / tree.rows[0]
-            if split is not None and split not in of_gaps:
-                yield _Step(split, rise, tree.rows[left] / rows, tree.gain[node])
+            if tree.split[node] not in of_gaps:
+                yield tree.split[node], tree.gain[node]
 
 
-def _of_categories(feature: Column, steps: list[_Step]) -> str:
-    """Each is set against those that no split names: the commonest, and any that have no rows."""
-    scores = np.zeros(len(feature.categories))
-    for step in steps:
-        scores[step.split] -= step.rise  # type: ignore[index]
+def _curve(trees: list[Tree], place: int, values: Array) -> Floats:
+    """Return the mean score at each of a feature's values, less that of the training rows.
+
+    A split on any other feature goes both ways, in the shares that those rows did.
+    """
+    levels = np.zeros(len(values))
+    for tree in trees:
+        scores, rows, features = tree.value.tolist(), tree.rows.tolist(), tree.feature.tolist()
+        for node, left in zip(tree.inner.tolist()[::-1], range(len(rows) - 2, 0, -2), strict=True):
+            if features[node] == place:
+                on_left = _goes_left(values, tree.split[node])
+                scores[node] = np.where(on_left, scores[left], scores[left + 1])
+            else:
+                share = rows[left] / (rows[node] or 1)
+                scores[node] = share * scores[left] + (1 - share) * scores[left + 1]
+        levels += scores[0] - (tree.value * tree.rows)[tree.feature == LEAF].sum() / (rows[0] or 1)
+    return levels
+
+
+def _goes_left(values: Array, split: Any) -> Array:
+    """For categories, `values` counts up from 0. Marking is far quicker than `np.isin`."""
+    marks = np.zeros(len(values), bool)
+    marks[split if isinstance(split, list) else values < split] = True
+    return marks
+
+
+def _of_categories(feature: Column, levels: Floats) -> str:
+    """The last level is of those that no split names: the commonest, and any that have no rows."""
+    scores = levels[:-1] - levels[-1]
     ends = ("highest", scores.argmax()), ("lowest", scores.argmin())
     return ", ".join(
         f"{end} for {quoted(feature.category_names[i])}" for end, i in ends if scores[i]
     )
-
-
-def _curve(steps: list[_Step]) -> tuple[Floats, Floats]:
-    """Return a number's thresholds, and the change in the score below, between and above them."""
-    splits, rises, on_left, _ = np.array(steps).T
-    at, which = np.unique(splits, return_inverse=True)
-    return at, np.cumsum([-(rises * (1 - on_left)).sum(), *np.bincount(which, rises)])
 
 
 def _trend(levels: Floats) -> str:
