@@ -47,7 +47,8 @@ def dump(model: Predictor) -> str:
         events.warn(
             Topic.MODEL,
             f"XGBoost rounds the thresholds of {listed([*map(quoted, rounded)])} to 32 bits, so a "
-            "value within seven digits of one may take the other branch",
+            "value within seven digits of one may take the other branch: use --to sql, or subtract "
+            "a typical value in a formula and train again",
         )
     booster = {
         "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
