@@ -3,6 +3,7 @@
 import gzip
 import io
 import sqlite3
+import struct
 import zipfile
 from contextlib import closing
 from decimal import Decimal
@@ -50,6 +51,35 @@ def xlsx(rows, merged=(), name="t.xlsx"):
         book.active.merge_cells(block)
     book.save(name)
     return Path(name)
+
+
+def xlsb(rows, merged, name="t.xlsb"):
+    """Every cell is text. Each of `merged` is a first and last row and column, counted from 0."""
+
+    def record(kind, *whole, text=()):
+        data = struct.pack(f"<{len(whole)}I", *whole)
+        data += b"".join(struct.pack("<I", len(t)) + t.encode("utf-16le") for t in text)
+        return bytes([*([kind] if kind < 128 else [kind % 128 + 128, kind >> 7]), len(data)]) + data
+
+    def link(kind, target):
+        kind = f"http://schemas.openxmlformats.org/officeDocument/2006/relationships/{kind}"
+        entry = f'<Relationship Id="r1" Type="{kind}" Target="{target}"/>'
+        return f"<Relationships>{entry}</Relationships>"
+
+    sheet = record(129) + record(148, 0, len(rows) - 1, 0, len(rows[0]) - 1) + record(145)
+    for i, row in enumerate(rows):
+        sheet += record(0, i, 0, 0, 0, 0)
+        sheet += b"".join(record(6, j, 0, text=[v]) for j, v in enumerate(row) if v)
+    sheet += record(146) + record(177, len(merged))
+    sheet += b"".join(record(176, *block) for block in merged) + record(178) + record(130)
+    book = record(131) + record(143) + record(156, 0, 1, text=["r1", "Sheet"]) + record(144)
+    members = {
+        "_rels/.rels": link("officeDocument", "xl/workbook.bin"),
+        "xl/_rels/workbook.bin.rels": link("worksheet", "worksheets/sheet1.bin"),
+        "xl/workbook.bin": book + record(157, *[0] * 7) + record(132),
+        "xl/worksheets/sheet1.bin": sheet,
+    }
+    return zipped(members, name)
 
 
 def zipped(members, name="t.zip"):

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import heard, read_table, schema_of, write
-from writers import cells_of, clinic, ods, ods_cell, xlsx
+from writers import cells_of, clinic, ods, ods_cell, xlsb, xlsx
 
 from p2p_gnb import InputError
 from p2p_gnb.tables import sources
@@ -151,6 +151,8 @@ def test_merged_cells_take_their_blocks_value():
         for cell in (spanning, "<table:covered-table-cell/>")
     ]
     assert read_table(ods([[*ROWS], *rows]), SCHEMA).values.tolist() == [[1, 1]] * 3
+    rows = [[*ROWS], ["1", "1", "yes", "ill"], ["1", "1", None, "ill"]]
+    assert read_table(xlsb(rows, [(1, 2, 2, 2)]), SCHEMA).values.tolist() == [[1, 1]] * 3
 
 
 @both_kinds
