@@ -111,7 +111,9 @@ def _curve(trees: list[Tree], place: int, values: Array) -> Floats:
     levels = np.zeros(len(values))
     for tree in trees:
         scores, rows, features = tree.value.tolist(), tree.rows.tolist(), tree.feature.tolist()
-        for node, left in zip(tree.inner.tolist()[::-1], range(len(rows) - 2, 0, -2), strict=True):
+        lefts = tree.left.tolist()
+        for node in reversed(tree.inner.tolist()):  # children first
+            left = lefts[node]
             if features[node] == place:
                 on_left = _goes_left(values, tree.split[node])
                 scores[node] = np.where(on_left, scores[left], scores[left + 1])
