@@ -5,7 +5,6 @@ estimate. Trouble is looked for after each, before the next is sent.
 """
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,23 +14,24 @@ from p2p_gnb.analyses import effects, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.regression import basis, information, troubles
+from p2p_gnb.analyses.linear import basis, troubles
+from p2p_gnb.analyses.linear.estimates import Estimates
+from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
+from p2p_gnb.analyses.linear.troubles import Trouble
+from p2p_gnb.analyses.regression import information, outcomes
 from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON
 from p2p_gnb.analyses.regression.findings import Findings
 from p2p_gnb.analyses.regression.inference import infer
 from p2p_gnb.analyses.regression.model import RegressionModel, with_rules
-from p2p_gnb.analyses.regression.terms import Terms
-from p2p_gnb.analyses.regression.troubles import Trouble
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Schema, Takes
 from p2p_gnb.stats.linear import optimisers
-from p2p_gnb.stats.linear.design import inputs_of, terms_of
+from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
 
 MAX_ROUNDS = 100
-MAX_INPUTS = optimisers.MAX_NEWTON_PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -65,16 +65,7 @@ class Regression(Learner):
             features = (c for c in entry.schema.columns if c == exposure or c in schema.features)
             schema = schema._replace(features=(*features,))
             found = replace(found, exposure=exposure.name)
-        if (count := inputs_of(schema)) > MAX_INPUTS:
-            raise entry.element.error(
-                f"this regression has {count - 1:,} numbers and categories, and the limit is "
-                f"{MAX_INPUTS - 1}",
-                "list fewer `features`, or merge categories",
-            )
-        names = Counter([effects.INTERCEPT, *terms_of(schema)])
-        if twice := [quoted(name) for name, count in names.items() if count > 1]:
-            hint = "give its column another `name` in the schema, with the present one in `aliases`"
-            raise entry.element.error(f"two terms would be named {twice[0]}", hint)
+        refuse_unwieldy(entry.element, schema)
         return replace(found, schema=with_rules(schema, str(found.family), found.exposure))
 
     @classmethod
@@ -124,9 +115,10 @@ class Regression(Learner):
         summary = pooled.summary(cohort, self.schema)
         rows = math.fsum(summary.rows)
         terms = Terms.of(self.schema, summary, self.exposure)
-        troubles.of_rows(terms, summary)
+        outcomes.of_rows(terms, summary)
         if final:
-            troubles.of_terms(self.schema, terms, summary, excused=cohort.mended)
+            troubles.of_terms(terms, summary, excused=cohort.mended)
+            outcomes.of_categories(terms, summary)
 
         directions = basis.find(cohort, terms, rows)
         if final:
@@ -146,15 +138,15 @@ class Regression(Learner):
         troubles.of_clusters(found.clusters)
         inferred = infer(cohort, terms, family, objective, weights, found)
         if final:
-            troubles.of_ending(terms, family, inferred.runaway, history)
-        findings = Findings(
-            terms, family, inferred, history, found.clusters, robust, cohort.left_out
-        )
+            outcomes.of_runaway(terms, family, inferred.runaway)
+            troubles.of_rounds(history)
+        shown = Estimates(terms, inferred[:3], inferred.reach, family.ratio, robust, found.clusters)
+        findings = Findings(shown, family, inferred, history, cohort.left_out)
         model = RegressionModel.of(terms, family, summary, inferred.estimates, findings.figures)
         converged = history.converged and not inferred.runaway.any()
         if not final:
             return Fit(model, rows, converged=converged)
-        cautions, table = findings.cautions(cohort.has_repeats), effects.to_table(findings.effects)
+        cautions, table = findings.cautions(cohort.has_repeats), effects.to_table(shown.effects)
         return Fit(model, rows, cautions, table=table, findings=findings.sections)
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from p2p_gnb.analyses.regression.terms import Terms, rounded
+from p2p_gnb.analyses.linear.terms import Terms, rounded
 from p2p_gnb.batch import Batch
 from p2p_gnb.stats import portable
 from p2p_gnb.stats.losses import LogLoss, Loss, PoissonLoss, SquaredLoss

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.regression.families import Family
 from p2p_gnb.analyses.regression.information import Information
-from p2p_gnb.analyses.regression.terms import Terms
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats.linear.objective import Objective

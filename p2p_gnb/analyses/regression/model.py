@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from p2p_gnb.analyses.linear.terms import Term, Terms, terms_in
 from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, Family
-from p2p_gnb.analyses.regression.terms import Term, Terms, terms_in
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
 from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear

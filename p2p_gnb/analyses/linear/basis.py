@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.regression.terms import ROUNDING, Term, Terms
+from p2p_gnb.analyses.linear.terms import ROUNDING, Term, Terms
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.linear.objective import symmetric, upper_half
@@ -28,7 +28,7 @@ _COLLINEAR = 1e-12  # of the squared size of a combination's parts: what must be
 
 
 class Basis(NamedTuple):
-    """`rows` is (combinations, inputs), with the constant first.
+    """`rows` is (combinations, inputs), with any constant first.
 
     Each of the `aliases` is a term, and its combination with earlier ones that is 0 in every row.
     """
@@ -39,7 +39,7 @@ class Basis(NamedTuple):
     @property
     def tol(self) -> float:
         """As small a gradient as rounding allows, which is larger if terms are nearly collinear."""
-        return 1e-12 + 1e-14 * float(np.abs(self.rows).max())
+        return 1e-12 + 1e-14 * float(np.abs(self.rows).max(initial=0))
 
 
 def release(inputs: int) -> Release:
@@ -48,8 +48,12 @@ def release(inputs: int) -> Release:
 
 def find(cohort: Cohort, terms: Terms, rows: float) -> Basis:
     own = methodcaller("reduce", partial(_products, terms.design, rows))
-    products, used = symmetric(cohort.total(NAME, Reals(own))), terms.used
-    centre, scale = terms.by_input()
+    return of_products(terms, symmetric(cohort.total(NAME, Reals(own))))
+
+
+def of_products(terms: Terms, products: Floats) -> Basis:
+    """`products` are the mean products of the inputs, under any weights."""
+    used, (centre, scale) = terms.used, terms.by_input()
     least = _COLLINEAR * products.diagonal() + np.square(ROUNDING * centre / scale)
     places = [term.place for term in used]
     # Elimination leaves, beside each term's products, the combination that they are now of.

@@ -1,24 +1,41 @@
 """A regression's terms: the inputs of a design, less the reference categories and any exposure."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.effects import INTERCEPT
 from p2p_gnb.batch import Array, Floats
+from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear.design import Design, terms_of
+from p2p_gnb.stats.linear.design import Design, inputs_of, terms_of
+from p2p_gnb.stats.linear.optimisers import MAX_NEWTON_PARAMETERS
 from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import quoted
 
 ROUNDING = 1e-14  # of a value, which may have been through a formula
 
 
 class Term(NamedTuple):
-    """`place` is its input in the design."""
+    """`place` is its input in the design. The intercept has no `feature`."""
 
     name: str
     place: int
     feature: str = ""
+
+
+def refuse_unwieldy(entry: Element, schema: Schema) -> None:
+    if (count := inputs_of(schema)) > MAX_NEWTON_PARAMETERS:
+        raise entry.error(
+            f"this regression has {count - 1:,} numbers and categories, and the limit is "
+            f"{MAX_NEWTON_PARAMETERS - 1}",
+            "list fewer `features`, or merge categories",
+        )
+    names = Counter([INTERCEPT, *terms_of(schema)])
+    if twice := [quoted(name) for name, count in names.items() if count > 1]:
+        hint = "give its column another `name` in the schema, with the present one in `aliases`"
+        raise entry.error(f"two terms would be named {twice[0]}", hint)
 
 
 def terms_in(design: Design, exposure: str | None) -> list[Term]:
@@ -46,7 +63,7 @@ def rounded(mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
 
 
 class Terms(NamedTuple):
-    """`each` starts with the intercept. Those that are `idle` are the same in every row.
+    """`each` starts with any intercept. Those that are `idle` are the same in every row.
 
     `people` has the rows in each category, by its name as a term.
     """

@@ -1,0 +1,1 @@
+"""What the unpenalised regressions share: their terms, their troubles and their table."""
