@@ -32,11 +32,12 @@ class Table(NamedTuple):
 
 
 class Series(NamedTuple):
-    """`style` is the series' place in the legend."""
+    """`style` is the series' place in the legend. A `band` is an outline, to shade."""
 
     style: int
     x: Sequence[float] | Array
     y: Sequence[float] | Array
+    band: bool = False
 
 
 class Axis(NamedTuple):
@@ -58,6 +59,7 @@ class Chart(NamedTuple):
     dots: bool = False
     filled: bool = False
     level: float | None = None  # of a dashed line across it
+    wide: bool = False  # if so, it has a row to itself
 
 
 class Charts(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.entry import Entry, refuse_circular
 from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
@@ -16,7 +16,6 @@ from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
-from p2p_gnb.text import quoted
 
 T = TypeVar("T")
 
@@ -62,7 +61,7 @@ class Cohort(Protocol):
         """Sum a statistic over the members, as the declared release of that name."""
 
     def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
-        """Sum each fold's own statistic, all in one sum. Each must add up over batches."""
+        """Sum each fold's own statistic, all in one sum."""
 
     def rows(self, name: str) -> Rows:
         """This site's rows for that release, to keep in a form of the analysis's own."""
@@ -127,7 +126,8 @@ class Analysis(ABC):
     If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
     another, but joins thin ones under both names. If it `infers` effects, a term must mean one
     thing in all its rows: `min_count` recodes its columns at every site, or refuses it. If it
-    `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster.
+    `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster. If it
+    `only_counts` people, nothing shows when its totals are taken from totals of values.
     """
 
     kind: ClassVar[str]
@@ -136,6 +136,7 @@ class Analysis(ABC):
     tabulates: ClassVar[bool] = False
     infers: ClassVar[bool] = False
     holds_rows: ClassVar[bool] = False
+    only_counts: ClassVar[bool] = False
 
     schema: Schema
 
@@ -152,15 +153,9 @@ class Analysis(ABC):
     @classmethod
     def read(cls, entry: Entry) -> Self:
         """Choose its columns from the whole schema, and `parse` its other keys."""
-        label, whole = (
-            entry.outcome(cls.takes(entry.element)) if cls.explains else None,
-            entry.schema,
-        )
-        features = entry.features(whole.features)
-        for feature in features:
-            if label and feature.formula and feature.uses(label):
-                problem = f"uses {quoted(label.name)}, the very outcome that is to be explained"
-                raise feature.formula.error(problem, "leave it out of the analysis's `features`")
+        whole = entry.schema
+        label = entry.outcome(cls.takes(entry.element)) if cls.explains else None
+        refuse_circular(features := entry.features(whole.features), label)
         return cls.parse(entry.fields, Schema(label, features, whole.missing))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:

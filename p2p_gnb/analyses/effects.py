@@ -54,7 +54,7 @@ def shown(effects: Sequence[Effect], ratio: str) -> Table:
     rows = [
         [
             *(e.term, significant(e.estimate), significant(e.std_error), _ends(e.lower, e.upper)),
-            *(_p_value(e.p_value), significant(e.ratio), _ends(e.ratio_lower, e.ratio_upper)),
+            *(p_shown(e.p_value), significant(e.ratio), _ends(e.ratio_lower, e.ratio_upper)),
         ][: len(header)]
         for e in effects
     ]
@@ -65,7 +65,7 @@ def _ends(lower: float | None, upper: float | None) -> str:
     return "–" if lower is None or upper is None else span([lower, upper], significant)
 
 
-def _p_value(value: float | None) -> str:
+def p_shown(value: float | None) -> str:
     return "–" if value is None else "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 

@@ -1,6 +1,7 @@
 """An analysis's entry in `peers.yaml`, and the columns of the schema that it chooses."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import NamedTuple
 
 from p2p_gnb.evaluation.predictor import Predictor
@@ -8,6 +9,9 @@ from p2p_gnb.federation.element import Element, Fields, suggest
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema, Takes, in_a_formula
 from p2p_gnb.text import quoted, trimmed
+
+MAX_GROUPS = 100
+EVERYONE = "all"  # in a table, the group of all the rows
 
 
 class Entry(NamedTuple):
@@ -37,15 +41,32 @@ class Entry(NamedTuple):
     def column(self, key: str) -> Column:
         return _named(self.fields[key], _by_name(self.schema.with_label), "columns")
 
-    def outcome(self, takes: Takes) -> Column:
+    def grouping(self) -> Column:
+        """The column that `by` names."""
+        by, given = self.column("by"), self.fields["by"]
+        if not 1 <= len(by.categories) <= MAX_GROUPS:
+            raise given.error(
+                f"`by` needs a column with 1 to {MAX_GROUPS} categories, and {quoted(by.name)} has "
+                f"{len(by.categories) or 'none'}",
+                "list its `categories` in the schema, or choose another column",
+            )
+        if any(category.name == EVERYONE for category in by.categories):
+            raise given.error(
+                f"{quoted(by.name)} has a category {quoted(EVERYONE)}, which is the table's word "
+                "for every group",
+                f"rename it in the schema, as in `categories: {{every: [{EVERYONE}], ...}}`",
+            )
+        return by
+
+    def outcome(self, takes: Takes, named_by: str = "outcome") -> Column:
         schema, outcome = self.schema, self.schema.label
-        if given := self.fields.get("outcome"):
+        if given := self.fields.get(named_by):
             outcome = _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
         if outcome is None:
             raise self.element.error(
                 "the schema has no label to predict",
                 "add `label` and `classes` to the schema, or name one of its `outcomes` as "
-                "`outcome`",
+                f"`{named_by}`",
             )
         where, name, count = given or self.element, quoted(outcome.name), len(outcome.categories)
         key = "classes" if outcome == schema.label else "categories"
@@ -63,6 +84,13 @@ class Entry(NamedTuple):
                 f"list its `{key}` in the schema, or choose another outcome",
             )
         return outcome
+
+
+def refuse_circular(features: Iterable[Column], *outcomes: Column | None) -> None:
+    for feature, outcome in product(features, filter(None, outcomes)):
+        if feature.formula and feature.uses(outcome):
+            problem = f"uses {quoted(outcome.name)}, the very outcome that is to be explained"
+            raise feature.formula.error(problem, "leave it out of the analysis's `features`")
 
 
 def _by_name(columns: Iterable[Column | None]) -> dict[str, Column]:

@@ -17,6 +17,7 @@ from p2p_gnb.errors import FederationError, RunLost
 from p2p_gnb.evaluation import joining, predictor
 from p2p_gnb.evaluation.joining import Gain
 from p2p_gnb.evaluation.predictor import MODEL, Parameters, Predictor, read_threshold
+from p2p_gnb.evaluation.yardstick import Yardstick, kind_for
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
@@ -47,6 +48,7 @@ class Fit(NamedTuple):
 class Learner(Analysis):
     explains = True
     if_unconverged: ClassVar[str] = "training had not converged"
+    more_outcomes: ClassVar[int] = 0  # in its schema's `outcomes`, to explain with the label
 
     threshold: float | None = field(default=None, kw_only=True)
 
@@ -76,10 +78,14 @@ class Learner(Analysis):
     def load(schema: Schema, stored: Parameters) -> Predictor:
         """Rebuild a predictor from its model file."""
 
+    def judged_by(self) -> type[Yardstick]:
+        """As its predictors are."""
+        return kind_for(self.schema)
+
     def releases(self) -> list[Release]:
         fitting = [release._replace(side=Side.TRAINING) for release in self.fit_releases()]
         budget = _TESTS_BUDGET * sum(release.budget for release in fitting)
-        return [*fitting, tested.release(self.schema, budget)]
+        return [*fitting, tested.release(self.judged_by(), self.schema, budget, Side.TEST)]
 
     def run(self, cohort: Cohort) -> "Trained":
         fit = self.with_threshold(self.fit(cohort))

@@ -8,6 +8,7 @@ from p2p_gnb.analyses.contract import Analysis, Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import MODEL, Predictor, read_threshold
+from p2p_gnb.evaluation.yardstick import kind_of
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, Schema, recoding
 from p2p_gnb.federation.schema_section import plain_column
@@ -39,7 +40,8 @@ class Validate(Analysis):
         *features, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
         threshold = read_threshold(entry.fields.get("threshold"), model.schema)
         if Schema(label, ()).event != model.schema.event:
-            if not label.reference or (model.threshold and not threshold):
+            can_turn = model.schema.predicts_classes and (threshold or not model.threshold)
+            if not (label.reference and can_turn):
                 event, other = (model.schema.class_names[model.schema.event - i] for i in (0, 1))
                 problem = f"the model's event is {quoted(event)}, and the schema's is not"
                 raise entry.fields["model"].error(
@@ -51,7 +53,7 @@ class Validate(Analysis):
         needs = model.schema.label.needs
         strangers = [
             f"{quoted(category.name)} in {quoted(ours.name)}"
-            for ours, theirs in zip(features, model.schema.features, strict=True)
+            for ours, theirs in zip(features, model.schema.features, strict=False)
             for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
             if place is None and (needs or category.spellings[0] not in theirs.missing)
         ]
@@ -78,7 +80,7 @@ class Validate(Analysis):
         return self.model
 
     def releases(self) -> list[Release]:
-        return [tested.release(self.schema, 1, Side.VALIDATION)]
+        return [tested.release(kind_of(self.model), self.schema, 1, Side.VALIDATION)]
 
     def run(self, cohort: Cohort) -> tested.Tested:
         cohort.keep(MODEL, predictor.dump(self.model))  # so the receipt says what was tested

@@ -77,7 +77,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, model: Predictor) -> Self:
         self.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}  # a refit
         self._model = model
-        if model.schema.class_names:
+        if model.schema.predicts_classes:
             self.classes_ = np.array(plain.typed(model.schema.class_names))
         self.feature_names_in_ = np.array([f.name for f in model.schema.features], object)
         self.n_features_in_ = len(model.schema.features)
@@ -90,7 +90,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         schema = self._model.schema
         arrays = self._has_no_names() if self._fitted_on_arrays is None else self._fitted_on_arrays
         source = frames.to_predict(X, schema, self._given_names, arrays)
-        scores, gaps = [np.empty((schema.strata, 0))], [np.empty(0, bool)]
+        scores, gaps = [self._model.scores(Batch.empty(schema).values)], [np.empty(0, bool)]
         for batch in SourceTable([source], schema, predicting=True).batches():
             scores.append(self._model.scores(batch.values))
             gaps.append(self._model.lacks(batch.values))

@@ -26,7 +26,7 @@ Estimator = FederatedClassifier | FederatedRegressor
 
 
 def _suiting(schema: Schema) -> type[Estimator]:
-    return FederatedRegressor if schema.has_numeric_label else FederatedGaussianNB
+    return FederatedGaussianNB if schema.predicts_classes else FederatedRegressor
 
 
 def _taken_for_numbers(X: Any, schema: Schema) -> Iterator[str]:

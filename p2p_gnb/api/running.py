@@ -48,7 +48,7 @@ def first_model(study: Study, takes: Takes = Takes.EITHER) -> str:
     """The analysis that Python returns. In a study, the others are left in the result folder."""
     models = {name: each for name, each in study.analyses.items() if isinstance(each, Learner)}
     for name, model in models.items():
-        if (Takes.NUMBER if model.schema.has_numeric_label else Takes.CLASSES) in takes:
+        if (Takes.CLASSES if model.schema.predicts_classes else Takes.NUMBER) in takes:
             return name
     if study.is_custom:
         raise InputError("the model is custom, and an estimator fits a built-in one", CUSTOM_HINT)

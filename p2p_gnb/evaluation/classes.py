@@ -90,5 +90,5 @@ class OfClasses(Yardstick):
         probabilities = np.exp(log_probabilities(scores))
         return [classes[self.model.decide(scores)].tolist(), *probabilities.tolist()]
 
-    def tally(self, scores: Floats, batch: Batch) -> Tally:
+    def share(self, scores: Floats, batch: Batch) -> Tally:
         return self.statistics[0].of(scores, batch.labels)

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.text import counted
+
+if TYPE_CHECKING:
+    from p2p_gnb.evaluation.yardstick import Yardstick
 
 FORMAT = 2
 MODEL, METRICS = "model.json", "metrics.json"  # the files that all members sign
@@ -37,12 +40,13 @@ class Predictor(ABC):
     schema: Schema
     class_prior: Floats
     threshold: float | None = None  # the probability from which the event is predicted
+    judged_by: ClassVar["type[Yardstick] | None"] = None  # unless as classes or numbers are
 
     @abstractmethod
     def scores(self, values: Floats) -> Floats:
         """Return (classes, rows) log-probabilities, up to a constant for each row.
 
-        For a numeric outcome, return (1, rows) predictions.
+        Unless the schema `predicts_classes`, return (1, rows) predictions.
         """
 
     @abstractmethod
@@ -109,7 +113,7 @@ def gaps_warning(rows: int) -> str:
 def read_threshold(element: Element | None, schema: Schema) -> float | None:
     if element is None:
         return None
-    if schema.has_numeric_label:
+    if not schema.predicts_classes:
         problem = "a threshold needs two classes, and this outcome is a number"
         raise element.error(problem, "leave it out")
     if (classes := len(schema.class_names)) != 2:
@@ -127,7 +131,7 @@ def dump(model: Predictor) -> bytes:
     columns = [c for c in (schema["label"], *schema["features"]) if isinstance(c, dict)]
     rule = {} if model.threshold is None else {"threshold": model.threshold}
     is_new = rule or any(column.keys() & _COLUMN_KEYS_OF_FORMAT_2 for column in columns)
-    is_new = is_new or model.schema.has_numeric_label
+    is_new = is_new or not model.schema.predicts_classes
     head = {"format": 2 if is_new else 1, "classes": model.schema.classes, "schema": schema}
     return to_json(head | {"kind": model.kind} | rule | model.parameters())
 

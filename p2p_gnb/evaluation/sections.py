@@ -193,7 +193,7 @@ def _curves(metrics: Metrics) -> Section:
     ]
     lead += " In the first two, higher is better, and a dashed line is chance."
     if calibration:
-        ends = _fitted([value for _, x, y in calibration for value in (*x, *y)])
+        ends = _fitted([value for line in calibration for value in (*line.x, *line.y)])
         axes = Axis("Predicted probability", *ends), Axis("Observed share", *ends)
         charts.append(Chart("Calibration", *axes, calibration, diagonal=True, dots=True))
         lead += (

@@ -73,8 +73,16 @@ class Yardstick(ABC):
         """Their cells, ready for a CSV file."""
 
     @abstractmethod
-    def tally(self, scores: Floats, batch: Batch) -> Tally:
-        """The first statistic, of rows that have been scored already."""
+    def share(self, scores: Floats, batch: Batch) -> Any:
+        """What a batch that has been scored already adds to the first statistic."""
+
+    def of_shares(self, added: Any) -> Metrics:
+        """A share is a tally, unless the statistic does not add up."""
+        return self.metrics([added], None)
+
+
+def kind_of(model: Predictor) -> type[Yardstick]:
+    return model.judged_by or kind_for(model.schema)
 
 
 def kind_for(schema: Schema) -> type[Yardstick]:

@@ -7,7 +7,7 @@ from functools import cache
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sums import Leaf, Levels, Line, Node, Parabola, Rate, Split, Sum, Term
-from p2p_gnb.evaluation.yardstick import kind_for
+from p2p_gnb.evaluation.yardstick import kind_of
 from p2p_gnb.export.formulas import Features, exp, product
 from p2p_gnb.export.query import TOO_LARGE, Query, among, case, number, real, text
 
@@ -25,14 +25,14 @@ def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
     kept = [(name, query.column(name)) for name in keep]
     scorer = _Scorer(query, model)
     scores = {i: scorer.total(s) for i, s in enumerate(sums.each) if s.constant > -math.inf}
-    if model.schema.class_names:
+    if model.schema.predicts_classes:
         results = _of_classes(query, model, scores)
     else:
         results = [scorer.count(scores[0], sums.rate) if sums.rate else scores[0]]
     if refusals := scorer.refusals():
         refused = query.let(case([(condition, "1") for condition in refusals]))
         results = [case([(f"{refused} IS NULL", each)]) for each in results]
-    header = kind_for(model.schema)(model).header()
+    header = kind_of(model)(model).header()
     return query.select([*kept, *zip(header, results, strict=True)])
 
 

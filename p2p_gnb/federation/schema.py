@@ -130,6 +130,12 @@ class Schema(NamedTuple):
         return self.label is not None and not self.label.categories
 
     @property
+    def predicts_classes(self) -> bool:
+        """Of a model's part of the schema. One that explains `outcomes` too, as a time goes with
+        an event, predicts a number."""
+        return bool(self.class_names) and not self.outcomes
+
+    @property
     def columns(self) -> tuple[Column, ...]:
         """A batch's values, in order. The label is among them, as the last, if it is a number."""
         if self.label and not self.label.categories:
@@ -151,8 +157,8 @@ class Schema(NamedTuple):
         return [column for each in (*named, *self.listed) for column in each.read]
 
     def on_complete_rows(self) -> "Schema":
-        """Return the same for just the rows that have every feature."""
-        needs = (*(feature.name for feature in self.features),)
+        """Return the same for just the rows that have every feature and outcome."""
+        needs = (*(column.name for column in self.features + self.outcomes),)
         return self._replace(label=self.label and self.label._replace(needs=needs))
 
     def with_each(self, change: Callable[[Column], Column]) -> "Schema":

@@ -13,8 +13,7 @@ from p2p_gnb.sections import Axis, Chart
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _DASHES = ("none", "60 30")
 
-
-_WIDTH = 300
+_WIDTH, _WIDE = 300, 760
 
 
 def ticks_of(axis: Axis) -> list[float]:
@@ -61,7 +60,8 @@ def legend(names: Sequence[str]) -> Markup:
 def drawn(chart: Chart) -> Markup:
     title, x, y, height = chart.title, chart.x, chart.y, chart.height
     longest = max([3, *map(len, labels_of(ticks_of(y)))])
-    left, right, top = 23 + 7 * longest if y.title else 12, _WIDTH - 12, 8
+    width = _WIDE if chart.wide else _WIDTH
+    left, right, top = 23 + 7 * longest if y.title else 12, width - 12, 8
     bottom = height - (40 if x.title else 22)
     parts = [tag("path.axis", d=f"M{left} {bottom}H{right}")]
     ticks = ticks_of(x)
@@ -85,19 +85,19 @@ def drawn(chart: Chart) -> Markup:
     if chart.level is not None:
         (at,) = placed(y, [chart.level], bottom, top)
         parts.append(tag("path.chance", d=f"M{left} {at}H{right}"))
-    for style, xs, ys in chart.series:
+    for style, xs, ys, band in chart.series:
         # In tenths of a pixel, since integers are much quicker to print than floats.
         across, up = placed(x, xs, 10 * left, 10 * right), placed(y, ys, 10 * bottom, 10 * top)
         points = [*dict.fromkeys(zip(across, up, strict=True))]
         stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
-        fill = stroke["stroke"] if chart.filled else "none"
-        parts.append(tag("polyline", points=path, fill=fill, **stroke))
+        fill = stroke["stroke"] if chart.filled or band else "none"
+        parts.append(tag("polyline.band" if band else "polyline", points=path, fill=fill, **stroke))
         if chart.dots:
             parts += [
                 tag("circle", cx=a / 10, cy=b / 10, r=2.5, fill=stroke["stroke"]) for a, b in points
             ]
-    picture = tag("svg", parts, viewBox=f"0 0 {_WIDTH} {height}", role="img", aria_label=title)
-    return tag("figure", tag("figcaption", title), picture)
+    picture = tag("svg", parts, viewBox=f"0 0 {width} {height}", role="img", aria_label=title)
+    return tag("figure.wide" if chart.wide else "figure", tag("figcaption", title), picture)
 
 
 def labels_of(ticks: list[float]) -> list[str]:

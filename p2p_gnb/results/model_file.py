@@ -42,7 +42,8 @@ def parse(data: bytes, path: str) -> Predictor:
         events.warn(Topic.MODEL, f"{path} is unfinished: its run was lost during the training")
     try:
         schema = read_schema(Element.of(content["schema"], "schema", path))
-        if not schema.label or schema.outcomes or content.get("classes") != schema.classes:
+        has_outcomes = schema.label and len(schema.outcomes) == kind.more_outcomes
+        if not has_outcomes or content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
         given = (
             Element.of(content["threshold"], "threshold", path) if "threshold" in content else None

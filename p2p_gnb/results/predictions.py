@@ -11,7 +11,7 @@ from p2p_gnb.csv_text import cell, lines
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.drift import drifts
 from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
-from p2p_gnb.evaluation.yardstick import kind_for
+from p2p_gnb.evaluation.yardstick import kind_of
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Section
@@ -28,7 +28,7 @@ def write(
 
     Warn if the table is far from the model's training rows.
     """
-    yardstick, nothing = kind_for(model.schema)(model), Batch.empty(model.schema)
+    yardstick, nothing = kind_of(model)(model), Batch.empty(model.schema)
     header = [*keep, *yardstick.header()]
     if repeated := [name for name in keep if header.count(name) > 1]:
         raise InputError(
@@ -37,7 +37,8 @@ def write(
         )
     pending = lines([map(cell, header)])  # held back until the table has been opened
     moments = Moments(Schema(None, model.schema.features))
-    total, summed, incomplete = yardstick.statistics[0].tally(nothing), moments.tally(nothing), 0
+    total = yardstick.share(model.scores(nothing.values), nothing)
+    summed, incomplete = moments.tally(nothing), 0
     for batch, kept in table.batches_with(keep):
         scores, lacking = model.scores(batch.values), model.lacks(batch.values)
         columns = [coded._replace(cells=[*map(cell, coded.cells)]).texts() for coded in kept]
@@ -45,10 +46,10 @@ def write(
         pending, incomplete = b"", incomplete + int(lacking.sum())
         summed += moments.tally(batch._replace(labels=np.zeros(batch.rows, np.int64)))
         if (tested := (batch.labels != NO_LABEL) & ~lacking).any():
-            total += yardstick.tally(scores[:, tested], batch.take(tested))
+            total += yardstick.share(scores[:, tested], batch.take(tested))
     out.write(pending)
     if incomplete:
         events.warn(Topic.MODEL, gaps_warning(incomplete))
     likeness.warn_of(Topic.MODEL, drifts(model, moments.read(summed, 0)))
-    metrics = yardstick.metrics([total], None)
+    metrics = yardstick.of_shares(total)
     return [*yardstick.brief(metrics, withheld=False, trained=False)] if metrics["rows"] else []

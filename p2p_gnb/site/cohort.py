@@ -19,7 +19,7 @@ from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.census import WARNED, Census
 from p2p_gnb.site.rows.first_pass import Wanted
-from p2p_gnb.site.rows.holdout import Holdout, fold_count
+from p2p_gnb.site.rows.holdout import Fold, Holdout, fold_count
 from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release, Side
@@ -146,8 +146,11 @@ class SiteCohort:
         return tally
 
     def _tally_folds(self, side: Side, statistics: Statistics) -> Tally:
-        each_batch = partial(_tally_folds, self._data.data.holdout, side, statistics)
-        return self._data.view(side, self._selection).reduce(each_batch)
+        rows, holdout = self._data.view(side, self._selection), self._data.data.holdout
+        if statistics[0].adds_up:  # so one pass serves all the folds
+            return rows.reduce(partial(_tally_folds, holdout, side, statistics))
+        folds = enumerate(statistics)
+        return Tally.stack([each.tally(Fold(rows, holdout, side, i)) for i, each in folds])
 
     def keep(self, name: str, data: bytes) -> None:
         if self._gate:

@@ -105,8 +105,15 @@ class Study(NamedTuple):
 
     def only_tabulates(self, label: Column | None) -> bool:
         """Whether that holds of every analysis that sums values by this label."""
-        using = (name for name, schema in self.summing.items() if schema.label == label)
-        return all(self.analyses[name].tabulates for name in using)
+        return all(analysis.tabulates for analysis in self._summing_by(label))
+
+    def can_subtract(self, *two: Column | None) -> bool:
+        """Whether some totals by these labels are of one sort: values, or only counts."""
+        one, other = ({each.only_counts for each in self._summing_by(label)} for label in two)
+        return bool(one & other)
+
+    def _summing_by(self, label: Column | None) -> list[Analysis]:
+        return [self.analyses[n] for n, schema in self.summing.items() if schema.label == label]
 
     def prepare(self) -> None:
         for analysis in self.analyses.values():

@@ -36,9 +36,9 @@ class Converter:
             recipe.has_formulas,
         )
         self.places = _places(recipe, grid)
-        label = self._schema.label
-        self._label = label if label and all(self.places[c.name] >= 0 for c in label.read) else None
-        self._absent = label.name if label and not self._label else None
+        label, each = self._schema.label, self._schema.with_label
+        self._absent = {c.name for c in each if any(self.places[r.name] < 0 for r in c.read)}
+        self._label = label if label and label.name not in self._absent else None
         self.numbers, self.texts = self._among(recipe.as_numbers), self._among(recipe.as_text)
 
     def _among(self, names: set[str]) -> list[int]:
@@ -73,7 +73,7 @@ class Converter:
         columns, person = self._schema.columns, self._schema.id
         values = np.empty((len(columns), chunk.rows))
         for i, column in enumerate(columns):
-            if column.name == self._absent:
+            if column.name in self._absent:
                 values[i] = np.nan
             elif column.categories:
                 found = codes(column)

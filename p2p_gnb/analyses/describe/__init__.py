@@ -12,18 +12,17 @@ import numpy as np
 
 from p2p_gnb.analyses import pooled
 from p2p_gnb.analyses.contract import Analysis, Cohort
-from p2p_gnb.analyses.describe.table import EVERYONE, Bars, Description, Key, Spread, spreads
+from p2p_gnb.analyses.describe.table import Bars, Description, Key, Spread, spreads
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats import quantiles
 from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import listed, quoted
 
-MAX_GROUPS = 100
 MAX_LINES = 10_000  # numbers times groups
 MAX_ROUNDS = 100
 
@@ -43,7 +42,7 @@ class Describe(Analysis):
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
-        whole, by = entry.schema, _grouping(entry) if "by" in entry.fields else None
+        whole, by = entry.schema, entry.grouping().keeping_gaps() if "by" in entry.fields else None
         schema = Schema(by, entry.features(whole.with_label, "columns"), whole.missing)
         if (lines := len(schema.numeric) * schema.strata) > MAX_LINES:
             raise entry.element.error(
@@ -168,23 +167,6 @@ class NoisyDescribe(Describe):
             inner[-1] += people[-1]
             bars[place] = Bars(edges[1:-1], np.maximum(inner, 0))
         return bars, quartiles
-
-
-def _grouping(entry: Entry) -> Column:
-    by, given = entry.column("by"), entry.fields["by"]
-    if not 1 <= len(by.categories) <= MAX_GROUPS:
-        raise given.error(
-            f"`by` needs a column with 1 to {MAX_GROUPS} categories, and {quoted(by.name)} has "
-            f"{len(by.categories) or 'none'}",
-            "list its `categories` in the schema, or choose another column",
-        )
-    if any(category.name == EVERYONE for category in by.categories):
-        raise given.error(
-            f"{quoted(by.name)} has a category {quoted(EVERYONE)}, which is the table's word for "
-            "every group",
-            f"rename it in the schema, as in `categories: {{every: [{EVERYONE}], ...}}`",
-        )
-    return by.keeping_gaps()
 
 
 def _reach(spread: Spread) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import TABLE, Result
+from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.batch import Floats
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
@@ -17,8 +18,6 @@ from p2p_gnb.sections import Axis, Chart, Charts, Content, Medium, Section, Seri
 from p2p_gnb.stats.histograms import ALL
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, quoted
-
-EVERYONE = "all"
 
 Key = tuple[int, int]  # a column's place, and a group or ALL
 

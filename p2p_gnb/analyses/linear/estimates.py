@@ -7,6 +7,7 @@ from p2p_gnb.analyses import effects
 from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.batch import Floats
+from p2p_gnb.federation.element import Fields
 from p2p_gnb.sections import Content, Medium, Section
 from p2p_gnb.text import counted, listed, quoted
 
@@ -86,6 +87,10 @@ class Estimates(NamedTuple):
         if self.clusters:
             errors = f"robust, clustered by id ({counted(self.clusters, 'cluster')})"
         yield f"Errors are {errors}. Intervals and p-values are Wald's, from {law}."
+
+
+def read_errors(fields: Fields) -> str:
+    return fields["errors"].choice(["model", "robust"]) if "errors" in fields else "model"
 
 
 def on_which_rows(rows: float, left_out: int, held_out: int) -> str:

@@ -15,7 +15,7 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.linear import basis, troubles
-from p2p_gnb.analyses.linear.estimates import Estimates
+from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
 from p2p_gnb.analyses.linear.troubles import Trouble
 from p2p_gnb.analyses.regression import information, outcomes
@@ -80,7 +80,7 @@ class Regression(Learner):
         return cls(
             schema,
             fields["family"].choice(FAMILIES) if "family" in fields else family,
-            errors=fields["errors"].choice(["model", "robust"]) if "errors" in fields else "model",
+            errors=read_errors(fields),
         )
 
     def chosen(self, whole: Schema) -> dict[str, Any]:

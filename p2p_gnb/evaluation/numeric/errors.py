@@ -1,14 +1,11 @@
 """A model's errors on test rows as a statistic, and the metrics that come from it."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
-from operator import add
 
 import numpy as np
 
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
-from p2p_gnb.evaluation.metrics import FORMAT, Metrics
+from p2p_gnb.evaluation.metrics import Metrics
 from p2p_gnb.evaluation.paired import Difference
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.schema import CODES, MAX_MAGNITUDE, Column, Schema
@@ -88,16 +85,6 @@ class Differences(Statistic[Tally]):
 def differences(total: Tally) -> list[Difference]:
     samples = summarise(PAIRS.schema, total).samples()
     return [Difference.of_means(mean, sd * sd, int(rows)) for rows, mean, sd in samples]
-
-
-def of_folds(folds: Sequence[Tally], sites: Sequence[str]) -> Metrics:
-    each = [*map(of_total, folds)] if folds[1:] else None
-    return {
-        "format": FORMAT,
-        **of_total(reduce(add, folds)),
-        "folds": None if sites else each,
-        "sites": dict(zip(sites, each, strict=True)) if sites and each else None,
-    }
 
 
 def of_total(total: Tally) -> Metrics:

@@ -36,9 +36,9 @@ class Group:
 
     Subtracting the totals of the two gives totals of those. Only numbers are summed by class, so
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
-    two outcomes, the later's. If one set is a description's, which is never summed by fold and
-    multiplies no columns, the group is `described`. It is `tabulated` if its rows stay in their
-    categories, whatever is merged for other analyses.
+    two outcomes, the later's. If one set is a description's, the group is `described`. It is
+    `tabulated` if one set's rows stay in their categories, whatever is merged for other analyses.
+    Such sets are summed `whole`: never by fold, and with no columns multiplied.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -46,22 +46,25 @@ class Group:
         self.sets, self.outcomes = sets, [each.outcome for each in sets]
         self.is_between_classes = any(each.label is not None for each in sets)
         self.is_described = not all(map(explained, self.outcomes))
-        self.has_products = not (sets[1:] and (self.is_between_classes or self.is_described))
+        self.is_tabulated = any(map(study.only_tabulates, self.outcomes))
+        self.is_whole = self.is_described or self.is_tabulated
+        self.has_products = not (sets[1:] and (self.is_between_classes or self.is_whole))
         used = [
             {f for s in schemas.values() if s.label == o for f in s.columns} for o in self.outcomes
         ]
         # An outcome's categories are some analysis's classes, so they must not be mended.
-        outcomes = study.schema.columns[len(study.schema.features) :]
-        numbers = (outcome for outcome in outcomes if not outcome.categories)
+        # If rows are just counted by them, none is, and they may set a site apart.
+        outcomes = study.schema.with_label[len(study.schema.features) :]
+        counted_by = self.is_tabulated and not self.is_described
+        others = (outcome for outcome in outcomes if counted_by or not outcome.categories)
         features = tuple(
             feature
-            for feature in (*study.schema.features, *numbers)
+            for feature in (*study.schema.features, *others)
             if all(feature in some for some in used)
             if self.has_products or not feature.categories
         )
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
-        self.is_tabulated = self.is_described and any(map(study.only_tabulates, self.outcomes))
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
 
@@ -86,7 +89,7 @@ def groups_of(study: Study) -> list[Group]:
     outcomes = sorted(labels, key=lambda label: not explained(label))
     groups = [Group(study, Whose(outcome)) for outcome in outcomes]
     for two in combinations(outcomes, 2) if study.privacy.min_count else []:
-        pairs = [*product(*map(_sets_of, two))]
+        pairs = [*product(*map(_sets_of, two))] if study.can_subtract(*two) else []
         groups += [Group(study, *pair) for pair in pairs[: 1 if pairs[_MAX_CLASS_PAIRS:] else None]]
     return groups
 
@@ -101,10 +104,10 @@ class _Parts(NamedTuple):
     """A batch, cut into the parts that have totals of their own."""
 
     of_a_model: list[Batch]
-    of_a_description: list[Batch]
+    whole: list[Batch]
 
     def of(self, group: Group) -> list[Batch]:
-        return self.of_a_description if group.is_described else self.of_a_model
+        return self.whole if group.is_whole else self.of_a_model
 
 
 class Counting(NamedTuple):

@@ -278,7 +278,8 @@ def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
     for i, j in [] if study.privacy.epsilon else combinations(names, 2):
         each = having_both[i, i], having_both[j, j]
         apart = int(sum(each) - 2 * having_both[i, j])
-        if apart and (apart < FEW_ROWS or not all(each)):
+        is_near = apart and (apart < FEW_ROWS or not all(each))
+        if is_near and study.can_subtract(study.outcomes[i], study.outcomes[j]):
             rows = counted(apart, "row") if all(each) else "all the rows"
             risk = "which subtracting their results may reveal"
             if study.privacy.min_count:

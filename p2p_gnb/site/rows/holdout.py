@@ -1,10 +1,12 @@
 """Which rows train, which are tested on, and which fold each is in."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints
+from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.stats import draws
 from p2p_gnb.stats.release import Side
@@ -58,3 +60,21 @@ class Holdout(NamedTuple):
             return np.full(batch.rows, self.own)
         drawn = draws.seeded(self.evaluation.seed, batch.positions)
         return (drawn * (self.evaluation.folds or 1)).astype(np.int64)
+
+
+class Fold(NamedTuple):
+    """One fold of some rows."""
+
+    rows: Rows
+    holdout: Holdout
+    side: Side
+    number: int
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return self.rows.reduce(partial(_of_fold, *self[1:], summarise))
+
+
+def _of_fold(
+    holdout: Holdout, side: Side, number: int, summarise: Callable[[Batch], M], batch: Batch
+) -> M:
+    return summarise(holdout.by_fold(side, batch)[number])

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.batch import Batch, Floats, Rows
 from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.losses import Derivatives, Loss
 
@@ -54,6 +55,9 @@ class Objective(NamedTuple):
             some = batch.part(rows)
             found = self.loss.derivatives(weights @ x, some)  # the basis would add its rounding
             yield some, x if self.basis is None else self.basis @ x, found
+
+    def of_site(self, point: Floats, with_hessian: bool, rows: Rows) -> Floats:
+        return rows.reduce(partial(self.part, self.weights(point), with_hessian))
 
     def part(self, weights: Floats, with_hessian: bool, batch: Batch) -> Floats:
         """Return these rows' part of the mean loss, its gradient and its Hessian's upper half."""

@@ -32,6 +32,19 @@ class Optimiser(Protocol):
         """Return the next point, or None on reaching the tolerance."""
 
 
+class Smooth(Protocol):
+    """An objective, as `Gradients` needs it."""
+
+    @property
+    def penalty(self) -> Floats: ...
+
+    @property
+    def flat_direction(self) -> Floats: ...
+
+    def of_site(self, point: Floats, with_hessian: bool, rows: Rows) -> Floats:
+        """Return these rows' part of the mean loss, its gradient and its Hessian's upper half."""
+
+
 def largest_contribution(parameters: int) -> int:
     """How many numbers either optimiser sums in a round, for up to this many parameters."""
     newton = min(parameters, MAX_NEWTON_PARAMETERS)
@@ -46,7 +59,7 @@ class Gradients:
 
     def __init__(
         self,
-        objective: Objective,
+        objective: Smooth,
         tol: float,
         start: Floats | None = None,
         last_step: float = 0.0,
@@ -60,8 +73,7 @@ class Gradients:
         self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
 
     def contribute(self, point: Floats, rows: Rows) -> Floats:
-        weights = self._objective.weights(point)
-        return rows.reduce(partial(self._objective.part, weights, self._newton))
+        return self._objective.of_site(point, self._newton, rows)
 
     def improve(self, point: Floats, loss: float, total: Floats) -> Floats | None:
         penalty, step = self._objective.penalty, point - self.best

@@ -62,8 +62,8 @@ class Recipe:
 
     @property
     def optional(self) -> set[str]:
-        """In predicting, the columns that only the label needs."""
-        unlabelled = self.schema._replace(label=None)
+        """In predicting, the columns that only the label and the outcomes need."""
+        unlabelled = self.schema._replace(label=None, outcomes=())
         return {*self.columns} - {c.name for c in unlabelled.read} if self.predicting else set()
 
     def expected(self) -> Expected:
