@@ -1,0 +1,153 @@
+"""Cox regression with a baseline for each site, as R's `coxph` with `strata(site)`.
+
+No risk set spans two sites, so the members sum only the likelihood and its derivatives. A fit sums
+the moments, the first curvature, Newton's rounds, the information, and last the concordance.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from p2p_gnb.analyses import effects, pooled, rounds
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.entry import Entry, refuse_circular
+from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.linear import basis
+from p2p_gnb.analyses.linear import troubles as usual_troubles
+from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
+from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
+from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.survival.cox import inference, pairs, troubles, yardstick
+from p2p_gnb.analyses.survival.cox.findings import Findings
+from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
+from p2p_gnb.analyses.survival.cox.model import CoxModel
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.metrics import Z_95
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.linear import optimisers
+from p2p_gnb.stats.linear.design import inputs_of
+from p2p_gnb.stats.linear.objective import symmetric
+from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import quoted
+
+MAX_ROUNDS = 100
+
+_CURVATURE, _PAIRS = "curvature", "pairs"
+_FINE_BYTES = 17  # since a rare category has very little curvature
+_LAST_STEP = 3e-4  # standard errors: so short a step of Newton's leaves about its square
+
+
+class _Optimum(NamedTuple):
+    summary: Summary
+    terms: Terms
+    likelihood: Likelihood
+    point: Floats
+    history: rounds.History
+
+
+@dataclass(frozen=True)
+class Cox(Learner):
+    kind, title = CoxModel.kind, "Cox regression"
+    infers, holds_rows, more_outcomes = True, True, 1
+
+    time: str = ""
+    event: str = ""
+    errors: str = "model"
+
+    load = staticmethod(CoxModel.from_parameters)
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return ["features", "time", "event", "errors"]
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        (time, event), given = outcome.read(entry), entry.fields.get("features")
+        features = entry.features(entry.schema.features)
+        if time in features and (given or not features[1:]):
+            problem = f"{quoted(time.name)} cannot be both the time and a term"
+            raise entry.fields["time"].error(problem, "list other `features`")
+        refuse_circular(features := (*(f for f in features if f != time),), time, event)
+        schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
+        refuse_unwieldy(entry.element, schema)
+        return cls(schema, time.name, event.name, read_errors(entry.fields))
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        return {key: value for key, value in super().chosen(whole).items() if key != "outcome"}
+
+    def judged_by(self) -> type[yardstick.OfHazards]:
+        return yardstick.OfHazards
+
+    def fit_releases(self) -> list[Release]:
+        inputs = inputs_of(self.schema)
+        size = optimisers.largest_contribution(inputs)
+        first = pooled.release(self.schema)
+        reveals = ("each round's loss, gradient and curvature", "the first member's time on those")
+        return [
+            first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
+            Release(_CURVATURE, (), size),
+            Release(rounds.NAME, reveals, size, MAX_ROUNDS, update=inputs + 2),
+            inference.release(inputs, self.errors == "robust"),
+            Release(_PAIRS, (f"on the training rows, {pairs.REVEALS}",), pairs.SIZE),
+        ]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        summary, terms, likelihood, point, history = self._optimum(cohort, final=True)
+        robust, rows = self.errors == "robust", summary.rows.sum()
+        found = inference.total(cohort, likelihood, point, robust)
+        usual_troubles.of_clusters(found.clusters)
+        inferred = inference.infer(cohort, terms, likelihood, point, found, history.losses[0], rows)
+        troubles.of_runaway(terms, inferred.runaway)
+        usual_troubles.of_rounds(history)
+
+        model = CoxModel.of(terms, summary, inferred.figures[0])
+        fitted = yardstick.of_total(cohort.total(_PAIRS, pairs.Pairs(model)))
+        shown = Estimates(terms, inferred.figures, Z_95, "Hazard ratio", robust, found.clusters)
+        findings = Findings(shown, inferred, fitted, cohort.left_out)
+        return Fit(
+            replace(model, figures=findings.figures, proportional=inferred.proportional),
+            rows,
+            shown.cautions(likelihood.events, cohort.has_repeats),
+            table=effects.to_table(shown.effects),
+            findings=findings.sections,
+        )
+
+    def refit(self, cohort: Cohort) -> Fit:
+        """This drops the terms that it cannot estimate, and puts up with one that runs off."""
+        try:
+            summary, terms, likelihood, point, history = self._optimum(cohort, final=False)
+        except usual_troubles.Trouble as trouble:
+            raise trouble.in_a_fold() from None
+        model = CoxModel.of(terms, summary, point @ likelihood.basis / terms.by_input()[1])
+        return Fit(model, summary.rows.sum(), converged=history.converged)
+
+    def _optimum(self, cohort: Cohort, final: bool) -> _Optimum:
+        summary = pooled.summary(cohort, self.schema)
+        troubles.of_events(self.schema, summary)
+        terms, events = Terms.of(self.schema, summary, None), summary.rows[self.schema.event]
+        terms = terms._replace(each=terms.each[1:])  # the baselines stand for the intercept
+        if final:
+            usual_troubles.of_terms(terms, summary, excused=cohort.mended)
+            troubles.of_categories(self.schema, summary)
+
+        directions = _directions(cohort, terms, events)
+        if final:
+            troubles.of_aliases(terms, directions.aliases)
+        likelihood, tol = Likelihood(terms.design, directions.rows, events), directions.tol
+        optimiser = optimisers.Gradients(likelihood, tol, None, _LAST_STEP / events**0.5, tol)
+        point, history = rounds.minimise(cohort, optimiser, likelihood.penalty, MAX_ROUNDS)
+        if history.cut_short:  # half-way estimates would pass for results
+            raise history.cut_short
+        return _Optimum(summary, terms, likelihood, point, history)
+
+
+def _directions(cohort: Cohort, terms: Terms, events: float) -> basis.Basis:
+    """Only differences within a risk set tell, so the curvature stands for the terms' products."""
+    chosen = np.eye(terms.design.size)[[term.place for term in terms.used]]
+    own = partial(Likelihood(terms.design, chosen, events).of_site, np.zeros(len(chosen)), True)
+    hessian = symmetric(cohort.total(_CURVATURE, Reals(own, _FINE_BYTES))[1 + len(chosen) :])
+    return basis.of_products(terms, chosen.T @ hessian @ chosen)

@@ -1,0 +1,147 @@
+"""The last sum of a fit, and the errors and tests that one member works out from it for all.
+
+Proportional hazards are tested as by Grambsch and Therneau, in the exact form: a score test of
+adding each term times a function of time. That function is each site's own Kaplan-Meier curve, so
+that only the order of its times is used.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear.terms import Terms
+from p2p_gnb.analyses.survival.chi_square import ChiSquare
+from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
+from p2p_gnb.analyses.survival.cox.risk_sets import AtPoint
+from p2p_gnb.batch import Floats, Rows
+from p2p_gnb.stats.linear.objective import symmetric, upper_half
+from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats.release import Release
+
+NAME = "information"
+
+_NONE = 1e-17  # a curvature that the sum cannot tell from none
+_FLAT = 1e-6  # of the curvature where the rounds began
+
+
+class Information(NamedTuple):
+    """Means over the events, in the basis. `trend` is the gradient with each event weighted by the
+    function of time; `mixed` and `curved` are the Hessian with that weight, and with its square."""
+
+    loss: float
+    gradient: Floats
+    hessian: Floats
+    trend: Floats
+    mixed: Floats
+    curved: Floats
+    meat: Floats | None
+    clusters: int
+    is_extreme: bool
+
+
+class Inferred(NamedTuple):
+    """`figures` are the estimates, errors and p-values, by input and in the columns' own units.
+
+    `runaway` is all zero, or else the direction in which the estimates would grow for ever.
+    `proportional` has a test for each feature, and then one for them all.
+    """
+
+    figures: list[Floats]
+    runaway: Floats
+    loss: float
+    ratio_test: ChiSquare
+    proportional: list[ChiSquare]
+
+
+def release(inputs: int, robust: bool) -> Release:
+    reveals = [
+        "those again at the estimate, and with each event weighted by how late it came at its site",
+        "at how many sites some hazard is extreme",
+    ]
+    reveals += [
+        "the sum of the products of each row's gradient, or with an `id` each person's, and how "
+        "many people there are"
+    ] * robust
+    size = 3 + 2 * inputs + (3 + robust) * inputs * (inputs + 1) // 2
+    return Release(NAME, (*reveals,), size, update=7 * inputs + 4)
+
+
+def total(cohort: Cohort, likelihood: Likelihood, point: Floats, robust: bool) -> Information:
+    events, clustered = likelihood.events, robust and cohort.has_repeats
+
+    def own(rows: Rows) -> Floats:
+        sets, whose = likelihood.held(rows)
+        found, late = AtPoint(sets, point), sets.order.elapsed()
+        matrices, people = [found.hessian(late), found.hessian(late * late)], 0
+        if robust:
+            residuals = found.residuals()
+            if clustered:
+                ids, index = np.unique(whose, return_inverse=True)
+                index, people = index[sets.order.rows], len(ids)
+                sums = [np.bincount(index, line, people) for line in residuals]
+                residuals = np.reshape(sums, (len(point), people))
+            matrices.append(residuals @ residuals.T)
+        more = np.concatenate([found.gradient(late), *map(upper_half, matrices)]) / events
+        return np.concatenate([[people, found.is_extreme], likelihood.derivatives(found), more])
+
+    summed, count = cohort.total(NAME, Reals(own)), len(point)
+    half = count * (count + 1) // 2
+    ends = np.cumsum([3, count, half, count, half, half])
+    (people, extreme, loss), gradient, hessian, trend, mixed, curved, meat = np.split(summed, ends)
+    in_time = trend, symmetric(mixed), symmetric(curved)
+    for_errors = symmetric(meat) if robust else None, round(people)
+    return Information(loss, gradient, symmetric(hessian), *in_time, *for_errors, bool(extreme))
+
+
+def infer(
+    cohort: Cohort,
+    terms: Terms,
+    likelihood: Likelihood,
+    point: Floats,
+    found: Information,
+    null_loss: float,
+    rows: float,
+) -> Inferred:
+    size, basis, events = terms.design.size, likelihood.basis, likelihood.events
+
+    def compute() -> Floats:
+        curvatures, axes = np.linalg.eigh(found.hessian)
+        inverse = axes / np.maximum(curvatures, _NONE) @ axes.T
+        step = inverse @ found.gradient  # one more of Newton's, which costs no round
+        loss = found.loss - (slope := step @ found.gradient) / 2
+        own = basis.T / terms.by_input()[1][:, None]
+        covariance = inverse if found.meat is None else inverse @ found.meat @ inverse
+        errors = np.sqrt(np.maximum(((own @ covariance) * own).sum(axis=1), 0) / events)
+        estimates = own @ (point - step)
+        ratios = np.abs(estimates) / np.where(errors > 0, errors, np.inf)
+        p_values = [math.erfc(z / math.sqrt(2)) for z in ratios]
+        # Unless the maximum exists, a step moves some row's score by 1, however flat the way is.
+        # No row lies further out than about the root of the number of rows.
+        moves = step @ basis
+        runs = moves @ moves * rows > 0.01 and slope < _FLAT * step @ step
+        runaway = point @ basis if found.is_extreme else moves * runs
+        ratio_test = ChiSquare.of(2 * events * (null_loss - loss), len(basis))
+        tests = [ratio_test, *_proportional(terms, likelihood, found, inverse, step)]
+        return np.concatenate([estimates, errors, p_values, runaway, [loss], np.ravel(tests)])
+
+    agreed = cohort.agree(4 * size + 7 + 3 * len(terms.schema.features), compute)
+    *figures, runaway = agreed[: 4 * size].reshape(4, size)
+    ratio_test, *proportional = map(ChiSquare._make, agreed[4 * size + 1 :].reshape(-1, 3).tolist())
+    return Inferred(figures, runaway, float(agreed[4 * size]), ratio_test, proportional)
+
+
+def _proportional(
+    terms: Terms, likelihood: Likelihood, found: Information, inverse: Floats, step: Floats
+) -> list[ChiSquare]:
+    slope, events = found.trend - found.mixed @ step, likelihood.events
+    variance = found.curved - found.mixed @ inverse @ found.mixed
+    to_terms = np.linalg.pinv(likelihood.basis)
+
+    def test(feature: str | None) -> ChiSquare:
+        lines = to_terms[[term.place for term in terms.used if feature in (None, term.feature)]]
+        axes = np.linalg.qr(lines.T)[0]  # the same span, as well conditioned as the basis
+        return ChiSquare.of_scores(events * slope @ axes, events * axes.T @ variance @ axes, events)
+
+    return [*(test(feature.name) for feature in terms.schema.features), test(None)]

@@ -1,0 +1,124 @@
+"""Harrell's concordance, over the pairs of rows within a site.
+
+A pair can be compared if one had the event while the other was still at risk. It earns 2 if that
+one had the higher score, and 1 for a tie. The error is the infinitesimal jackknife's, as in R.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.survival.cox.ordering import Ordering
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.statistic import Binned, Merging, Statistic
+from p2p_gnb.stats.tally import Part, Tally, counts, fixed
+
+SIZE = 7
+REVEALS = "how many pairs within a site the model puts in order, and how that varies between rows"
+
+_WIDTH = 20  # for sums of squares of counts of rows
+
+
+class Scored(NamedTuple):
+    """`scores` are (models, rows)."""
+
+    times: Floats
+    events: Array
+    scores: Floats
+
+    @classmethod
+    def of(cls, schema: Schema, scores: Floats, batch: Batch) -> list["Scored"]:
+        """Lists of these add up, to be counted together."""
+        times, events = outcome.of_rows(schema, batch)
+        known = ~np.isnan(times)
+        return [cls(times[known], events[known], scores[:, known])]
+
+
+class Pairs(Statistic[Tally]):
+    """Given a `rival`, it is of what the model earns more than that."""
+
+    adds_up = False
+
+    def __init__(self, model: Predictor, *rival: Predictor) -> None:
+        self.models = model, *rival
+
+    def tally(self, rows: Rows) -> Tally:
+        return count(rows.reduce(self._scored))
+
+    def _scored(self, batch: Batch) -> list[Scored]:
+        scores = np.vstack([model.scores(batch.values) for model in self.models])
+        return Scored.of(self.models[0].schema, scores, batch)
+
+    def read(self, total: Tally, noise: float) -> Tally:
+        return total
+
+    def binned(self) -> "_Guarded":
+        return _Guarded(*self.models)
+
+
+class _Guarded(Pairs, Binned[Tally]):
+    """The events are one bin, so that the figures are withheld if it is thin."""
+
+    rows = "events among the test rows"
+
+    def people(self, tally: Tally) -> Ints:
+        return tally["people"][1:].reshape(1, 1, 1)
+
+    def merged(self, tally: Tally, merging: Merging) -> Tally:
+        return tally
+
+
+def count(pieces: Sequence[Scored]) -> Tally:
+    """`sums` are over the rows, of their pairs, what those earned, and the products of the two."""
+    times, events, scores = (np.concatenate(each, -1) for each in zip(*pieces, strict=True))
+    order = Ordering.of(times, events)
+    (pairs, earned), *rivals = (_by_row(order, line[order.rows]) for line in scores)
+    earned = earned - sum(theirs for _, theirs in rivals)
+    sums = np.array([pairs.sum(), earned.sum(), pairs @ pairs, pairs @ earned, earned @ earned])
+    people = counts(people=[len(events), events.sum()])
+    return Tally(**people.parts, sums=Part(fixed(sums, 0), _WIDTH))
+
+
+def estimate(total: Tally) -> tuple[int, float | None, float]:
+    """Return the pairs, the share of them that was earned, and its standard error."""
+    pairs, earned, pairs_squared, both, earned_squared = total["sums"].tolist()  # each pair twice
+    if not pairs:
+        return 0, None, 0.0
+    spread = earned_squared * pairs**2 - 2 * both * earned * pairs + pairs_squared * earned**2
+    return pairs // 2, earned / (2 * pairs), math.sqrt(max(spread, 0) / pairs**4)
+
+
+def _by_row(order: Ordering, scores: Floats) -> tuple[Floats, Floats]:
+    """Return the pairs that each row is in, and what they earned."""
+    ranks, size = np.unique(scores, return_inverse=True)[1], len(scores)
+    of_events = ranks[order.at]
+    earlier = order.after.searchsorted(np.arange(size), "right")  # the events that each outlived
+    lower, equal = _lower_and_equal(of_events, ranks, np.zeros_like(earlier), earlier)
+    pairs, earned = np.array([earlier, 2 * (earlier - lower) - equal], float)
+    lower, equal = _lower_and_equal(ranks, of_events, order.after, np.full_like(order.at, size))
+    pairs[order.at] += size - order.after
+    earned[order.at] += 2 * lower + equal
+    return pairs, earned
+
+
+def _lower_and_equal(ranks: Ints, asked: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
+    """Count the ranks from each start to its end that are below the one asked, and equal to it.
+
+    This is a wavelet matrix. At each bit, from the top, the ranks are stably sorted by it, and each
+    range follows those that have so far matched its own.
+    """
+    lower = np.zeros_like(starts)
+    for bit in reversed(range(int(max(ranks.max(initial=0), asked.max(initial=0))).bit_length())):
+        is_low, wants_high = ranks & (1 << bit) == 0, asked & (1 << bit) != 0
+        lows = np.append(0, np.cumsum(is_low))
+        before, within = lows[starts], lows[ends]
+        lower += wants_high * (within - before)
+        starts = np.where(wants_high, lows[-1] + starts - before, before)
+        ends = np.where(wants_high, lows[-1] + ends - within, within)
+        ranks = np.concatenate([ranks.compress(is_low), ranks.compress(~is_low)])
+    return lower, ends - starts

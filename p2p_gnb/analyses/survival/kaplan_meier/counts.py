@@ -1,0 +1,172 @@
+"""How many had the event, and how many were censored, in each group and interval.
+
+Whoever leaves in an interval counts as leaving at its end. So to merge intervals is to round some
+times up, and the curve is still the Kaplan-Meier estimate of those.
+
+Counts go ahead of any merging, and here they are the very thing to protect. So for `min_count`,
+follow-up is first halved again and again, and never where that would divide a few people.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.survival.kaplan_meier.grid import MAX_TIMES
+from p2p_gnb.batch import Array, Batch, Ints, Rows
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.statistic import Joinable, Statistic
+from p2p_gnb.stats.tally import Tally, counts
+
+_GROUPS, _HALVES, _FEW, _EVENTS, _CENSORED = "groups", "halves", "few", "events", "censored"
+_HALVINGS = MAX_TIMES.bit_length() + 1
+
+
+class Counts(NamedTuple):
+    """Both are (groups, intervals), and `ends` are the places of those intervals' times.
+
+    The censored have one more interval, for all who were followed past the last time.
+    """
+
+    ends: Ints
+    events: Ints
+    censored: Ints
+
+
+def releases(schema: Schema, times: int, of_groups: str) -> list[Release]:
+    size = _groups_in(schema) * (times + 1)
+    reveals = (
+        "how many rows are left out for a gap",
+        f"how many had the event, and how many were censored, in each interval{of_groups}",
+    )
+    shows = (
+        "A survival curve's counts are as fine as its `times`, and can show when one person had "
+        "the event.",
+        "A survival curve has no thin interval. But its counts go first, for each half of any "
+        "stretch of time that is not thin, and can show roughly when one person had the event.",
+    )
+    return [
+        Release(_GROUPS, reveals, 2 * size, shows=shows),
+        *(Release(name, (), times, _HALVINGS) for name in (_HALVES, _FEW)),
+        *(Release(name, (), size) for name in (_EVENTS, _CENSORED)),
+    ]
+
+
+def total(cohort: Cohort, schema: Schema, times: Sequence[float]) -> Counts:
+    events, censored = cohort.rows(_GROUPS).reduce(partial(_count, schema, np.array(times, float)))
+    events = events[:, :-1]
+    cohort.total(_GROUPS, _ByGroup(np.array([events.sum(axis=1), censored.sum(axis=1)])))
+    ends = _halved(cohort, (events + censored[:, :-1]).sum(axis=0))
+    kept, all_events = cohort.total(_EVENTS, _Events(_gathered(events, ends)))
+    ends = ends[kept]
+    own = _gathered(censored, np.append(ends, len(times)))
+    return Counts(ends, all_events, cohort.total(_CENSORED, _Censored(own)))
+
+
+def _groups_in(schema: Schema) -> int:
+    return len(schema.features[0].categories) if schema.features else 1
+
+
+def _count(schema: Schema, times: Array, batch: Batch) -> Ints:
+    """Return (2, groups, intervals): the events, and the censored."""
+    (when, events), shape = outcome.of_rows(schema, batch), (2, _groups_in(schema), len(times) + 1)
+    groups = batch.values[0].astype(np.intp) if schema.features else np.zeros(batch.rows, np.intp)
+    intervals = times.searchsorted(when)
+    cells = np.ravel_multi_index((~events | (intervals == len(times)), groups, intervals), shape)
+    return np.bincount(cells, minlength=np.prod(shape)).reshape(shape)
+
+
+def _gathered(people: Ints, ends: Ints) -> Ints:
+    """Add up the intervals to each of these ends."""
+    return np.diff(people.cumsum(axis=-1)[..., ends], prepend=0)
+
+
+def _halved(cohort: Cohort, own: Ints) -> Ints:
+    """Return the ends of the intervals to count in. `own` are this site's people who leave."""
+    if cohort.least == 1:
+        return np.arange(len(own))
+    ends = np.array([len(own) - 1])
+    for _ in range(_HALVINGS):
+        mine, widths = _gathered(own, ends), np.diff(ends, prepend=-1)
+        others = cohort.total(_HALVES, _People(mine)) - mine
+        is_few = cohort.total(_FEW, _People((others > 0) & (others < cohort.least))) > 0
+        if not len(middles := (ends - widths // 2)[(widths > 1) & ~is_few]):
+            break
+        ends = np.union1d(ends, middles)
+    return ends
+
+
+@dataclass(frozen=True)
+class _People(Statistic[Ints]):
+    own: Array
+
+    def tally(self, rows: Rows) -> Tally:
+        return counts(people=self.own)
+
+    def read(self, total: Tally, noise: float) -> Ints:
+        return total["people"]
+
+
+class _ByGroup(_People):
+    """No merging of intervals could hide these, so they are refused if they are thin."""
+
+    counts = ("the events of some group", "those in some group who had no event")
+    if_thin = "merge that group with another in the schema, change the last time, or leave out `by`"
+
+    def tally(self, rows: Rows) -> Tally:
+        return counts(**dict(zip(self.counts, self.own, strict=True)))
+
+    def read(self, total: Tally, noise: float) -> Ints:
+        return total[self.counts[0]]
+
+
+@dataclass(frozen=True)
+class _Events(Joinable[tuple[Array, Ints]]):
+    """All groups have the same intervals, or the log-rank test would favour the most merged."""
+
+    rows, sides = "follow-up time", 1
+
+    own: Ints
+    is_end: Array | None = None
+
+    def shape(self) -> tuple[int, ...]:
+        return 1, *self.own.T.shape
+
+    def lines(self) -> Ints:
+        return np.zeros(self.own.shape[1], np.int64)
+
+    def people(self) -> Ints:
+        return self.own.T[None]
+
+    def joined(self, kept: Array) -> Self:
+        is_end = np.roll(kept, -1)
+        return replace(self, own=_gathered(self.own, np.flatnonzero(is_end)), is_end=is_end)
+
+    def tally(self, rows: Rows) -> Tally:
+        return counts(people=self.own)
+
+    def read(self, total: Tally, noise: float) -> tuple[Array, Ints]:
+        is_end = np.ones(self.own.shape[1], bool) if self.is_end is None else self.is_end
+        return is_end, total["people"]
+
+
+class _Censored(_People, Joinable[Ints]):
+    """A few stay at risk until there are enough. Merging the events for them would cost more."""
+
+    rows, sides = _Events.rows, 1
+
+    def lines(self) -> Ints:
+        return np.arange(len(self.own)).repeat(self.own.shape[1])
+
+    def people(self) -> Ints:
+        return self.own.reshape(1, -1)
+
+    def joined(self, kept: Array) -> Self:
+        moved, ends = np.zeros_like(self.own), np.flatnonzero(np.roll(kept, -1))
+        moved.flat[ends] = _gathered(self.own.ravel(), ends)
+        return replace(self, own=moved)

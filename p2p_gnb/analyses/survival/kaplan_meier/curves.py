@@ -1,0 +1,59 @@
+"""From counts to curves, medians and the log-rank test. All members sign the curves: `portable`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.survival.chi_square import ChiSquare
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.evaluation.metrics import Z_95
+from p2p_gnb.stats import portable
+
+_HALF = 0.5 + 1e-12  # for a product of fractions that is exactly a half
+
+
+class Curve(NamedTuple):
+    """By interval. `at_risk` are those who entered it, and `left` those still followed after it.
+
+    A figure is NaN once nobody is followed, unless all had the event; and an interval is then too.
+    """
+
+    at_risk: Ints
+    events: Ints
+    left: Ints
+    survival: Floats
+    lower: Floats
+    upper: Floats
+
+    @classmethod
+    def of(cls, events: Ints, censored: Ints) -> "Curve":
+        """The intervals are Greenwood's, on the scale of log(-log), so they stay within 0 and 1."""
+        onwards = np.cumsum((np.append(events, 0) + censored)[::-1])[::-1]
+        at_risk = onwards[:-1]
+        entered, spared = np.maximum(at_risk, 1.0), np.maximum(at_risk - events, 1.0)
+        survival = np.cumprod((entered - events) / entered)
+        spread = Z_95 * np.sqrt(np.cumsum(events / (entered * spared)))
+        is_between = (survival > 0) & (survival < 1)
+        log = portable.log(np.where(is_between, survival, 0.5))
+        lower, upper = (portable.exp(log * portable.exp(side * spread / log)) for side in (-1, 1))
+        is_known = (at_risk > 0) | (survival == 0)
+        edge = np.where(survival == 1, 1, np.nan)
+        figures = survival, *(np.where(is_between, end, edge) for end in (lower, upper))
+        return cls(at_risk, events, onwards[1:], *(np.where(is_known, f, np.nan) for f in figures))
+
+    def medians(self) -> list[int | None]:
+        """Return the first interval in which the curve, and each end of its band, is at most a
+        half. The band so gives Brookmeyer and Crowley's interval."""
+        lower = np.where(self.survival == 0, 0, self.lower)
+        reached = (line <= _HALF for line in (self.survival, lower, self.upper))
+        return [int(marks.argmax()) if marks.any() else None for marks in reached]
+
+
+def log_rank(curves: list[Curve]) -> tuple[ChiSquare, Floats]:
+    """Return the test, and the events that each group would have had if all were alike."""
+    at_risk, events = (np.array([curve[i] for curve in curves], float) for i in (0, 1))
+    entered, had = at_risk.sum(axis=0), events.sum(axis=0)
+    shares = at_risk / np.maximum(entered, 1)
+    weights, expected = had * (entered - had) / np.maximum(entered - 1, 1), shares @ had
+    variance = np.diag(shares @ weights) - shares * weights @ shares.T
+    return ChiSquare.of_scores(events.sum(axis=1) - expected, variance, had.sum()), expected

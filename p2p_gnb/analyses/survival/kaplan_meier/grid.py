@@ -1,0 +1,52 @@
+"""The agreed times. Each ends an interval, and the first interval starts at 0."""
+
+from decimal import Decimal
+from itertools import pairwise
+
+from p2p_gnb.federation.element import Element
+from p2p_gnb.federation.schema import MAX_MAGNITUDE
+
+MAX_TIMES = 20_000
+FORMS = "as in `times: [30, 90, 180]` or `times: {every: 30, until: 720}`"
+
+Stated = list[float] | dict[str, float]
+
+
+def read(element: Element) -> Stated:
+    if isinstance(element.value, dict):
+        fields = element.fields("every", "until", required=["every", "until"])
+        every, until = _time(fields["every"]), _time(fields["until"])
+        if not 0 < every <= until:
+            raise element.error(
+                "`every` must be above 0, and no more than `until`", f"write it {FORMS}"
+            )
+        _refuse_many(element, until / every)
+        return {"every": every, "until": until}
+    if not (isinstance(element.value, list) and element.value):
+        raise element.error("times must list some times, or give a step", f"write it {FORMS}")
+    _refuse_many(element, len(items := element.items()))
+    for before, item in pairwise(items):
+        if _time(item) <= _time(before):
+            raise item.error(f"times must rise, but {item.text()} follows {before.text()}")
+    return [*map(_time, items)]
+
+
+def times_of(stated: Stated) -> list[float]:
+    """In decimals, so that three steps of 0.1 reach a time that was written as 0.3."""
+    if isinstance(stated, list):
+        return stated
+    every, until = (Decimal(repr(stated[key])) for key in ("every", "until"))
+    return [_plain(float(every * step)) for step in range(1, int(until // every) + 1)]
+
+
+def _time(element: Element) -> float:
+    return _plain(element.number(0, MAX_MAGNITUDE))
+
+
+def _plain(time: float) -> float:
+    return int(time) if time.is_integer() and time < 1e15 else time
+
+
+def _refuse_many(element: Element, count: float) -> None:
+    if count >= MAX_TIMES + 1:
+        raise element.error(f"there are more than {MAX_TIMES:,} times", "use a coarser grid")
