@@ -1,6 +1,7 @@
 """Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
 
-    python scripts/benchmark.py [small many wide tall regression peers rows] [--runs 5] [--flower]
+    python scripts/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
+    python scripts/benchmark.py [regression cox]
     python scripts/benchmark.py [sums distance averaging resuming]
     python scripts/benchmark.py [large adult tree-rows]
     python scripts/benchmark.py small many wide tall --against CHECKOUT
@@ -37,6 +38,11 @@ WORKLOADS = {
     "many": "--sites 50 --rows 500",
     "wide": "--sites 5 --rows 10000 --features 784 --classes 10",
     "tall": "--sites 4 --rows 2000000 --features 20",
+}
+FAMILIES = {f: f"kind: regression, family: {f}" for f in ("binomial", "gaussian", "poisson")}
+REGRESSIONS = {  # the workload's options, and each family's entry
+    "regression": ("--classes 2", FAMILIES),
+    "cox": ("--classes 2 --survival", {"cox": "kind: cox, time: days"}),
 }
 PHASES = ("read", "joined", "model", "metrics", "done")
 
@@ -171,19 +177,20 @@ def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
         )
 
 
-def compare_regressions(bench: Bench, runs: int) -> None:
+def compare_regressions(bench: Bench, part: str, runs: int) -> None:
     """The label is 0 or 1, which each family can take. Every row is fitted, as by the rival."""
-    folder = bench.workload("--sites 4 --rows 1250000 --features 20 --classes 2")
+    options, entries = REGRESSIONS[part]
+    folder = bench.workload(f"--sites 4 --rows 1250000 --features 20 {options}")
     tables, config = [train for train, _ in tables_in(folder)], bench.work / "regression.yaml"
     sites = [word for table in tables for word in ("--site", table)]
-    for family in ("binomial", "gaussian", "poisson"):
-        model = f"model: {{kind: regression, family: {family}}}\nevaluation: {{holdout: 0}}\n"
+    for family, entry in entries.items():
+        model = f"model: {{{entry}}}\nevaluation: {{holdout: 0}}\n"
         config.write_text(model)
         timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
         for _ in range(runs):
             shutil.rmtree(bench.out, ignore_errors=True)
-            options = "--label", "label", "--config", config, "--out", bench.out
-            timings["local"].append(timed([*COMMAND, "local", *sites, *options]))
+            more = "--label", "label", "--config", config, "--out", bench.out
+            timings["local"].append(timed([*COMMAND, "local", *sites, *more]))
             timings["node"].append(bench.nodes([(table, None) for table in tables], model))
             rival = timed([bench.python, RIVALS / "pooled_regression.py", family, *tables])
             timings["pooled"].append(rival)
@@ -229,7 +236,7 @@ def scale_rows(bench: Bench) -> None:
 
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
-    parts = [*WORKLOADS, "regression", *scales, *sums.PARTS, *trees.PARTS]
+    parts = [*WORKLOADS, *REGRESSIONS, *scales, *sums.PARTS, *trees.PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
@@ -247,8 +254,8 @@ def main() -> None:
             sums.PARTS[part](bench.work / "sums", bench.python, arguments.runs)
         elif part in trees.PARTS:
             trees.PARTS[part](bench, arguments.runs)
-        elif part == "regression":
-            compare_regressions(bench, arguments.runs)
+        elif part in REGRESSIONS:
+            compare_regressions(bench, part, arguments.runs)
         elif arguments.against:
             compare_checkouts(bench, part, arguments.runs, arguments.against.resolve())
         else:

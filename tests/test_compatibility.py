@@ -130,6 +130,12 @@ def test_a_regression():
     assert "table.csv" in run("verify", SAMPLE.with_name("2") / "regression").stdout
 
 
+def test_a_cox_model():
+    """Two sites, each with deaths in the order u, v, u: a likelihood of h / (h + 2) / (h + 1)."""
+    model = load_model(SAMPLE.with_name("2") / "cox.json")
+    assert model.predict([["u"], ["v"]]) == pytest.approx([1, 2**0.5])
+
+
 def test_a_receipt_with_its_metrics_and_log():
     assert (
         "signed by ana and ben" in run("verify", SAMPLE, "--config", SAMPLE / "peers.yaml").stdout

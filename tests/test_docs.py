@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from support import ROOT, finish, free_port, run, wait_for_log, write
+import statsmodels.api as sm
+from support import ROOT, finish, free_port, read_json, run, wait_for_log, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -94,6 +95,59 @@ def test_commands_on_one_machine(shell, page):
     assert commands(page)
     for line in commands(page):
         finish(shell(line))
+
+
+def strokes(seed):
+    rng = np.random.default_rng(seed)
+    age, state = rng.normal(70, 11, 600).round(), rng.choice([*"DFU"], 600, p=[0.3, 0.5, 0.2])
+    end = rng.weibull(0.5, 600) * 400 / np.exp(0.08 * (age - 70) + 2 * (state != "F"))
+    days = np.ceil(np.minimum(end, rng.uniform(150, 220, 600)))
+    frame = pd.DataFrame({"AGE": age, "RSBP": rng.normal(160, 25, 600).round(), "RCONSC": state})
+    frame = frame.assign(SEX=rng.choice([*"FM"], 600), RXASP=rng.choice([*"NY"], 600))
+    frame = frame.assign(ID14=(end <= 14) * 1, DIED=(end <= days) * 1, TD=days)
+    frame.loc[0, "TD"] = np.nan
+    return frame
+
+
+def test_a_whole_study_in_one_sitting(shell):
+    page = (ROOT / "docs/studies.md").read_text()
+    config, command = re.search(
+        r"(?s)## A whole study.*?```yaml\n(.*?)```.*?`(p2p.*?)`", page
+    ).groups()
+    tables = {name: strokes(seed) for seed, name in enumerate(["ana", "ben", "cleo"])}
+    for name, table in tables.items():
+        write(f"{name}/table.csv", table.to_csv(index=False))
+        run("keygen", name, cwd=name)
+        config = config.replace(f"{name}.example.org:5555", f"127.0.0.1:{free_port()}")
+        config = config.replace("p2pgnb1-...", Path(name, f"{name}.pub").read_text().strip(), 1)
+    assert "example.org" not in config
+    for name in tables:
+        write(f"{name}/peers.yaml", config)
+    lines = {name: command.replace("NAME", name).replace("TABLE", "table.csv") for name in tables}
+    for node in [shell(line, name) for name, line in lines.items()]:
+        finish(node)
+    assert len({Path(name, "results/public-report.html").read_bytes() for name in tables}) == 1
+    run("verify", "results", "--config", "peers.yaml", cwd="cleo")
+
+    def table(name):
+        return pd.read_csv(f"ben/results/{name}/table.csv", index_col=0)
+
+    rows = pd.concat(tables).dropna()
+    x = np.column_stack(
+        [rows.AGE, rows.RSBP, rows.SEX == "M", *(c == rows.RCONSC for c in "DU"), rows.RXASP == "Y"]
+    )
+    assert table("cohort")["mean"]["AGE"].iloc[0] == pytest.approx(rows.AGE.mean())
+    odds = sm.Logit(rows.ID14, sm.add_constant(x)).fit(disp=0)
+    np.testing.assert_allclose(table("odds").estimate, odds.params, rtol=1e-6)
+    for name in ("bayes", "logistic", "trees"):
+        metrics = read_json("ben/results", name, "metrics.json")
+        assert metrics["rows"] == len(rows) and metrics["roc_auc"] > 0.65
+    curve = sm.SurvfuncRight(rows.TD, rows.DIED)
+    time, survival = table("curves").query("time < 150").loc["all", ["time", "survival"]].iloc[-1]
+    assert survival == pytest.approx(curve.surv_prob[time >= curve.surv_times][-1])  # none censored
+    sites = rows.index.get_level_values(0)
+    hazards = sm.PHReg(rows.TD.to_numpy(), x, rows.DIED, strata=sites, ties="efron").fit()
+    np.testing.assert_allclose(table("hazards").estimate, hazards.params, rtol=1e-6)
 
 
 def test_the_readmes_table_is_what_its_command_prints():

@@ -72,7 +72,7 @@ def make_node(
     if dask and (held := [each.kind for each in study.analyses.values() if each.holds_rows]):
         raise InputError(
             f"a {held[0]} model cannot be fitted with --dask: it keeps its rows in this process",
-            "leave out --dask: a node streams its table, and keeps about a byte for each cell",
+            "leave out --dask: a node streams its table, and keeps only the columns in use",
         )
     if dask:
         from p2p_gnb.tables.cluster import Cluster

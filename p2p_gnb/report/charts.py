@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -88,7 +89,7 @@ def drawn(chart: Chart) -> Markup:
     for style, xs, ys, band in chart.series:
         # In tenths of a pixel, since integers are much quicker to print than floats.
         across, up = placed(x, xs, 10 * left, 10 * right), placed(y, ys, 10 * bottom, 10 * top)
-        points = [*dict.fromkeys(zip(across, up, strict=True))]
+        points = [point for point, _ in groupby(zip(across, up, strict=True))]
         stroke, path = _stroke(style), " ".join([f"{a},{b}" for a, b in points])
         fill = stroke["stroke"] if chart.filled or band else "none"
         parts.append(tag("polyline.band" if band else "polyline", points=path, fill=fill, **stroke))

@@ -9,6 +9,7 @@ from p2p_gnb import events
 from p2p_gnb.analyses.contract import Result
 from p2p_gnb.errors import P2PError, PrivacyError, error_for
 from p2p_gnb.events import Topic
+from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.schema import explained
 from p2p_gnb.report.chapters import Chapter, side_by_side
@@ -148,7 +149,9 @@ def _chapter(study: Study, name: str, cohort: SiteCohort) -> Chapter:
     analysis = study.analyses[name]
     label, features = explained(analysis.schema.label), len(analysis.schema.features)
     chosen = [
-        f"{k}: {v}" for k, v in analysis.settings().items() if v != getattr(type(analysis), k, None)
+        f"{k}: {flow(v) if isinstance(v, dict) else v}"
+        for k, v in analysis.settings().items()
+        if v != getattr(type(analysis), k, None)
     ]
     outcome = label.name if label else ""
     return Chapter(name, analysis.title, outcome, features, chosen, cohort.cautions, cohort.guarded)

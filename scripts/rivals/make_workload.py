@@ -12,6 +12,7 @@ def main() -> None:
     for name, default in {"sites": 3, "rows": 150, "features": 4, "classes": 3, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--timestamp", action="store_true", help="make feature 0 1.7e9 +- 100")
+    parser.add_argument("--survival", action="store_true", help="add days; the label is the event")
     args = parser.parse_args()
     if args.rows < 5 * args.sites:
         parser.error("need at least 5 rows per site")
@@ -28,9 +29,16 @@ def main() -> None:
     if args.timestamp:
         x[:, 0] = 1.7e9 + rng.uniform(-100, 100, args.rows)
 
-    args.dir.mkdir(parents=True, exist_ok=True)
-    header = ",".join([f"f{j}" for j in range(args.features)] + ["label"])
+    names = [f"f{j}" for j in range(args.features)]
     fmt = ["%.4f"] * args.features + ["%d"]
+    if args.survival:  # up to ten years, in whole days
+        hazard = np.exp((x - x.mean(axis=0)) @ rng.normal(0, 0.2, args.features))
+        end, leaving = rng.exponential(1500 / hazard), rng.uniform(0, 3650, args.rows)
+        x, y = np.column_stack([x, np.ceil(np.minimum(end, leaving))]), end <= leaving
+        names, fmt = [*names, "days"], [*fmt, "%d"]
+
+    args.dir.mkdir(parents=True, exist_ok=True)
+    header = ",".join([*names, "label"])
     for i, rows in enumerate(np.array_split(np.column_stack([x, y]), args.sites)):
         for part, table in zip(
             ("train", "test"), np.split(rows, [len(rows) * 4 // 5]), strict=True

@@ -13,13 +13,17 @@ from statsmodels.regression.linear_model import OLS
 
 
 def main(family: str, *paths: str) -> None:
-    table = pd.concat(map(pd.read_csv, paths)).dropna()
+    table = pd.concat(map(pd.read_csv, paths), keys=range(len(paths))).dropna()
     y = table.pop("label").to_numpy(float)
-    x = np.column_stack([np.ones(len(y)), table])
-    if family == "gaussian":
-        found = OLS(y, x).fit()
+    if family == "cox":
+        from statsmodels.duration.hazard_regression import PHReg
+
+        days, sites = table.pop("days").to_numpy(), table.index.get_level_values(0).to_numpy()
+        found = PHReg(days, table.to_numpy(), y, strata=sites, ties="efron").fit()
     else:
-        found = {"binomial": Logit, "poisson": Poisson}[family](y, x).fit(disp=0)
+        x = np.column_stack([np.ones(len(y)), table])
+        kind = {"gaussian": OLS, "binomial": Logit, "poisson": Poisson}[family]
+        found = kind(y, x).fit(**({} if kind is OLS else {"disp": 0}))
     print(json.dumps([found.params.tolist(), found.bse.tolist()]))
 
 

@@ -23,6 +23,7 @@ def model_of(kind, features, classes=("no", "yes"), missing=(), rounds=6, depth=
     """Write `model.json`, and return it as loaded."""
     plain = {"label": "y", "features": features, "missing": [*missing]}
     plain |= {"classes": [*map(str, classes)]} if classes else {}
+    plain |= {"outcomes": ["time"]} if kind == "cox" else {}
     schema, rng = read_schema(Element.of(plain, "schema", "test")), np.random.default_rng(7)
     strata, numbers = schema.strata, len(schema.numeric)
     sizes = [len(feature.categories) for feature in schema.features]
@@ -38,7 +39,7 @@ def model_of(kind, features, classes=("no", "yes"), missing=(), rounds=6, depth=
     elif kind == "logistic":
         content |= {"scale": rng.uniform(1, 4, numbers)}
         content |= {"weights": rng.normal(size=(strata, 1 + sum(n or 1 for n in sizes)))}
-    elif kind == "regression":
+    elif kind in ("regression", "cox"):
         terms = [
             term
             for f in schema.features
@@ -48,6 +49,7 @@ def model_of(kind, features, classes=("no", "yes"), missing=(), rounds=6, depth=
         ]
         content |= {"family": "binomial" if classes else "gaussian", "terms": terms, "fit": {}}
         content |= {"intercept": 0.3, "coefficients": rng.normal(size=len(terms))}
+        content |= {"proportional_hazards": np.ones((len(sizes) + 1, 3))}
         content |= {"event": schema.class_names[1]} if classes else {}
     else:
         outputs = range(strata if strata > 2 else 1)

@@ -64,6 +64,17 @@ def regression(model, row, label):
     return math.exp(min(linear, 600)) * exposure if model["family"] == "poisson" else linear
 
 
+def cox(model, row):
+    inputs = []
+    for feature, i, x in read(model, row):
+        if names := [*feature.get("categories", ())]:
+            reference = names.index(feature.get("reference", names[0]))
+            inputs += [x == k for k in range(len(names)) if k != reference]
+        else:
+            inputs.append(0 if x is None else x - model["mean"][i])
+    return math.exp(min(dot(model["coefficients"], inputs), 600))
+
+
 def trees(model, row, label):
     output = label - (len(model["classes"]) == 2)
     if not model["class_count"][label]:
@@ -86,6 +97,8 @@ SCORERS = {f.__name__.replace("_", "-"): f for f in (naive_bayes, logistic, regr
 
 
 def score(model, row):
+    if model["kind"] == "cox":
+        return [cox(model, row)]
     classes = model["classes"]
     scores = [SCORERS[model["kind"]](model, row, label) for label in range(len(classes) or 1)]
     if not classes:
@@ -108,6 +121,7 @@ def score(model, row):
         ("regression", (), {}),
         ("regression", (), {"family": "poisson", "exposure": "b"}),
         ("trees", (), {}),
+        ("cox", (0, 1), {}),
     ],
 )
 def test_the_page_is_enough_to_score_a_row(kind, classes, changes):

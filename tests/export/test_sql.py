@@ -65,6 +65,7 @@ def with_formula(formula, *others, **more):
         ("logistic", (0, 1), {"weights": [[0.0] * 6] * 2, "threshold": 0.5}),
         ("trees", (), {}),
         ("trees", (), {"rounds": 0}),
+        ("cox", (0, 1), {}),
     ],
 )
 def test_every_predictor(database, kind, classes, changes):

@@ -60,7 +60,7 @@ class KaplanMeier(Analysis):
 
     def run(self, cohort: Cohort) -> Curves:
         schema, agreed = self.schema, grid.times_of(self.times)
-        ends, events, censored = counts.total(cohort, schema, agreed)
+        ends, events, censored, is_delayed = counts.total(cohort, schema, agreed)
         if not events.any():
             problem, hint = outcome.no_events(schema, int(censored.sum()))
             message = f"no events: up to the last time, {problem}"
@@ -68,14 +68,10 @@ class KaplanMeier(Analysis):
         curves = {EVERYONE: Curve.of(events.sum(axis=0), censored.sum(axis=0))}
         for by in schema.features:
             curves |= zip(by.category_names, map(Curve.of, events, censored), strict=True)
-        merged = ""
-        if cohort.least > 1:
-            merged = "For min_count, a few who were censored count as at risk until there are "
-            merged += f"{cohort.least} or more."
         if len(ends) < len(agreed):
             cohort.warn(
                 f"for min_count {cohort.least}, the {len(agreed):,} intervals were merged into "
                 f"{len(ends):,}, which makes medians later and the log-rank test weaker"
             )
         cohort.tell(Topic.MODEL, f"estimated {counted(len(curves), 'curve')}")
-        return Curves(schema, [agreed[end] for end in ends], curves, cohort.left_out, merged)
+        return Curves(schema, [agreed[end] for end in ends], curves, cohort.left_out, is_delayed)

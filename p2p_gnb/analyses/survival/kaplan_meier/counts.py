@@ -30,12 +30,14 @@ _HALVINGS = MAX_TIMES.bit_length() + 1
 class Counts(NamedTuple):
     """Both are (groups, intervals), and `ends` are the places of those intervals' times.
 
-    The censored have one more interval, for all who were followed past the last time.
+    The censored have one more interval, for all who were followed past the last time. If some
+    are counted in a later interval than their own, their leaving `is_delayed`.
     """
 
     ends: Ints
     events: Ints
     censored: Ints
+    is_delayed: bool
 
 
 def releases(schema: Schema, times: int, of_groups: str) -> list[Release]:
@@ -62,10 +64,11 @@ def total(cohort: Cohort, schema: Schema, times: Sequence[float]) -> Counts:
     events = events[:, :-1]
     cohort.total(_GROUPS, _ByGroup(np.array([events.sum(axis=1), censored.sum(axis=1)])))
     ends = _halved(cohort, (events + censored[:, :-1]).sum(axis=0))
-    kept, all_events = cohort.total(_EVENTS, _Events(_gathered(events, ends)))
-    ends = ends[kept]
+    (is_end, *_), events = cohort.total(_EVENTS, _Events.of(_gathered(events, ends)))
+    ends, events = ends[is_end], events[:, is_end]
     own = _gathered(censored, np.append(ends, len(times)))
-    return Counts(ends, all_events, cohort.total(_CENSORED, _Censored(own)))
+    is_end, censored = cohort.total(_CENSORED, _Censored.of(own))
+    return Counts(ends, events, censored, not is_end.all())
 
 
 def _groups_in(schema: Schema) -> int:
@@ -126,13 +129,33 @@ class _ByGroup(_People):
 
 
 @dataclass(frozen=True)
-class _Events(Joinable[tuple[Array, Ints]]):
-    """All groups have the same intervals, or the log-rank test would favour the most merged."""
+class _Intervals(Joinable[tuple[Array, Ints]]):
+    """`own` is (groups, intervals). It reads as the marks of those that end a merged one, and the
+    total, in which each merged interval's people are at its end."""
 
     rows, sides = "follow-up time", 1
 
     own: Ints
-    is_end: Array | None = None
+    is_end: Array
+
+    @classmethod
+    def of(cls, own: Ints) -> Self:
+        return cls(own, np.ones(own.shape, bool))
+
+    def joined(self, kept: Array) -> Self:
+        return replace(self, is_end=np.resize(np.roll(kept, -1), self.own.shape))
+
+    def tally(self, rows: Rows) -> Tally:
+        moved = np.zeros_like(self.own)
+        moved[self.is_end] = _gathered(self.own.ravel(), np.flatnonzero(self.is_end))
+        return counts(people=moved)
+
+    def read(self, total: Tally, noise: float) -> tuple[Array, Ints]:
+        return self.is_end, total["people"]
+
+
+class _Events(_Intervals):
+    """All groups are merged alike, or the log-rank test would favour the most merged."""
 
     def shape(self) -> tuple[int, ...]:
         return 1, *self.own.T.shape
@@ -143,30 +166,12 @@ class _Events(Joinable[tuple[Array, Ints]]):
     def people(self) -> Ints:
         return self.own.T[None]
 
-    def joined(self, kept: Array) -> Self:
-        is_end = np.roll(kept, -1)
-        return replace(self, own=_gathered(self.own, np.flatnonzero(is_end)), is_end=is_end)
 
-    def tally(self, rows: Rows) -> Tally:
-        return counts(people=self.own)
-
-    def read(self, total: Tally, noise: float) -> tuple[Array, Ints]:
-        is_end = np.ones(self.own.shape[1], bool) if self.is_end is None else self.is_end
-        return is_end, total["people"]
-
-
-class _Censored(_People, Joinable[Ints]):
+class _Censored(_Intervals):
     """A few stay at risk until there are enough. Merging the events for them would cost more."""
-
-    rows, sides = _Events.rows, 1
 
     def lines(self) -> Ints:
         return np.arange(len(self.own)).repeat(self.own.shape[1])
 
     def people(self) -> Ints:
         return self.own.reshape(1, -1)
-
-    def joined(self, kept: Array) -> Self:
-        moved, ends = np.zeros_like(self.own), np.flatnonzero(np.roll(kept, -1))
-        moved.flat[ends] = _gathered(self.own.ravel(), ends)
-        return replace(self, own=moved)

@@ -32,17 +32,21 @@ from p2p_gnb.text import counted, quoted
 _HEADER = "group", "time", "at_risk", "events", "survival", "lower", "upper"
 _SHOWN_TIMES = 7
 _MOST_BANDS = 4
+_DELAYED = (
+    "For min_count, where only a few were censored they count as at risk until enough others are, "
+    "which raises the curves a little."
+)
 
 
 @dataclass
 class Curves(Result):
-    """`curves` are by group, after that of everyone. `merged` says what `min_count` did."""
+    """`curves` are by group, after that of everyone."""
 
     schema: Schema
     times: Sequence[float]
     curves: dict[str, Curve]
     left_out: int
-    merged: str
+    is_delayed: bool
 
     def files(self) -> dict[str, bytes]:
         rows = (
@@ -79,21 +83,21 @@ class Curves(Result):
     def _summary(self) -> Section:
         everyone, groups = self.curves[EVERYONE], self._groups
         lead = (
-            f"Kaplan-Meier estimates of the {quoted(self.schema.outcomes[0].name)} until "
+            f"Kaplan-Meier estimates of the time, {quoted(self.schema.outcomes[0].name)}, until "
             f"{outcome.in_words(self.schema)}, on {counted(everyone.at_risk[0], 'complete row')}. "
             f"Rows left out for a gap: {self.left_out:,}. Each time is rounded up to the next of "
             f"{counted(len(self.times), 'agreed time')}, and follow-up ends at {self.times[-1]}."
         )
         header = [self._heading, "Rows", "Events", "Median", "95% interval"]
         rows = [self._line(*each) for each in ({EVERYONE: everyone} | groups).items()]
-        notes = [self.merged, "Intervals are Greenwood's, on the log-log scale."]
+        notes = ["Intervals are Greenwood's, on the log-log scale.", *[_DELAYED] * self.is_delayed]
         if len(groups) > 1:
             test, expected = log_rank([*groups.values()])
             header.append("Expected events")
             for row, events in zip(rows, [expected.sum(), *expected], strict=True):
                 row.append(f"{events:,.1f}")
             notes.insert(0, f"Log-rank test: {test}.")
-        content: list[Content] = [Table(header, rows), " ".join(filter(None, notes))]
+        content: list[Content] = [Table(header, rows), " ".join(notes)]
         return Section("survival", "Survival", lead, content, Medium.BOTH)
 
     def _line(self, name: str, curve: Curve) -> list[str]:

@@ -1,0 +1,248 @@
+"""Kaplan-Meier curves, against statsmodels on the pooled rows with their times rounded up."""
+
+import html
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from follow_up import SCHEMA, at_hospitals, followed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from statsmodels.duration.survfunc import SurvfuncRight, survdiff
+from support import ALL_TRAIN, DATA, config_of, local, needs_data, read_json, run, write
+
+from p2p_gnb import InputError
+from p2p_gnb.analyses.effects import p_shown
+from p2p_gnb.privacy.joins import Ballot
+from p2p_gnb.site.study import Study
+
+DAILY = "{kind: kaplan-meier, time: days, times: {every: 1, until: 300}, by: ward}"
+FIVE = "\nprivacy: {min_count: 5}"
+
+
+def curves(folder):
+    table = pd.read_csv(Path(folder, "table.csv"), dtype={"group": str})
+    assert ",".join(table) == "group,time,at_risk,events,survival,lower,upper"
+    return {name: rows.set_index("time") for name, rows in table.groupby("group", sort=False)}
+
+
+def shown(folder):
+    text = re.sub("<.*?>", " ", Path(folder, "report.html").read_text())
+    return html.unescape(text).replace("  ", " ")
+
+
+def rounded_up(frame, times):
+    times = np.array([*times, 1e9])
+    days = times[times.searchsorted(frame.days)]
+    return frame.assign(days=days, died=(frame.died * (days < 1e9)).astype(int))
+
+
+@pytest.mark.parametrize(
+    ("stated", "times"),
+    [
+        ("{every: 0.1, until: 4.55}", np.arange(1, 46) / 10),
+        ("[0, 0.5, 1, 1.25]", [0, 0.5, 1, 1.25]),
+        ("[2]", [2]),
+    ],
+)
+def test_curves_medians_and_the_log_rank_test(stated, times):
+    frame = followed(times=30, gaps=0.02)
+    frame["days"] /= 10
+    entry = f"model: {{kind: kaplan-meier, time: days, by: ward, times: {stated}}}"
+    at_hospitals(frame).run(entry)
+    assert len({Path(name, "table.csv").read_bytes() for name in "abc"}) == 1
+
+    complete, found = frame.dropna(subset=["days", "died", "ward"]), curves("a")
+    pooled = rounded_up(complete, times)
+    assert [*found] == ["all", *"uvw"]
+    for name, table in found.items():
+        rows = pooled if name == "all" else pooled[pooled.ward == name]
+        assert [*table.index] == [*times]
+        assert [*table.at_risk] == [(rows.days >= time).sum() for time in times]
+        expected = SurvfuncRight(rows.days, rows.died)
+        steps = table[table.events > 0]
+        assert [*steps.events] == [*expected.n_events]
+        np.testing.assert_allclose(steps.survival, expected.surv_prob, atol=1e-12)
+        with np.errstate(all="ignore"):
+            reach = 1.959963985 * expected.surv_prob_se / (steps.survival * np.log(steps.survival))
+            ends = [steps.survival ** np.exp(side * reach) for side in (-1, 1)]
+        np.testing.assert_allclose([steps.lower, steps.upper], ends, rtol=1e-8)
+        assert table.survival[table.at_risk == 0].fillna(0).eq(0).all()
+        if len(times) > 9:
+            median, (low, high) = expected.quantile(0.5), expected.quantile_ci(0.5)
+            assert f"{median:g} {low:g} to {high:g}" in shown("a")
+    statistic, p_value = survdiff(pooled.days, pooled.died, pooled.ward)
+    assert f"chi-square {statistic:.4f} on 2 degrees of freedom, p {p_shown(p_value)}" in shown("a")
+    assert f"left out for a gap: {len(frame) - len(complete)}." in shown("a")
+    assert Path("a/report.html").read_text().count('class="band"') == 3
+
+
+def test_a_curve_that_reaches_a_half_and_zero_and_a_group_with_nobody():
+    tables = ["days,died,ward\n1,1,u\n3,1,u\n", "days,died,ward\n2,1,u\n4,1,u\n"]
+    schema = "schema: {label: died, classes: [0, 1], features: [days, {name: ward, categories: "
+    entry = "[u, '=v']}]}\nmodel: {kind: kaplan-meier, time: days, by: ward, times: [0, 2, 4, 5]}"
+    said = local(tables, schema + entry).stdout
+    assert re.search(r"\nu +4 +4 +2 +2 to not reached", said) and "Log-rank" not in said
+    lines = Path("results/s0/table.csv").read_text().splitlines()
+    assert lines[1] == "all,0,4,0,1.0,1.0,1.0" and lines[2].startswith("all,2,4,2,0.5,0.0578")
+    assert lines[3:6] == ["all,4,2,2,0.0,,", "all,5,0,0,0.0,,", "'=v,0,0,0,,,"]
+
+
+def leaving(table):
+    return table.at_risk - table.events - table.at_risk.shift(-1, fill_value=0)
+
+
+@settings(max_examples=5)
+@given(seed=st.integers(0, 2**32), least=st.sampled_from([2, 3, 5]))
+def test_min_count_leaves_no_member_a_few_others_in_any_interval(tmp_path_factory, seed, least):
+    frame = followed(600, seed, times=280)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("run"))
+        said = at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: {least}}}")["a"].said
+        found, guarded = curves("a"), read_json("a/settings.json")["guarded"]
+        assert "count as at risk until enough" in shown("a")
+    times = found["all"].index
+    assert f"merged into {len(times)}," in said and "follow-up time were merged" in str(guarded)
+    assert 4 < len(times) < 300 and times[-1] == 300
+    pooled = rounded_up(frame, times)
+    for ward in "uvw":
+        rows, table = pooled[pooled.ward == ward], found[ward]
+        own = pd.crosstab(rows.days, rows.site, rows.died, aggfunc=sum).reindex(times).fillna(0)
+        assert [*own.sum(axis=1)] == [*table.events]
+        assert not own.rsub(table.events, axis=0).isin(range(1, least)).any(axis=None)
+        # The censored are counted at the first end of a stretch that is not before their time.
+        ends = leaving(table)[lambda people: people > 0]
+        censored = rows[rows.died == 0].assign(days=lambda rows: rows.days.clip(upper=300))
+        own = pd.crosstab(rounded_up(censored, ends.index).days, censored.site)
+        assert [*own.sum(axis=1)] == [*ends]
+        assert not own.rsub(ends, axis=0).isin(range(1, least)).any(axis=None)
+    assert found["all"].at_risk.equals(sum(found[ward].at_risk for ward in "uvw"))
+
+
+def test_min_count_changes_nothing_that_is_not_thin():
+    frame = pd.concat([followed(60, times=90)] * 5)
+    sites, entry = at_hospitals(frame), f"model: {DAILY}"
+    assert "min_count" not in sites.run(entry + FIVE)["a"].said and "until enough" not in shown("a")
+    guarded = Path("a/table.csv").read_bytes()
+    assert "can show when one person had the event" in sites.run(entry)["a"].said
+    assert Path("a/table.csv").read_bytes() == guarded
+
+
+def test_min_count_does_not_send_the_day_of_a_lone_event_even_as_a_count(sums):
+    """The large site's own events, which crowd every day, do not hide it from that site."""
+
+    def sent(day):
+        sums.clear()
+        days = [*range(1, 257)] * 5 + [1] * 20 + [day] + [256] * 20
+        frame = pd.DataFrame({"days": days, "site": [0] * 1280 + [1, 2] * 10 + [1] + [1, 2] * 10})
+        sites = at_hospitals(frame.assign(died=1, age=1, dose=1, ward="u"))
+        sites.run("model: {kind: kaplan-meier, time: days, times: {every: 1, until: 256}}" + FIVE)
+        return {each.name: each.total for each in sums}
+
+    assert sent(70) == sent(120) != sent(140)
+
+
+@pytest.mark.parametrize("rare", [1, 0])
+def test_min_count_refuses_a_group_with_a_few_events_or_a_few_without(rare, sums):
+    frame = followed()
+    frame.loc[frame.ward == "w", "died"] = 1 - rare
+    frame.loc[frame.index[frame.ward == "w"][:3], "died"] = rare
+    said = at_hospitals(frame).run(f"model: {DAILY}{FIVE}", status=4)["a"].said
+    assert "some group" in said and not any("halves" in each.name for each in sums)
+
+
+def test_a_thin_group_joins_another_and_folds_do_not_matter():
+    frame = followed().assign(died=0, ward=lambda f: f.ward.replace("w", "u"))
+    frame.loc[frame.groupby(["site", "ward"]).head(3).index, "died"] = 1
+    frame.loc[frame.index[-2:], "ward"] = "w"
+    study = f"study: [{DAILY}, {{kind: naive-bayes, outcome: ill}}]"
+    schema = SCHEMA.replace("[days]", "[days, {name: ill, categories: [0, 1]}]")
+    sites = at_hospitals(frame.assign(ill=frame.index % 2), schema)
+    assert "under both names" in sites.run(study + FIVE)["a"].said
+    rarer, other = frame.ward.value_counts().index[[1, 0]]
+    assert {*curves("a/kaplan-meier")} == {"all", other, f"{rarer} or w"}
+
+
+@pytest.mark.parametrize("listed", ["outcomes", "features"])
+def test_curves_by_hospital_need_site_totals_to_be_shared(listed):
+    schema = SCHEMA.replace(f"{listed}: [", f"{listed}: [{{name: site, categories: [0, 1, 2]}}, ")
+    sites, entry = at_hospitals(followed(), schema), f"model: {DAILY.replace('ward', 'site')}"
+    assert '"site" set a site apart' in sites.run(entry + FIVE, status=4)["a"].said
+    sites.run(entry + "\nprivacy: {min_count: 5, site_totals: shared}")
+
+
+@pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        ("{kind: cox, time: days, features: [age]}", 0),
+        ("{name: other, kind: kaplan-meier, time: days, times: [9]}", 4),
+    ],
+)
+def test_a_curve_is_compared_only_with_what_could_be_subtracted_from_it(other, status):
+    frame = followed()
+    frame.loc[0, "ward"] = None
+    ended = at_hospitals(frame).run(f"study: [{DAILY}, {other}]\n{ALL_TRAIN}{FIVE}", status=status)
+    assert any("differ by 1 row" in each.said for each in ended.values()) == bool(status)
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(2, 6))
+def test_a_ballot_of_several_series_leaves_each_safe(seed, least):
+    rng = np.random.default_rng(seed)
+    people = rng.poisson(rng.exponential(2, (3, 1, 30, 2)))
+    ballot, others = Ballot(people.sum(axis=0), np.zeros(30), least), people.sum(axis=0) - people
+    kept = ballot.outcome(sum(ballot.vetoes(each).astype(int) for each in others))
+    shows = np.add.reduceat(others, np.flatnonzero(kept), axis=2)
+    assert kept.sum() > 1 and ((shows == 0) | (shows >= least)).all()
+
+
+@pytest.mark.parametrize("entry", [DAILY, "{kind: cox, time: days}"])
+def test_a_negative_time_no_events_and_epsilon(entry):
+    frame = followed()
+    sites = at_hospitals(frame.assign(died=0))
+    said = sites.run(f"model: {entry}", status=3)["a"].said
+    assert "no events: " in said and '"died" is "1" in none of the' in said
+    assert not Path("a/table.csv").exists()
+    assert "when one person had the event" in " ".join(sites.check("a").split()) or "cox" in entry
+
+    sites.tables["a"].iloc[6, frame.columns.get_loc("days")] = -1
+    sites.agree(f"model: {entry}")
+    said = run("check", *sites.options("a"), status=2)
+    assert re.search(r"a\.csv, line 8.*days.*is a time, so it must be 0 or more", said.stderr)
+    sites.agree(f"model: {entry}\nprivacy: {{epsilon: 1}}")
+    assert "cannot have epsilon" in run("check", *sites.options("a"), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("by: ward", "has no `times`"),
+        ("times: 30", "must list some times"),
+        ("times: []", "must list some times"),
+        ("times: [1, 3, 3]", "must rise, but 3 follows 3"),
+        ("times: [-1]", "must be from 0 to"),
+        ("times: {every: 0, until: 3}", "must be above 0"),
+        ("times: {every: 30}", "times has no until"),
+        ("times: {every: 1e-300, until: 1e30}", "more than 20,000 times"),
+        ("times: [1], by: died", "cannot be the event"),
+        ("times: [1], by: age", "needs a column with 1 to 100 categories"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(keys, message):
+    config = config_of(f"{SCHEMA}\nmodel: {{kind: kaplan-meier, time: days, {keys}}}")
+    with pytest.raises(InputError, match=f"line 6: .*{message}"):
+        Study.read(config, config.schema())
+
+
+@needs_data
+def test_lung_cancer_day_by_day():
+    """The medians' intervals are from R's survival 3.8, with `conf.type = "log-log"`."""
+    settings = """
+    schema: {label: status, classes: [1, 2], features: [time, {name: sex, categories: [1, 2]}]}
+    model: {kind: kaplan-meier, time: time, by: sex, times: {every: 1, until: 1022}}"""
+    said = run("local", "--data", DATA / "lung/lung.csv", "--config", write("c.yaml", settings))
+    assert curves("results/peer-1")["all"].survival[365] == pytest.approx(0.409242, abs=5e-7)
+    for figures in ("all 228 165 310 ", "2 90 53 426 345 to 524", "chi-square 10.3267 on 1 "):
+        assert figures in " ".join(said.stdout.split())
