@@ -103,6 +103,7 @@ def test_min_count_leaves_no_member_a_few_others_in_any_interval(tmp_path_factor
         said = at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: {least}}}")["a"].said
         found, guarded = curves("a"), read_json("a/settings.json")["guarded"]
         assert "count as at risk until enough" in shown("a")
+        (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     times = found["all"].index
     assert f"merged into {len(times)}," in said and "follow-up time were merged" in str(guarded)
     assert 4 < len(times) < 300 and times[-1] == 300
@@ -119,6 +120,7 @@ def test_min_count_leaves_no_member_a_few_others_in_any_interval(tmp_path_factor
         assert [*own.sum(axis=1)] == [*ends]
         assert not own.rsub(ends, axis=0).isin(range(1, least)).any(axis=None)
     assert found["all"].at_risk.equals(sum(found[ward].at_risk for ward in "uvw"))
+    assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.03)
 
 
 def test_min_count_changes_nothing_that_is_not_thin():

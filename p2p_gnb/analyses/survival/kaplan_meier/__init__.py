@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from p2p_gnb.analyses.contract import Analysis, Cohort
-from p2p_gnb.analyses.entry import EVERYONE, Entry, refuse_circular
+from p2p_gnb.analyses.entry import Entry, refuse_circular
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.kaplan_meier import counts, grid
-from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve
-from p2p_gnb.analyses.survival.kaplan_meier.result import Curves
+from p2p_gnb.analyses.survival.kaplan_meier.curves import Curves
+from p2p_gnb.analyses.survival.kaplan_meier.result import Survival
 from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
-from p2p_gnb.text import counted, quoted
+from p2p_gnb.text import quoted
 
 MAX_CELLS = 200_000  # times, for each group
 
@@ -58,20 +58,21 @@ class KaplanMeier(Analysis):
         of_groups = f" and each group of {quoted(self.by)}" if self.by else ""
         return counts.releases(self.schema, len(grid.times_of(self.times)), of_groups)
 
-    def run(self, cohort: Cohort) -> Curves:
+    def run(self, cohort: Cohort) -> Survival:
         schema, agreed = self.schema, grid.times_of(self.times)
-        ends, events, censored, is_delayed = counts.total(cohort, schema, agreed)
-        if not events.any():
-            problem, hint = outcome.no_events(schema, int(censored.sum()))
+        found, merged = counts.total(cohort, schema, agreed)
+        if not found.events.any():
+            problem, hint = outcome.no_events(schema, int(found.censored.sum()))
             message = f"no events: up to the last time, {problem}"
             raise FederationError(message, f"{hint}; or use later `times`", "there are no events")
-        curves = {EVERYONE: Curve.of(events.sum(axis=0), censored.sum(axis=0))}
-        for by in schema.features:
-            curves |= zip(by.category_names, map(Curve.of, events, censored), strict=True)
-        if len(ends) < len(agreed):
+        if len(merged.ends) < len(agreed):
             cohort.warn(
                 f"for min_count {cohort.least}, the {len(agreed):,} intervals were merged into "
-                f"{len(ends):,}, which makes medians later and the log-rank test weaker"
+                f"{len(merged.ends):,}, which raises the curves where people are censored; the "
+                f"medians and any log-rank test use {len(found.ends):,}"
             )
-        cohort.tell(Topic.MODEL, f"estimated {counted(len(curves), 'curve')}")
-        return Curves(schema, [agreed[end] for end in ends], curves, cohort.left_out, is_delayed)
+        cohort.tell(Topic.MODEL, "estimated the curves")
+        groups = schema.features[0].category_names if self.by else []
+        is_delayed = (found.at(merged.ends).censored != merged.censored).any()
+        finest, shown = (Curves.of(each, agreed, groups) for each in (found, merged))
+        return Survival(schema, shown, finest, cohort.left_out, bool(is_delayed))

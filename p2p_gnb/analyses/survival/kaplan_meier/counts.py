@@ -23,25 +23,35 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Joinable, Statistic
 from p2p_gnb.stats.tally import Tally, counts
 
-_GROUPS, _HALVES, _FEW, _EVENTS, _CENSORED = "groups", "halves", "few", "events", "censored"
+_GROUPS, _HALVES, _FEW, _COUNTS = "groups", "halves", "thin halves", "counts"
+_EVENTS, _CENSORED = "events", "censored"
 _HALVINGS = MAX_TIMES.bit_length() + 1
 
 
 class Counts(NamedTuple):
     """Both are (groups, intervals), and `ends` are the places of those intervals' times.
 
-    The censored have one more interval, for all who were followed past the last time. If some
-    are counted in a later interval than their own, their leaving `is_delayed`.
+    The censored have one more interval, for all who were followed past the last time.
     """
 
     ends: Ints
     events: Ints
     censored: Ints
-    is_delayed: bool
+
+    @classmethod
+    def of(cls, people: Ints) -> "Counts":
+        events, censored = people
+        return cls(np.arange(events.shape[1] - 1), events[:, :-1], censored)
+
+    def at(self, ends: Ints) -> "Counts":
+        """Merge the intervals, leaving some of their ends and the last."""
+        places = self.ends.searchsorted(ends)
+        censored = _gathered(self.censored, np.append(places, len(self.ends)))
+        return Counts(ends, _gathered(self.events, places), censored)
 
 
 def releases(schema: Schema, times: int, of_groups: str) -> list[Release]:
-    size = _groups_in(schema) * (times + 1)
+    size = 2 * _groups_in(schema) * (times + 1)
     reveals = (
         "how many rows are left out for a gap",
         f"how many had the event, and how many were censored, in each interval{of_groups}",
@@ -53,22 +63,25 @@ def releases(schema: Schema, times: int, of_groups: str) -> list[Release]:
         "stretch of time that is not thin, and can show roughly when one person had the event.",
     )
     return [
-        Release(_GROUPS, reveals, 2 * size, shows=shows),
+        Release(_GROUPS, reveals, size, shows=shows),
         *(Release(name, (), times, _HALVINGS) for name in (_HALVES, _FEW)),
-        *(Release(name, (), size) for name in (_EVENTS, _CENSORED)),
+        *(Release(name, (), size) for name in (_COUNTS, _EVENTS, _CENSORED)),
     ]
 
 
-def total(cohort: Cohort, schema: Schema, times: Sequence[float]) -> Counts:
-    events, censored = cohort.rows(_GROUPS).reduce(partial(_count, schema, np.array(times, float)))
-    events = events[:, :-1]
-    cohort.total(_GROUPS, _ByGroup(np.array([events.sum(axis=1), censored.sum(axis=1)])))
-    ends = _halved(cohort, (events + censored[:, :-1]).sum(axis=0))
-    (is_end, *_), events = cohort.total(_EVENTS, _Events.of(_gathered(events, ends)))
-    ends, events = ends[is_end], events[:, is_end]
-    own = _gathered(censored, np.append(ends, len(times)))
-    is_end, censored = cohort.total(_CENSORED, _Censored.of(own))
-    return Counts(ends, events, censored, not is_end.all())
+def total(cohort: Cohort, schema: Schema, times: Sequence[float]) -> tuple[Counts, Counts]:
+    """Return the counts that the members learn, and the same with no thin interval, to publish."""
+    own = Counts.of(cohort.rows(_GROUPS).reduce(partial(_count, schema, np.array(times, float))))
+    cohort.total(_GROUPS, _ByGroup(np.array([own.events.sum(axis=1), own.censored.sum(axis=1)])))
+    if cohort.least > 1:
+        own = own.at(_halved(cohort, (own.events + own.censored[:, :-1]).sum(axis=0)))
+    both = cohort.total(_COUNTS, _People(np.hstack([own.events, own.censored])))
+    found = Counts(own.ends, *np.hsplit(both, [len(own.ends)]))
+    if cohort.least == 1:
+        return found, found
+    ends = own.ends[cohort.total(_EVENTS, _Events.of(own.events))[0][0]]
+    _, censored = cohort.total(_CENSORED, _Censored.of(own.at(ends).censored))
+    return found, found.at(ends)._replace(censored=censored)
 
 
 def _groups_in(schema: Schema) -> int:
@@ -91,8 +104,6 @@ def _gathered(people: Ints, ends: Ints) -> Ints:
 
 def _halved(cohort: Cohort, own: Ints) -> Ints:
     """Return the ends of the intervals to count in. `own` are this site's people who leave."""
-    if cohort.least == 1:
-        return np.arange(len(own))
     ends = np.array([len(own) - 1])
     for _ in range(_HALVINGS):
         mine, widths = _gathered(own, ends), np.diff(ends, prepend=-1)

@@ -1,10 +1,13 @@
 """From counts to curves, medians and the log-rank test. All members sign the curves: `portable`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.analyses.survival.chi_square import ChiSquare
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Counts
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats import portable
@@ -47,6 +50,29 @@ class Curve(NamedTuple):
         lower = np.where(self.survival == 0, 0, self.lower)
         reached = (line <= _HALF for line in (self.survival, lower, self.upper))
         return [int(marks.argmax()) if marks.any() else None for marks in reached]
+
+
+class Curves(NamedTuple):
+    """`each` is by the name of its group, after that of everyone."""
+
+    times: list[float]
+    each: dict[str, Curve]
+
+    @classmethod
+    def of(cls, counts: Counts, agreed: Sequence[float], names: Sequence[str]) -> "Curves":
+        ends, events, censored = counts
+        each = {EVERYONE: Curve.of(events.sum(axis=0), censored.sum(axis=0))}
+        each |= zip(names, map(Curve.of, events, censored), strict=False)
+        return cls([agreed[end] for end in ends], each)
+
+    @property
+    def occupied(self) -> dict[str, Curve]:
+        return {name: curve for name, curve in self.each.items() if curve.at_risk[0]}
+
+    @property
+    def groups(self) -> dict[str, Curve]:
+        """Those that have anyone in them."""
+        return {name: curve for name, curve in self.occupied.items() if name != EVERYONE}
 
 
 def log_rank(curves: list[Curve]) -> tuple[ChiSquare, Floats]:
