@@ -28,7 +28,7 @@ def figures(table: str, every: int, least: int) -> list[object]:
         with Path(folder, "peer-1/table.csv").open() as file:
             rows = [row for row in csv.DictReader(file) if row["group"] == "all"]
     day, survival = [(r["time"], float(r["survival"])) for r in rows if int(r["time"]) <= DAY][-1]
-    median, test = re.findall(r"(?s)\nall +\d+ +\d+ +(\d+).*chi-square (\S+)", said)[0]
+    median, test = re.findall(r"(?s)\nall +\d+ +\d+ +(\S+).*chi-square (\S+)", said)[0]
     return [len(rows), f"{survival:.3f} at {day}", median, f"{float(test):.2f}"]
 
 

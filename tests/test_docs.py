@@ -144,7 +144,8 @@ def test_a_whole_study_in_one_sitting(shell):
         assert metrics["rows"] == len(rows) and metrics["roc_auc"] > 0.65
     curve = sm.SurvfuncRight(rows.TD, rows.DIED)
     time, survival = table("curves").query("time < 150").loc["all", ["time", "survival"]].iloc[-1]
-    assert survival == pytest.approx(curve.surv_prob[time >= curve.surv_times][-1])  # none censored
+    expected = curve.surv_prob[time >= curve.surv_times][-1]  # nobody is censored so soon
+    assert survival == pytest.approx(expected, abs=5e-4)  # min_count leaves three digits
     sites = rows.index.get_level_values(0)
     hazards = sm.PHReg(rows.TD.to_numpy(), x, rows.DIED, strata=sites, ties="efron").fit()
     np.testing.assert_allclose(table("hazards").estimate, hazards.params, rtol=1e-6)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from p2p_gnb.analyses.entry import Entry, refuse_circular
-from p2p_gnb.batch import Floats, Rows
+from p2p_gnb.batch import Array, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element, Fields
@@ -57,6 +57,9 @@ class Cohort(Protocol):
     def cores(self) -> int:
         """How many threads this site can keep busy."""
 
+    def is_few(self, own: Ints, total: Ints) -> Array:
+        """Mark the counts of people that this member finds thin. Others may find others so."""
+
     def total(self, name: str, statistic: Statistic[T]) -> T:
         """Sum a statistic over the members, as the declared release of that name."""
 
@@ -93,6 +96,9 @@ class Cohort(Protocol):
     def warn(self, text: str) -> None:
         """Raise a caution, on the terminal and in the report. The log says only that it was."""
 
+    def changed(self, text: str, serious: bool) -> None:
+        """Record what was done for `min_count`. If it is `serious`, it is a caution too."""
+
 
 class Result(ABC):
     """All but `files` are called once the receipt is signed, so that nobody waits for them."""
@@ -127,7 +133,7 @@ class Analysis(ABC):
     another, but joins thin ones under both names. If it `infers` effects, a term must mean one
     thing in all its rows: `min_count` recodes its columns at every site, or refuses it. If it
     `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster. If it
-    `only_counts` people, nothing shows when its totals are taken from totals of values.
+    `only_counts` people, by its `outcomes`, it is compared only with analyses that tell of those.
     """
 
     kind: ClassVar[str]

@@ -12,6 +12,7 @@ from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.document import MAX_BYTES
 from p2p_gnb.federation.template import commented
 from p2p_gnb.local.plan import explains, takes
+from p2p_gnb.site.study import Study
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.drafting.draft import draft
 from p2p_gnb.tables.drafting.verdict import Use
@@ -46,5 +47,9 @@ def command(
         raise InputError(problem, "leave out the columns that have most categories, with --ignore")
     for note in found.told():
         terminal.say(note.shown, "warning" if note.warning else "")
+    try:
+        Study.read(config, found.schema)
+    except InputError as error:
+        terminal.say(f"the draft is not ready to run. {error.message}: {error.hint}", "warning")
     terminal.say("the other sites will see the names and values in this draft", "warning")
     click.echo(text, nl=False)

@@ -90,7 +90,7 @@ class Column(NamedTuple):
     @property
     def subject(self) -> str:
         """Names a label's rows in a message, where two analyses of one column may differ."""
-        rows = f" (complete in {counted(len(self.needs), 'feature')})" if self.needs else ""
+        rows = f" (complete in {counted(len(self.needs), 'column')})" if self.needs else ""
         return quoted(self.name) + rows
 
 

@@ -17,10 +17,7 @@ _OFFERS = (1, 2, 4, 16)  # times the least
 
 
 class Ballot:
-    """Made from the totals alone: all members' `people` in (sides, cells), and each cell's line.
-
-    With a third axis, of series, a group must be safe in each.
-    """
+    """Made from the totals alone: all members' `people` in (sides, cells), and each cell's line."""
 
     def __init__(self, people: Ints, lines: Ints, least: int) -> None:
         _, self._starts, self._line, lengths = np.unique(
@@ -51,19 +48,14 @@ class Ballot:
         Groups are made from the far end, where gaps and rare categories lie. A line that is thin
         as a whole is one group, whose total is that of any other line of the same rows.
         """
-        people, kept = np.atleast_3d(sides).min(axis=0)[..., None], np.empty_like(possible)
-        held = np.zeros((len(self._starts), people.shape[1], len(_OFFERS)), np.int64)
+        people, kept = sides.min(axis=0)[:, None], np.empty_like(possible)
+        held = np.zeros((len(self._starts), len(_OFFERS)), np.int64)
         for cells in self._steps:
             held = held[: len(cells)] + people.take(cells, axis=0)
-            kept[cells] = cut = possible.take(cells, axis=0) & _are_safe(held, size)
-            held *= ~cut[:, None]
+            kept[cells] = cut = possible.take(cells, axis=0) & ((held == 0) | (held >= size))
+            held[cut] = 0
         before = np.cumsum(people, axis=0) - people
         before -= before[self._starts][self._line]
-        kept &= _are_safe(before, size)
+        kept &= (before == 0) | (before >= size)
         kept[self._starts] = True
         return kept
-
-
-def _are_safe(people: Ints, size: Ints | int) -> Array:
-    """`people` are (groups, series, offers)."""
-    return np.asarray(((people == 0) | (people >= size)).all(axis=1))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 from p2p_gnb import events
-from p2p_gnb.batch import Batch, Floats, Rows
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.events import Progress, Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
 from p2p_gnb.privacy import mending
@@ -50,14 +50,15 @@ class SiteCohort:
         self.has_repeats, self.cores = study.schema.id is not None, cores
         self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
         self.sites = members.names if study.evaluation.by_site else []
-        self.least = limit.least if (limit := Limit.of(study.privacy)) else 1
+        self._limit = Limit.of(study.privacy) or Limit(1)
+        self.least = self._limit.least
         self.cautions = [*census.cautions[name], *census.mended(name)]
         self.guarded = census.mended(name, most=MAX_FEATURES)  # all that min_count changed
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
         self._evaluation, self._limited = study.evaluation, bool(study.privacy.min_count)
         self._selection = Selection(study.schema, analysis.schema)
-        self._gate: Gate | None = Gate(study, name, members, self._note)
+        self._gate: Gate | None = Gate(study, name, members, self.changed)
         self._comparison = comparison
         self._without: int | None = None
         self._first_totals: dict[tuple[str, bool], Totals] = {}
@@ -73,6 +74,9 @@ class SiteCohort:
         view._gate = view.guarantee = None
         view._data = self._data._replace(mends=())
         return view
+
+    def is_few(self, own: Ints, total: Ints) -> Array:
+        return self._limit.marks(own, total) > 0
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
         release = self._declared(name, [statistic])
@@ -179,8 +183,8 @@ class SiteCohort:
             self.cautions.append(text)
             events.warn(Topic.MODEL, self._about(text), self._about(WARNED))
 
-    def _note(self, text: str, serious: bool) -> None:
-        """Pass on what the gate did to a sum, or found in one."""
+    def changed(self, text: str, serious: bool) -> None:
+        """The gate, too, says here what it did to a sum, or found in one."""
         self.guarded += [text] if self._limited else []
         if serious:
             self.warn(text)

@@ -112,7 +112,7 @@ class Gate:
 
             marked = self._sum(f"the thin cells in {name}", marks, none)
             if small := [part for part in parts if marked[part].any()]:
-                raise limit.refusal(small, statistics[0].if_thin)
+                raise limit.refusal(small, "bring in more rows")
         total = self._sum(name, own, blank)
         if not limit and (small := [p for p in parts if is_thin(total[p], USUAL_LEAST).any()]):
             self._note(thin.caution(small), True)
@@ -169,7 +169,7 @@ class Gate:
             return form
         lines = form.lines()
         mine = cache(partial(_within, release, lambda _: counts(people=form.people()), [form]))
-        none = partial(_zeros, "people", *form.shape())
+        none = partial(_zeros, "people", form.sides, len(lines))
         _, ballot, vetoed = self._vote(
             name, mine, none, lambda people, least: joins.Ballot(people, lines, least), limit
         )

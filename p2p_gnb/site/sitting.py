@@ -153,7 +153,7 @@ def _chapter(study: Study, name: str, cohort: SiteCohort) -> Chapter:
         for k, v in analysis.settings().items()
         if v != getattr(type(analysis), k, None)
     ]
-    outcome = label.name if label else ""
+    outcome = label.name if label and not analysis.only_counts else ""
     return Chapter(name, analysis.title, outcome, features, chosen, cohort.cautions, cohort.guarded)
 
 

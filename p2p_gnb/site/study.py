@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from p2p_gnb.analyses import kinds
@@ -107,10 +108,21 @@ class Study(NamedTuple):
         """Whether that holds of every analysis that sums values by this label."""
         return all(analysis.tabulates for analysis in self._summing_by(label))
 
-    def can_subtract(self, *two: Column | None) -> bool:
-        """Whether some totals by these labels are of one sort: values, or only counts."""
-        one, other = ({each.only_counts for each in self._summing_by(label)} for label in two)
-        return bool(one & other)
+    def shows_values(self, analysis: Analysis) -> bool:
+        """Counts by a number are as good as a sum of it, beside an analysis that makes one."""
+        if not analysis.only_counts:
+            return True
+        others = (each.schema for each in self.analyses.values() if not each.only_counts)
+        summed = {c.name for each in others for c in each._replace(outcomes=()).read}
+        return any(c.name in summed for each in analysis.schema.outcomes for c in each.read)
+
+    def can_subtract(self, one: Column | None, other: Column | None) -> bool:
+        """Whether some totals by these two labels are of one sort: values, or only counts."""
+        pairs = product(self._summing_by(one), self._summing_by(other))
+        return any(
+            all(map(self.shows_values, two)) or all(each.only_counts for each in two)
+            for two in pairs
+        )
 
     def _summing_by(self, label: Column | None) -> list[Analysis]:
         return [self.analyses[n] for n, schema in self.summing.items() if schema.label == label]

@@ -17,7 +17,6 @@ class Statistic(ABC, Generic[T]):
     # The tally's parts that count people in cells of its own making, for min_count to refuse if
     # thin. Classes, categories and gaps need no mention: the cohort has seen to those.
     counts: ClassVar[tuple[str, ...]] = ()
-    if_thin: ClassVar[str] = "bring in more rows"
     # Whether the tallies of two batches add up to that of both. Counts of pairs of rows do not.
     adds_up: ClassVar[bool] = True
 
@@ -89,7 +88,6 @@ class Joinable(Statistic[T]):
     """Its cells lie in lines, in which min_count joins neighbours alike for all members.
 
     With two `sides`, the members know already the total of each cell and its other side together.
-    If a cell holds several *series* of people, it is joined when any is thin.
     """
 
     rows: ClassVar[str]  # whose cells they are, for a message
@@ -99,13 +97,9 @@ class Joinable(Statistic[T]):
     def lines(self) -> Ints:
         """Return the line of each cell, in rising order."""
 
-    def shape(self) -> tuple[int, ...]:
-        """(sides, cells), or (sides, cells, series)."""
-        return self.sides, len(self.lines())
-
     @abstractmethod
     def people(self) -> Ints:
-        """Return this site's rows in that `shape`. These are summed first."""
+        """Return this site's rows in (sides, cells). These are summed first."""
 
     @abstractmethod
     def joined(self, kept: Array) -> Self:

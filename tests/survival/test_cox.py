@@ -160,7 +160,7 @@ def test_hard_but_finite_estimates():
         (lambda f: f.assign(died=0), 'no events: "died" is "1" in none of the 240 complete rows'),
         (lambda f: f.assign(died=f.died * (f.ward != "v")), 'runs off: no row with "ward=v" has'),
         (lambda f: f.assign(dose=1 - f.died), 'runs off: some events .* by "dose", so'),
-        (lambda f: f.assign(dose=-f.days), 'runs off: some events .* by "dose"'),
+        (lambda f: f.assign(dose=-f.days), 'runs off: .* by "dose"'),
         (lambda f: f.assign(days=np.exp(f.age), dose=f.dose / 7), 'runs off: .* by "age"'),
         (lambda f: f.assign(dose=f.site / 7), 'constant within sites: .* never differ in "dose"'),
         (lambda f: f.assign(dose=f.age / 7 + f.site), 'collinear terms: "dose" follows from "age"'),
@@ -177,8 +177,16 @@ def test_trouble_is_named_and_leaves_no_table(change, message):
 
 def test_a_number_that_orders_every_event_runs_past_any_float():
     frame = followed(900, times=1e9)
-    with pytest.raises(FederationError, match=r'runs off: .* by "dose"'):
+    with pytest.raises(FederationError, match=r'runs off: .* passes e\^250 by "dose"'):
         fit(frame.assign(dose=-frame.days))
+
+
+def test_a_term_that_is_far_apart_between_sites_changes_nothing():
+    frame = followed()
+    fit(frame)
+    figures = read_json("out/peer-1/model.json")["fit"]
+    fit(frame.assign(age=frame.age + 1e5 * frame.site))
+    assert read_json("out/peer-1/model.json")["fit"] == pytest.approx(figures, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -187,13 +195,15 @@ def test_a_number_that_orders_every_event_runs_past_any_float():
         ({"time": None}, "has no `time`"),
         ({"time": "ward"}, 'a time must be a number, and "ward" has categories'),
         ({"event": "days"}, 'an event needs two categories, and "days" has none'),
-        ({"time": "age", "features": ["age", "dose"]}, "cannot be both the time and a term"),
+        ({"time": "age", "features": ["age", "dose"]}, '"age" is or uses "age"'),
         ({"features": ["late"]}, 'uses "days", the very outcome'),
+        ({"features": ["late"], "time": "years"}, 'uses "years", the very outcome'),
         ({"threshold": 0.5}, 'unknown key "threshold"'),
     ],
 )
 def test_a_mistake_in_its_entry(keys, message):
     chosen = config([*FEATURES, {"name": "late", "formula": "days > 3"}])
+    chosen["schema"]["outcomes"] = ["days", {"name": "years", "formula": "days / 365"}]
     chosen["model"] |= {"features": ["age"]} | keys
     with pytest.raises(InputError, match=message):
         fit(followed(), chosen)

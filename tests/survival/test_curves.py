@@ -8,15 +8,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from follow_up import SCHEMA, at_hospitals, followed
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 from support import ALL_TRAIN, DATA, config_of, local, needs_data, read_json, run, write
 
 from p2p_gnb import InputError
 from p2p_gnb.analyses.effects import p_shown
-from p2p_gnb.privacy.joins import Ballot
 from p2p_gnb.site.study import Study
+from p2p_gnb.stats import draws
 
 DAILY = "{kind: kaplan-meier, time: days, times: {every: 1, until: 300}, by: ward}"
 FIVE = "\nprivacy: {min_count: 5}"
@@ -42,7 +40,7 @@ def rounded_up(frame, times):
 @pytest.mark.parametrize(
     ("stated", "times"),
     [
-        ("{every: 0.1, until: 4.55}", np.arange(1, 46) / 10),
+        ("{every: 0.1, until: 4.55}", [*np.arange(1, 46) / 10, 4.55]),
         ("[0, 0.5, 1, 1.25]", [0, 0.5, 1, 1.25]),
         ("[2]", [2]),
     ],
@@ -90,43 +88,50 @@ def test_a_curve_that_reaches_a_half_and_zero_and_a_group_with_nobody():
     assert lines[3:6] == ["all,4,2,2,0.0,,", "all,5,0,0,0.0,,", "'=v,0,0,0,,,"]
 
 
-def leaving(table):
-    return table.at_risk - table.events - table.at_risk.shift(-1, fill_value=0)
+@pytest.mark.parametrize(("least", "shared"), [(2, False), (5, False), (3, True)])
+@pytest.mark.parametrize("seed", range(2))
+def test_min_count_leaves_no_member_a_few_people_in_any_interval(seed, least, shared):
+    def assert_none_thin(rows, totals):
+        own = pd.crosstab(rows.days, rows.site)
+        assert [*own.sum(axis=1)] == [total for total in totals if total]
+        watched = own if shared else own.rsub(own.sum(axis=1), axis=0)
+        assert not watched.isin(range(1, least)).any(axis=None)
 
-
-@settings(max_examples=5)
-@given(seed=st.integers(0, 2**32), least=st.sampled_from([2, 3, 5]))
-def test_min_count_leaves_no_member_a_few_others_in_any_interval(tmp_path_factory, seed, least):
-    frame = followed(600, seed, times=280)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(tmp_path_factory.mktemp("run"))
-        said = at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: {least}}}")["a"].said
-        found, guarded = curves("a"), read_json("a/settings.json")["guarded"]
-        assert "count as at risk until enough" in shown("a")
-        (test,) = re.findall(r"chi-square (\S+)", shown("a"))
+    frame = followed(900, seed, times=280)
+    privacy = f"privacy: {{min_count: {least}, site_totals: {'shared' if shared else 'hidden'}}}"
+    said = at_hospitals(frame).run(f"model: {DAILY}\n{privacy}")["a"].said
+    found = curves("a")
     times = found["all"].index
-    assert f"merged into {len(times)}," in said and "follow-up time were merged" in str(guarded)
     assert 4 < len(times) < 300 and times[-1] == 300
-    pooled = rounded_up(frame, times)
-    for ward in "uvw":
-        rows, table = pooled[pooled.ward == ward], found[ward]
-        own = pd.crosstab(rows.days, rows.site, rows.died, aggfunc=sum).reindex(times).fillna(0)
-        assert [*own.sum(axis=1)] == [*table.events]
-        assert not own.rsub(table.events, axis=0).isin(range(1, least)).any(axis=None)
-        # The censored are counted at the first end of a stretch that is not before their time.
-        ends = leaving(table)[lambda people: people > 0]
-        censored = rows[rows.died == 0].assign(days=lambda rows: rows.days.clip(upper=300))
-        own = pd.crosstab(rounded_up(censored, ends.index).days, censored.site)
-        assert [*own.sum(axis=1)] == [*ends]
-        assert not own.rsub(ends, axis=0).isin(range(1, least)).any(axis=None)
+    for text in (said, str(read_json("a/settings.json")["guarded"])):
+        assert f"the 300 intervals were merged into {len(times)}," in text
     assert found["all"].at_risk.equals(sum(found[ward].at_risk for ward in "uvw"))
+    for ward in "uvw":
+        rows, table = rounded_up(frame[frame.ward == ward], times), found[ward]
+        assert_none_thin(rows[rows.died == 1], table.events)
+        left = table.at_risk - table.events - table.at_risk.shift(-1, fill_value=0)
+        # The censored are counted in runs of intervals, whose sizes say where each ends.
+        censored = rows[rows.died == 0].sort_values("days")
+        runs = np.repeat(left.index, left)
+        assert (pd.Series(runs).groupby(censored.days.to_numpy()).nunique() == 1).all()
+        assert_none_thin(censored.assign(days=runs), left)
+
+        # The estimates are from finer counts, so are near the truth until few are left.
+        exact = SurvfuncRight(frame.days[frame.ward == ward], rows.died)
+        truth = np.append(1, exact.surv_prob)[exact.surv_times.searchsorted(times, "right")]
+        is_tail = np.array([(rows.days > time).sum() < 20 for time in times])
+        np.testing.assert_allclose(table.survival[~is_tail], truth[~is_tail], atol=0.003)
+        assert table.survival.round(6).equals(table.survival)
+        median = re.search(rf" {ward} {len(rows)} \d+ (\S+)", shown("a"))[1]
+        assert float(median) == pytest.approx(exact.quantile(0.5), rel=0.2)
+    (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.03)
 
 
 def test_min_count_changes_nothing_that_is_not_thin():
     frame = pd.concat([followed(60, times=90)] * 5)
     sites, entry = at_hospitals(frame), f"model: {DAILY}"
-    assert "min_count" not in sites.run(entry + FIVE)["a"].said and "until enough" not in shown("a")
+    assert "min_count" not in sites.run(entry + FIVE)["a"].said
     guarded = Path("a/table.csv").read_bytes()
     assert "can show when one person had the event" in sites.run(entry)["a"].said
     assert Path("a/table.csv").read_bytes() == guarded
@@ -152,7 +157,8 @@ def test_min_count_refuses_a_group_with_a_few_events_or_a_few_without(rare, sums
     frame.loc[frame.ward == "w", "died"] = 1 - rare
     frame.loc[frame.index[frame.ward == "w"][:3], "died"] = rare
     said = at_hospitals(frame).run(f"model: {DAILY}{FIVE}", status=4)["a"].said
-    assert "some group" in said and not any("halves" in each.name for each in sums)
+    assert f'too few of group "w" had {"the" if rare else "no"} event' in said
+    assert not any("halves" in each.name for each in sums)
 
 
 def test_a_thin_group_joins_another_and_folds_do_not_matter():
@@ -179,25 +185,65 @@ def test_curves_by_hospital_need_site_totals_to_be_shared(listed):
     ("other", "status"),
     [
         ("{kind: cox, time: days, features: [age]}", 0),
+        ("{kind: describe, features: [age]}", 0),
+        ("{kind: describe, features: [days]}", 4),
         ("{name: other, kind: kaplan-meier, time: days, times: [9]}", 4),
     ],
 )
-def test_a_curve_is_compared_only_with_what_could_be_subtracted_from_it(other, status):
+def test_a_curve_is_compared_with_what_could_be_subtracted_from_it(other, status):
     frame = followed()
     frame.loc[0, "ward"] = None
     ended = at_hospitals(frame).run(f"study: [{DAILY}, {other}]\n{ALL_TRAIN}{FIVE}", status=status)
     assert any("differ by 1 row" in each.said for each in ended.values()) == bool(status)
 
 
-@settings(max_examples=40)
-@given(st.integers(0, 2**32), st.integers(2, 6))
-def test_a_ballot_of_several_series_leaves_each_safe(seed, least):
-    rng = np.random.default_rng(seed)
-    people = rng.poisson(rng.exponential(2, (3, 1, 30, 2)))
-    ballot, others = Ballot(people.sum(axis=0), np.zeros(30), least), people.sum(axis=0) - people
-    kept = ballot.outcome(sum(ballot.vetoes(each).astype(int) for each in others))
-    shows = np.add.reduceat(others, np.flatnonzero(kept), axis=2)
-    assert kept.sum() > 1 and ((shows == 0) | (shows >= least)).all()
+def test_a_curve_less_a_model_that_one_site_has_no_rows_for_is_that_site():
+    sites = at_hospitals(followed(400, sites=4))
+    sites.tables["d"] = sites.tables["d"].assign(dose=np.nan)
+    study = f"study: [{DAILY}, {{kind: cox, time: days}}]\n{ALL_TRAIN}{FIVE}"
+    assert "differ by the rows of just one or two sites" in sites.run(study, status=4)["a"].said
+
+
+def test_what_is_thin_for_one_analysis_leaves_the_others_alone():
+    frame, tested = followed(600), "evaluation: {holdout: 0.3}"
+    is_tested = draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) < 0.3
+    frame.loc[frame.index[is_tested & (frame.ward == "w")][2:], "ward"] = "u"
+    cox = "{kind: cox, time: days, features: [ward]}"
+    at_hospitals(frame).run(f"study: [{DAILY}, {cox}]\n{tested}{FIVE}")
+    assert read_json("a/cox/model.json")["terms"] == ["ward=u", "ward=w"]
+
+    frame.loc[frame.index[frame.ward == "w"][2:], "days"] = np.nan
+    table = "{kind: describe, features: [ward]}"
+    at_hospitals(frame).run(f"study: [{DAILY}, {table}]{FIVE}")
+    assert any(" or w" in name for name in curves("a/kaplan-meier"))
+    assert " or w" not in Path("a/describe/table.csv").read_text()
+
+
+def test_a_cox_model_of_the_same_groups_does_not_merge_the_curves_for_its_folds():
+    frame = followed(600)
+    frame.loc[frame.index[frame.ward == "w"][35:], "ward"] = "u"
+    at_hospitals(frame).run(f"study: [{DAILY}, {{kind: cox, time: days, features: [ward]}}]{FIVE}")
+    assert [*curves("a/kaplan-meier")] == ["all", *"uvw"]
+    assert "ward=u or w" in read_json("a/cox/model.json")["terms"]
+
+
+@pytest.mark.parametrize("entry", [DAILY, "{kind: cox, time: days}"])
+@pytest.mark.parametrize(
+    ("words", "warned"), [("survived died", True), ("censored Death", True), ("alive dead", False)]
+)
+def test_an_event_that_sorted_order_has_turned_round(entry, words, warned):
+    frame, names = followed(), words.split()
+    frame["died"] = np.take(names, frame.died.to_numpy(int))
+    sites = at_hospitals(frame, SCHEMA.replace("[0, 1]", f"[{', '.join(names)}]"))
+    assert (f"`reference: {names[0]}`" in sites.run(f"model: {entry}")["a"].said) == warned
+
+
+def test_repeated_people_and_times_in_another_unit_are_warned_of():
+    sites = at_hospitals(followed(), SCHEMA + "\n  id: person")
+    said = sites.run("model: {kind: kaplan-meier, time: days, times: [99, 999]}")["a"].said
+    assert "each row for another person" in said and 'is "days" in their unit?' in said
+    draft = run("init", "a.csv", "--label", "died", "--analysis", "cox")
+    assert "not ready to run" in draft.stderr and "add `time: COLUMN`" in draft.stderr
 
 
 @pytest.mark.parametrize("entry", [DAILY, "{kind: cox, time: days}"])
@@ -228,7 +274,7 @@ def test_a_negative_time_no_events_and_epsilon(entry):
         ("times: {every: 0, until: 3}", "must be above 0"),
         ("times: {every: 30}", "times has no until"),
         ("times: {every: 1e-300, until: 1e30}", "more than 20,000 times"),
-        ("times: [1], by: died", "cannot be the event"),
+        ("times: [1], by: died", '"died" is or uses "died"'),
         ("times: [1], by: age", "needs a column with 1 to 100 categories"),
     ],
 )

@@ -23,6 +23,7 @@ from support import local, read_json, run, write
 
 from p2p_gnb import FederatedRegressor, InputError, load_model
 from p2p_gnb.stats import draws
+from p2p_gnb.tables.table import Spool
 
 
 def csvs(frame):
@@ -44,8 +45,13 @@ def assert_figures(metrics, frame, scores, within="site"):
     assert metrics["intervals"]["concordance"] == pytest.approx(ends)
 
 
+def in_pieces(spool, batch, append=Spool.append):
+    for start in range(0, batch.rows, 40):
+        append(spool, batch.part(slice(start, start + 40)))
+
+
 def test_folds_pair_rows_of_one_site_across_its_batches(monkeypatch):
-    monkeypatch.setattr("p2p_gnb.tables.formats.frames._CHUNK_CELLS", 100)
+    monkeypatch.setattr("p2p_gnb.tables.table.Spool.append", in_pieces)
     frame = followed(450)
     folds = (draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) * 3).astype(int)
     model, _ = fit(frame, config() | {"evaluation": {"folds": 3}})

@@ -57,10 +57,10 @@ def of_terms(terms: Terms, summary: Summary, excused: Collection[str]) -> None:
         )
 
 
-def of_collinearity(terms: Terms, aliases: Sequence[tuple[Term, Floats]]) -> None:
+def of_collinearity(terms: Terms, aliases: Sequence[tuple[Term, Floats]], where: str = "") -> None:
     def detail(term: Term, combination: Floats) -> str:
         others = named(name for name in chief(terms, combination, 1e-3) if name != term.name)
-        return f"{quoted(term.name)} follows from {others or 'the intercept'}"
+        return f"{quoted(term.name)} follows from {others or 'the intercept'}{where}"
 
     if aliases:
         more = f"; and {len(aliases) - 3} more likewise" if aliases[3:] else ""

@@ -34,6 +34,8 @@ _FOR_FOLDS = "min_count holds in each fold, so with `evaluation: {holdout: 0}` i
 _IN_A_SENTENCE = 8
 WARNED = "gave a warning, which is in the report"  # for the log, since a warning may name a cell
 
+Joined = dict[Column | None, dict[Column, Column]]  # for each label's table, its columns as shown
+
 
 class Census(NamedTuple):
     """The study and this site's rows as mended, and by analysis what was refused and warned of.
@@ -141,14 +143,14 @@ def _mended(
     for number in count(2):
         own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
         marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
-        joined: dict[Column, Column] = {}
+        joined: Joined = {}
         for group, total, marked in zip(groups, totals, marks, strict=True):
             if marked["rows"].any() and _is_summed(census, group):
                 refusal = refusals.of_thin_rows(census.study, group, marked["rows"], limit)
                 for name in group.analyses:
                     census.refusals.setdefault(name, refusal)
             if group.is_tabulated:
-                joined |= _joined(group, total, marked)
+                joined.setdefault(group.schema.label, {}).update(_joined(group, total, marked))
                 marked["categories"][:] = marked["gaps"][:] = False  # so nothing moves for its sake
         agreed, applied = len(mender.agreed), len(mender.own)
         described = (g.schema.label for g in groups if g.is_described and _is_summed(census, g))
@@ -173,7 +175,7 @@ def _mended(
         if len(group.sets) == 1:
             mender.note_spent(cells.constant(group.schema, total.total()))
     data = data if study == census.study else data.whole()
-    renamed = [new for old, new in joined.items() if new != old]
+    renamed = [new for each in joined.values() for old, new in each.items() if new != old]
     return census._replace(
         study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed
     )
@@ -187,8 +189,9 @@ def _inferred(census: Census) -> set[str]:
 def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
     watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
     marks = {k: is_thin(p.values, limit.least) for k, p in cells.people(watched).parts.items()}
-    for part in () if group.has_products else ("unusual", "gaps"):
-        marks[part][:] = False  # these show only in products
+    in_products = () if group.has_products and not group.is_only_counted else ("unusual", "gaps")
+    for part in marks if group.may_be_thin else in_products:
+        marks[part][:] = False  # no total shows these
     return counts(**marks)
 
 
@@ -208,7 +211,7 @@ def _joined(group: Group, total: Tally, marked: Tally) -> dict[Column, Column]:
 def _narrowed(
     study: Study,
     mends: Sequence[Mend],
-    joined: dict[Column, Column],
+    joined: Joined,
     groups: Sequence[Group],
     totals: Sequence[Tally],
 ) -> Study:
@@ -220,7 +223,8 @@ def _narrowed(
     columns = {column: mending.narrowed(column, mends, people) for column, people in left.items()}
 
     def narrow(analysis: Analysis) -> Analysis:
-        new = joined if study.only_tabulates((schema := analysis.schema).label) else columns
+        label = (schema := analysis.schema).label
+        new = joined[label] if study.only_tabulates(label) else columns
         features = tuple(new.get(f, f) for f in schema.features)
         return dataclasses.replace(analysis, schema=schema._replace(features=features))
 

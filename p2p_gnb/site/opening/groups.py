@@ -38,7 +38,8 @@ class Group:
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, the group is `described`. It is
     `tabulated` if one set's rows stay in their categories, whatever is merged for other analyses.
-    Such sets are summed `whole`: never by fold, and with no columns multiplied.
+    Such sets are summed `whole`: never by fold, and with no columns multiplied. If the totals of
+    two sets cannot be subtracted, the group `may_be_thin`, and serves only to find a site apart.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -48,6 +49,8 @@ class Group:
         self.is_described = not all(map(explained, self.outcomes))
         self.is_tabulated = any(map(study.only_tabulates, self.outcomes))
         self.is_whole = self.is_described or self.is_tabulated
+        self.is_only_counted = self.is_tabulated and not self.is_described
+        self.may_be_thin = bool(sets[1:]) and not study.can_subtract(*self.outcomes)
         self.has_products = not (sets[1:] and (self.is_between_classes or self.is_whole))
         used = [
             {f for s in schemas.values() if s.label == o for f in s.columns} for o in self.outcomes
@@ -55,8 +58,7 @@ class Group:
         # An outcome's categories are some analysis's classes, so they must not be mended.
         # If rows are just counted by them, none is, and they may set a site apart.
         outcomes = study.schema.with_label[len(study.schema.features) :]
-        counted_by = self.is_tabulated and not self.is_described
-        others = (outcome for outcome in outcomes if counted_by or not outcome.categories)
+        others = (column for column in outcomes if self.is_only_counted or not column.categories)
         features = tuple(
             feature
             for feature in (*study.schema.features, *others)
@@ -89,8 +91,9 @@ def groups_of(study: Study) -> list[Group]:
     outcomes = sorted(labels, key=lambda label: not explained(label))
     groups = [Group(study, Whose(outcome)) for outcome in outcomes]
     for two in combinations(outcomes, 2) if study.privacy.min_count else []:
-        pairs = [*product(*map(_sets_of, two))] if study.can_subtract(*two) else []
-        groups += [Group(study, *pair) for pair in pairs[: 1 if pairs[_MAX_CLASS_PAIRS:] else None]]
+        pairs = [*product(*map(_sets_of, two))]
+        by_class = study.can_subtract(*two) and len(pairs) <= _MAX_CLASS_PAIRS
+        groups += [Group(study, *pair) for pair in (pairs if by_class else pairs[:1])]
     return groups
 
 
@@ -116,11 +119,14 @@ class Counting(NamedTuple):
     groups: list[Group]
     sides: set[Side]
     holdout: Holdout
+    shows_test_rows: bool  # by totals of all the rows, less those of the training rows
 
     @classmethod
     def of(cls, study: Study, holdout: Holdout) -> "Counting":
         sides = {release.side for name in study.analyses for release in study.releases(name)}
-        return cls([] if study.privacy.epsilon else groups_of(study), sides, holdout)
+        of_all = (a for a in study.analyses.values() if Side.ALL in (r.side for r in a.releases()))
+        groups = [] if study.privacy.epsilon else groups_of(study)
+        return cls(groups, sides, holdout, any(map(study.shows_values, of_all)))
 
     def __call__(
         self,
@@ -143,6 +149,6 @@ class Counting(NamedTuple):
         holdout = self.holdout
         parts = folds or holdout.by_fold(Side.TRAINING, holdout.side(Side.TRAINING, batch))
         whole = [holdout.side(Side.ALL, batch)] if Side.ALL in self.sides else []
-        if whole and not holdout.evaluation.cross_validates:  # all rows, less the training rows
+        if self.shows_test_rows and not holdout.evaluation.cross_validates:
             parts = [*parts, holdout.side(Side.TEST, whole[0])]
         return _Parts(parts, whole)

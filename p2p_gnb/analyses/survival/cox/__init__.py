@@ -12,7 +12,7 @@ import numpy as np
 
 from p2p_gnb.analyses import effects, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.entry import Entry, refuse_circular
+from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.linear import basis
 from p2p_gnb.analyses.linear import troubles as usual_troubles
@@ -32,7 +32,6 @@ from p2p_gnb.stats.linear.objective import symmetric
 from p2p_gnb.stats.reals import Reals
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
-from p2p_gnb.text import quoted
 
 MAX_ROUNDS = 100
 
@@ -66,12 +65,11 @@ class Cox(Learner):
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
-        (time, event), given = outcome.read(entry), entry.fields.get("features")
+        time, event = outcome.read(entry)
         features = entry.features(entry.schema.features)
-        if time in features and (given or not features[1:]):
-            problem = f"{quoted(time.name)} cannot be both the time and a term"
-            raise entry.fields["time"].error(problem, "list other `features`")
-        refuse_circular(features := (*(f for f in features if f != time),), time, event)
+        if "features" not in entry.fields:  # a draft lists the time among them
+            features = (*(feature for feature in features if feature != time),) or features
+        outcome.refuse_circular(features, entry.fields, time, event)
         schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
         refuse_unwieldy(entry.element, schema)
         return cls(schema, time.name, event.name, read_errors(entry.fields))
@@ -88,7 +86,7 @@ class Cox(Learner):
         first = pooled.release(self.schema)
         reveals = ("each round's loss, gradient and curvature", "the first member's time on those")
         return [
-            first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
+            first._replace(reveals=(*outcome.reveals(self.schema), *first.reveals)),
             Release(_CURVATURE, (), size),
             Release(rounds.NAME, reveals, size, MAX_ROUNDS, update=inputs + 2),
             inference.release(inputs, self.errors == "robust"),
@@ -96,12 +94,14 @@ class Cox(Learner):
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
+        for caution in outcome.cautions(self.schema):
+            cohort.warn(caution)
         summary, terms, likelihood, point, history = self._optimum(cohort, final=True)
         robust, rows = self.errors == "robust", summary.rows.sum()
         found = inference.total(cohort, likelihood, point, robust)
         usual_troubles.of_clusters(found.clusters)
         inferred = inference.infer(cohort, terms, likelihood, point, found, history.losses[0], rows)
-        troubles.of_runaway(terms, inferred.runaway)
+        troubles.of_runaway(terms, inferred.runaway, found.is_extreme)
         usual_troubles.of_rounds(history)
 
         model = CoxModel.of(terms, summary, inferred.figures[0])

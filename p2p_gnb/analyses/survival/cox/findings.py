@@ -41,12 +41,13 @@ class Findings(NamedTuple):
             f"({counted(fitted['events'], 'event')}), with a baseline for each site and Efron's "
             f"ties, {on_which_rows(fitted['rows'], self.left_out, held_out)}"
         )
-        ends = span(interval(fitted, KEY))
-        fit = (
-            f"Log partial likelihood {figures['log_likelihood']:,.2f}, AIC {figures['aic']:,.2f}. "
-            f"Likelihood ratio test: {self.inferred.ratio_test}. Concordance on these rows, "
-            f"within sites: {figure(fitted[KEY])}{f' ({ends})' * bool(ends)}."
-        )
+        fit = f"Log partial likelihood {figures['log_likelihood']:,.2f}, AIC {figures['aic']:,.2f}."
+        fit += f" Likelihood ratio test: {self.inferred.ratio_test}."
+        if fitted[KEY] is not None:
+            ends = span(interval(fitted, KEY))
+            fit += f" Concordance on these rows, within sites: {figure(fitted[KEY])}"
+            fit += f" ({ends})." if ends else "."
+        fit += " Those take each row for another person." * bool(self.estimates.clusters)
         yield from self.estimates.sections(lead, fit, "Lin and Wei's", "the normal")
         yield self._proportional()
 
@@ -55,7 +56,8 @@ class Findings(NamedTuple):
         features = (feature.name for feature in self.estimates.terms.schema.features)
         each = dict(zip(features, tests, strict=True))
         lead = "A small p suggests that a hazard ratio changes with time, so that its estimate is "
-        lead += "an average over the follow-up."
+        lead += "an average over the follow-up. This is Grambsch and Therneau's test, with time "
+        lead += "measured by each site's own Kaplan-Meier curve."
         if doubtful := [name for name, test in each.items() if test.p_value < _DOUBTFUL]:
             lead += f" It is below {_DOUBTFUL} for {named(doubtful)}."
         rows = [[name, *test.cells()] for name, test in (*each.items(), ("All together", of_all))]

@@ -41,9 +41,7 @@ class Likelihood:
         pieces.clear()
         order = Ordering.of(times, events)
         x = x.take(order.rows, axis=1)
-        # The baseline absorbs any shift. The first makes a term that never varies here exactly 0.
-        x -= x[:, :1].copy()
-        x -= x.sum(axis=1, keepdims=True) / max(len(order.rows), 1)
+        x -= x.sum(axis=1, keepdims=True) / max(len(order.rows), 1)  # the baseline absorbs a shift
         return Held(RiskSets(order, x), whose)
 
     def of_site(self, point: Floats, with_hessian: bool, rows: Rows) -> Floats:

@@ -9,9 +9,10 @@ import numpy as np
 from p2p_gnb.analyses.linear.terms import Term, Terms, terms_in
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.chi_square import ChiSquare
+from p2p_gnb.analyses.survival.cox.pairs import Hazards
 from p2p_gnb.analyses.survival.cox.yardstick import OfHazards
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.predictor import Parameters, Predictor
+from p2p_gnb.evaluation.predictor import Parameters
 from p2p_gnb.evaluation.sums import Rate, Sums, linear
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.linear.design import Design
@@ -22,7 +23,7 @@ _TESTS = "proportional_hazards"
 
 
 @dataclass
-class CoxModel(Predictor):
+class CoxModel(Hazards):
     """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number.
 
     A hazard is relative to that of someone with those means and the reference categories.
@@ -100,14 +101,17 @@ class CoxModel(Predictor):
         return self.mean, self.sd
 
     def scores(self, values: Floats) -> Floats:
+        return np.exp(np.minimum(self.logs(values)[None], _MOST_LOG))
+
+    def logs(self, values: Floats) -> Floats:
         """A feature at a time. A product of matrices may round like rows unlike, and break ties."""
-        schema, starts, logs = self.schema, self._design.starts, np.zeros((1, values.shape[1]))
+        schema, starts, logs = self.schema, self._design.starts, np.zeros(values.shape[1])
         for place, mean in zip(schema.numeric, self.mean, strict=True):
             logs += self._weights[starts[place]] * np.nan_to_num(values[place] - mean)
         for place in schema.categorical:
             codes = np.nan_to_num(values[place], nan=schema.features[place].reference_place)
             logs += self._weights[starts[place] + codes.astype(np.intp)]
-        return np.exp(np.minimum(logs, _MOST_LOG))
+        return logs
 
     def sums(self) -> Sums:
         return Sums([linear(self._design, self._weights)], Rate(_MOST_LOG))

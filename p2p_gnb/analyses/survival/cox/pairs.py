@@ -5,8 +5,10 @@ one had the higher score, and 1 for a tie. The error is the infinitesimal jackkn
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +16,6 @@ from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.cox.ordering import Ordering
 from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts, fixed
 
@@ -22,6 +23,12 @@ SIZE = 7
 REVEALS = "how many pairs within a site the model puts in order, and how that varies between rows"
 
 _WIDTH = 20  # for sums of squares of counts of rows
+
+
+class Hazards(Predictor):
+    @abstractmethod
+    def logs(self, values: Floats) -> Floats:
+        """Return each row's log relative hazard, which keeps its order however large it is."""
 
 
 class Scored(NamedTuple):
@@ -32,11 +39,12 @@ class Scored(NamedTuple):
     scores: Floats
 
     @classmethod
-    def of(cls, schema: Schema, scores: Floats, batch: Batch) -> list["Scored"]:
+    def of(cls, models: Sequence[Predictor], batch: Batch) -> list["Scored"]:
         """Lists of these add up, to be counted together."""
-        times, events = outcome.of_rows(schema, batch)
-        known = ~np.isnan(times)
-        return [cls(times[known], events[known], scores[:, known])]
+        batch = batch.take(~np.isnan(batch.values[-1]))
+        times, events = outcome.of_rows(models[0].schema, batch)
+        scores = [cast(Hazards, model).logs(batch.values) for model in models]
+        return [cls(times.copy(), events, np.array(scores))]
 
 
 class Pairs(Statistic[Tally]):
@@ -48,11 +56,7 @@ class Pairs(Statistic[Tally]):
         self.models = model, *rival
 
     def tally(self, rows: Rows) -> Tally:
-        return count(rows.reduce(self._scored))
-
-    def _scored(self, batch: Batch) -> list[Scored]:
-        scores = np.vstack([model.scores(batch.values) for model in self.models])
-        return Scored.of(self.models[0].schema, scores, batch)
+        return count(rows.reduce(partial(Scored.of, self.models)))
 
     def read(self, total: Tally, noise: float) -> Tally:
         return total

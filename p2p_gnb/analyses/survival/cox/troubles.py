@@ -35,16 +35,20 @@ def of_aliases(terms: Terms, aliases: Sequence[tuple[Term, Floats]]) -> None:
             f"those at risk of any one event never differ in {named(absorbed)}",
             "leave that out of `features`: each site has its own baseline, which adjusts for it",
         )
-    troubles.of_collinearity(terms, aliases)
+    troubles.of_collinearity(terms, aliases, " within each site")
 
 
-def of_runaway(terms: Terms, runaway: Floats) -> None:
-    if runaway.any():
-        names = named(chief(terms, runaway, 0.05))
-        raise Trouble.of(
-            _RUNS_OFF,
-            f"some events are predicted perfectly by {names}, so a hazard ratio would be 0 or "
-            "infinite",
-            "leave out or merge those terms; look for an extreme value with `p2p-gnb check`, and "
-            "for a feature that follows from the outcome",
-        )
+def of_runaway(terms: Terms, runaway: Floats, is_extreme: bool) -> None:
+    if not runaway.any():
+        return
+    names = named(chief(terms, runaway, 0.05))
+    detail = f"some events are predicted perfectly by {names}, so an estimate would be infinite"
+    if is_extreme:
+        detail = f"some row's relative hazard passes e^250 by {names}, which has an extreme value "
+        detail += "or else predicts the events perfectly"
+    raise Trouble.of(
+        _RUNS_OFF,
+        detail,
+        "leave out or merge those terms; look for an extreme value with `p2p-gnb check`, and for a "
+        "feature that follows from the outcome",
+    )

@@ -79,7 +79,7 @@ class OfHazards(Plain):
         return [Panel(Axis(self.headline), shares, each[-1][KEY])]
 
     def share(self, scores: Floats, batch: Batch) -> list[Scored]:
-        return Scored.of(self.model.schema, scores, batch)
+        return Scored.of([self.model], batch)
 
     def of_shares(self, added: list[Scored]) -> Metrics:
         return self.metrics([pairs.count(added)], None)

@@ -1,13 +1,15 @@
 """Kaplan-Meier curves by group, from counts between agreed times."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
 from p2p_gnb.analyses.contract import Analysis, Cohort
-from p2p_gnb.analyses.entry import Entry, refuse_circular
+from p2p_gnb.analyses.entry import EVERYONE, Entry
 from p2p_gnb.analyses.survival import outcome
-from p2p_gnb.analyses.survival.kaplan_meier import counts, grid
-from p2p_gnb.analyses.survival.kaplan_meier.curves import Curves
+from p2p_gnb.analyses.survival.kaplan_meier import counts, grid, merging
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Counts
+from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve, Curves
 from p2p_gnb.analyses.survival.kaplan_meier.result import Survival
 from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
@@ -16,6 +18,15 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
 
 MAX_CELLS = 200_000  # times, for each group
+
+_SHOWS = (
+    "A survival curve's counts are as fine as its `times`, and can show when one person had the "
+    "event.",
+    "A survival curve is published with no thin interval. But the members first learn its counts "
+    "in each half of any stretch that is not thin, which can show when one person had the event: "
+    "to the day, where many others left then. Two curves of the same rows can show that to any "
+    "reader, where their intervals nearly agree.",
+)
 
 
 @dataclass(frozen=True)
@@ -42,37 +53,69 @@ class KaplanMeier(Analysis):
                 "this analysis has no `times`", f"agree on some, {grid.FORMS}"
             )
         stated, features = grid.read(entry.fields["times"]), (by,) if by else ()
-        if by == event:
-            raise entry.fields["by"].error("`by` cannot be the event", "choose another column")
-        refuse_circular(features, time, event)
+        outcome.refuse_circular(features, entry.fields, time, event)
         if by and (cells := len(by.categories) * len(grid.times_of(stated))) > MAX_CELLS:
             problem = f"times for each group come to {cells:,}, and the limit is {MAX_CELLS:,}"
             raise entry.fields["times"].error(problem, "use a coarser grid, or fewer groups")
         schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
+        # Needs in another order make it another label than a Cox model's of the same columns, so
+        # that what min_count does for that model's folds leaves the curves alone.
+        schema = schema._replace(
+            label=event._replace(needs=(time.name, *(f.name for f in features)))
+        )
         return cls(schema, time.name, event.name, stated, by.name if by else None)
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         return {}
 
     def releases(self) -> list[Release]:
-        of_groups = f" and each group of {quoted(self.by)}" if self.by else ""
-        return counts.releases(self.schema, len(grid.times_of(self.times)), of_groups)
+        size = 2 * counts.groups_in(self.schema) * (len(grid.times_of(self.times)) + 1)
+        each = "how many had it, and how many were censored, in each interval"
+        each += f" and each group of {quoted(self.by)}" if self.by else ""
+        reveals = *outcome.reveals(self.schema), each
+        return [Release(counts.NAME, reveals, size, shows=_SHOWS), *merging.releases(size)]
 
     def run(self, cohort: Cohort) -> Survival:
-        schema, agreed = self.schema, grid.times_of(self.times)
-        found, merged = counts.total(cohort, schema, agreed)
+        schema, agreed, is_guarded = self.schema, grid.times_of(self.times), cohort.least > 1
+        groups = schema.features[0].category_names if self.by else []
+        own = Counts.of_site(cohort, schema, agreed)
+        if is_guarded:
+            names = [f"group {quoted(name)}" for name in groups]
+            merging.refuse_thin_groups(cohort, own, names or ["the rows"])
+            own = merging.halved(cohort, own)
+        found = own.total(cohort)
         if not found.events.any():
             problem, hint = outcome.no_events(schema, int(found.censored.sum()))
             message = f"no events: up to the last time, {problem}"
             raise FederationError(message, f"{hint}; or use later `times`", "there are no events")
-        if len(merged.ends) < len(agreed):
-            cohort.warn(
-                f"for min_count {cohort.least}, the {len(agreed):,} intervals were merged into "
-                f"{len(merged.ends):,}, which raises the curves where people are censored; the "
-                f"medians and any log-rank test use {len(found.ends):,}"
-            )
+        finest = shown = Curves.of(found, agreed, groups)
+        if is_guarded:
+            merged = merging.merged(cohort, own, found)
+            if len(merged.ends) < len(agreed) or (merged.censored != found.censored).any():
+                shown = Curves.of(merged, agreed, groups).by_estimates_of(finest, len(agreed))
+                cohort.changed(
+                    _merging(cohort.least, len(agreed), len(merged.ends)), shown.is_sparse
+                )
+        for caution in self._cautions(finest.each[EVERYONE], cohort.has_repeats):
+            cohort.warn(caution)
         cohort.tell(Topic.MODEL, "estimated the curves")
-        groups = schema.features[0].category_names if self.by else []
-        is_delayed = (found.at(merged.ends).censored != merged.censored).any()
-        finest, shown = (Curves.of(each, agreed, groups) for each in (found, merged))
-        return Survival(schema, shown, finest, cohort.left_out, bool(is_delayed))
+        return Survival(schema, shown, finest, cohort.left_out)
+
+    def _cautions(self, everyone: Curve, has_repeats: bool) -> Iterator[str]:
+        yield from outcome.cautions(self.schema)
+        if has_repeats:
+            yield (
+                "the intervals and the test take each row for another person, though the schema "
+                "has an `id`: if people have several rows, they are too sure"
+            )
+        if len(everyone.left) > 1 and not everyone.left[0]:
+            time = quoted(self.time)
+            yield f"nobody is followed past the first of the `times`: is {time} in their unit?"
+
+
+def _merging(least: int, agreed: int, left: int) -> str:
+    merged = f"the {agreed:,} intervals were merged into {left:,}, and " * (left < agreed)
+    return (
+        f"for min_count {least}, {merged}the numbers at risk are rough: where only a few were "
+        "censored, they are counted with others at another time"
+    )

@@ -13,6 +13,8 @@ from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats import portable
 
 _HALF = 0.5 + 1e-12  # for a product of fractions that is exactly a half
+_NEARLY_NONE = 1e-3  # stands for 0, which no even hazard reaches
+_POINTS = 100
 
 
 class Curve(NamedTuple):
@@ -44,19 +46,31 @@ class Curve(NamedTuple):
         figures = survival, *(np.where(is_between, end, edge) for end in (lower, upper))
         return cls(at_risk, events, onwards[1:], *(np.where(is_known, f, np.nan) for f in figures))
 
-    def medians(self) -> list[int | None]:
-        """Return the first interval in which the curve, and each end of its band, is at most a
-        half. The band so gives Brookmeyer and Crowley's interval."""
-        lower = np.where(self.survival == 0, 0, self.lower)
-        reached = (line <= _HALF for line in (self.survival, lower, self.upper))
-        return [int(marks.argmax()) if marks.any() else None for marks in reached]
+    def by_estimates_of(self, finer: "Curve", places: Ints) -> "Curve":
+        """They are rounded, since all their digits would give the finer counts away."""
+        return Curve(*self[:3], *(np.array([*map(_rough, line[places])]) for line in finer[3:]))
+
+
+def _logs(levels: Floats) -> Floats:
+    return portable.log(np.maximum(levels, _NEARLY_NONE))
+
+
+def _rough(share: float) -> float:
+    """Three significant digits of the share, or of the rest if that is less."""
+    if not 0 < share < 1:
+        return share
+    return round(float(share), 2 - int(f"{min(share, 1 - share):e}".partition("e")[2]))
 
 
 class Curves(NamedTuple):
-    """`each` is by the name of its group, after that of everyone."""
+    """`each` is by the name of its group, after that of everyone.
+
+    If it `is_sparse`, it lacks some agreed times, and the hazard is taken as even between the rest.
+    """
 
     times: list[float]
     each: dict[str, Curve]
+    is_sparse: bool = False
 
     @classmethod
     def of(cls, counts: Counts, agreed: Sequence[float], names: Sequence[str]) -> "Curves":
@@ -64,6 +78,38 @@ class Curves(NamedTuple):
         each = {EVERYONE: Curve.of(events.sum(axis=0), censored.sum(axis=0))}
         each |= zip(names, map(Curve.of, events, censored), strict=False)
         return cls([agreed[end] for end in ends], each)
+
+    def by_estimates_of(self, finer: "Curves", agreed: int) -> "Curves":
+        """A wide interval's own counts would overstate survival, by those censored in it."""
+        places = np.searchsorted(finer.times, self.times)
+        each = {k: curve.by_estimates_of(finer.each[k], places) for k, curve in self.each.items()}
+        return Curves(self.times, each, len(self.times) < agreed)
+
+    def medians(self, curve: Curve) -> list[float | None]:
+        """Return when the curve, and each end of its band, is first at most a half. The band so
+        gives Brookmeyer and Crowley's interval."""
+        lower = np.where(curve.survival == 0, 0, curve.lower)
+        return [*map(self._halving, (curve.survival, lower, curve.upper))]
+
+    def _halving(self, levels: Floats) -> float | None:
+        if not (is_reached := levels <= _HALF).any():
+            return None
+        place = int(is_reached.argmax())
+        if not self.is_sparse:
+            return self.times[place]
+        times, logs = np.append(0, self.times), _logs(np.append(1, levels))
+        return float(
+            np.interp(_logs(np.array(0.5)), logs[[place + 1, place]], times[[place + 1, place]])
+        )
+
+    def outline(self, levels: Floats) -> tuple[Floats, Floats]:
+        """Return points to draw, as far as the levels are known."""
+        known = int(np.count_nonzero(~np.isnan(levels)))
+        x, y = np.append(0, self.times[:known]), np.append(1, levels[:known])
+        if not self.is_sparse:
+            return x.repeat(2)[1:], y.repeat(2)[:-1]
+        dense = np.union1d(x, np.linspace(0, x[-1], _POINTS))
+        return dense, portable.exp(np.interp(dense, x, _logs(y)))
 
     @property
     def occupied(self) -> dict[str, Curve]:

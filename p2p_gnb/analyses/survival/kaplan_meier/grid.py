@@ -1,5 +1,6 @@
 """The agreed times. Each ends an interval, and the first interval starts at 0."""
 
+import math
 from decimal import Decimal
 from itertools import pairwise
 
@@ -36,7 +37,8 @@ def times_of(stated: Stated) -> list[float]:
     if isinstance(stated, list):
         return stated
     every, until = (Decimal(repr(stated[key])) for key in ("every", "until"))
-    return [_plain(float(every * step)) for step in range(1, int(until // every) + 1)]
+    steps = (every * step for step in range(1, math.ceil(until / every)))
+    return [*dict.fromkeys(_plain(float(time)) for time in (*steps, until))]
 
 
 def _time(element: Element) -> float:
@@ -48,5 +50,5 @@ def _plain(time: float) -> float:
 
 
 def _refuse_many(element: Element, count: float) -> None:
-    if count >= MAX_TIMES + 1:
+    if count > MAX_TIMES:
         raise element.error(f"there are more than {MAX_TIMES:,} times", "use a coarser grid")

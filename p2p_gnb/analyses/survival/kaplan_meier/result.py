@@ -1,7 +1,7 @@
 """Survival curves as `table.csv`, and as a reader meets them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -11,7 +11,6 @@ from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve, Curves, log_rank
-from p2p_gnb.batch import Floats
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import (
@@ -19,12 +18,12 @@ from p2p_gnb.sections import (
     Axis,
     Chart,
     Charts,
-    Content,
     Medium,
     Section,
     Series,
     Table,
     decimal,
+    significant,
     span,
 )
 from p2p_gnb.stats.histograms import round_cuts
@@ -34,21 +33,16 @@ _HEADER = "group", "time", "at_risk", "events", "survival", "lower", "upper"
 _SHOWN_TIMES = 7
 _MOST_BANDS = 4
 _UNREACHED = "not reached"
-_DELAYED = (
-    "For min_count, where only a few were censored they count as at risk until enough others are, "
-    "which raises the curves a little."
-)
 
 
 @dataclass
 class Survival(Result):
-    """The `finest` curves may have thin intervals, so only their medians and test are given out."""
+    """The `finest` curves may have thin intervals, so only their test is given out."""
 
     schema: Schema
     curves: Curves
     finest: Curves
     left_out: int
-    is_delayed: bool  # whether min_count kept some who were censored at risk for longer
 
     def files(self) -> dict[str, bytes]:
         rows = (
@@ -61,21 +55,23 @@ class Survival(Result):
         return {TABLE: to_csv([_HEADER, *rows])}
 
     def sections(self) -> Iterator[Section]:
-        heading = self.schema.features[0].name if self.schema.features else "Group"
-        yield self._summary(heading)
-        yield _plot(self.curves, self.schema.outcomes[0].name)
-        yield _at_some_times(self.curves, heading, _DELAYED * self.is_delayed)
+        by = self.schema.features[0].name if self.schema.features else ""
+        yield self._summary(by or "Group")
+        yield _plot(self.curves, self.schema.outcomes[0].name, by)
+        yield _at_some_times(self.curves, by or "Group")
 
     def _summary(self, heading: str) -> Section:
-        times, groups, everyone = self.finest.times, self.finest.groups, self.finest.each[EVERYONE]
+        curves, groups = self.curves, self.finest.groups
+        people = counted(curves.each[EVERYONE].at_risk[0], "complete row")
         lead = (
             f"Kaplan-Meier estimates of the time, {quoted(self.schema.outcomes[0].name)}, until "
-            f"{outcome.in_words(self.schema)}, on {counted(everyone.at_risk[0], 'complete row')}. "
-            f"Rows left out for a gap: {self.left_out:,}. Each time is rounded up to the next of "
-            f"{counted(len(times), 'time')}, and follow-up ends at {times[-1]}."
+            f"{outcome.in_words(self.schema)}, on {people}. Rows left out for a gap: "
+            f"{self.left_out:,}. Each time is rounded up to an agreed one, and follow-up ends at "
+            f"{curves.times[-1]}."
         )
+        lead += " Medians are rough: they lie between merged times." * curves.is_sparse
         header = [heading, "Rows", "Events", "Median", "95% interval"]
-        rows = [_summed_up(name, curve, times) for name, curve in self.finest.occupied.items()]
+        rows = [[name, *_summed_up(curves, curve)] for name, curve in curves.occupied.items()]
         notes = []
         if len(groups) > 1:
             test, expected = log_rank([*groups.values()])
@@ -86,20 +82,25 @@ class Survival(Result):
         return Section("survival", "Survival", lead, [Table(header, rows), *notes], Medium.BOTH)
 
 
-def _summed_up(name: str, curve: Curve, times: Sequence[float]) -> list[str]:
-    median, *ends = (_UNREACHED if i is None else str(times[i]) for i in curve.medians())
+def _summed_up(curves: Curves, curve: Curve) -> list[str]:
+    shown = significant if curves.is_sparse else str
+    median, *ends = (_UNREACHED if time is None else shown(time) for time in curves.medians(curve))
     between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
-    return [name, f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
+    return [f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
 
 
-def _plot(curves: Curves, unit: str) -> Section:
-    times, drawn = curves.times, dict([*(curves.groups or curves.occupied).items()][:MAX_SERIES])
-    series = [Series(i, *_steps(times, curve.survival)) for i, curve in enumerate(drawn.values())]
-    lead = f"These are the first {MAX_SERIES} groups." * (len(curves.groups) > MAX_SERIES)
+def _plot(curves: Curves, unit: str, by: str) -> Section:
+    named = {f"{by}={name}": curve for name, curve in curves.groups.items()} or curves.occupied
+    times, drawn = curves.times, dict([*named.items()][:MAX_SERIES])
+    series = [Series(i, *curves.outline(curve.survival)) for i, curve in enumerate(drawn.values())]
+    lead = f"These are the first {MAX_SERIES} groups." * (len(named) > MAX_SERIES)
     for style, curve in enumerate(drawn.values() if len(drawn) <= _MOST_BANDS else ()):
-        (x, lower), (_, upper) = _steps(times, curve.lower), _steps(times, curve.upper)
+        (x, lower), (_, upper) = curves.outline(curve.lower), curves.outline(curve.upper)
         series.append(Series(style, np.append(x, x[::-1]), np.append(lower, upper[::-1]), True))
         lead = "A band is a 95% interval at each time."
+    lead += (
+        " Between the times that min_count left, the hazard is drawn as even." * curves.is_sparse
+    )
     axes = Axis(unit, 0, times[-1] or 1), Axis("Survival")
     chart, places = Chart("Share without the event", *axes, series, 340, wide=True), _some(curves)
     rows = [
@@ -107,16 +108,10 @@ def _plot(curves: Curves, unit: str) -> Section:
         for name, curve in drawn.items()
     ]
     table = Table(["At risk after", "Start", *(str(times[i]) for i in places)], rows)
-    return Section("curves", "Curves", lead, [Charts([chart], [*drawn]), table])
+    return Section("curves", "Curves", lead.strip(), [Charts([chart], [*drawn]), table])
 
 
-def _steps(times: Sequence[float], levels: Floats) -> tuple[Floats, Floats]:
-    known = int(np.count_nonzero(~np.isnan(levels)))
-    x, y = np.append(0, times[:known]), np.append(1, levels[:known])
-    return x.repeat(2)[1:], y.repeat(2)[:-1]
-
-
-def _at_some_times(curves: Curves, heading: str, note: str) -> Section:
+def _at_some_times(curves: Curves, heading: str) -> Section:
     places, rows = _some(curves), []
     for (name, curve), place in product(curves.occupied.items(), places):
         survival, *ends = (float(line[place]) for line in curve[-3:])
@@ -126,14 +121,14 @@ def _at_some_times(curves: Curves, heading: str, note: str) -> Section:
     table = Table([heading, "Time", "At risk after", "Survival", "95% interval"], rows)
     lead = "Intervals are Greenwood's, on the log-log scale."
     lead += f" {TABLE} has every time." * (len(places) < len(curves.times))
-    content: list[Content] = [table, *[note] * bool(note)]
-    return Section("times", "Survival at some times", lead, content, Medium.BOTH)
+    return Section("times", "Survival at some times", lead, [table], Medium.BOTH)
 
 
 def _some(curves: Curves) -> list[int]:
-    """Return the places of all the times, or of the last before each of a few round ones."""
-    if len(times := curves.times) <= _SHOWN_TIMES:
-        return [*range(len(times))]
-    last = times[int(np.count_nonzero(curves.each[EVERYONE].at_risk)) - 1]
-    wanted = [*round_cuts(0.0, float(last), _SHOWN_TIMES), last]
-    return sorted({*np.maximum(np.searchsorted(times, wanted, "right") - 1, 0).tolist()})
+    """Return the places of a few times while anyone is followed: round ones, if it has those."""
+    times = curves.times[: int(np.count_nonzero(curves.each[EVERYONE].at_risk))]
+    step = math.ceil(len(times) / _SHOWN_TIMES)
+    places = [*range(step - 1, len(times), step)]
+    if step > 1 and {*(cuts := round_cuts(0.0, float(times[-1]), _SHOWN_TIMES))} <= {*times}:
+        places = [*map(times.index, cuts)]
+    return sorted({*places, len(times) - 1})
