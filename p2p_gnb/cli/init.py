@@ -50,6 +50,7 @@ def command(
     try:
         Study.read(config, found.schema)
     except InputError as error:
-        terminal.say(f"the draft is not ready to run. {error.message}: {error.hint}", "warning")
+        terminal.say(f"the draft is not ready to run ({error.message})", "warning")
+        terminal.say(error.hint, "hint")
     terminal.say("the other sites will see the names and values in this draft", "warning")
     click.echo(text, nl=False)

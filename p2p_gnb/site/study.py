@@ -108,6 +108,9 @@ class Study(NamedTuple):
         """Whether that holds of every analysis that sums values by this label."""
         return all(analysis.tabulates for analysis in self._summing_by(label))
 
+    def only_counts(self, label: Column | None) -> bool:
+        return all(analysis.only_counts for analysis in self._summing_by(label))
+
     def shows_values(self, analysis: Analysis) -> bool:
         """Counts by a number are as good as a sum of it, beside an analysis that makes one."""
         if not analysis.only_counts:

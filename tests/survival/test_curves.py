@@ -104,7 +104,7 @@ def test_min_count_leaves_no_member_a_few_people_in_any_interval(seed, least, sh
     times = found["all"].index
     assert 4 < len(times) < 300 and times[-1] == 300
     for text in (said, str(read_json("a/settings.json")["guarded"])):
-        assert f"the 300 intervals were merged into {len(times)}," in text
+        assert f"the 300 intervals were merged into {len(times)} and a few who were" in text
     assert found["all"].at_risk.equals(sum(found[ward].at_risk for ward in "uvw"))
     for ward in "uvw":
         rows, table = rounded_up(frame[frame.ward == ward], times), found[ward]
@@ -121,11 +121,34 @@ def test_min_count_leaves_no_member_a_few_people_in_any_interval(seed, least, sh
         truth = np.append(1, exact.surv_prob)[exact.surv_times.searchsorted(times, "right")]
         is_tail = np.array([(rows.days > time).sum() < 20 for time in times])
         np.testing.assert_allclose(table.survival[~is_tail], truth[~is_tail], atol=0.003)
+        assert table.survival.notna().equals((table.at_risk > 0) | (table.survival == 0))
         assert table.survival.round(6).equals(table.survival)
         median = re.search(rf" {ward} {len(rows)} \d+ (\S+)", shown("a"))[1]
-        assert float(median) == pytest.approx(exact.quantile(0.5), rel=0.2)
+        assert float(median) == pytest.approx(exact.quantile(0.5), rel=0.1)
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.03)
+
+
+def test_a_merged_interval_does_not_end_on_the_day_of_its_last_event():
+    days = [3 + 14 * step + step % 3 * 2 for step in range(20)]  # odd, and so never round
+    frame = pd.DataFrame({"days": [*days, *[*range(1, 301)] * 9], "age": 1, "dose": 1, "ward": "u"})
+    frame = frame.assign(died=(frame.index < 20) * 1, site=(frame.index + frame.index // 300) % 3)
+    at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: 3}}")
+    times = curves("a")["all"].index
+    assert len(times) > 2 and not {*times} & {*days, days[0] - 1}
+
+
+def test_a_group_that_is_followed_for_less_keeps_its_estimates():
+    frame = followed(600, times=280)
+    is_cut = (frame.ward == "u") & (frame.days > 60)
+    frame.loc[is_cut, ["days", "died"]] = 60, 0
+    at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: 20}}")
+    table, rows = curves("a")["u"], frame[frame.ward == "u"]
+    exact = SurvfuncRight(rows.days, rows.died)
+    assert table.survival[table.at_risk > 0].iloc[-1] == pytest.approx(
+        exact.surv_prob[-1], abs=0.02
+    )
+    assert re.search(rf" u {len(rows)} \d+ \d", shown("a"))
 
 
 def test_min_count_changes_nothing_that_is_not_thin():
@@ -195,6 +218,7 @@ def test_a_curve_is_compared_with_what_could_be_subtracted_from_it(other, status
     frame.loc[0, "ward"] = None
     ended = at_hospitals(frame).run(f"study: [{DAILY}, {other}]\n{ALL_TRAIN}{FIVE}", status=status)
     assert any("differ by 1 row" in each.said for each in ended.values()) == bool(status)
+    assert Path("a/kaplan-meier/table.csv").exists() != ("[days]" in other)
 
 
 def test_a_curve_less_a_model_that_one_site_has_no_rows_for_is_that_site():

@@ -78,7 +78,7 @@ class Census(NamedTuple):
     def mended(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
         least = self.study.privacy.min_count or 0
         used = {feature for name in names for feature in self.study.analyses[name].schema.features}
-        joined = [quoted(column.name) for column in self.joined if column in used]
+        joined = [quoted(column.name) for column in dict.fromkeys(self.joined) if column in used]
         said = f"for min_count {least}, thin categories are counted with another, under both names"
         mends = self.mends_of(*names)
         costly = self.study.evaluation.folds and any(mend.everywhere for mend in mends)
@@ -189,9 +189,8 @@ def _inferred(census: Census) -> set[str]:
 def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
     watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
     marks = {k: is_thin(p.values, limit.least) for k, p in cells.people(watched).parts.items()}
-    in_products = () if group.has_products and not group.is_only_counted else ("unusual", "gaps")
-    for part in marks if group.may_be_thin else in_products:
-        marks[part][:] = False  # no total shows these
+    for part in marks:
+        marks[part] &= group.shows(part)
     return counts(**marks)
 
 

@@ -38,8 +38,7 @@ class Group:
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, the group is `described`. It is
     `tabulated` if one set's rows stay in their categories, whatever is merged for other analyses.
-    Such sets are summed `whole`: never by fold, and with no columns multiplied. If the totals of
-    two sets cannot be subtracted, the group `may_be_thin`, and serves only to find a site apart.
+    Such sets are summed `whole`: never by fold, and with no columns multiplied.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -49,26 +48,33 @@ class Group:
         self.is_described = not all(map(explained, self.outcomes))
         self.is_tabulated = any(map(study.only_tabulates, self.outcomes))
         self.is_whole = self.is_described or self.is_tabulated
-        self.is_only_counted = self.is_tabulated and not self.is_described
-        self.may_be_thin = bool(sets[1:]) and not study.can_subtract(*self.outcomes)
-        self.has_products = not (sets[1:] and (self.is_between_classes or self.is_whole))
+        self._is_only_counted = any(map(study.only_counts, self.outcomes))
+        self._is_summed = not sets[1:] or study.can_subtract(*self.outcomes)
+        self._has_products = not (sets[1:] and (self.is_between_classes or self.is_whole))
         used = [
             {f for s in schemas.values() if s.label == o for f in s.columns} for o in self.outcomes
         ]
         # An outcome's categories are some analysis's classes, so they must not be mended.
         # If rows are just counted by them, none is, and they may set a site apart.
         outcomes = study.schema.with_label[len(study.schema.features) :]
-        others = (column for column in outcomes if self.is_only_counted or not column.categories)
+        others = (column for column in outcomes if self._is_only_counted or not column.categories)
         features = tuple(
             feature
             for feature in (*study.schema.features, *others)
             if all(feature in some for some in used)
-            if self.has_products or not feature.categories
+            if self._has_products or not feature.categories
         )
         self.schema = Schema(None if sets[1:] else sets[0].outcome, features)
         self.analyses = [name for name, s in schemas.items() if s.label == self.outcomes[-1]]
         self._selections = [Selection(study.schema, Schema(o, ())) for o in self.outcomes]
         self._features = Selection(study.schema, Schema(None, features))
+
+    def shows(self, part: str) -> bool:
+        """Whether any total describes the people in these of `cells.people`. If none does, the
+        group serves only to find a site that stands apart."""
+        if part in ("unusual", "gaps") and (self._is_only_counted or not self._has_products):
+            return False  # these show only in products
+        return self._is_summed
 
     def labels(self, batch: Batch) -> Ints:
         """Rows outside the group have none. Without an outcome, the others are in one class."""
@@ -88,7 +94,7 @@ class Group:
 
 def groups_of(study: Study) -> list[Group]:
     labels = dict.fromkeys(schema.label for schema in study.summing.values())
-    outcomes = sorted(labels, key=lambda label: not explained(label))
+    outcomes = sorted(labels, key=lambda label: (study.only_counts(label), not explained(label)))
     groups = [Group(study, Whose(outcome)) for outcome in outcomes]
     for two in combinations(outcomes, 2) if study.privacy.min_count else []:
         pairs = [*product(*map(_sets_of, two))]

@@ -24,8 +24,8 @@ _SHOWS = (
     "event.",
     "A survival curve is published with no thin interval. But the members first learn its counts "
     "in each half of any stretch that is not thin, which can show when one person had the event: "
-    "to the day, where many others left then. Two curves of the same rows can show that to any "
-    "reader, where their intervals nearly agree.",
+    "to the day, where many others left then. Any reader may learn as much from a median, or from "
+    "two curves of the same rows whose intervals nearly agree.",
 )
 
 
@@ -49,9 +49,8 @@ class KaplanMeier(Analysis):
     def read(cls, entry: Entry) -> Self:
         (time, event), by = outcome.read(entry), entry.grouping() if "by" in entry.fields else None
         if "times" not in entry.fields:
-            raise entry.element.error(
-                "this analysis has no `times`", f"agree on some, {grid.FORMS}"
-            )
+            hint = f"agree on some, {grid.FORMS}"
+            raise entry.element.error("this analysis has no `times`", hint)
         stated, features = grid.read(entry.fields["times"]), (by,) if by else ()
         outcome.refuse_circular(features, entry.fields, time, event)
         if by and (cells := len(by.categories) * len(grid.times_of(stated))) > MAX_CELLS:
@@ -60,10 +59,10 @@ class KaplanMeier(Analysis):
         schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
         # Needs in another order make it another label than a Cox model's of the same columns, so
         # that what min_count does for that model's folds leaves the curves alone.
-        schema = schema._replace(
-            label=event._replace(needs=(time.name, *(f.name for f in features)))
+        label = event._replace(needs=(time.name, *(f.name for f in features)))
+        return cls(
+            schema._replace(label=label), time.name, event.name, stated, by.name if by else None
         )
-        return cls(schema, time.name, event.name, stated, by.name if by else None)
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         return {}
@@ -89,13 +88,11 @@ class KaplanMeier(Analysis):
             message = f"no events: up to the last time, {problem}"
             raise FederationError(message, f"{hint}; or use later `times`", "there are no events")
         finest = shown = Curves.of(found, agreed, groups)
-        if is_guarded:
-            merged = merging.merged(cohort, own, found)
-            if len(merged.ends) < len(agreed) or (merged.censored != found.censored).any():
-                shown = Curves.of(merged, agreed, groups).by_estimates_of(finest, len(agreed))
-                cohort.changed(
-                    _merging(cohort.least, len(agreed), len(merged.ends)), shown.is_sparse
-                )
+        merged = merging.merged(cohort, own, found) if is_guarded else found
+        if changes := " and ".join(_changes(found, merged, len(agreed))):
+            shown = Curves.of(merged, agreed, groups).by_estimates_of(finest, len(agreed))
+            text = f"for min_count {cohort.least}, {changes}; survival comes from finer counts"
+            cohort.changed(text, serious=shown.is_sparse)
         for caution in self._cautions(finest.each[EVERYONE], cohort.has_repeats):
             cohort.warn(caution)
         cohort.tell(Topic.MODEL, "estimated the curves")
@@ -113,9 +110,8 @@ class KaplanMeier(Analysis):
             yield f"nobody is followed past the first of the `times`: is {time} in their unit?"
 
 
-def _merging(least: int, agreed: int, left: int) -> str:
-    merged = f"the {agreed:,} intervals were merged into {left:,}, and " * (left < agreed)
-    return (
-        f"for min_count {least}, {merged}the numbers at risk are rough: where only a few were "
-        "censored, they are counted with others at another time"
-    )
+def _changes(found: Counts, merged: Counts, agreed: int) -> Iterator[str]:
+    if len(merged.ends) < agreed:
+        yield f"the {agreed:,} intervals were merged into {len(merged.ends):,}"
+    if (merged.censored != found.at(merged.ends).censored).any():
+        yield "a few who were censored are counted with others, so the numbers at risk are rough"

@@ -46,13 +46,18 @@ class Curve(NamedTuple):
         figures = survival, *(np.where(is_between, end, edge) for end in (lower, upper))
         return cls(at_risk, events, onwards[1:], *(np.where(is_known, f, np.nan) for f in figures))
 
+    def medians(self) -> list[int | None]:
+        """Return the first interval in which the curve, and each end of its band, is at most a
+        half. The band so gives Brookmeyer and Crowley's interval."""
+        lower = np.where(self.survival == 0, 0, self.lower)
+        reached = (line <= _HALF for line in (self.survival, lower, self.upper))
+        return [int(marks.argmax()) if marks.any() else None for marks in reached]
+
     def by_estimates_of(self, finer: "Curve", places: Ints) -> "Curve":
         """They are rounded, since all their digits would give the finer counts away."""
-        return Curve(*self[:3], *(np.array([*map(_rough, line[places])]) for line in finer[3:]))
-
-
-def _logs(levels: Floats) -> Floats:
-    return portable.log(np.maximum(levels, _NEARLY_NONE))
+        places = np.minimum(places, np.count_nonzero(finer.at_risk) - 1)
+        figures = np.array([[*map(_rough, line[places])] for line in finer[3:]])
+        return Curve(*self[:3], *np.where((self.at_risk > 0) | (figures[0] == 0), figures, np.nan))
 
 
 def _rough(share: float) -> float:
@@ -85,23 +90,6 @@ class Curves(NamedTuple):
         each = {k: curve.by_estimates_of(finer.each[k], places) for k, curve in self.each.items()}
         return Curves(self.times, each, len(self.times) < agreed)
 
-    def medians(self, curve: Curve) -> list[float | None]:
-        """Return when the curve, and each end of its band, is first at most a half. The band so
-        gives Brookmeyer and Crowley's interval."""
-        lower = np.where(curve.survival == 0, 0, curve.lower)
-        return [*map(self._halving, (curve.survival, lower, curve.upper))]
-
-    def _halving(self, levels: Floats) -> float | None:
-        if not (is_reached := levels <= _HALF).any():
-            return None
-        place = int(is_reached.argmax())
-        if not self.is_sparse:
-            return self.times[place]
-        times, logs = np.append(0, self.times), _logs(np.append(1, levels))
-        return float(
-            np.interp(_logs(np.array(0.5)), logs[[place + 1, place]], times[[place + 1, place]])
-        )
-
     def outline(self, levels: Floats) -> tuple[Floats, Floats]:
         """Return points to draw, as far as the levels are known."""
         known = int(np.count_nonzero(~np.isnan(levels)))
@@ -109,7 +97,7 @@ class Curves(NamedTuple):
         if not self.is_sparse:
             return x.repeat(2)[1:], y.repeat(2)[:-1]
         dense = np.union1d(x, np.linspace(0, x[-1], _POINTS))
-        return dense, portable.exp(np.interp(dense, x, _logs(y)))
+        return dense, portable.exp(np.interp(dense, x, portable.log(np.maximum(y, _NEARLY_NONE))))
 
     @property
     def occupied(self) -> dict[str, Curve]:

@@ -6,6 +6,7 @@ stretches that this leaves. To publish, they then widen each that is thin.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -56,6 +57,7 @@ def merged(cohort: Cohort, own: Counts, total: Counts) -> Counts:
     would cost far more.
     """
     (is_end,) = _sound_ends(cohort, own.events[None], total.events[None])
+    _blur(is_end, own.ends + 1, total.events.sum(axis=0))
     own, total = own.at(own.ends[is_end]), total.at(own.ends[is_end])
     are_ends = _sound_ends(cohort, own.censored[:, None], total.censored[:, None])
     return total._replace(censored=np.array([*map(_centred, total.censored, are_ends)]))
@@ -80,6 +82,20 @@ def _moved(people: Ints, is_end: Array) -> Ints:
     """Put each interval's people in its last cell."""
     so_far = people.cumsum(axis=-1) * is_end[:, None]
     return np.diff(np.maximum.accumulate(so_far, axis=-1), prepend=0)
+
+
+def _blur(is_end: Array, steps: Ints, events: Ints) -> None:
+    """A widened interval ends on one person's event, or starts just before one. So between that
+    event and its neighbour, keep only the end that is the roundest number of `steps`."""
+    interval = np.cumsum(is_end) - is_end
+    is_wide, cells = np.bincount(interval)[interval] > 1, np.flatnonzero(events).tolist()
+    is_end[: cells[0] * is_wide[cells[0]]] = False
+    for cell, following in pairwise([*cells, len(is_end)]):
+        between = slice(cell, following)
+        if is_end[between].any() and is_wide[cell : following + 1].any():
+            is_end[between] = False
+            is_end[cell + (steps[between] & -steps[between]).argmax()] = True
+    is_end[-1] = True
 
 
 def _centred(people: Ints, is_end: Array) -> Ints:

@@ -23,7 +23,6 @@ from p2p_gnb.sections import (
     Series,
     Table,
     decimal,
-    significant,
     span,
 )
 from p2p_gnb.stats.histograms import round_cuts
@@ -37,7 +36,7 @@ _UNREACHED = "not reached"
 
 @dataclass
 class Survival(Result):
-    """The `finest` curves may have thin intervals, so only their test is given out."""
+    """The `finest` curves may have thin intervals, so only their medians and test are given out."""
 
     schema: Schema
     curves: Curves
@@ -69,9 +68,9 @@ class Survival(Result):
             f"{self.left_out:,}. Each time is rounded up to an agreed one, and follow-up ends at "
             f"{curves.times[-1]}."
         )
-        lead += " Medians are rough: they lie between merged times." * curves.is_sparse
+        lead += " For min_count, medians have two digits." * curves.is_sparse
         header = [heading, "Rows", "Events", "Median", "95% interval"]
-        rows = [[name, *_summed_up(curves, curve)] for name, curve in curves.occupied.items()]
+        rows = [[name, *self._summed_up(curve)] for name, curve in self.finest.occupied.items()]
         notes = []
         if len(groups) > 1:
             test, expected = log_rank([*groups.values()])
@@ -81,12 +80,16 @@ class Survival(Result):
             notes.append(f"Log-rank test: {test}.")
         return Section("survival", "Survival", lead, [Table(header, rows), *notes], Medium.BOTH)
 
+    def _summed_up(self, curve: Curve) -> list[str]:
+        median, *ends = map(self._time, curve.medians())
+        between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
+        return [f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
 
-def _summed_up(curves: Curves, curve: Curve) -> list[str]:
-    shown = significant if curves.is_sparse else str
-    median, *ends = (_UNREACHED if time is None else shown(time) for time in curves.medians(curve))
-    between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
-    return [f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
+    def _time(self, place: int | None) -> str:
+        if place is None:
+            return _UNREACHED
+        time = self.finest.times[place]
+        return f"{float(f'{time:.2g}'):g}" if self.curves.is_sparse else str(time)
 
 
 def _plot(curves: Curves, unit: str, by: str) -> Section:
