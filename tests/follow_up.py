@@ -1,16 +1,12 @@
 """Made-up times to an event, and the textbook's working of them, pair by pair and row by row."""
 
-import shutil
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import visits
 from hospitals import Hospitals
 from statsmodels.duration.hazard_regression import PHReg
-from visits import table_in
-
-from p2p_gnb import simulate
 
 FEATURES = ["age", {"name": "ward", "categories": [*"uvw"], "reference": "v"}, "dose"]
 TERMS = ["age", "ward=u", "ward=w", "dose"]
@@ -51,15 +47,10 @@ def config(features=FEATURES, with_id=False, **keys):
 
 def fit(frame, settings=None):
     """Return the estimator, and its `table.csv` by term."""
-    shutil.rmtree("out", ignore_errors=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        sites = [(rows, rows.died) for rows in by_site(frame)]
-        model = simulate(sites, config=settings or config(), out="out")
-    model.said = "\n".join(str(each.message) for each in caught)
-    for name in ("table.csv", "model.json", "metrics.json"):
+    found = visits.fit(by_site(frame), settings or config())
+    for name in ("model.json", "metrics.json"):
         assert len({path.read_bytes() for path in Path("out").glob(f"*/{name}")}) == 1
-    return model, table_in("out/peer-1")
+    return found
 
 
 def inputs(frame):

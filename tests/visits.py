@@ -43,6 +43,7 @@ def fit(sites, settings, out="out"):
     """Return the estimator, and its `table.csv` by term."""
     shutil.rmtree(out, ignore_errors=True)
     label = settings["schema"]["label"]
+    label = label["name"] if isinstance(label, dict) else label
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = simulate([(site, site[label]) for site in sites], config=settings, out=out)

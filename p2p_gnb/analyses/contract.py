@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
-from p2p_gnb.analyses.entry import Entry, refuse_circular
+from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Array, Floats, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
@@ -16,6 +16,7 @@ from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.text import quoted
 
 T = TypeVar("T")
 
@@ -161,7 +162,11 @@ class Analysis(ABC):
         """Choose its columns from the whole schema, and `parse` its other keys."""
         whole = entry.schema
         label = entry.outcome(cls.takes(entry.element)) if cls.explains else None
-        refuse_circular(features := entry.features(whole.features), label)
+        features = entry.features(whole.features)
+        for feature in features:
+            if label and feature.formula and feature.uses(label):
+                problem = f"uses {quoted(label.name)}, the very outcome that is to be explained"
+                raise feature.formula.error(problem, "leave it out of the analysis's `features`")
         return cls.parse(entry.fields, Schema(label, features, whole.missing))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:

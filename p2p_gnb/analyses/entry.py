@@ -1,7 +1,6 @@
 """An analysis's entry in `peers.yaml`, and the columns of the schema that it chooses."""
 
 from collections.abc import Callable, Iterable
-from itertools import product
 from typing import NamedTuple
 
 from p2p_gnb.evaluation.predictor import Predictor
@@ -84,13 +83,6 @@ class Entry(NamedTuple):
                 f"list its `{key}` in the schema, or choose another outcome",
             )
         return outcome
-
-
-def refuse_circular(features: Iterable[Column], *outcomes: Column | None) -> None:
-    for feature, outcome in product(features, filter(None, outcomes)):
-        if feature.formula and feature.uses(outcome):
-            problem = f"uses {quoted(outcome.name)}, the very outcome that is to be explained"
-            raise feature.formula.error(problem, "leave it out of the analysis's `features`")
 
 
 def _by_name(columns: Iterable[Column | None]) -> dict[str, Column]:

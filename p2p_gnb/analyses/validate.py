@@ -37,7 +37,8 @@ class Validate(Analysis):
             hint = "add `model: FILE`, the path of a model.json that every site holds"
             raise entry.element.error("there is no model to validate", hint)
         model, path = entry.model(entry.fields["model"])
-        *features, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
+        *columns, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
+        features = columns[: len(model.schema.features)]
         threshold = read_threshold(entry.fields.get("threshold"), model.schema)
         if Schema(label, ()).event != model.schema.event:
             can_turn = model.schema.predicts_classes and (threshold or not model.threshold)
@@ -53,7 +54,7 @@ class Validate(Analysis):
         needs = model.schema.label.needs
         strangers = [
             f"{quoted(category.name)} in {quoted(ours.name)}"
-            for ours, theirs in zip(features, model.schema.features, strict=False)
+            for ours, theirs in zip(features, model.schema.features, strict=True)
             for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
             if place is None and (needs or category.spellings[0] not in theirs.missing)
         ]

@@ -1,7 +1,7 @@
 """A yardstick for one number a row, which is judged by a few named figures."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar
@@ -10,9 +10,11 @@ from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation import sites
 from p2p_gnb.evaluation.brief import no_metrics
 from p2p_gnb.evaluation.metrics import FORMAT, Metrics
+from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sections import FOLDS, UNTESTED, sizes
 from p2p_gnb.evaluation.yardstick import Yardstick
 from p2p_gnb.sections import Card, Cards, Forest, Medium, Panel, Section, Table
+from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import counted
 
@@ -22,6 +24,13 @@ class Plain(Yardstick):
 
     column: ClassVar[str]  # of `predict`
     about: ClassVar[str]  # how to read the figures
+    statistic: ClassVar[Callable[..., Statistic[Tally]]]  # of a predictor
+
+    def __init__(
+        self, model: Predictor, folds: Sequence[Predictor] = (), sites: Sequence[str] = ()
+    ) -> None:
+        super().__init__(model, folds, sites)
+        self.statistics = [*map(type(self).statistic, self.folds)]
 
     @abstractmethod
     def of_total(self, total: Tally) -> Metrics:

@@ -9,7 +9,7 @@ from support import Sites, federation_in, run, write
 from visits import config, dealt, fit, pooled, visits
 
 from p2p_gnb import FederationError, InputError
-from p2p_gnb.analyses import regression
+from p2p_gnb.analyses.linear import fitting
 
 ROWS = visits()
 HIGH, ILL = ROWS.age > 65, ROWS.ill == "yes"
@@ -83,7 +83,7 @@ def test_it_is_named_and_there_is_no_result(case):
 
 
 def test_no_convergence(monkeypatch):
-    monkeypatch.setattr(regression, "MAX_ROUNDS", 2)
+    monkeypatch.setattr(fitting, "MAX_ROUNDS", 2)
     with pytest.raises(FederationError, match=r"no convergence: .* after 2 rounds"):
         fit(dealt(ROWS, 2), config("binomial"))
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses import effects, pooled, rounds
+from p2p_gnb.analyses import effects, pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.linear import basis, troubles
+from p2p_gnb.analyses.linear import basis, fitting, troubles
 from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
 from p2p_gnb.analyses.linear.troubles import Trouble
@@ -25,13 +25,10 @@ from p2p_gnb.analyses.regression.inference import infer
 from p2p_gnb.analyses.regression.model import RegressionModel, with_rules
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Schema, Takes
-from p2p_gnb.stats.linear import optimisers
 from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
-
-MAX_ROUNDS = 100
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,11 @@ class Regression(Learner):
 
     def fit_releases(self) -> list[Release]:
         inputs = inputs_of(self.schema)
-        reveals = ("each round's loss, gradient and curvature", "the first member's time on those")
-        size = optimisers.largest_contribution(inputs)
         first = pooled.release(self.schema)
         return [
             first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
             basis.release(inputs),
-            Release(rounds.NAME, reveals, size, MAX_ROUNDS, update=inputs + 2),
+            fitting.release(inputs),
             information.release(inputs, self.errors == "robust"),
         ]
 
@@ -125,12 +120,11 @@ class Regression(Learner):
             troubles.of_collinearity(terms, directions.aliases)
         family = FAMILIES[str(self.family)](terms, summary)
         objective = Objective(terms.design, family.loss, rows, basis=directions.rows)
-        start, tol = np.zeros(len(directions.rows)), directions.tol
+        start = np.zeros(len(directions.rows))
         start[0] = family.start
-        optimiser = optimisers.Gradients(objective, tol, start, family.last_step, rounding=tol)
-        point, history = rounds.minimise(cohort, optimiser, objective.penalty, MAX_ROUNDS)
-        if history.cut_short:  # half-way estimates would pass for results
-            raise history.cut_short
+        point, history = fitting.minimise(
+            cohort, objective, directions.tol, start, family.last_step
+        )
 
         robust = final and self.errors == "robust"
         weights = objective.weights(point)

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from p2p_gnb.analyses.linear.fitting import LAST_STEP
 from p2p_gnb.analyses.linear.terms import Terms, rounded
 from p2p_gnb.batch import Batch
 from p2p_gnb.stats import portable
@@ -47,7 +48,7 @@ class Family(ABC):
     @property
     def last_step(self) -> float:
         """So short a step of Newton's moves no row's score by 0.0003, and leaves its square."""
-        return 3e-4 / math.sqrt(self.rows)
+        return LAST_STEP / math.sqrt(self.rows)
 
     def dispersion(self, loss: float, count: int) -> float:
         """What turns the inverse of the summed Hessian into the covariance of `count` terms."""

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear import fitting
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.regression.families import Family
 from p2p_gnb.analyses.regression.information import Information
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats.linear.objective import Objective
 
-_FLAT = 1e-17  # a curvature that the sum cannot tell from none
 _NO_GAIN = 1e-3  # in the loss of all the rows together
 
 
@@ -53,17 +52,15 @@ def infer(
     assert basis is not None
 
     def compute() -> Floats:
-        curvatures, axes = np.linalg.eigh(found.hessian)
-        inverse = axes / np.maximum(curvatures, _FLAT) @ axes.T
+        inverse = fitting.inverted(found.hessian)
         step = inverse @ found.gradient  # one more of Newton's, which costs no round
-        gain = step @ found.gradient / 2
+        gain = float(step @ found.gradient) / 2
         loss = max(found.loss - gain, 0)
         own = _to_own_units(terms, family) @ basis.T
-        covariance = _covariance(family, found, inverse, loss)
-        errors = np.sqrt(np.maximum(((own @ covariance) * own).sum(axis=1), 0))
+        errors = fitting.errors_of(own, _covariance(family, found, inverse, loss))
         estimates = _estimates(terms, family, weights[0], step @ basis)
-        ratios = np.abs(estimates) / np.where(errors > 0, errors, np.inf)
-        p_values, reach = _tests(ratios, freedom(family, len(basis), found.clusters))
+        degrees = freedom(family, len(basis), found.clusters)
+        p_values, reach = fitting.tests(estimates, errors, degrees)
         # Unless the maximum exists, a step moves some row's score by 1 or more, however little it
         # gains. No row lies further out in the basis than the root of the number of rows.
         runs = step @ step * family.rows > 0.25 and gain * family.rows < _NO_GAIN
@@ -100,12 +97,3 @@ def _estimates(terms: Terms, family: Family, weights: Floats, step: Floats) -> F
     found = [(weight - less) / scale * unit for weight, less, scale in parts]
     found[-1] += Fraction(family.centre) - sum(b * c for b, c in zip(found, centres, strict=True))
     return np.array(found, float)
-
-
-def _tests(ratios: Floats, degrees: float) -> tuple[Floats, float]:
-    """Return two-sided p-values, and the errors to each side of a 95% interval."""
-    if degrees == math.inf:
-        return np.array([math.erfc(z / math.sqrt(2)) for z in ratios]), Z_95
-    from scipy.special import stdtr, stdtrit  # only now, as it is slow to import
-
-    return 2 * stdtr(degrees, -ratios), float(stdtrit(degrees, 0.975))

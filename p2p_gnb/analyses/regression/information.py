@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear import fitting
 from p2p_gnb.analyses.regression.families import Family
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.stats.linear.objective import Objective, symmetric, upper_half
@@ -33,10 +34,7 @@ class Information(NamedTuple):
 
 def release(inputs: int, robust: bool) -> Release:
     reveals = ["those again at the estimate, with the log-likelihood"]
-    reveals += [
-        "the sum of the products of each row's gradient, or with an `id` each person's, and how "
-        "many people there are"
-    ] * robust
+    reveals += [fitting.ROBUST_REVEALS] * robust
     size = 3 + inputs + (1 + robust) * inputs * (inputs + 1) // 2
     return Release(NAME, (*reveals,), size, update=3 + 4 * inputs)
 

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.terms import Term, Terms, terms_in
+from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
+from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, Family
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Predictor
+from p2p_gnb.evaluation.predictor import Equivalent, Parameters
 from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear
 from p2p_gnb.federation.schema import Floor, Schema
-from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
 
@@ -21,7 +21,6 @@ _ESTIMATORS = {
     GAUSSIAN: "LinearRegression",
     POISSON: "PoissonRegressor",
 }
-_MOST_LOG = 600  # of a rate, so that no exposure makes it overflow
 
 
 def with_rules(schema: Schema, family: str, exposure: str | None) -> Schema:
@@ -32,11 +31,8 @@ def with_rules(schema: Schema, family: str, exposure: str | None) -> Schema:
 
 
 @dataclass
-class RegressionModel(Predictor):
-    """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number.
-
-    `event` is the class whose log-odds they give. `class_count` has one entry if there is none.
-    """
+class RegressionModel(LinearModel):
+    """`event` is the class whose log-odds it gives. Without any, `class_count` has one entry."""
 
     kind = "regression"
 
@@ -82,12 +78,9 @@ class RegressionModel(Predictor):
             raise ValueError("event is not one of the classes")
         if not (class_count := read("class_count", schema.strata, least=0)).all():
             raise ValueError("class_count has a zero")
-        mean, sd = read("mean", len(numbers)), read("sd", len(numbers), least=0)
-        names = [term.name for term in terms_in(Design(schema, mean, sd), exposure)]
-        if stored.plain("terms") != names:
-            raise ValueError("terms does not match the schema")
+        coefficients, mean, sd = cls.read(schema, stored, exposure)
         event = classes.index(stored.text("event")) if classes else 1
-        fitted = float(read("intercept")), read("coefficients", len(names)), mean, sd, class_count
+        fitted = float(read("intercept")), coefficients, mean, sd, class_count
         schema = with_rules(schema, family, exposure)
         return cls(schema, family, exposure, event, *fitted, stored.named_numbers("fit"))
 
@@ -106,25 +99,6 @@ class RegressionModel(Predictor):
             "fit": self.figures,
         }
 
-    @cached_property
-    def _design(self) -> Design:
-        return Design(self.schema, self.mean, np.ones(len(self.mean)))
-
-    @cached_property
-    def _terms(self) -> list[Term]:
-        return terms_in(self._design, self.exposure)
-
-    @property
-    def terms(self) -> list[str]:
-        return [term.name for term in self._terms]
-
-    @cached_property
-    def _weights(self) -> Floats:
-        """By input, with 0 for a reference or the exposure, and the intercept last."""
-        weights = np.append(np.zeros(self._design.size - 1), self.intercept)
-        weights[[term.place for term in self._terms]] = self.coefficients
-        return weights
-
     def attributes(self) -> dict[str, Any]:
         fitted = self._as_in_scikit_learn(self.coefficients)
         return fitted | ({"class_count_": self.class_count} if self.family == BINOMIAL else {})
@@ -141,9 +115,6 @@ class RegressionModel(Predictor):
             unlike = f"predicts the count for one unit of {quoted(self.exposure)}, whatever it is"
         return Equivalent(path, self._as_in_scikit_learn(self._weights[:-1]), unlike)
 
-    def training_moments(self) -> tuple[Floats, Floats]:
-        return self.mean, self.sd
-
     @cached_property
     def _centred(self) -> Floats:
         """The weights for the design's inputs, which are measured from their means."""
@@ -155,8 +126,8 @@ class RegressionModel(Predictor):
     def _rate(self) -> Rate | None:
         for place, mean in zip(self.schema.numeric, self.mean, strict=True):
             if self.schema.features[place].name == self.exposure:
-                return Rate(_MOST_LOG, place, mean)
-        return Rate(_MOST_LOG) if self.family == POISSON else None
+                return Rate(MOST_LOG, place, mean)
+        return Rate(MOST_LOG) if self.family == POISSON else None
 
     def scores(self, values: Floats) -> Floats:
         scores = np.zeros((self.schema.strata, values.shape[1]))

@@ -27,12 +27,7 @@ class OfNumbers(Plain):
     reveals = "the count of test rows, and the mean and variance of their outcome and of the errors"
     about = "These are for the test rows. Errors are in the outcome's own unit."
     headline, column = "RMSE", "prediction"
-
-    def __init__(
-        self, model: Predictor, folds: Sequence[Predictor] = (), sites: Sequence[str] = ()
-    ) -> None:
-        super().__init__(model, folds, sites)
-        self.statistics = [*map(Errors, self.folds)]
+    statistic = Errors
 
     @staticmethod
     def size(schema: Schema) -> int:

@@ -14,7 +14,7 @@ from p2p_gnb.analyses import effects, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.linear import basis
+from p2p_gnb.analyses.linear import basis, fitting
 from p2p_gnb.analyses.linear import troubles as usual_troubles
 from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
@@ -26,18 +26,14 @@ from p2p_gnb.analyses.survival.cox.model import CoxModel
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear import optimisers
 from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.linear.objective import symmetric
 from p2p_gnb.stats.reals import Reals
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
-MAX_ROUNDS = 100
-
 _CURVATURE, _PAIRS = "curvature", "pairs"
 _FINE_BYTES = 17  # since a rare category has very little curvature
-_LAST_STEP = 3e-4  # standard errors: so short a step of Newton's leaves about its square
 
 
 class _Optimum(NamedTuple):
@@ -82,13 +78,11 @@ class Cox(Learner):
 
     def fit_releases(self) -> list[Release]:
         inputs = inputs_of(self.schema)
-        size = optimisers.largest_contribution(inputs)
-        first = pooled.release(self.schema)
-        reveals = ("each round's loss, gradient and curvature", "the first member's time on those")
+        first, each_round = pooled.release(self.schema), fitting.release(inputs)
         return [
             first._replace(reveals=(*outcome.reveals(self.schema), *first.reveals)),
-            Release(_CURVATURE, (), size),
-            Release(rounds.NAME, reveals, size, MAX_ROUNDS, update=inputs + 2),
+            Release(_CURVATURE, (), each_round.size),
+            each_round,
             inference.release(inputs, self.errors == "robust"),
             Release(_PAIRS, (f"on the training rows, {pairs.REVEALS}",), pairs.SIZE),
         ]
@@ -137,11 +131,9 @@ class Cox(Learner):
         directions = _directions(cohort, terms, events)
         if final:
             troubles.of_aliases(terms, directions.aliases)
-        likelihood, tol = Likelihood(terms.design, directions.rows, events), directions.tol
-        optimiser = optimisers.Gradients(likelihood, tol, None, _LAST_STEP / events**0.5, tol)
-        point, history = rounds.minimise(cohort, optimiser, likelihood.penalty, MAX_ROUNDS)
-        if history.cut_short:  # half-way estimates would pass for results
-            raise history.cut_short
+        likelihood = Likelihood(terms.design, directions.rows, events)
+        last_step = fitting.LAST_STEP / events**0.5
+        point, history = fitting.minimise(cohort, likelihood, directions.tol, None, last_step)
         return _Optimum(summary, terms, likelihood, point, history)
 
 

@@ -5,12 +5,12 @@ adding each term times a function of time. That function is each site's own Kapl
 that only the order of its times is used.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear import fitting
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.survival.chi_square import ChiSquare
 from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
@@ -22,7 +22,6 @@ from p2p_gnb.stats.release import Release
 
 NAME = "information"
 
-_NONE = 1e-17  # a curvature that the sum cannot tell from none
 _FLAT = 1e-6  # of the curvature where the rounds began
 
 
@@ -60,10 +59,7 @@ def release(inputs: int, robust: bool) -> Release:
         "those again at the estimate, and with each event weighted by how late it came at its site",
         "at how many sites some hazard is extreme",
     ]
-    reveals += [
-        "the sum of the products of each row's gradient, or with an `id` each person's, and how "
-        "many people there are"
-    ] * robust
+    reveals += [fitting.ROBUST_REVEALS] * robust
     size = 3 + 2 * inputs + (3 + robust) * inputs * (inputs + 1) // 2
     return Release(NAME, (*reveals,), size, update=7 * inputs + 4)
 
@@ -107,16 +103,13 @@ def infer(
     size, basis, events = terms.design.size, likelihood.basis, likelihood.events
 
     def compute() -> Floats:
-        curvatures, axes = np.linalg.eigh(found.hessian)
-        inverse = axes / np.maximum(curvatures, _NONE) @ axes.T
+        inverse = fitting.inverted(found.hessian)
         step = inverse @ found.gradient  # one more of Newton's, which costs no round
-        loss = found.loss - (slope := step @ found.gradient) / 2
+        loss = found.loss - (slope := float(step @ found.gradient)) / 2
         own = basis.T / terms.by_input()[1][:, None]
         covariance = inverse if found.meat is None else inverse @ found.meat @ inverse
-        errors = np.sqrt(np.maximum(((own @ covariance) * own).sum(axis=1), 0) / events)
-        estimates = own @ (point - step)
-        ratios = np.abs(estimates) / np.where(errors > 0, errors, np.inf)
-        p_values = [math.erfc(z / math.sqrt(2)) for z in ratios]
+        estimates, errors = own @ (point - step), fitting.errors_of(own, covariance / events)
+        p_values, _ = fitting.tests(estimates, errors)
         # Unless the maximum exists, a step moves some row's score by 1, however flat the way is.
         # No row lies further out than about the root of the number of rows.
         moves = step @ basis

@@ -12,6 +12,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from p2p_gnb.analyses.linear.model import LinearModel
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.cox.ordering import Ordering
 from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
@@ -25,7 +26,7 @@ REVEALS = "how many pairs within a site the model puts in order, and how that va
 _WIDTH = 20  # for sums of squares of counts of rows
 
 
-class Hazards(Predictor):
+class Hazards(LinearModel):
     @abstractmethod
     def logs(self, values: Floats) -> Floats:
         """Return each row's log relative hazard, which keeps its order however large it is."""

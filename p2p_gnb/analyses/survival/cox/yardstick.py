@@ -40,12 +40,7 @@ class OfHazards(Plain):
         "first was given the higher hazard."
     )
     headline, column = "Concordance", "relative_hazard"
-
-    def __init__(
-        self, model: Predictor, folds: Sequence[Predictor] = (), sites: Sequence[str] = ()
-    ) -> None:
-        super().__init__(model, folds, sites)
-        self.statistics = [*map(Pairs, self.folds)]
+    statistic = Pairs
 
     @staticmethod
     def size(schema: Schema) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from decimal import Decimal
+from functools import cache
 from itertools import pairwise
 
 from p2p_gnb.federation.element import Element
@@ -33,11 +34,18 @@ def read(element: Element) -> Stated:
 
 
 def times_of(stated: Stated) -> list[float]:
+    return (
+        stated
+        if isinstance(stated, list)
+        else _stepped(repr(stated["every"]), repr(stated["until"]))
+    )
+
+
+@cache  # a study asks often what an analysis releases
+def _stepped(step: str, last: str) -> list[float]:
     """In decimals, so that three steps of 0.1 reach a time that was written as 0.3."""
-    if isinstance(stated, list):
-        return stated
-    every, until = (Decimal(repr(stated[key])) for key in ("every", "until"))
-    steps = (every * step for step in range(1, math.ceil(until / every)))
+    every, until = Decimal(step), Decimal(last)
+    steps = (every * count for count in range(1, math.ceil(until / every)))
     return [*dict.fromkeys(_plain(float(time)) for time in (*steps, until))]
 
 

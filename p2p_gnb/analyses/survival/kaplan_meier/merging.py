@@ -117,6 +117,5 @@ def _widen(is_end: Array, is_thin: Array, people: Ints) -> None:
             reached = int(so_far.searchsorted(min(so_far[end] + more, so_far[-1])))
             is_end[end:reached] = False
         else:
-            is_end[so_far.searchsorted(max(so_far[end] - people[end] - more, 0), "right") : end] = (
-                False
-            )
+            start = so_far.searchsorted(max(so_far[end] - people[end] - more, 0), "right")
+            is_end[start:end] = False
