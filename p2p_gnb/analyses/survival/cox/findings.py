@@ -59,7 +59,7 @@ class Findings(NamedTuple):
         lead += "an average over the follow-up. This is Grambsch and Therneau's test, with time "
         lead += "measured by each site's own Kaplan-Meier curve."
         if doubtful := [name for name, test in each.items() if test.p_value < _DOUBTFUL]:
-            lead += f" It is below {_DOUBTFUL} for {named(doubtful)}."
+            lead += f" Here p is below {_DOUBTFUL} for {named(doubtful)}."
         rows = [[name, *test.cells()] for name, test in (*each.items(), ("All together", of_all))]
         table = Table(["Feature", "Chi-square", "Degrees of freedom", "p"], rows)
         return Section("proportional", "Proportional hazards", lead, [table], Medium.BOTH)

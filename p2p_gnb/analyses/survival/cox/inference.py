@@ -56,7 +56,8 @@ class Inferred(NamedTuple):
 
 def release(inputs: int, robust: bool) -> Release:
     reveals = [
-        "those again at the estimate, and with each event weighted by how late it came at its site",
+        "those again at the estimate, and with each event weighted by how late it came at its site "
+        "(which sets them apart, if only a few came after their sites' first)",
         "at how many sites some hazard is extreme",
     ]
     reveals += [fitting.ROBUST_REVEALS] * robust

@@ -23,9 +23,10 @@ _SHOWS = (
     "A survival curve's counts are as fine as its `times`, and can show when one person had the "
     "event.",
     "A survival curve is published with no thin interval. But the members first learn its counts "
-    "in each half of any stretch that is not thin, which can show when one person had the event: "
-    "to the day, where many others left then. Any reader may learn as much from a median, or from "
-    "two curves of the same rows whose intervals nearly agree.",
+    "in each half of any stretch that is not thin, and how many of them find each thin. That can "
+    "show when one person had the event: to the day, where many others left then. Any reader may "
+    "learn as much from a median, or from two curves of the same rows whose intervals nearly "
+    "agree.",
 )
 
 
