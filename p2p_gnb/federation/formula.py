@@ -23,6 +23,7 @@ MAX_POWER = 100
 # With the fewest and the most arguments that each takes.
 _FUNCTIONS = dict.fromkeys(["log", "exp", "sqrt", "abs", "missing"], (1, 1))
 _FUNCTIONS |= dict.fromkeys(["min", "max"], (2, MAX_TOKENS))
+_FUNCTIONS |= {"days": (2, 2)}
 _WORDS = "and", "or", "not", "in"
 _NOT, _COMPARING, _SIGN = 3, 4, 7
 _PRECEDENCE = {"or": 1, "and": 2, "+": 5, "-": 5, "*": 6, "/": 6, "**": 8}
@@ -141,7 +142,10 @@ class _Parser:
         self._text, self._origin = trimmed(text), origin
         self._refuse_if_long(self._text)
         if re.search(r"\b[12]\d{3}-[01]\d-[0-3]\d\b", re.sub(_QUOTED, "", self._text)):
-            hint = "dates are text, and have no order; for a subtraction, put spaces round each -"
+            hint = (
+                "put a date in quotes, as in `days('2020-01-01', admitted) >= 0`; for a "
+                "subtraction of numbers, put spaces round each -"
+            )
             raise self._error("has a date, which would be read as a subtraction", hint)
         self._ahead = [_Token("", ""), *map(_Token.of, [*_TOKEN.finditer(self._text)][::-1])]
         if len(self._ahead) - 1 > MAX_TOKENS:
@@ -237,7 +241,8 @@ class _Parser:
         self._take()
         arguments, (least, most) = self._list(")"), _FUNCTIONS[name]
         if not least <= len(arguments) <= most:
-            hint = "it takes one" if most == 1 else "it takes two or more, from the same row"
+            hints = {1: "it takes one", 2: "write days(from, to)"}
+            hint = hints.get(most, "it takes two or more, from the same row")
             raise self._error(f"gives {name} the wrong number of arguments", hint)
         self._check_operands(name, *arguments)
         self._steps.append(Step(name, len(arguments)))
@@ -270,8 +275,12 @@ class _Parser:
             # `cp == 1 or 2` would be true of every row.
             hint = "for one of several values, write `cp in [1, 2]`"
             raise self._error(f"gives `{action}` a value, where a condition belongs", hint)
-        if action not in ("==", "!=") and any(isinstance(operand, str) for operand in operands):
-            hint = "text can only be compared, by ==, != and in; a column's name takes `backticks`"
+        has_text = any(isinstance(operand, str) for operand in operands)
+        if has_text and action not in ("==", "!=", "days"):
+            hint = (
+                "text can only be compared, by ==, != and in; a column's name takes `backticks`; "
+                "and dates are compared as in `days('2020-01-01', admitted) >= 0`"
+            )
             raise self._error(f"gives text to {action}", hint)
 
     @property

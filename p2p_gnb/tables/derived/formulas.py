@@ -11,16 +11,22 @@ from typing import Any
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.errors import InputError
 from p2p_gnb.federation.element import suggest
 from p2p_gnb.federation.formula import Constant, Formula, Step
-from p2p_gnb.federation.schema import MAX_MAGNITUDE, Category, Column
+from p2p_gnb.federation.schema import MAX_MAGNITUDE, Category, Column, in_a_formula
 from p2p_gnb.tables.cells import POINT, as_text, to_number
+from p2p_gnb.tables.derived import dates
 from p2p_gnb.tables.grid import Chunk, Coded
-from p2p_gnb.tables.spellings import code, meaning
+from p2p_gnb.tables.numbers import cell_error
+from p2p_gnb.tables.spellings import code, is_word, meaning
 from p2p_gnb.tables.values import Values, check_range
 from p2p_gnb.text import quoted
 
 Operand = Floats | Column | Constant
+
+_ARITHMETIC = {"+", "-", "*", "/", "**", "log", "exp", "sqrt"}
+_CONVINCING_DATES = 3  # one or two amounts of about twenty million may read as dates by chance
 
 _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "+": np.add,
@@ -96,7 +102,36 @@ class Evaluator:
                 return self._equal(operands[0], operands[1], formula)
             case "!=":
                 return 1 - self._equal(operands[0], operands[1], formula)
-        return self._calculated(step, [self._numbers(each, formula) for each in operands], formula)
+            case "days":
+                start, end = (self._seconds(each, formula) for each in operands)
+                return (end - start) / dates.SECONDS_A_DAY
+        numbers = [self._numbers(each, formula) for each in operands]
+        if step.action in _ARITHMETIC:
+            found = [dates.count_in(each) for each in numbers]
+            if max(found) >= _CONVINCING_DATES or (step.action == "-" and all(found)):
+                raise _date_as_number(formula)
+        return self._calculated(step, numbers, formula)
+
+    def _seconds(self, operand: Operand, formula: Formula) -> Floats:
+        """Read dates. A missing one is NaN."""
+        hint = "a date is written year first, as in 2024-01-31 or 20240131"
+        if isinstance(operand, Constant):
+            if (moment := dates.to_seconds(as_text(operand))) is None:
+                problem = f"gives days {quoted(as_text(operand))}, which is not a date"
+                raise formula.error(problem, f"{hint}; a column's name takes `backticks`")
+            return np.full(self._chunk.rows, moment)
+        column = operand if isinstance(operand, Column) else Column(formula.text)
+        coded, missing = self._text(operand), self._values.gaps(column)
+        seconds = np.full(len(coded.cells), np.nan)
+        for index, cell in enumerate(coded.cells):
+            if code(cell) in missing:
+                continue
+            if (moment := dates.to_seconds(cell)) is None:
+                place = self._chunk.place(coded.first_row(index))
+                hint += ": export it so; or, if it marks a missing date, list it under `missing`"
+                raise cell_error(place, column.name, cell, "is not a date", hint)
+            seconds[index] = moment
+        return seconds.take(coded.codes)
 
     def _calculated(self, step: Step, operands: Sequence[Floats], formula: Formula) -> Floats:
         with np.errstate(all="ignore"):
@@ -178,7 +213,7 @@ class Evaluator:
         if not isinstance(operand, Column):
             return operand
         if not operand.categories:
-            return self._read(operand)
+            return self._read(operand, formula)
         return np.array([*_as_numbers(operand, formula), np.nan]).take(self._codes(operand, False))
 
     def _text(self, operand: Operand) -> Coded:
@@ -208,9 +243,15 @@ class Evaluator:
             raise formula.error(problem, suggest(text, [c.name for c in column.categories]))
         return found
 
-    def _read(self, column: Column) -> Floats:
-        values = np.empty((1, self._chunk.rows))
-        self._values.numbers(column, self._chunk, self._places[column.name], self._mark, values[0])
+    def _read(self, column: Column, formula: Formula) -> Floats:
+        values, place = np.empty((1, self._chunk.rows)), self._places[column.name]
+        try:
+            self._values.numbers(column, self._chunk, place, self._mark, values[0])
+        except InputError:
+            words = filter(is_word, self._chunk.texts[place].cells)
+            if any(dates.to_seconds(word) is not None for word in words):
+                raise _date_as_number(formula) from None
+            raise
         check_range(values, (column,), self._chunk)
         return values.ravel()
 
@@ -228,13 +269,25 @@ class DryRun(Evaluator):
         super().__init__(values, Chunk(0, {}, {}, str), {}, POINT, False)
         self.as_numbers, self.as_text = set[str](), dict[str, list[str]]()
 
-    def _read(self, column: Column) -> Floats:
+    def _read(self, column: Column, formula: Formula) -> Floats:
         self.as_numbers.add(column.name)
         return np.empty(0)
 
     def _cells(self, column: Column, sought: Sequence[str] = ()) -> Coded:
         self.as_text.setdefault(column.name, []).extend(sought)
         return Coded.of([])
+
+
+def _date_as_number(formula: Formula) -> InputError:
+    call = "days(from, to)"
+    if [step.action for step in formula.steps[:3]] == ["column", "column", "-"]:
+        end, start = (in_a_formula(formula.names[step.detail]) for step in formula.steps[:2])
+        call = f"days({start}, {end})"
+    hint = (
+        f"for the days between two dates, write {call}; inside YAML's [ ] or {{ }}, put quotes "
+        "round the formula"
+    )
+    return formula.error("does arithmetic on a date", hint)
 
 
 def _to_number(text: str) -> float | None:
