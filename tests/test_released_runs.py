@@ -134,6 +134,8 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
     for name in read_json(study, "receipt.json")["digests"]:
         if name.endswith(".csv"):
             now, then = (pd.read_csv(Path(folder, name)) for folder in ("ana", study))
+            if "median" in then:  # that release did not interpolate its quartiles
+                now, then = (each.drop(columns=["q1", "median", "q3"]) for each in (now, then))
             pd.testing.assert_frame_equal(now, then, atol=1e-9)
         else:
             now, then = (leaves(read_json(folder, name)) for folder in ("ana", study))

@@ -28,7 +28,10 @@ class Cohort(Protocol):
 
     @property
     def folds(self) -> int:
-        """How many there are; 0 without cross-validation."""
+        """How many models to fit for testing alone; 0 if the final model is the one tested.
+
+        Effects are fitted on every row, so to them a holdout is one fold.
+        """
 
     @property
     def sites(self) -> Sequence[str]:
@@ -175,7 +178,7 @@ class Analysis(ABC):
     def chosen(self, whole: Schema) -> dict[str, Any]:
         """The keys that would choose its columns."""
         label, features = self.schema.label, self.schema.features
-        is_default = not label or label._replace(needs=()) == whole.label
+        is_default = not label or (whole.label is not None and label.name == whole.label.name)
         keys: dict[str, Any] = {"outcome": label.name} if label and not is_default else {}
         return keys | (
             {} if features == whole.features else {"features": [f.name for f in features]}
@@ -189,6 +192,11 @@ class Analysis(ABC):
     def settings(self) -> dict[str, Any]:
         """Its keys as plain data, with the defaults spelt out. All peers must agree on these."""
         return given(vars(self) | {"schema": None})
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the study's `evaluation` applies to it, if it fits a model."""
+        return True
 
     def paths(self) -> dict[str, str]:
         """Where this site keeps the files that `settings` give a digest of, by their keys."""

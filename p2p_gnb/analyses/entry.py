@@ -16,13 +16,15 @@ EVERYONE = "all"  # in a table, the group of all the rows
 class Entry(NamedTuple):
     """`schema` is the whole study's, and `model` opens the file that an element names.
 
-    It returns the file's absolute path too.
+    It returns the file's absolute path too. `tests_effects` is whether a table of effects follows
+    the study's evaluation, unless its entry says otherwise.
     """
 
     element: Element
     fields: Fields
     schema: Schema
     model: Callable[[Element], tuple[Predictor, str]]
+    tests_effects: bool
 
     def features(self, known: tuple[Column, ...], among: str = "features") -> tuple[Column, ...]:
         """They keep the schema's order, so that an array's columns mean one thing everywhere."""

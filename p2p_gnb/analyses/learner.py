@@ -5,7 +5,7 @@ alone are the same for all, on views of the cohort.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -30,8 +30,7 @@ _TESTS_BUDGET = 0.25  # of the fit's, so a fifth of the whole
 class Fit(NamedTuple):
     """Only the final model's `cautions` and `sections` are used, so let them be generators.
 
-    Its `table` is the text of `table.csv`. Its `findings` go ahead of the test's figures, and are
-    told how many rows were held out for those.
+    Its `table` is the text of `table.csv`. Its `findings` go ahead of the test's figures.
     """
 
     model: Predictor
@@ -41,7 +40,7 @@ class Fit(NamedTuple):
     converged: bool = True
     cut_short: RunLost | None = None  # if so, the model is the best so far, and says that it is
     table: bytes = b""
-    findings: Callable[[int], Iterable[Section]] = lambda held_out: ()
+    findings: Iterable[Section] = ()
 
 
 @dataclass(frozen=True)
@@ -102,8 +101,11 @@ class Learner(Analysis):
 
         folds = self.fit_folds(cohort)
         if short := sum(not fold.converged for fold in folds):
-            cohort.warn(f"for {short} of the {len(folds)} folds, {self.if_unconverged}")
+            which = f"{short} of the {len(folds)} folds" if folds[1:] else "the model under test"
+            cohort.warn(f"for {which}, {self.if_unconverged}")
         result = tested.run(cohort, fit.model, [fold.model for fold in folds])
+        if len(folds) == 1:  # beside the test's figures stand the rows of the model under test
+            fit = fit._replace(rows=folds[0].rows)
         return Trained(self, fit, result, cohort.alone())
 
     def with_threshold(self, fit: Fit) -> Fit:
@@ -145,9 +147,15 @@ class Trained(Result):
             return None
         return self.tested.against([fit.model for fit in fits])
 
+    @property
+    def _is_only_a_table(self) -> bool:
+        return self._learner.infers and not self.tested.metrics["rows"]
+
     def sections(self) -> Iterator[Section]:
         result, alone = self.tested, self._alone
-        yield from self._fit.findings(0 if alone.folds else result.metrics["rows"])
+        yield from self._fit.findings
+        if self._is_only_a_table:
+            return
         yield from result.shared_sections(self._fit.rows, self._fit.sections)
         if alone.sites and result.local_metrics["rows"]:
             yield from result.yardstick.own(result.local_metrics, joining.HELD_OUT)
@@ -155,9 +163,11 @@ class Trained(Result):
             yield from joining.sections(self._gain, alone.has_repeats)
 
     def figures(self) -> dict[str, str]:
-        return self.tested.figures()
+        return {} if self._is_only_a_table else self.tested.figures()
 
     def local_figures(self) -> dict[str, str]:
+        if self._is_only_a_table:
+            return {}
         if self._alone.sites:
             return self.tested.local_figures()
         gain, yardstick = self._gain, self.tested.yardstick

@@ -31,8 +31,9 @@ def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor] = ()) -> "T
     """Score each fold with its own predictor. With none, `model` scores the rows as one fold."""
     yardstick = yardstick_of(model)(model, folds, cohort.sites if folds[1:] else ())
     totals = cohort.totals_by_fold(NAME, yardstick.statistics)
-    cohort.tell(Topic.METRICS, "tested the model")
     result = Tested(yardstick, yardstick.metrics(totals, cohort.guarantee), cohort.alone())
+    if result.metrics["rows"]:
+        cohort.tell(Topic.METRICS, "tested the model")
     for caution in yardstick.cautions(result.metrics):
         cohort.warn(caution)
     return result

@@ -33,9 +33,6 @@ class Validate(Analysis):
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
-        if "model" not in entry.fields:
-            hint = "add `model: FILE`, the path of a model.json that every site holds"
-            raise entry.element.error("there is no model to validate", hint)
         model, path = entry.model(entry.fields["model"])
         *columns, label = (_counterpart(entry, model.schema, c) for c in model.schema.with_label)
         features = columns[: len(model.schema.features)]

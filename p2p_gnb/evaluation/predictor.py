@@ -9,7 +9,7 @@ import numpy as np
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.evaluation.sums import Sums
 from p2p_gnb.federation.element import Element
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.stats.losses import log_probabilities
@@ -18,7 +18,7 @@ from p2p_gnb.text import counted
 if TYPE_CHECKING:
     from p2p_gnb.evaluation.yardstick import Yardstick
 
-FORMAT = 2
+FORMAT = 3
 MODEL, METRICS = "model.json", "metrics.json"  # a predictor's signed files
 
 _COLUMN_KEYS_OF_FORMAT_2 = {"reference", "formula"}
@@ -105,8 +105,8 @@ def gaps_warning(rows: int) -> str:
     """For the rows that a model `lacks` something of."""
     return (
         f"this model was fitted on complete rows, so for {counted(rows, 'row')} with a gap it took "
-        "a number's or a formula's mean, or the reference category; scores and metrics leave such "
-        "rows out"
+        "a number's or a formula's mean, or the reference category; a category that no training "
+        "row had counts as missing, and scores and metrics leave such rows out"
     )
 
 
@@ -132,8 +132,18 @@ def dump(model: Predictor) -> bytes:
     rule = {} if model.threshold is None else {"threshold": model.threshold}
     is_new = rule or any(column.keys() & _COLUMN_KEYS_OF_FORMAT_2 for column in columns)
     is_new = is_new or not model.schema.predicts_classes
-    head = {"format": 2 if is_new else 1, "classes": model.schema.classes, "schema": schema}
+    version = 3 if any(map(_needs_format_3, model.schema.with_label)) else 2 if is_new else 1
+    head = {"format": version, "classes": model.schema.classes, "schema": schema}
     return to_json(head | {"kind": model.kind} | rule | model.parameters())
+
+
+def _needs_format_3(column: Column) -> bool:
+    if column.has_own_order:
+        return True
+    if not (formula := column.formula):
+        return False
+    has_days = any(step.action == "days" for step in formula.steps)
+    return has_days or any(map(_needs_format_3, formula.inputs))
 
 
 class Parameters:

@@ -109,6 +109,13 @@ class Config:
         section = self.section("privacy")
         return read_privacy(section) if section else Privacy()
 
+    def with_section(self, name: str, section: Element) -> "Config":
+        return Config(self.root._replace(value=self._fields | {name: section}), self.folder)
+
+    def with_evaluation(self, evaluation: Evaluation) -> "Config":
+        section = Element.of(evaluation.plain(), "evaluation", self.root.where)
+        return self.with_section("evaluation", section)
+
     def with_kinds(self, kinds: Sequence[str]) -> "Config":
         """Return the same file with these kinds of analysis, at their defaults, for its own."""
         kept = {k: v for k, v in self._fields.items() if k not in ("model", "study")}

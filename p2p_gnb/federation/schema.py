@@ -45,7 +45,8 @@ _GAPS = Category("(gap)", ("",))
 class Column(NamedTuple):
     """A feature, an outcome or the label. It holds numbers unless it has categories.
 
-    Categories are in the order of `sort_categories`. If the file had another, they are `reordered`.
+    Categories are in the order of `sort_categories`, unless the file calls them `ordered`. If
+    sorting changed the file's order, they are `reordered`.
     `reference` names the category that the others are set against, if it is not the first. A column
     with a `formula` is worked out from others. As a label, it counts as missing in any row that
     lacks a column that it `needs`.
@@ -74,6 +75,10 @@ class Column(NamedTuple):
     @property
     def category_names(self) -> list[str]:
         return [category.name for category in self.categories]
+
+    @property
+    def has_own_order(self) -> bool:
+        return self.categories != sort_categories(self.categories)
 
     @property
     def reference_place(self) -> int:
@@ -115,6 +120,7 @@ class Schema(NamedTuple):
     """The label is a number, or its categories are the classes. `outcomes` are more to explain.
 
     Only rows that meet every condition of `where` are used, and `id` says whose each is.
+    `referenced` names the columns for which the file gave a `reference`, even the first category.
     """
 
     label: Column | None
@@ -124,6 +130,7 @@ class Schema(NamedTuple):
     id: Column | None = None
     where: "tuple[Formula, ...]" = ()
     floors: tuple[Floor, ...] = ()  # which the analyses set, and every table is checked against
+    referenced: frozenset[str] = frozenset()
 
     @property
     def has_numeric_label(self) -> bool:

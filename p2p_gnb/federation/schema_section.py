@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 # A model holds only part of a schema, so its formulas may have to spell out their `inputs`.
 _OF_A_LABEL = "reference", "formula", "inputs"
-_OF_A_FEATURE = *_OF_A_LABEL, "categories", "bounds"
+_OF_AN_OUTCOME = *_OF_A_LABEL, "categories", "bounds"
+_OF_A_FEATURE = *_OF_AN_OUTCOME, "ordered"  # classes are always sorted, as scikit-learn's are
 
 
 def read_schema(element: Element) -> Schema:
@@ -34,7 +35,9 @@ def read_schema(element: Element) -> Schema:
     fields = element.fields(*keys, required=[*labelled, "features"])
     label = _label(fields["label"], fields.get("classes")) if labelled else None
     features = _columns(fields["features"], 1, MAX_FEATURES)
-    outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES) if "outcomes" in fields else []
+    outcomes = []
+    if "outcomes" in fields:
+        outcomes = _columns(fields["outcomes"], 0, MAX_OUTCOMES, _OF_AN_OUTCOME)
     columns = [*([(fields["label"], label)] if label else []), *features, *outcomes]
     _refuse_repeats((entry, (column.name, *column.aliases)) for entry, column in columns)
     schema = Schema(
@@ -44,6 +47,7 @@ def read_schema(element: Element) -> Schema:
         tuple(column for _, column in outcomes),
         _column(fields["id"]) if "id" in fields else None,
         _conditions(fields["where"]) if "where" in fields else (),
+        referenced=frozenset(column.name for entry, column in columns if entry.get("reference")),
     )
     if scope := _scope(schema):
         schema = schema.with_each(partial(_bound, scope))
@@ -62,10 +66,12 @@ def _label(element: Element, classes: Element | None) -> Column:
     return _with_reference(label, element)
 
 
-def _columns(element: Element, least: int, most: int) -> list[tuple[Element, Column]]:
+def _columns(
+    element: Element, least: int, most: int, keys: tuple[str, ...] = _OF_A_FEATURE
+) -> list[tuple[Element, Column]]:
     if not least <= len(entries := element.items()) <= most:
         raise element.error(f"there must be from {least} to {most:,} {element.key}")
-    return [(e, _with_reference(_column(e, *_OF_A_FEATURE), e)) for e in entries]
+    return [(e, _with_reference(_column(e, *keys), e)) for e in entries]
 
 
 def _column(element: Element, *more: str) -> Column:
@@ -83,8 +89,12 @@ def _column(element: Element, *more: str) -> Column:
     )._replace(formula=formula)
     if "categories" in fields and "bounds" in fields:
         raise element.error(f"{quoted(column.name)} has both categories and bounds", "keep one")
+    ordered = "ordered" in fields and fields["ordered"].flag()
     if "categories" in fields:
-        return _with_categories(column, fields["categories"], MAX_CATEGORIES)
+        return _with_categories(column, fields["categories"], MAX_CATEGORIES, ordered)
+    if ordered:
+        problem = f"{quoted(column.name)} has no categories to order"
+        raise fields["ordered"].error(problem, "list its `categories`, or remove `ordered`")
     if "bounds" in fields:
         ends = [end.number(-MAX_MAGNITUDE, MAX_MAGNITUDE) for end in fields["bounds"].items()]
         if len(ends) != 2 or ends[0] >= ends[1]:
@@ -144,7 +154,7 @@ def _refuse_to_send(element: Element, person: Column, columns: Iterable[Column])
             raise element.error(problem, "remove that column, or choose another id")
 
 
-def _with_categories(column: Column, element: Element, most: int) -> Column:
+def _with_categories(column: Column, element: Element, most: int, ordered: bool = False) -> Column:
     if isinstance(element.value, dict):
         entries = list(element.value.values())
         found = [
@@ -159,7 +169,7 @@ def _with_categories(column: Column, element: Element, most: int) -> Column:
     pairs = list(zip(entries, found, strict=True))
     _refuse_repeats((entry, [category.name]) for entry, category in pairs)
     _refuse_repeats((entry, category.spellings) for entry, category in pairs)
-    categories = sort_categories(found)
+    categories = tuple(found) if ordered else sort_categories(found)
     return column._replace(categories=categories, reordered=[*categories] != found)
 
 
@@ -192,16 +202,29 @@ def _refuse_repeats(entries: Iterable[tuple[Element, Iterable[str]]]) -> None:
         seen.update(spellings)
 
 
-def plain_schema(schema: Schema) -> dict[str, Any]:
-    """The inverse of `read_schema`."""
-    label, plain = schema.label, partial(plain_column, scope=_scope(schema))
+def plain_schema(schema: Schema, to_run: bool = False) -> dict[str, Any]:
+    """The inverse of `read_schema`.
+
+    A reference that is the first category changes no result, so it is left out of what is signed.
+    A file that is `to_run` keeps it, since it may be what settles an event.
+    """
+    label, scope = schema.label, _scope(schema)
+
+    def plain(column: Column) -> str | dict[str, Any]:
+        return plain_column(column, scope)
+
+    def with_reference(column: Column) -> Column:
+        if not (to_run and column.name in schema.referenced):
+            return column
+        return column._replace(reference=column.category_names[column.reference_place])
+
     entries = {
         "id": schema.id and plain(schema.id),
-        "label": label and plain(label._replace(categories=())),
+        "label": label and plain(with_reference(label)._replace(categories=())),
         "classes": label and _plain_categories(label.categories),
         "missing": list(schema.missing),
         "where": [condition.text for condition in schema.where],
-        "outcomes": [*map(plain, schema.outcomes)],
+        "outcomes": [plain(with_reference(outcome)) for outcome in schema.outcomes],
         "features": [*map(plain, schema.features)],
     }
     return {key: value for key, value in entries.items() if value}
@@ -218,6 +241,7 @@ def plain_column(column: Column, scope: "Scope | None" = None) -> str | dict[str
         "aliases": list(column.aliases),
         "missing": list(column.missing),
         "categories": _plain_categories(column.categories),
+        "ordered": column.has_own_order,
         "bounds": list(column.bounds or ()),
         "reference": column.reference,
     }

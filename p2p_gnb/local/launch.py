@@ -72,7 +72,7 @@ def _run(planned: Plan, out: Path) -> Rehearsed:
     folder, outcome = Folder(out), planned.study.main_outcome
     planned.study.prepare()  # once, for all the peers that are forked from here
     with rehearsal.staged(planned.federation, planned.study, planned.sites, out) as nodes:
-        settings = planned.study.settings(paths=True)
+        settings = planned.study.settings(to_run=True)
         _write_config(nodes[0].federation._replace(settings=settings), folder)
         events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
         peers = processes.run_all(nodes)

@@ -99,6 +99,16 @@ def of_custom_sums(privacy: Privacy, members: Sequence[str]) -> list[str]:
     ]
 
 
+def of_refits(names: Sequence[str]) -> Iterator[str]:
+    """`names` are the analyses that are fitted on every row, and again without the holdout."""
+    if names:
+        whose = f"of {listed(names)}" if any(names) else "of the fit"
+        yield (
+            f"The totals {whose} are summed over every row, and again without the rows that are "
+            "held out. Their difference gives the totals of those rows."
+        )
+
+
 def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
     """What `where`, formulas and `id` add."""
     if not privacy.epsilon and (schema.where or any(c.formula for c in schema.with_label)):
@@ -121,7 +131,7 @@ def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
             f"No value of {quoted(schema.id.name)} is sent. It keeps a person's rows in one fold, "
             "and nothing more: min_count, epsilon and intervals count rows, not people. Someone "
             "with several rows is less protected than they say, and intervals are too narrow, "
-            "but for a regression's with `errors: robust`."
+            "but for those of a table of effects."
         )
 
 

@@ -182,7 +182,9 @@ def narrowed(column: Column, mends: Sequence[Mend], left: Ints) -> Column:
         return [c for i, c in enumerate(column.categories) if into.get(i, i) == to]
 
     kept = {i: _as_one(ending_in(i)) for i in range(len(column.categories)) if i not in into}
-    categories = sort_categories([*kept.values()])
+    categories = tuple(kept.values())
+    if not column.has_own_order:
+        categories = sort_categories(categories)
     missing = {*column.missing, *(text for c in ending_in(None) for text in c.spellings)}
     place = into.get(column.reference_place, column.reference_place)  # it follows its rows
     reference = None if place is None or kept[place] == categories[0] else kept[place].name

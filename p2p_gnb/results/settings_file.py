@@ -11,6 +11,7 @@ from p2p_gnb.json_text import to_json
 
 FORMAT = 1
 NAME = "settings.json"
+DEFAULTS = 2  # which set of defaults filled in what peers.yaml left out; 1 if the key is absent
 
 
 def _sections(federation: Federation) -> dict[str, Any]:
@@ -20,7 +21,13 @@ def _sections(federation: Federation) -> dict[str, Any]:
 def dump(federation: Federation, guarded: Mapping[str, Sequence[str]]) -> bytes:
     """`guarded` is by the name of the analysis, which a lone model lacks."""
     changes = {name or "model": [*map(_signed_form, notes)] for name, notes in guarded.items()}
-    return to_json({"format": FORMAT, "settings": _sections(federation), "guarded": changes})
+    head = {"format": FORMAT, "defaults": DEFAULTS}
+    return to_json(head | {"settings": _sections(federation), "guarded": changes})
+
+
+def has_first_defaults(folder: Path) -> bool:
+    path = folder / NAME
+    return path.is_file() and "defaults" not in files.read_json(path, "settings", FORMAT)
 
 
 def _signed_form(note: str) -> str:

@@ -11,6 +11,7 @@ from p2p_gnb import events
 from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.events import Progress, Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
+from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.privacy import mending
 from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.results.folder import RunFiles
@@ -45,24 +46,29 @@ class SiteCohort:
         analysis = study.analyses[name]
         if study.only_tabulates(analysis.schema.label):
             data = data._replace(mends=mending.unmoving(data.mends))
+        evaluation = study.evaluation
+        if not analysis.is_tested:
+            evaluation, data = Evaluation(0.0), data.untested()
+        self._holdout_is_a_fold = study.refits_for_holdout(analysis)
         self.mended = {mend.column.name for mend in census.mends_of(name)}
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_repeats, self.cores = study.schema.id is not None, cores
-        self.folds, self.guarantee = study.evaluation.folds or 0, study.privacy.guarantee
-        self.sites = members.names if study.evaluation.by_site else []
+        self.folds = 1 if self._holdout_is_a_fold else evaluation.folds or 0
+        self.guarantee = study.privacy.guarantee
+        self.sites = members.names if evaluation.by_site else []
         self._limit = Limit.of(study.privacy) or Limit(1)
         self.least = self._limit.least
         self.cautions = [*census.cautions[name], *census.mends_in_words(name)]
         self.guarded = census.mends_in_words(name, most=MAX_FEATURES)  # all that min_count changed
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
-        self._evaluation, self._limited = study.evaluation, bool(study.privacy.min_count)
+        self._evaluation, self._limited = evaluation, bool(study.privacy.min_count)
         self._selection = Selection(study.schema, analysis.schema)
         self._gate: Gate | None = Gate(study, name, members, self.changed)
         self._comparison = comparison
         self._without: int | None = None
-        self._first_totals: dict[tuple[str, bool], Totals] = {}
-        self._own_by_fold: dict[tuple[str, bool], tuple[Statistics, Tally]] = {}
+        self._first_totals: dict[tuple[str, Side, bool], Totals] = {}
+        self._own_by_fold: dict[tuple[str, Side, bool], tuple[Statistics, Tally]] = {}
 
     def without(self, fold: int) -> Self:
         view = copy.copy(self)
@@ -106,7 +112,9 @@ class SiteCohort:
         return self._data.view(release.side, self._selection, self._left_out_of(release))
 
     def _left_out_of(self, release: Release) -> int | None:
-        return self._without if release.side == Side.TRAINING else None
+        """Return the fold to leave out. The training rows already lack any holdout."""
+        is_by_fold = release.side == Side.TRAINING and not self._holdout_is_a_fold
+        return self._without if is_by_fold else None
 
     def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
         return self._gate.agree(size, compute) if self._gate else compute()
@@ -116,12 +124,15 @@ class SiteCohort:
             raise undeclared(f"a sum of {name}")
         if release.statistic and any(each != release.statistic for each in statistics):
             raise undeclared(f"another statistic as {name}")
+        if release.side == Side.TRAINING and self._holdout_is_a_fold and self._without is None:
+            return release._replace(side=Side.ALL)
         return release
 
     def _add(
         self, release: Release, without: int | None, statistics: Statistics, tallier: Tallier
     ) -> Totals:
         if self._gate:
+            without = self._without if self._holdout_is_a_fold else without
             return self._gate.add(release, without, statistics, tallier)
         return Totals(statistics, tallier(statistics))
 
@@ -132,17 +143,19 @@ class SiteCohort:
             found = self._data.tallied(Wanted(self._schema, release.side, forms[0]))
             return found or self._by_fold(release, forms)
 
-        if (key := (release.name, self._gate is None)) not in self._first_totals:
+        if (key := (release.name, release.side, self._gate is None)) not in self._first_totals:
             statistics = [statistic] * fold_count(self._evaluation, release.side)
             totals = self._first_totals[key] = self._add(release, None, statistics, tallied)
             if self._gate and not self.guarantee and isinstance(statistic, Moments):
                 summed = statistic.schema._replace(label=self._schema.label)
-                self._comparison.compare(summed, tallied(statistics).total(), totals.whole)
+                self._comparison.compare(
+                    summed, tallied(statistics).total(), totals.whole, release.side
+                )
         return self._first_totals[key]
 
     def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
         """The latest is kept, since a site wants its own figures beside the members'."""
-        key = release.name, bool(self._data.mend) and not release.side.is_scored
+        key = release.name, release.side, bool(self._data.mend) and not release.side.is_scored
         earlier, tally = self._own_by_fold.get(key, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
             tally = self._tally_folds(release.side, statistics)
@@ -180,6 +193,8 @@ class SiteCohort:
     def _of_fold(self, text: str) -> str:
         if (left := self._without) is None:
             return text
+        if self._holdout_is_a_fold:
+            return f"without the test rows, {text}"
         return f"without {self.sites[left] if self.sites else f'fold {left + 1}'}, {text}"
 
     def warn(self, text: str) -> None:

@@ -2,19 +2,21 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial, reduce
 from operator import and_
+from typing import Any
 
 from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.predictor import MODEL, Predictor
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.peers import parse_name
 from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.results.folder import RESERVED_NAMES
 from p2p_gnb.text import listed, normalise, quoted, trimmed
 
@@ -31,9 +33,16 @@ def stated_schema(config: Config) -> Schema | None:
     """Return the file's schema, or else that of the first model file that it names."""
     if config.has("schema"):
         return config.schema()
-    named = (entry.get("model") for _, entry in listed_in(config))
+    named = (_model_of(entry) for _, entry in listed_in(config))
     found = next((_model(config, element)[0].schema for element in named if element), None)
     return found and found.with_each(lambda column: column._replace(needs=()))
+
+
+def _model_of(entry: Element) -> Element | None:
+    """Return the model file that an entry names. A kind that takes one has a default."""
+    if kind_name(entry) != kinds.CUSTOM and _lacks(entry, "model"):
+        return entry._replace(value=MODEL, key="model")
+    return entry.get("model")
 
 
 def kinds_in(config: Config) -> list[tuple[type[Analysis], Element]]:
@@ -44,6 +53,44 @@ def kinds_in(config: Config) -> list[tuple[type[Analysis], Element]]:
 def explains(config: Config) -> bool:
     """Whether any analysis is fitted to an outcome."""
     return any(kind.explains for kind, _ in kinds_in(config))
+
+
+def predicts(config: Config) -> bool:
+    """Whether any model is there to predict, and not for its table of effects."""
+    return any(kind.explains and not kind.infers for kind, _ in kinds_in(config))
+
+
+def infers(config: Config) -> bool:
+    """Whether any analysis gives a table of effects."""
+    return any(kind.infers for kind, _ in kinds_in(config))
+
+
+def evaluation_of(config: Config) -> Evaluation:
+    """Tables of effects are not tested unless the file asks for it."""
+    return config.evaluation() if config.has("evaluation") or predicts(config) else Evaluation(0.0)
+
+
+def lacking(config: Config, key: str) -> bool:
+    """Whether any analysis takes this key, and has no value for it."""
+    return any(_lacks(entry, key) for _, entry in listed_in(config))
+
+
+def _lacks(entry: Element, key: str) -> bool:
+    return key in _kind(entry).keys() and not entry.get(key)  # noqa: SIM118 (not a mapping)
+
+
+def with_keys(config: Config, keys: Mapping[str, Any], origin: str) -> Config:
+    """Return the same file with these values in each analysis that lacks them."""
+
+    def filled(entry: Element) -> Element:
+        added = {k: Element.of(value, k, origin) for k, value in keys.items() if _lacks(entry, k)}
+        return entry._replace(value=entry.value | added) if isinstance(entry.value, dict) else entry
+
+    if study := config.section("study"):
+        entries = [filled(entry) for _, entry in listed_in(config)]
+        return config.with_section("study", study._replace(value=entries))
+    model = config.section("model")
+    return config.with_section("model", filled(model)) if model else config
 
 
 def takes(config: Config) -> Takes:
@@ -87,7 +134,11 @@ def read(name: str, entry: Element, schema: Schema, config: Config) -> Analysis:
     called = f"a {kind.kind} {'analysis' if name else 'model'}"
     keys = [*["name"] * bool(name), "kind", *kind.keys()]
     fields = entry._replace(key=called).fields(*keys, advise=_about_key)
-    return kind.read(Entry(entry, fields, schema, partial(_model, config)))
+    if model := _model_of(entry):
+        fields["model"] = model
+    # The default folds of a study are for its predictors alone.
+    tests_effects = config.has("evaluation") or not predicts(config)
+    return kind.read(Entry(entry, fields, schema, partial(_model, config), tests_effects))
 
 
 def _about_key(key: str, known: Collection[str]) -> str:
@@ -115,7 +166,10 @@ def _model(config: Config, element: Element) -> tuple[Predictor, str]:
     try:
         return model_file.load(path), str(path.absolute())
     except InputError as error:
-        hint = "every site needs a copy of that model; the path starts from this file's folder"
+        hint = (
+            f"every site needs a copy of the model, as {MODEL} beside peers.yaml or at the path "
+            "that `model:` gives from there"
+        )
         raise element.error(error.message, error.hint if os.path.exists(path) else hint) from None
 
 

@@ -92,7 +92,10 @@ class Gate:
         if (number := self._sums[release.name, without]) > release.times:
             raise undeclared(f"sum number {number} of {release.name}")
         name = f"{release.name} {number}" if release.times > 1 else release.name
-        return name + ("" if without is None else f" without fold {without + 1}") + self._suffix
+        if without is not None:
+            is_a_fold = self._study.evaluation.folds
+            name += f" without fold {without + 1}" if is_a_fold else " without the test rows"
+        return name + self._suffix
 
     def _blank(self, statistics: Statistics) -> Tally:
         return Tally.stack([statistic.blank(self._no_rows) for statistic in statistics])

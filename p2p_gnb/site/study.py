@@ -32,7 +32,7 @@ class Study(NamedTuple):
     @classmethod
     def read(cls, config: Config, schema: Schema, sites: int = 0) -> "Study":
         """`sites` is how many there are, if the file lists no peers."""
-        study = cls(schema, {}, config.evaluation(), config.privacy())
+        study = cls(schema, {}, entries.evaluation_of(config), config.privacy())
         account = Account(_as_run(config, sites), study.privacy)
         for name, entry in entries.listed_in(config):
             analysis = study.analyses[name] = entries.read(name, entry, schema, config)
@@ -99,6 +99,13 @@ class Study(NamedTuple):
     def only_counts(self, label: Column | None) -> bool:
         return all(analysis.only_counts for analysis in self._summing_by(label))
 
+    def is_untested(self, label: Column | None) -> bool:
+        return not any(analysis.is_tested for analysis in self._summing_by(label))
+
+    def refits_for_holdout(self, analysis: Analysis) -> bool:
+        """Whether it is fitted twice: on every row for its table, and without the holdout."""
+        return analysis.infers and analysis.is_tested and bool(self.evaluation.holdout)
+
     def shows_values(self, analysis: Analysis) -> bool:
         """Counts by a number are as good as a sum of it, beside an analysis that makes one."""
         if not analysis.only_counts:
@@ -137,23 +144,26 @@ class Study(NamedTuple):
         outcomes = [label.subject if label else "every row" for label in labels]
         return [
             *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown),
+            *disclosure.of_refits(
+                [n for n, a in self.analyses.items() if self.refits_for_holdout(a)]
+            ),
             *disclosure.of_rows(self.schema, self.privacy),
         ]
 
-    def settings(self, paths: bool = False) -> dict[str, Any]:
+    def settings(self, to_run: bool = False) -> dict[str, Any]:
         """The sections of `peers.yaml` that say all this, with every default spelt out.
 
-        A file that an analysis is given appears as its digest, unless `paths` are asked for.
+        A file that an analysis is given appears as its digest, unless these are `to_run` again.
         """
         if self.is_custom:
             schema, privacy = plain_schema(self.schema), self.privacy.plain()
             return {"schema": schema, "model": {"kind": kinds.CUSTOM}, "privacy": privacy}
         entries = [
-            self._entry(name, analysis) | (analysis.paths() if paths else {})
+            self._entry(name, analysis) | (analysis.paths() if to_run else {})
             for name, analysis in self.analyses.items()
         ]
         return {
-            "schema": plain_schema(self.schema),
+            "schema": plain_schema(self.schema, to_run),
             **({"model": entries[0]} if self.is_one_model else {"study": entries}),
             "evaluation": self.evaluation.plain(),
             "privacy": self.privacy.plain(),
@@ -180,6 +190,20 @@ def agreed(config: Config) -> tuple[Federation, Study]:
     return config.federation(peers, study.settings()), study
 
 
+def agreed_under_first_defaults(config: Config) -> Federation:
+    """Read a file as the release did that signed the first settings, to verify its results.
+
+    It tested every model, took the model's own errors, and took the second category for the event.
+    """
+    if _custom(config):
+        return agreed(config)[0]
+    config = config.with_evaluation(config.evaluation())
+    config = entries.with_keys(config, {"errors": "model"}, config.root.where)
+    schema = entries.stated_schema(config) or config.schema()
+    schema = schema._replace(referenced=frozenset(column.name for column in schema.with_label))
+    return config.federation(config.peers(), Study.read(config, schema).settings())
+
+
 def _custom(config: Config) -> Study | None:
     model = config.section("model")
     if not model or config.has("study") or entries.kind_name(model) != kinds.CUSTOM:
@@ -199,7 +223,7 @@ def _custom(config: Config) -> Study | None:
 
 
 def _as_run(config: Config, sites: int) -> Evaluation:
-    evaluation = config.evaluation()
+    evaluation = entries.evaluation_of(config)
     if evaluation.by_site and config.has("peers"):
         sites = sum(not peer.relay for peer in config.peers(rehearsal=True))
     return evaluation._replace(folds=sites) if evaluation.by_site else evaluation

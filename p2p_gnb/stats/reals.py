@@ -9,6 +9,8 @@ from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally, fixed
 
+FINE_BYTES = 17  # of fraction, for totals that may be tiny
+
 _WHOLE_BYTES = 7  # a site's part may be up to 2**47
 
 

@@ -45,6 +45,9 @@ def assert_describes(path, frame, by=None, rows_off=0):
             assert found[2:].isna().all()
             continue
         assert [found["mean"], found.sd] == pytest.approx([known.mean(), known.std()], nan_ok=True)
+        if not rows_off:
+            assert [*found[-3:]] == pytest.approx([*known.quantile([0.25, 0.5, 0.75])], rel=1e-12)
+            continue
         for share, quartile in zip((0.25, 0.5, 0.75), found[-3:], strict=True):
             assert rank_error(known, share, quartile) <= max(len(known) / 1000, rows_off)
 
@@ -84,7 +87,7 @@ def search(values, least=1):
 
 
 @settings(max_examples=40)
-@given(st.integers(0, 2**32), st.integers(1, 400), st.sampled_from([1, 3, 10]))
+@given(st.integers(0, 2**32), st.integers(1, 400), st.sampled_from([3, 10]))
 def test_quartiles_are_found_in_any_distribution(seed, rows, least):
     rng = np.random.default_rng(seed)
     kinds = [
@@ -95,12 +98,15 @@ def test_quartiles_are_found_in_any_distribution(seed, rows, least):
         np.append(rng.normal(size=rows), 3e38),
     ]
     values = kinds[seed % len(kinds)].astype(float)
+    expected = np.quantile(values, [0.25, 0.5, 0.75])
+    np.testing.assert_allclose(search(values), expected, rtol=1e-14)
     for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=True):
-        assert rank_error(values, share, found) <= max(len(values) / 1000, least / 2 * (least > 1))
+        assert rank_error(values, share, found) <= max(len(values) / 1000, least / 2)
 
 
 def test_between_two_values_the_median_is_their_mean():
-    assert search(np.array([1.0, 2, 3, 4])) == [1.5, 2.5, 3.5]
+    assert search(np.array([1.0, 2, 3, 4])) == [1.75, 2.5, 3.25]
+    assert search(np.array([1.0, 2, 4, 13, 27, 60, 100, 370]))[1] == 20
 
 
 def people_behind(sums, name, less_own=True):

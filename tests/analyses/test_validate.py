@@ -106,7 +106,7 @@ def test_local_writes_a_file_that_finds_the_model_again(elsewhere):
         ("flag", "{name: flag, categories: [0, 1]}", "reads it as categories"),
         ("island, north, south", "east, west", "other categories"),
         ("old.json", "new.json", "new.json"),
-        (", model: old.json", "", "no model to validate"),
+        (", model: old.json", "", "cannot read model.json"),
     ],
 )
 def test_a_schema_that_reads_the_rows_otherwise_is_refused(old, new, message):

@@ -93,6 +93,7 @@ def between(low, high, count):
 
 # The parts of a round, as bytes of a number and numbers. To change them, raise PROTOCOL.
 ROUND_LAYOUTS = {2: ("[('gradient', (1, 10, 101), 13)]", [13, 8])}
+ROUND_LAYOUTS[3] = ROUND_LAYOUTS[2]
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_nine_of_nists_certified_digits(name):
 @needs_data
 def test_filip_is_refused_as_collinear():
     frame, chosen, _ = nist("Filip")
-    with pytest.raises(FederationError, match=r'collinear terms: "x\d+" follows from'):
+    with pytest.raises(FederationError, match=r'collinear terms: "x\d+" all but follows from'):
         fit(dealt(frame), chosen)
     assert not [*Path("out").rglob("table.csv")]
 

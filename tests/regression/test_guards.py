@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-from hospitals import hospitals
+from hospitals import hospitals as any_hospitals
 from support import ALL_TRAIN, read_json
 from visits import table_in
 
@@ -17,6 +17,12 @@ FIVE = "privacy: {min_count: 5}\n"
 DOSE = """schema:
   label: dose
   features: [age, {name: region, categories: [north, south]}]"""
+
+
+def hospitals(**more):
+    sites = any_hospitals(**more)
+    sites.schema = sites.schema.replace("label: y", "label: {name: y, reference: ill}")
+    return sites
 
 
 def two_regions(**more):
@@ -56,7 +62,7 @@ def test_a_term_that_the_guard_emptied_is_left_blank():
     for table in sites.tables.values():
         table["flag"] = 0
     sites.tables["b"].loc[:1, ["flag", "y"]] = [[1, "ill"], [1, "well"]]
-    assert 'nothing to estimate for "flag"' in sites.run(ODDS + FIVE)["a"].said
+    assert 'no estimate for "flag"' in sites.run(ODDS + FIVE)["a"].said
     assert table_in("a").isna().all(axis=1).tolist() == [False, False, False, True, False]
 
 

@@ -98,7 +98,7 @@ def test_a_small_site_is_told_that_joining_paid():
     page = Path("out/peer-1/report.html").read_text()
     assert f"<td>{alone.mean():#.4g}</td>" in page and f"{low:+.3f} to {high:+.3f}" in page
     assert "has a better squared error and absolute error" in page
-    assert "Another 200 were used only for testing" in page
+    assert "fitted on 1,000 complete rows" in page
 
 
 @pytest.mark.parametrize("family", OUTCOMES)
@@ -162,7 +162,7 @@ def test_a_drafted_label_is_a_number_if_the_model_takes_one():
         draft = run("init", table, "--label", label, "--analysis", "regression").stdout
         assert f"label: {label}" in draft and ("classes:" in draft) == has_classes
     printed = run("local", "--data", table, "--label", "weight", "--analysis", "regression").stdout
-    assert "RMSE alone" in printed and "Linear regression" in printed and "ill=yes" in printed
+    assert "RMSE" not in printed and "Linear regression" in printed and "ill=yes" in printed
 
 
 def test_a_regressor_joins_nodes_and_a_classifier_says_that_it_cannot(start):

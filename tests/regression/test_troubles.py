@@ -5,10 +5,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from support import Sites, federation_in, run, write
-from visits import config, dealt, fit, pooled, visits
+from visits import OUTCOMES, config, dealt, fit, pooled, visits
 
-from p2p_gnb import FederationError, InputError
+from p2p_gnb import FederationError, InputError, load_model
 from p2p_gnb.analyses.linear import fitting
 
 ROWS = visits()
@@ -35,28 +36,11 @@ TROUBLES = {
         {"falls": ROWS.falls * (ROWS.ward != "w")},
         'separation: .* perfectly by "ward=w", so',
     ),
-    "collinear": (
+    "nearly collinear": (
         "gaussian",
-        {"dose": 0.1 * ROWS.age - 3 * (ROWS.ward == "w")},
-        'collinear terms: "dose" follows from "age" and "ward=w"',
+        {"dose": 0.1 * ROWS.age + 1e-8 * ROWS.dose},
+        'nearly collinear terms: "dose" all but follows from "age"\n',
     ),
-    "collinear but for rounding": (
-        "binomial",
-        {"age": ROWS.age + 1e13, "dose": (ROWS.age + 1e13) * 0.1},
-        'collinear terms: "dose" follows from "age"\n',
-    ),
-    "constant but for rounding": (
-        "gaussian",
-        {"dose": np.where(HIGH, 0.1 + 0.2, 0.3)},
-        'a constant term: "dose"',
-    ),
-    "constant": ("poisson", {"dose": 0.1}, 'a constant term: "dose" never varies in the 240'),
-    "an empty category": (
-        "gaussian",
-        {"age": ROWS.age.mask(ROWS.ward == "w")},
-        r'an empty category: none of the \d+ complete rows has "ward=w"',
-    ),
-    "an empty reference": ("binomial", {"ward": ROWS.ward.replace("v", "u")}, 'has "ward=v"'),
     "more terms than rows": (
         "gaussian",
         {"age": ROWS.age.where(ROWS.index.isin([*ROWS.drop_duplicates("ward").index, 239]))},
@@ -80,6 +64,69 @@ def test_it_is_named_and_there_is_no_result(case):
         fit(dealt(ROWS.assign(**changes), 2), config(family))
     assert {path.name for path in Path("out/peer-1").iterdir()} == {"node.log"}
     assert "ward=" not in Path("out/peer-1/node.log").read_text()
+
+
+# Each has the family, the changes, the term that R's `glm` drops or never makes, and the reason.
+DROPPED = {
+    "collinear": (
+        "gaussian",
+        {"dose": 0.1 * ROWS.age - 3 * (ROWS.ward == "w")},
+        "dose",
+        'it follows from "age" and "ward=w"',
+    ),
+    "adding up to 1": ("binomial", {"age": HIGH * 1, "dose": 1 - HIGH}, "dose", 'from "age"'),
+    "constant": ("poisson", {"dose": 0.1}, "dose", "it never varies"),
+    "constant but for rounding": (
+        "gaussian",
+        {"dose": np.where(HIGH, 0.1 + 0.2, 0.3)},
+        "dose",
+        "it never varies",
+    ),
+    "an empty category": (
+        "gaussian",
+        {"age": ROWS.age.mask(ROWS.ward == "w")},
+        "ward=w",
+        "no complete row has it",
+    ),
+    "an empty reference": (
+        "binomial",
+        {"ward": ROWS.ward.replace("v", "w")},
+        "ward=v",
+        "no complete row has it",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DROPPED)
+def test_a_term_that_cannot_be_estimated_is_dropped_and_named(case):
+    family, changes, dropped, reason = DROPPED[case]
+    frame = ROWS.assign(**changes)
+    model, table = fit(dealt(frame, 2), config(family, errors="model"))
+    assert table.index[table.isna().all(axis=1)].tolist() == [dropped]
+    assert f'no estimate for "{dropped}" (' in model.said and reason in model.said
+
+    rows, kept = frame.dropna(), table.drop(dropped)
+    x = pd.get_dummies(rows, columns=["ward"], prefix_sep="=").assign(intercept=1)[kept.index]
+    y = rows[OUTCOMES[family]].replace({"no": 0, "yes": 1}).astype(float)
+    more = {"exposure": rows.years} if family == "poisson" else {}
+    found = sm.GLM(y, x.astype(float), getattr(sm.families, family.title())(), **more).fit(
+        tol=1e-13
+    )
+    np.testing.assert_allclose(kept.iloc[:, :2].T, [found.params, found.bse], rtol=1e-6)
+    if family == "gaussian":
+        np.testing.assert_allclose(load_model("out/peer-1").predict(rows), found.predict())
+
+
+def test_a_term_that_is_collinear_but_for_rounding_is_dropped():
+    frame = ROWS.assign(age=ROWS.age + 1e13, dose=(ROWS.age + 1e13) * 0.1)
+    model, table = fit(dealt(frame, 2), config("binomial"))
+    assert '"dose" (it follows from "age")' in model.said and table.estimate.count() == 4
+
+
+def test_a_category_that_no_training_row_had_is_not_passed_off_as_the_reference():
+    fit(dealt(ROWS[ROWS.ward != "w"], 2), config("gaussian"))
+    with pytest.warns(UserWarning, match=f"for {sum(ROWS.ward == 'w')} rows"):
+        load_model("out/peer-1").predict(ROWS)
 
 
 def test_no_convergence(monkeypatch):
@@ -111,7 +158,7 @@ def test_two_terms_cannot_have_one_name():
 )
 def test_a_steep_fit_or_an_outlier_is_not_taken_for_trouble(family, changes):
     frame = ROWS.assign(**changes)
-    _, table = fit(dealt(frame, 2), config(family))
+    _, table = fit(dealt(frame, 2), config(family, errors="model"))
     found = pooled(frame, family, start_params=table.estimate.to_numpy() * 1.001)
     np.testing.assert_allclose(table.iloc[:, :2].T, [found.params, found.bse], rtol=1e-6)
 
@@ -164,14 +211,24 @@ def test_the_limit_on_terms():
     ("family", "frame", "keys", "warning"),
     [
         ("binomial", ROWS[:30], {}, "for 4 terms: below 5 a term"),
-        ("gaussian", ROWS, {"with_id": True}, "if people have several rows, set `errors: robust`"),
+        (
+            "gaussian",
+            ROWS,
+            {"with_id": True, "errors": "model"},
+            "if people have several rows, set `errors: robust`",
+        ),
         (
             "gaussian",
             ROWS.assign(person=ROWS.index % 8),
             {"with_id": True, "errors": "robust"},
             "only 8 clusters",
         ),
-        ("poisson", ROWS.assign(falls=ROWS.falls * 9), {}, "as much as a Poisson model allows"),
+        (
+            "poisson",
+            ROWS.assign(falls=ROWS.falls * 9),
+            {"errors": "model"},
+            "as much as a Poisson model allows",
+        ),
         ("gaussian", ROWS[(ROWS.ward != "w") | (ROWS.index < 9)], {"errors": "robust"}, '"ward=w"'),
         ("poisson", ROWS, {"errors": "robust"}, ""),
     ],

@@ -56,6 +56,7 @@ def test_so_is_a_private_model_whose_budget_is_spent(start):
 
 def test_a_regression_keeps_nothing_since_half_way_estimates_would_pass_for_results(start):
     settings, dies = SETTINGS.replace("logistic", "regression"), dying_in(ROUND, 2)
-    _, _, said = lose(start, "a", settings, 3, dies, BOUNDED.replace("island, ", ""))
+    schema = BOUNDED.replace("label: y", "label: {name: y, reference: ill}")
+    _, _, said = lose(start, "a", settings, 3, dies, schema)
     assert all("round 2: loss" in text and "for a to add" in text for text in said)
     assert not [*Path().glob("*/model.json"), *Path().glob("*/table.csv")]

@@ -162,6 +162,8 @@ PRIVATE_LAYOUTS = {
         "test counts": "confusion:13*4 histogram:13*128 losses:13*2",
     },
 }
+for each_protocol in (LAYOUTS, GUARDED_LAYOUTS, PRIVATE_LAYOUTS):
+    each_protocol[3] = each_protocol[2]  # which changed only regressions and survival
 
 
 def layouts(sums):

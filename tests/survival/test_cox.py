@@ -162,10 +162,6 @@ def test_hard_but_finite_estimates():
         (lambda f: f.assign(dose=1 - f.died), 'runs off: some events .* by "dose", so'),
         (lambda f: f.assign(dose=-f.days), 'runs off: .* by "dose"'),
         (lambda f: f.assign(days=np.exp(f.age), dose=f.dose / 7), 'runs off: .* by "age"'),
-        (lambda f: f.assign(dose=f.site / 7), 'constant within sites: .* never differ in "dose"'),
-        (lambda f: f.assign(dose=f.age / 7 + f.site), 'collinear terms: "dose" follows from "age"'),
-        (lambda f: f.assign(dose=3), 'a constant term: "dose" never varies'),
-        (lambda f: f.replace({"ward": {"w": "u"}}), 'an empty category: .* "ward=w"'),
     ],
 )
 def test_trouble_is_named_and_leaves_no_table(change, message):
@@ -175,9 +171,55 @@ def test_trouble_is_named_and_leaves_no_table(change, message):
     assert "dose" not in Path("out/peer-1/node.log").read_text().partition("failed:")[2]
 
 
+@pytest.mark.parametrize(
+    ("change", "dropped", "reason"),
+    [
+        (lambda f: f.assign(dose=f.site / 7), "dose", "it never varies within a site"),
+        (lambda f: f.assign(dose=f.age / 7 + f.site), "dose", 'from "age" within a site'),
+        (lambda f: f.assign(dose=3), "dose", "it never varies"),
+        (lambda f: f.replace({"ward": {"w": "u"}}), "ward=w", "no complete row has it"),
+    ],
+)
+def test_a_term_that_cannot_be_estimated_is_dropped_and_named(change, dropped, reason):
+    model, table = fit(frame := change(followed()))
+    assert table.loc[dropped].isna().all() and f'"{dropped}" (' in model.said
+    assert reason in model.said
+    found = pooled(frame, inputs(frame)[:, table.index != dropped])
+    np.testing.assert_allclose(table.dropna().iloc[:, :2].T, [found.params, found.bse], rtol=1e-6)
+
+
+def test_with_no_term_left_there_is_no_model():
+    frame = followed()
+    with pytest.raises(FederationError, match=r'no term to estimate: .* never differ in "dose"'):
+        fit(frame.assign(dose=frame.site / 7), config(["dose"]))
+
+
+@pytest.mark.parametrize("extreme", [-3e4, -1e6])
+@pytest.mark.parametrize("errors", ["model", "robust"])
+def test_a_hazard_that_no_float_holds(extreme, errors):
+    """The first to die at a site, at a hazard that dwarfs the rest, tells nothing."""
+    frame = followed(400)
+    first = frame[frame.site == 0][:1].assign(days=0, died=1, dose=extreme)
+    frame["days"] += 1
+    _, expected = fit(frame, config(errors=errors))
+    np.testing.assert_allclose(expected.estimate, pooled(frame).params, rtol=1e-6)
+    assert expected.estimate["dose"] * extreme > 710
+    _, table = fit(pd.concat([first, frame]), config(errors=errors))
+    np.testing.assert_allclose(table.iloc[:, :2], expected.iloc[:, :2], rtol=1e-5)
+
+
+def test_times_that_differ_only_by_rounding_are_tied():
+    frame = followed(times=12)
+    entry = (frame.age + frame.dose / 10).round(1)
+    years = (entry + frame.days / 5).round(1) - entry
+    assert years.nunique() > frame.days.nunique()
+    _, table = fit(frame.assign(days=years))
+    np.testing.assert_allclose(table.estimate, pooled(frame).params, rtol=1e-6)
+
+
 def test_a_number_that_orders_every_event_runs_past_any_float():
     frame = followed(900, times=1e9)
-    with pytest.raises(FederationError, match=r'runs off: .* passes e\^250 by "dose"'):
+    with pytest.raises(FederationError, match=r'runs off: .* perfectly by "dose"'):
         fit(frame.assign(dose=-frame.days))
 
 
@@ -211,7 +253,7 @@ def test_a_mistake_in_its_entry(keys, message):
 
 LUNG = """
 schema:
-  outcomes: [time, {name: status, categories: [1, 2]}]
+  outcomes: [time, {name: status, categories: [1, 2], reference: 1}]
   features:
     - age
     - ph.ecog

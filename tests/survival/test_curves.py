@@ -10,6 +10,7 @@ import pytest
 from follow_up import SCHEMA, at_hospitals, followed
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
 from support import ALL_TRAIN, DATA, config_of, local, needs_data, read_json, run, write
+from visits import table_in
 
 from p2p_gnb import InputError
 from p2p_gnb.analyses.effects import p_shown
@@ -82,7 +83,8 @@ def test_a_curve_that_reaches_a_half_and_zero_and_a_group_with_nobody():
     schema = "schema: {label: died, classes: [0, 1], features: [days, {name: ward, categories: "
     entry = "[u, '=v']}]}\nmodel: {kind: kaplan-meier, time: days, by: ward, times: [0, 2, 4, 5]}"
     said = local(tables, schema + entry).stdout
-    assert re.search(r"\nu +4 +4 +2 +2 to not reached", said) and "Log-rank" not in said
+    # The curve rests at a half from 2 to 4, and R's median is the middle of that step.
+    assert re.search(r"\nu +4 +4 +3 +2 to not reached", said) and "Log-rank" not in said
     lines = Path("results/s0/table.csv").read_text().splitlines()
     assert lines[1] == "all,0,4,0,1.0,1.0,1.0" and lines[2].startswith("all,2,4,2,0.5,0.0578")
     assert lines[3:6] == ["all,4,2,2,0.0,,", "all,5,0,0,0.0,,", "'=v,0,0,0,,,"]
@@ -232,9 +234,9 @@ def test_what_is_thin_for_one_analysis_leaves_the_others_alone():
     frame, tested = followed(600), "evaluation: {holdout: 0.3}"
     is_tested = draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) < 0.3
     frame.loc[frame.index[is_tested & (frame.ward == "w")][2:], "ward"] = "u"
-    cox = "{kind: cox, time: days, features: [ward]}"
-    at_hospitals(frame).run(f"study: [{DAILY}, {cox}]\n{tested}{FIVE}")
-    assert read_json("a/cox/model.json")["terms"] == ["ward=u", "ward=w"]
+    model = "{kind: logistic, features: [ward]}"
+    at_hospitals(frame).run(f"study: [{DAILY}, {model}]\n{tested}{FIVE}")
+    assert table_in("a/logistic").index.tolist()[-3:] == ["ward=u", "ward=v", "ward=w"]
 
     frame.loc[frame.index[frame.ward == "w"][2:], "days"] = np.nan
     table = "{kind: describe, features: [ward]}"
@@ -246,28 +248,38 @@ def test_what_is_thin_for_one_analysis_leaves_the_others_alone():
 def test_a_cox_model_of_the_same_groups_does_not_merge_the_curves_for_its_folds():
     frame = followed(600)
     frame.loc[frame.index[frame.ward == "w"][35:], "ward"] = "u"
-    at_hospitals(frame).run(f"study: [{DAILY}, {{kind: cox, time: days, features: [ward]}}]{FIVE}")
+    study = f"study: [{DAILY}, {{kind: cox, time: days, features: [ward]}}]"
+    at_hospitals(frame).run(f"{study}\nevaluation: {{folds: 5}}{FIVE}")
     assert [*curves("a/kaplan-meier")] == ["all", *"uvw"]
     assert "ward=u or w" in read_json("a/cox/model.json")["terms"]
 
 
-@pytest.mark.parametrize("entry", [DAILY, "{kind: cox, time: days}"])
-@pytest.mark.parametrize(
-    ("words", "warned"), [("survived died", True), ("censored Death", True), ("alive dead", False)]
-)
-def test_an_event_that_sorted_order_has_turned_round(entry, words, warned):
-    frame, names = followed(), words.split()
-    frame["died"] = np.take(names, frame.died.to_numpy(int))
-    sites = at_hospitals(frame, SCHEMA.replace("[0, 1]", f"[{', '.join(names)}]"))
-    assert (f"`reference: {names[0]}`" in sites.run(f"model: {entry}")["a"].said) == warned
-
-
-def test_repeated_people_and_times_in_another_unit_are_warned_of():
-    sites = at_hospitals(followed(), SCHEMA + "\n  id: person")
+def test_times_in_another_unit_are_warned_of():
+    sites = at_hospitals(followed())
     said = sites.run("model: {kind: kaplan-meier, time: days, times: [99, 999]}")["a"].said
-    assert "each row for another person" in said and 'is "days" in their unit?' in said
-    draft = run("init", "a.csv", "--label", "died", "--analysis", "cox")
-    assert "not ready to run" in draft.stderr and "add `time: COLUMN`" in draft.stderr
+    assert 'is "days" in their unit?' in said
+
+
+def test_a_curve_needs_one_row_for_each_person():
+    frame = followed()
+    frame["visit"] = frame.groupby("person").cumcount()
+    sites = at_hospitals(frame, SCHEMA + "\n  id: person")
+    said = sites.run(f"model: {DAILY}", status=3)["a"].said
+    assert "some people have several rows" in said and "with `where`" in said
+    at_hospitals(frame, SCHEMA + "\n  id: person\n  where: [visit == 0]").run(f"model: {DAILY}")
+    assert curves("a")["all"].at_risk.iloc[0] == frame.person.nunique()
+
+
+def test_a_time_that_passes_an_agreed_one_by_rounding_is_in_its_interval():
+    frame = followed(times=12)
+    frame["days"] += 1
+    entry = (frame.age + frame.dose / 10).round(1)
+    years = (entry + frame.days / 5).round(1) - entry
+    model = "model: {kind: kaplan-meier, time: days, times: {every: 0.2, until: 2.4}}"
+    at_hospitals(frame.assign(days=years)).run(model)
+    expected = SurvfuncRight(frame.days, frame.died.to_numpy(int))
+    found = curves("a")["all"].survival.to_numpy()[expected.surv_times.astype(int) - 1]
+    np.testing.assert_allclose(found, expected.surv_prob)
 
 
 @pytest.mark.parametrize("entry", [DAILY, "{kind: cox, time: days}"])
@@ -312,7 +324,10 @@ def test_a_mistake_is_named_with_its_line(keys, message):
 def test_lung_cancer_day_by_day():
     """The medians' intervals are from R's survival 3.8, with `conf.type = "log-log"`."""
     settings = """
-    schema: {label: status, classes: [1, 2], features: [time, {name: sex, categories: [1, 2]}]}
+    schema:
+      label: {name: status, reference: 1}
+      classes: [1, 2]
+      features: [time, {name: sex, categories: [1, 2]}]
     model: {kind: kaplan-meier, time: time, by: sex, times: {every: 1, until: 1022}}"""
     said = run("local", "--data", DATA / "lung/lung.csv", "--config", write("c.yaml", settings))
     assert curves("results/peer-1")["all"].survival[365] == pytest.approx(0.409242, abs=5e-7)

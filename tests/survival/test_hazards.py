@@ -80,13 +80,15 @@ def test_min_count_withholds_a_concordance_of_a_few_events():
     tested = draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) < 0.3
     frame.loc[np.flatnonzero(tested)[3:], "died"] = 0
     frame.loc[np.flatnonzero(tested)[:3], "died"] = 1
-    sites, model = at_hospitals(frame), "model: {kind: cox, time: days}\n"
-    assert (
-        "too few events among the test rows"
-        in sites.run(model + "privacy: {min_count: 5}")["a"].said
-    )
+    sites = at_hospitals(frame[~tested])
+    options = {}
+    for name, rows in zip("abc", by_site(frame[tested]), strict=True):
+        options[name] = ["--test", write(f"{name}-test.csv", rows.to_csv(index=False))]
+    model = "model: {kind: cox, time: days}\n"
+    said = sites.run(model + "privacy: {min_count: 5}", **options)["a"].said
+    assert "too few events among the test rows" in said
     assert read_json("a/metrics.json")["concordance"] is None and Path("a/table.csv").exists()
-    sites.run(model)
+    sites.run(model, **options)
     assert read_json("a/metrics.json")["events"] == 3
 
 

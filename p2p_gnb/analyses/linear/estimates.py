@@ -7,7 +7,6 @@ from p2p_gnb.analyses import effects
 from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.batch import Floats
-from p2p_gnb.federation.element import Fields
 from p2p_gnb.sections import Content, Medium, Section
 from p2p_gnb.text import counted, listed, quoted
 
@@ -34,16 +33,15 @@ class Estimates(NamedTuple):
         lines = [*zip(*(each.tolist() for each in self.figures), strict=True)]
         return [
             Effect(term.name)
-            if term in self.terms.idle
+            if term in self.terms.dropped
             else Effect.of(term.name, lines[term.place], self.reach, bool(self.ratio))
             for term in self.terms.each
         ]
 
     def cautions(self, events: float, has_repeats: bool) -> Iterator[str]:
         used = self.terms.used
-        if idle := self.terms.idle:
-            names = listed([quoted(term.name) for term in idle])
-            yield f"min_count left nothing to estimate for {names}, so the table is blank there"
+        if dropped := self._dropped():
+            yield f"the table has no estimate for {listed(dropped)}"
         if events < _LEAST_EVENTS * (slopes := sum(bool(term.feature) for term in used)):
             yield (
                 f"the events are only {events:,.0f} for {counted(slopes, 'term')}: "
@@ -79,7 +77,17 @@ class Estimates(NamedTuple):
             title = f"{self.ratio}s" if self.ratio else "Effects"
             yield Section("forest", title, lead, [effects.forest(plotted, self.ratio)])
 
+    def _dropped(self) -> list[str]:
+        """Name each term or feature that has no estimate, with the reason."""
+        reasons = {term.name: reason for term, reason in self.terms.dropped.items()}
+        for feature in self.terms.schema.features:
+            if len(feature.categories) == 1:
+                reasons[feature.name] = "it has only one category"
+        return [f"{quoted(name)} ({reason})" for name, reason in reasons.items()]
+
     def _notes(self, robust: str, law: str) -> Iterable[str]:
+        if dropped := self._dropped():
+            yield f"Dropped from the model: {listed(dropped, len(dropped))}."
         columns = [column for column in self.terms.schema.features if column.categories]
         if references := [f"{c.name}={c.category_names[c.reference_place]}" for c in columns]:
             yield f"Reference categories: {listed(references, len(references))}."
@@ -89,17 +97,7 @@ class Estimates(NamedTuple):
         yield f"Errors are {errors}. Intervals and p-values are Wald's, from {law}."
 
 
-def read_errors(fields: Fields) -> str:
-    return fields["errors"].choice(["model", "robust"]) if "errors" in fields else "model"
-
-
-def on_which_rows(rows: float, left_out: int, held_out: int) -> str:
+def on_which_rows(rows: float, left_out: int) -> str:
     """Follows the model's name."""
     text = f"fitted on {counted(int(rows), 'complete row')}."
-    text += f" Rows left out for a gap in the outcome or a feature: {left_out:,}."
-    if held_out:
-        text += (
-            f" Another {held_out:,} were used only for testing: to fit on every row, give no "
-            "test table, and set `evaluation: {holdout: 0}` or `folds`."
-        )
-    return text
+    return text + f" Rows left out for a gap in the outcome or a feature: {left_out:,}."

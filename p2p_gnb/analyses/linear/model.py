@@ -5,22 +5,26 @@ from functools import cached_property
 import numpy as np
 
 from p2p_gnb.analyses.linear.terms import Term, terms_in
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Array, Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear.design import Design
+from p2p_gnb.stats.linear.design import Design, terms_of
 
 MOST_LOG = 600  # of a rate or a hazard, so that no exposure makes it overflow
 
 
 class LinearModel(Predictor):
-    """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number."""
+    """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number.
+
+    `unseen` names the categories that no training row had, as terms. They have no estimate.
+    """
 
     exposure: str | None
     intercept: float
     coefficients: Floats
     mean: Floats
     sd: Floats
+    unseen: list[str]
 
     @staticmethod
     def read(schema: Schema, stored: Parameters, exposure: str | None) -> tuple[Floats, ...]:
@@ -31,6 +35,21 @@ class LinearModel(Predictor):
         if stored.plain("terms") != names:
             raise ValueError("terms does not match the schema")
         return read("coefficients", len(names)), mean, sd
+
+    @staticmethod
+    def read_unseen(schema: Schema, stored: Parameters) -> list[str]:
+        unseen, terms = stored.plain("unseen") or [], terms_of(schema)
+        if not isinstance(unseen, list) or any(name not in terms for name in unseen):
+            raise ValueError("unseen does not match the schema")
+        return unseen
+
+    def lacks(self, values: Floats) -> Array:
+        lacking = super().lacks(values)
+        for place in self.schema.categorical if self.unseen else ():
+            feature = self.schema.features[place]
+            is_unseen = [f"{feature.name}={name}" in self.unseen for name in feature.category_names]
+            lacking |= np.isin(values[place], np.flatnonzero(is_unseen))
+        return lacking
 
     @cached_property
     def _design(self) -> Design:

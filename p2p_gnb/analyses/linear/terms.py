@@ -63,7 +63,7 @@ def rounded(mean: Floats, variance: Floats) -> tuple[Floats, Floats]:
 
 
 class Terms(NamedTuple):
-    """`each` starts with any intercept. Those that are `idle` are the same in every row.
+    """`each` starts with any intercept. `dropped` says why each of some cannot be estimated.
 
     `people` has the rows in each category, by its name as a term.
     """
@@ -71,17 +71,18 @@ class Terms(NamedTuple):
     design: Design
     exposure: str | None
     each: list[Term]
-    idle: list[Term]
+    dropped: dict[Term, str]
     people: dict[str, int]
 
     @classmethod
     def of(cls, schema: Schema, summary: Summary, exposure: str | None) -> "Terms":
-        """A reference that no row has gives way to the commonest category."""
+        """A reference that no row has gives way to the first category that some have, as in R."""
         features, numbers = [*schema.features], slice(len(schema.numeric))
         people = [counts.sum(axis=0) for counts in summary.categories]
         for place, counts in zip(schema.categorical, people, strict=True):
-            if not counts[(column := features[place]).reference_place]:
-                features[place] = column._replace(reference=column.category_names[counts.argmax()])
+            column, first = features[place], int(np.argmax(counts > 0))
+            if not counts[column.reference_place]:
+                features[place] = column._replace(reference=column.category_names[first])
         mean, variance = summary.overall_mean[numbers], summary.overall_variance[numbers]
         design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
         varies, starts = np.zeros(design.size, bool), design.starts
@@ -91,8 +92,12 @@ class Terms(NamedTuple):
             varies[at := slice(start, start + len(counts))] = counts > 0
             named |= zip(names[at], map(int, counts), strict=True)
         each = terms_in(design, exposure)
-        idle = [term for term in each if not varies[term.place]]
-        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], idle, named)
+        dropped = {
+            term: "no complete row has it" if term.name in named else "it never varies"
+            for term in each
+            if not varies[term.place]
+        }
+        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], dropped, named)
 
     @property
     def schema(self) -> Schema:
@@ -105,7 +110,11 @@ class Terms(NamedTuple):
 
     @property
     def used(self) -> list[Term]:
-        return [term for term in self.each if term not in self.idle]
+        return [term for term in self.each if term not in self.dropped]
+
+    @property
+    def unseen(self) -> list[str]:
+        return [name for name, rows in self.people.items() if not rows]
 
     def by_input(self) -> tuple[Floats, Floats]:
         """Return each input's centre and scale. A category's are 0 and 1, as are the constant's."""

@@ -1,8 +1,8 @@
 """What leaves a regression without estimates. All is found in the totals, so members stop alike."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from p2p_gnb.analyses.linear.terms import Term, Terms
+from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import FederationError
@@ -19,9 +19,9 @@ class Trouble(FederationError):
 
     def in_a_fold(self) -> "Trouble":
         hint = (
-            "the table is sound, but it cannot be cross-validated: set `evaluation: {holdout: 0}`"
+            "the table is sound, but its model cannot be tested: give the analysis `tested: false`"
         )
-        return Trouble(f"without one of the folds, {self.message}", hint, self.logged)
+        return Trouble(f"without the rows that test it, {self.message}", hint, self.logged)
 
 
 def named(names: Iterable[str]) -> str:
@@ -38,38 +38,6 @@ def categories(schema: Schema, summary: Summary) -> Iterator[tuple[str, str, Flo
         column = schema.features[place]
         for name, rows in zip(column.category_names, counts.T, strict=True):
             yield column.name, f"{column.name}={name}", rows
-
-
-def of_terms(terms: Terms, summary: Summary, excused: Collection[str]) -> None:
-    """`min_count` may have emptied the `excused` columns, whose idle terms are then left blank."""
-    schema, rows = terms.schema, complete_rows(summary)
-    constant = [term.name for term in terms.idle if term.name == term.feature]
-    constant += [feature.name for feature in schema.features if len(feature.categories) == 1]
-    if constant := [name for name in constant if name not in excused]:
-        detail = f"{named(constant)} never {'vary' if constant[1:] else 'varies'} in the {rows}"
-        raise Trouble.of("a constant term", detail, "leave that out of the analysis's `features`")
-    each = categories(schema, summary)
-    if empty := [name for feature, name, n in each if feature not in excused and not n.any()]:
-        raise Trouble.of(
-            "an empty category",
-            f"none of the {rows} has {named(empty)}",
-            "in the schema, merge it with another, or move it from `categories` to `missing`",
-        )
-
-
-def of_collinearity(terms: Terms, aliases: Sequence[tuple[Term, Floats]], where: str = "") -> None:
-    def detail(term: Term, combination: Floats) -> str:
-        others = named(name for name in chief(terms, combination, 1e-3) if name != term.name)
-        return f"{quoted(term.name)} follows from {others or 'the intercept'}{where}"
-
-    if aliases:
-        more = f"; and {len(aliases) - 3} more likewise" if aliases[3:] else ""
-        raise Trouble.of(
-            "collinear terms",
-            "; ".join(detail(*alias) for alias in aliases[:3]) + more,
-            "leave one of those out of `features`; to fit high powers, first centre the number, "
-            "as in `(year - 2010) ** 3`",
-        )
 
 
 def of_clusters(clusters: int) -> None:

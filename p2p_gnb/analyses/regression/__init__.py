@@ -6,17 +6,19 @@ estimate. Trouble is looked for after each, before the next is sent.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses import effects, pooled
+from p2p_gnb.analyses import effects, event, pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.learner import Fit
 from p2p_gnb.analyses.linear import basis, fitting
 from p2p_gnb.analyses.linear import troubles as usual_troubles
-from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
+from p2p_gnb.analyses.linear.analysis import ROBUST_ERRORS, EffectsModel
+from p2p_gnb.analyses.linear.estimates import Estimates
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
 from p2p_gnb.analyses.linear.troubles import Trouble
 from p2p_gnb.analyses.regression import information, troubles
@@ -33,10 +35,10 @@ from p2p_gnb.text import quoted
 
 
 @dataclass(frozen=True)
-class Regression(Learner):
+class Regression(EffectsModel):
     """Its label `needs` every feature, so it sees complete rows. An exposure is one of them."""
 
-    kind, title, infers = RegressionModel.kind, "Regression", True
+    kind, title = RegressionModel.kind, "Regression"
     if_unconverged = (
         "some terms separated the training rows, so a few predictions are extreme, which hurts the "
         "metrics but not the table: use fewer folds, or merge rare categories"
@@ -44,7 +46,6 @@ class Regression(Learner):
 
     family: str | None = None
     exposure: str | None = None
-    errors: str = "model"
 
     load = staticmethod(RegressionModel.from_parameters)
 
@@ -57,6 +58,7 @@ class Regression(Learner):
     @classmethod
     def read(cls, entry: Entry) -> Self:
         found = super().read(entry)
+        found = found.with_common_keys(entry, may_be_overdispersed=found.family == POISSON)
         schema = found.schema
         if "exposure" in entry.fields:
             exposure = _exposure(entry, found)
@@ -64,6 +66,8 @@ class Regression(Learner):
             schema = schema._replace(features=(*features,))
             found = replace(found, exposure=exposure.name)
         refuse_unwieldy(entry.element, schema)
+        if schema.label and schema.class_names:
+            schema = schema._replace(label=event.settled(entry, schema.label))
         return replace(found, schema=with_rules(schema, str(found.family), found.exposure))
 
     @classmethod
@@ -75,11 +79,7 @@ class Regression(Learner):
                 "join them into two in the schema, or use `kind: logistic`",
             )
         family = GAUSSIAN if schema.has_numeric_label else BINOMIAL
-        return cls(
-            schema,
-            fields["family"].choice(FAMILIES) if "family" in fields else family,
-            errors=read_errors(fields),
-        )
+        return cls(schema, fields["family"].choice(FAMILIES) if "family" in fields else family)
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         keys = super().chosen(whole)
@@ -93,15 +93,16 @@ class Regression(Learner):
         return [
             first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
             basis.release(inputs),
+            basis.release_of_residuals(inputs),
             fitting.release(inputs),
-            information.release(inputs, self.errors == "robust"),
+            information.release(inputs, self.errors == ROBUST_ERRORS),
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
         return self._fit(cohort, final=True)
 
     def refit(self, cohort: Cohort) -> Fit:
-        """As R would, this drops the terms that it cannot estimate, and puts up with separation."""
+        """A model that only has to predict can put up with separation, as R's does."""
         try:
             return self._fit(cohort, final=False)
         except Trouble as trouble:
@@ -113,12 +114,12 @@ class Regression(Learner):
         terms = Terms.of(self.schema, summary, self.exposure)
         troubles.of_rows(terms, summary)
         if final:
-            usual_troubles.of_terms(terms, summary, excused=cohort.mended)
             troubles.of_categories(terms, summary)
 
         directions = basis.find(cohort, terms, rows)
         if final:
-            usual_troubles.of_collinearity(terms, directions.aliases)
+            squares = partial(basis.mean_squares, terms.design, rows)
+            terms = basis.without_aliases(cohort, terms, directions, squares)
         family = FAMILIES[str(self.family)](terms, summary)
         objective = Objective(terms.design, family.loss, rows, basis=directions.rows)
         start = np.zeros(len(directions.rows))
@@ -127,7 +128,7 @@ class Regression(Learner):
             cohort, objective, directions.tol, start, family.last_step
         )
 
-        robust = final and self.errors == "robust"
+        robust = final and self.errors == ROBUST_ERRORS
         weights = objective.weights(point)
         found = information.total(cohort, objective, weights, family, robust)
         usual_troubles.of_clusters(found.clusters)
@@ -142,7 +143,7 @@ class Regression(Learner):
         if not final:
             return Fit(model, rows, converged=converged)
         cautions, table = findings.cautions(cohort.has_repeats), effects.to_table(shown.effects)
-        return Fit(model, rows, cautions, table=table, findings=findings.sections)
+        return Fit(model, rows, cautions, table=table, findings=findings.sections())
 
 
 def _exposure(entry: Entry, found: Regression) -> Column:

@@ -47,9 +47,9 @@ class Findings(NamedTuple):
         if family.is_linear and found.loss < _PERFECT:
             yield "the terms fit the outcome perfectly, so errors and p-values are only rounding"
 
-    def sections(self, held_out: int) -> Iterator[Section]:
+    def sections(self) -> Iterator[Section]:
         family = self.family
-        lead = f"{family.subject}, {on_which_rows(family.rows, self.left_out, held_out)}"
+        lead = f"{family.subject}, {on_which_rows(family.rows, self.left_out)}"
         shown = significant if family.is_linear else "{:,.2f}".format
         fit = ", ".join(f"{_TITLES[k]} {shown(v)}" for k, v in self.figures.items()) + "."
         degrees = freedom(family, self.inferred.rank, self.estimates.clusters)

@@ -11,12 +11,11 @@ from p2p_gnb.analyses.linear import fitting
 from p2p_gnb.analyses.regression.families import Family
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.stats.linear.objective import Objective, symmetric, upper_half
-from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats.reals import FINE_BYTES, Reals
 from p2p_gnb.stats.release import Release
 
 NAME = "information"
 
-_FRACTION_BYTES = 17  # since a close fit has a tiny loss
 _CLUSTER_CELLS = 3 << 20  # held at once; a site with more goes over its rows again
 
 
@@ -48,7 +47,7 @@ def total(
         usual = rows.reduce(partial(_usual, objective, weights, type(family), robust > clustered))
         return np.append(usual, _clustered(objective, weights, rows) if clustered else [0])
 
-    summed = cohort.total(NAME, Reals(own, _FRACTION_BYTES))
+    summed = cohort.total(NAME, Reals(own, FINE_BYTES))  # a close fit has a tiny loss
     ends = np.cumsum([1, 1, count, count * (count + 1) // 2])
     (saturated,), (loss,), gradient, hessian, meat = np.split(summed[:-1], ends)
     of_rows = symmetric(meat) if robust else None

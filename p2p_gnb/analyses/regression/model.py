@@ -44,6 +44,7 @@ class RegressionModel(LinearModel):
     coefficients: Floats
     mean: Floats
     sd: Floats
+    unseen: list[str]
     class_count: Floats
     figures: dict[str, float]
 
@@ -62,7 +63,7 @@ class RegressionModel(LinearModel):
         schema, numbers = terms.schema, slice(len(terms.schema.numeric))
         intercept, *others = estimates[[term.place for term in terms.each]].tolist()
         mean, sd = summary.overall_mean[numbers], np.sqrt(summary.overall_variance[numbers])
-        fitted = intercept, np.array(others), mean, sd, summary.rows, figures
+        fitted = intercept, np.array(others), mean, sd, terms.unseen, summary.rows, figures
         return cls(schema, family.name, terms.exposure, schema.event, *fitted)
 
     @classmethod
@@ -80,7 +81,8 @@ class RegressionModel(LinearModel):
             raise ValueError("class_count has a zero")
         coefficients, mean, sd = cls.read(schema, stored, exposure)
         event = classes.index(stored.text("event")) if classes else 1
-        fitted = float(read("intercept")), coefficients, mean, sd, class_count
+        unseen = cls.read_unseen(schema, stored)
+        fitted = float(read("intercept")), coefficients, mean, sd, unseen, class_count
         schema = with_rules(schema, family, exposure)
         return cls(schema, family, exposure, event, *fitted, stored.named_numbers("fit"))
 
@@ -92,6 +94,7 @@ class RegressionModel(LinearModel):
             **({"event": classes[self.event]} if classes else {}),
             "class_count": self.class_count.tolist(),
             "terms": self.terms,
+            **({"unseen": self.unseen} if self.unseen else {}),
             "intercept": self.intercept,
             "coefficients": self.coefficients.tolist(),
             "mean": self.mean.tolist(),

@@ -4,19 +4,19 @@ The label is the event, so that the guards count those who had it and those who 
 is the one entry of `outcomes`, which makes it the last of a batch's values.
 """
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
 
 from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.event import settled
 from p2p_gnb.batch import Array, Batch, Floats
 from p2p_gnb.federation.element import Fields
-from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, Floor, Schema, Takes
 from p2p_gnb.text import quoted
 
-_SPARED = re.compile(r"(?i)aliv|livi|surviv|cens|healthy|well|(no|non|not|none|never)\b|.*free\b")
-_STRUCK = re.compile(r"(?i)dea[dt]|died|deceas|event|fail|relaps|recur|progress")
+# Times this close, relative to their size, differ only by rounding. It is the tolerance of R's
+# `aeqSurv`: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float.
+TIME_TOLERANCE = 1.5e-8
 
 
 def read(entry: Entry) -> tuple[Column, Column]:
@@ -29,13 +29,12 @@ def read(entry: Entry) -> tuple[Column, Column]:
         raise (entry.fields.get("event") or entry.element).error(
             f"an event needs two categories, and {quoted(event.name)} has "
             f"{len(event.categories) or 'none'}",
-            "give it two in the schema, as in `[0, 1]` or `{censored: [0, 1], died: [2]}`; the one "
-            "that is not its `reference` means that the event happened",
+            "give it two in the schema, as in `[0, 1]` or `{no: [0, 1], yes: [2]}`",
         )
     if time.categories:
         problem = f"a time must be a number, and {quoted(time.name)} has categories"
         raise entry.fields["time"].error(problem, "remove them from the schema, or choose another")
-    return time, event
+    return time, settled(entry, event, is_timed=True)
 
 
 def with_rules(schema: Schema) -> Schema:
@@ -56,17 +55,6 @@ def in_words(schema: Schema) -> str:
 
 def reveals(schema: Schema) -> tuple[str, ...]:
     return "how many rows are left out for a gap", f"how many had the event ({in_words(schema)})"
-
-
-def cautions(schema: Schema) -> Iterator[str]:
-    """Sorted order makes the wrong one the event, for many pairs of words."""
-    event, other = (schema.class_names[i] for i in (schema.event, 1 - schema.event))
-    is_odd = _SPARED.match(event) or (_STRUCK.match(other) and not _STRUCK.match(event))
-    if is_odd and schema.label and not schema.label.reference:
-        yield (
-            f"the event is taken to be that {in_words(schema)}: if it is {quoted(other)}, give the "
-            f"column `reference: {flow(event)}` in the schema"
-        )
 
 
 def refuse_circular(features: Iterable[Column], fields: Fields, *outcomes: Column) -> None:

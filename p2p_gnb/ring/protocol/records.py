@@ -16,7 +16,7 @@ from p2p_gnb.ring.protocol import codec
 from p2p_gnb.ring.protocol.codec import Malformed
 from p2p_gnb.sodium import Buffer, derive, derive_joined
 
-PROTOCOL = 2
+PROTOCOL = 3
 SLOT_BYTES = 33
 HEADER_BYTES = 45
 SIGNATURE_BYTES = 64

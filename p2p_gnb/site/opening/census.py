@@ -26,6 +26,7 @@ from p2p_gnb.site.opening import refusals, site_totals
 from p2p_gnb.site.opening.groups import Group, groups_of
 from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study
+from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import listed, quoted
 
@@ -56,12 +57,13 @@ class Census(NamedTuple):
     joined: Sequence[Column] = ()
     lacking: Mapping[Column | None, int] = MappingProxyType({})
 
-    def coded(self, label: Column | None) -> dict[str, tuple[list[int], list[int]]]:
+    def coded(self, label: Column | None, side: Side) -> dict[str, tuple[list[int], list[int]]]:
         """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
         place = next(i for i, group in enumerate(self.groups) if group.outcomes == [label])
         schema = self.groups[place].schema
         own, total = self.data.cells[place]["coded"], self.counts[place]["coded"]
-        parts = len(own) if self.study.evaluation.folds else 1  # any other is the rows held out
+        is_all = side == Side.ALL or self.study.evaluation.folds
+        parts = len(own) if is_all else 1  # any other is the rows held out
         own, others = own[:parts].sum(axis=0), (total - own)[:parts].sum(axis=0)
         names = (schema.features[i].name for i in schema.numeric)
         return dict(zip(names, zip(own.T.tolist(), others.T.tolist(), strict=True), strict=True))

@@ -37,7 +37,8 @@ class Group:
     only they matter between classes. `analyses` are the ones to refuse if the group is thin: of
     two outcomes, the later's. If one set is a description's, the group is `described`. It is
     `tabulated` if one set's rows stay in their categories, whatever is merged for other analyses.
-    Such sets are summed `whole`: never by fold, and with no columns multiplied.
+    Such sets are summed with no columns multiplied. They are summed `whole`, and never by fold, as
+    are the rows of a model that is not tested.
     """
 
     def __init__(self, study: Study, *sets: Whose) -> None:
@@ -46,10 +47,11 @@ class Group:
         self.is_between_classes = any(each.label is not None for each in sets)
         self.is_described = not all(map(explained, self.outcomes))
         self.is_tabulated = any(map(study.only_tabulates, self.outcomes))
-        self.is_whole = self.is_described or self.is_tabulated
+        is_a_table = self.is_described or self.is_tabulated
+        self.is_whole = is_a_table or any(map(study.is_untested, self.outcomes))
         self._is_only_counted = any(map(study.only_counts, self.outcomes))
         self._is_summed = not sets[1:] or study.can_subtract(*self.outcomes)
-        self._has_products = not (sets[1:] and (self.is_between_classes or self.is_whole))
+        self._has_products = not (sets[1:] and (self.is_between_classes or is_a_table))
         used = [
             {f for s in schemas.values() if s.label == o for f in s.columns} for o in self.outcomes
         ]
@@ -129,9 +131,16 @@ class Counting(NamedTuple):
     @classmethod
     def of(cls, study: Study, holdout: Holdout) -> "Counting":
         sides = {release.side for name in study.analyses for release in study.releases(name)}
-        of_all = (a for a in study.analyses.values() if Side.ALL in (r.side for r in a.releases()))
+        of_all = [
+            analysis
+            for analysis in study.analyses.values()
+            if not analysis.is_tested or any(r.side == Side.ALL for r in analysis.releases())
+        ]
         groups = [] if study.privacy.epsilon else groups_of(study)
-        return cls(groups, sides, holdout, any(map(study.shows_values, of_all)))
+        refits = any(map(study.refits_for_holdout, study.analyses.values()))
+        if refits or any(group.is_whole for group in groups):
+            sides.add(Side.ALL)
+        return cls(groups, sides, holdout, refits or any(map(study.shows_values, of_all)))
 
     def __call__(
         self,

@@ -147,6 +147,11 @@ class SiteData(NamedTuple):
         cells = rows.reduce(partial(_counted, counting, self.study.schema, whole.mends))
         return whole._replace(cells=cells.split())
 
+    def untested(self) -> "SiteData":
+        """Return the same with every row to train on, and none to test on."""
+        kept = self.data._replace(holdout=Holdout(Evaluation(0.0)))
+        return self._replace(wanted=[], data=kept, test=kept)
+
     def as_fold(self, own: int, evaluation: Evaluation) -> "SiteData":
         """Return the same as one fold among the members'. The first pass could not know which."""
         kept = self.data._replace(holdout=Holdout(evaluation, own=own))

@@ -13,27 +13,28 @@ import numpy as np
 from p2p_gnb.analyses import effects, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.learner import Fit
 from p2p_gnb.analyses.linear import basis, fitting
 from p2p_gnb.analyses.linear import troubles as usual_troubles
-from p2p_gnb.analyses.linear.estimates import Estimates, read_errors
+from p2p_gnb.analyses.linear.analysis import ROBUST_ERRORS, EffectsModel
+from p2p_gnb.analyses.linear.estimates import Estimates
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.cox import inference, pairs, troubles, yardstick
 from p2p_gnb.analyses.survival.cox.findings import Findings
 from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
 from p2p_gnb.analyses.survival.cox.model import CoxModel
-from p2p_gnb.batch import Floats
+from p2p_gnb.analyses.survival.cox.risk_sets import AtPoint
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear.design import inputs_of
+from p2p_gnb.stats.linear.design import Design, inputs_of
 from p2p_gnb.stats.linear.objective import symmetric
-from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats.reals import FINE_BYTES, Reals
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
 _CURVATURE, _PAIRS = "curvature", "pairs"
-_FINE_BYTES = 17  # since a rare category has very little curvature
 
 
 class _Optimum(NamedTuple):
@@ -45,19 +46,18 @@ class _Optimum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cox(Learner):
+class Cox(EffectsModel):
     kind, title = CoxModel.kind, "Cox regression"
-    infers, holds_rows, more_outcomes = True, True, 1
+    holds_rows, more_outcomes = True, 1
 
     time: str = ""
     event: str = ""
-    errors: str = "model"
 
     load = staticmethod(CoxModel.from_parameters)
 
     @classmethod
     def keys(cls) -> list[str]:
-        return ["features", "time", "event", "errors"]
+        return ["features", "time", "event", "errors", "tested"]
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
@@ -68,7 +68,7 @@ class Cox(Learner):
         outcome.refuse_circular(features, entry.fields, time, event)
         schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
         refuse_unwieldy(entry.element, schema)
-        return cls(schema, time.name, event.name, read_errors(entry.fields))
+        return cls(schema, time.name, event.name).with_common_keys(entry)
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         return {key: value for key, value in super().chosen(whole).items() if key != "outcome"}
@@ -82,20 +82,19 @@ class Cox(Learner):
         return [
             first._replace(reveals=(*outcome.reveals(self.schema), *first.reveals)),
             Release(_CURVATURE, (), each_round.size),
+            basis.release_of_residuals(inputs),
             each_round,
-            inference.release(inputs, self.errors == "robust"),
+            inference.release(inputs, self.errors == ROBUST_ERRORS),
             Release(_PAIRS, (f"on the training rows, {pairs.REVEALS}",), pairs.SIZE),
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
-        for caution in outcome.cautions(self.schema):
-            cohort.warn(caution)
         summary, terms, likelihood, point, history = self._optimum(cohort, final=True)
-        robust, rows = self.errors == "robust", summary.rows.sum()
+        robust, rows = self.errors == ROBUST_ERRORS, summary.rows.sum()
         found = inference.total(cohort, likelihood, point, robust)
         usual_troubles.of_clusters(found.clusters)
         inferred = inference.infer(cohort, terms, likelihood, point, found, history.losses[0], rows)
-        troubles.of_runaway(terms, inferred.runaway, found.is_extreme)
+        troubles.of_runaway(terms, inferred.runaway)
         usual_troubles.of_rounds(history)
 
         model = CoxModel.of(terms, summary, inferred.figures[0])
@@ -107,11 +106,11 @@ class Cox(Learner):
             rows,
             shown.cautions(likelihood.events, cohort.has_repeats),
             table=effects.to_table(shown.effects),
-            findings=findings.sections,
+            findings=findings.sections(),
         )
 
     def refit(self, cohort: Cohort) -> Fit:
-        """This drops the terms that it cannot estimate, and puts up with one that runs off."""
+        """A model that only has to predict can put up with an estimate that runs off."""
         try:
             summary, terms, likelihood, point, history = self._optimum(cohort, final=False)
         except usual_troubles.Trouble as trouble:
@@ -125,12 +124,13 @@ class Cox(Learner):
         terms, events = Terms.of(self.schema, summary, None), summary.rows[self.schema.event]
         terms = terms._replace(each=terms.each[1:])  # the baselines stand for the intercept
         if final:
-            usual_troubles.of_terms(terms, summary, excused=cohort.mended)
             troubles.of_categories(self.schema, summary)
 
         directions = _directions(cohort, terms, events)
         if final:
-            troubles.of_aliases(terms, directions.aliases)
+            squares = partial(_variances, terms.design, events)
+            terms = basis.without_aliases(cohort, terms, directions, squares, " within a site")
+            troubles.of_terms(terms)
         likelihood = Likelihood(terms.design, directions.rows, events)
         last_step = fitting.LAST_STEP / events**0.5
         point, history = fitting.minimise(cohort, likelihood, directions.tol, None, last_step)
@@ -141,5 +141,11 @@ def _directions(cohort: Cohort, terms: Terms, events: float) -> basis.Basis:
     """Only differences within a risk set tell, so the curvature stands for the terms' products."""
     chosen = np.eye(terms.design.size)[[term.place for term in terms.used]]
     own = partial(Likelihood(terms.design, chosen, events).of_site, np.zeros(len(chosen)), True)
-    hessian = symmetric(cohort.total(_CURVATURE, Reals(own, _FINE_BYTES))[1 + len(chosen) :])
-    return basis.of_products(terms, chosen.T @ hessian @ chosen)
+    summed = cohort.total(_CURVATURE, Reals(own, FINE_BYTES))  # a rare category has very little
+    return basis.of_products(terms, chosen.T @ symmetric(summed[1 + len(chosen) :]) @ chosen)
+
+
+def _variances(design: Design, events: float, combinations: Floats, rows: Rows) -> Floats:
+    """Return a site's part of each combination's mean variance within the risk sets."""
+    sets = Likelihood(design, combinations, events).held(rows).sets
+    return AtPoint(sets, np.zeros(len(combinations))).hessian().diagonal() / events

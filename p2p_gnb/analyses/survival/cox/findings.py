@@ -34,12 +34,12 @@ class Findings(NamedTuple):
         }
         return figures | ({} if self.fitted[KEY] is None else {KEY: self.fitted[KEY]})
 
-    def sections(self, held_out: int) -> Iterator[Section]:
+    def sections(self) -> Iterator[Section]:
         schema, fitted, figures = self.estimates.terms.schema, self.fitted, self.figures
         lead = (
             f"Cox regression for the hazard that {outcome.in_words(schema)} "
             f"({counted(fitted['events'], 'event')}), with a baseline for each site and Efron's "
-            f"ties, {on_which_rows(fitted['rows'], self.left_out, held_out)}"
+            f"ties, {on_which_rows(fitted['rows'], self.left_out)}"
         )
         fit = f"Log partial likelihood {figures['log_likelihood']:,.2f}, AIC {figures['aic']:,.2f}."
         fit += f" Likelihood ratio test: {self.inferred.ratio_test}."

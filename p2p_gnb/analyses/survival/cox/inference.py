@@ -17,7 +17,7 @@ from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
 from p2p_gnb.analyses.survival.cox.risk_sets import AtPoint
 from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.stats.linear.objective import symmetric, upper_half
-from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats.reals import FINE_BYTES, Reals
 from p2p_gnb.stats.release import Release
 
 NAME = "information"
@@ -37,7 +37,6 @@ class Information(NamedTuple):
     curved: Floats
     meat: Floats | None
     clusters: int
-    is_extreme: bool
 
 
 class Inferred(NamedTuple):
@@ -58,10 +57,9 @@ def release(inputs: int, robust: bool) -> Release:
     reveals = [
         "those again at the estimate, and with each event weighted by how late it came at its site "
         "(which sets them apart, if only a few came after their sites' first)",
-        "at how many sites some hazard is extreme",
     ]
     reveals += [fitting.ROBUST_REVEALS] * robust
-    size = 3 + 2 * inputs + (3 + robust) * inputs * (inputs + 1) // 2
+    size = 2 + 2 * inputs + (3 + robust) * inputs * (inputs + 1) // 2
     return Release(NAME, (*reveals,), size, update=7 * inputs + 4)
 
 
@@ -81,15 +79,15 @@ def total(cohort: Cohort, likelihood: Likelihood, point: Floats, robust: bool) -
                 residuals = np.reshape(sums, (len(point), people))
             matrices.append(residuals @ residuals.T)
         more = np.concatenate([found.gradient(late), *map(upper_half, matrices)]) / events
-        return np.concatenate([[people, found.is_extreme], likelihood.derivatives(found), more])
+        return np.concatenate([[people], likelihood.derivatives(found), more])
 
-    summed, count = cohort.total(NAME, Reals(own)), len(point)
+    summed, count = cohort.total(NAME, Reals(own, FINE_BYTES)), len(point)
     half = count * (count + 1) // 2
-    ends = np.cumsum([3, count, half, count, half, half])
-    (people, extreme, loss), gradient, hessian, trend, mixed, curved, meat = np.split(summed, ends)
+    ends = np.cumsum([2, count, half, count, half, half])
+    (people, loss), gradient, hessian, trend, mixed, curved, meat = np.split(summed, ends)
     in_time = trend, symmetric(mixed), symmetric(curved)
     for_errors = symmetric(meat) if robust else None, round(people)
-    return Information(loss, gradient, symmetric(hessian), *in_time, *for_errors, bool(extreme))
+    return Information(loss, gradient, symmetric(hessian), *in_time, *for_errors)
 
 
 def infer(
@@ -115,7 +113,7 @@ def infer(
         # No row lies further out than about the root of the number of rows.
         moves = step @ basis
         runs = moves @ moves * rows > 0.01 and slope < _FLAT * step @ step
-        runaway = point @ basis if found.is_extreme else moves * runs
+        runaway = moves * runs
         ratio_test = ChiSquare.of(2 * events * (null_loss - loss), len(basis))
         tests = [ratio_test, *_proportional(terms, likelihood, found, inverse, step)]
         return np.concatenate([estimates, errors, p_values, runaway, [loss], np.ravel(tests)])

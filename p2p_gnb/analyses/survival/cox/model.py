@@ -31,6 +31,7 @@ class CoxModel(Hazards):
     coefficients: Floats
     mean: Floats
     sd: Floats
+    unseen: list[str]
     class_count: Floats
     figures: dict[str, float] = field(default_factory=dict)
     proportional: list[ChiSquare] = field(default_factory=list)
@@ -40,7 +41,7 @@ class CoxModel(Hazards):
         """`estimates` are by input."""
         coefficients = estimates[[term.place for term in terms.each]]
         sd = np.sqrt(summary.overall_variance)
-        return cls(terms.schema, coefficients, summary.overall_mean, sd, summary.rows)
+        return cls(terms.schema, coefficients, summary.overall_mean, sd, terms.unseen, summary.rows)
 
     @classmethod
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
@@ -49,7 +50,8 @@ class CoxModel(Hazards):
         if stored.text("event") != schema.class_names[schema.event]:
             raise ValueError("event does not match the schema")
         coefficients, mean, sd = cls.read(schema, stored, None)
-        fitted = coefficients, mean, sd, stored.class_count(2), stored.named_numbers("fit")
+        unseen = cls.read_unseen(schema, stored)
+        fitted = coefficients, mean, sd, unseen, stored.class_count(2), stored.named_numbers("fit")
         tests = stored.numbers(_TESTS, len(schema.features) + 1, 3, least=0).tolist()
         return cls(outcome.with_rules(schema), *fitted, [*map(ChiSquare._make, tests)])
 
@@ -58,6 +60,7 @@ class CoxModel(Hazards):
             "event": self.schema.class_names[self.schema.event],
             "class_count": self.class_count.tolist(),
             "terms": self.terms,
+            **({"unseen": self.unseen} if self.unseen else {}),
             "coefficients": self.coefficients.tolist(),
             "mean": self.mean.tolist(),
             "sd": self.sd.tolist(),

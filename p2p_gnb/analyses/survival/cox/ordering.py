@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses.survival.outcome import TIME_TOLERANCE
 from p2p_gnb.batch import Array, Floats, Ints
 
 
@@ -20,8 +21,9 @@ class Ordering(NamedTuple):
     after: Ints
 
     @classmethod
-    def of(cls, times: Floats, events: Array) -> "Ordering":
-        rows = np.lexsort((~events, times))
+    def of(cls, written: Floats, events: Array) -> "Ordering":
+        times = _ranks(written)
+        rows = np.argsort(2 * times + ~events, kind="stable")
         at = np.flatnonzero(events[rows])
         dropped, when = at[0] if len(at) else len(rows), times[rows[at]]
         at = at - dropped
@@ -32,3 +34,14 @@ class Ordering(NamedTuple):
         """For each event, 1 less the Kaplan-Meier estimate just before its time."""
         survival = np.cumprod(np.append(1, 1 - 1 / (len(self.rows) - self.at)))
         return np.asarray(1 - survival[self.at.searchsorted(self.first)])
+
+
+def _ranks(times: Floats) -> Ints:
+    """Number the times in order. Those that differ only by rounding share a number."""
+    distinct, places = np.unique(times, return_inverse=True)
+    if not len(distinct):
+        return places
+    # A time near 0 carries the rounding of the larger numbers that it was subtracted from.
+    sizes = np.maximum(distinct[1:], min(distinct[len(distinct) // 2], 1))
+    is_new = np.diff(distinct) > TIME_TOLERANCE * sizes
+    return np.asarray(np.append(0, np.cumsum(is_new))[places])

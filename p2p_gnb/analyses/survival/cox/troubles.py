@@ -1,9 +1,7 @@
 """What leaves a Cox model without estimates, beyond what would any regression."""
 
-from collections.abc import Sequence
-
 from p2p_gnb.analyses.linear import troubles
-from p2p_gnb.analyses.linear.terms import Term, Terms
+from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.analyses.linear.troubles import Trouble, chief, named
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.batch import Floats
@@ -28,27 +26,22 @@ def of_categories(schema: Schema, summary: Summary) -> None:
         )
 
 
-def of_aliases(terms: Terms, aliases: Sequence[tuple[Term, Floats]]) -> None:
-    if absorbed := [term.name for term, line in aliases if chief(terms, line, 1e-3) == [term.name]]:
+def of_terms(terms: Terms) -> None:
+    if not terms.used:
+        features = named(feature.name for feature in terms.schema.features)
         raise Trouble.of(
-            "a term that is constant within sites",
-            f"those at risk of any one event never differ in {named(absorbed)}",
-            "leave that out of `features`: each site has its own baseline, which adjusts for it",
+            "no term to estimate",
+            f"those at risk of any one event never differ in {features}",
+            "list other `features`: each site has its own baseline, which adjusts for what is "
+            "constant there",
         )
-    troubles.of_collinearity(terms, aliases, " within each site")
 
 
-def of_runaway(terms: Terms, runaway: Floats, is_extreme: bool) -> None:
-    if not runaway.any():
-        return
-    names = named(chief(terms, runaway, 0.05))
-    detail = f"some events are predicted perfectly by {names}, so an estimate would be infinite"
-    if is_extreme:
-        detail = f"some row's relative hazard passes e^250 by {names}, which has an extreme value "
-        detail += "or else predicts the events perfectly"
-    raise Trouble.of(
-        _RUNS_OFF,
-        detail,
-        "leave out or merge those terms; look for an extreme value with `p2p-gnb check`, and for a "
-        "feature that follows from the outcome",
-    )
+def of_runaway(terms: Terms, runaway: Floats) -> None:
+    if runaway.any():
+        names = named(chief(terms, runaway, 0.05))
+        raise Trouble.of(
+            _RUNS_OFF,
+            f"some events are predicted perfectly by {names}, so an estimate would be infinite",
+            "leave out or merge those terms, and look for a feature that follows from the outcome",
+        )

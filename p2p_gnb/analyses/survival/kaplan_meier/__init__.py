@@ -9,7 +9,7 @@ from p2p_gnb.analyses.entry import EVERYONE, Entry
 from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.analyses.survival.kaplan_meier import counts, grid, merging
 from p2p_gnb.analyses.survival.kaplan_meier.counts import Counts
-from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve, Curves
+from p2p_gnb.analyses.survival.kaplan_meier.curves import Curves
 from p2p_gnb.analyses.survival.kaplan_meier.result import Survival
 from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
@@ -73,11 +73,18 @@ class KaplanMeier(Analysis):
         each = "how many had it, and how many were censored, in each interval"
         each += f" and each group of {quoted(self.by)}" if self.by else ""
         reveals = *outcome.reveals(self.schema), each
-        return [Release(counts.NAME, reveals, size, shows=_SHOWS), *merging.releases(size)]
+        repeats = Release(counts.REPEATS, ("with an `id`, at how many sites one repeats",), 1)
+        return [Release(counts.NAME, reveals, size, shows=_SHOWS), repeats, *merging.releases(size)]
 
     def run(self, cohort: Cohort) -> Survival:
         schema, agreed, is_guarded = self.schema, grid.times_of(self.times), cohort.least > 1
         groups = schema.features[0].category_names if self.by else []
+        if cohort.has_repeats and counts.someone_repeats(cohort):
+            raise FederationError(
+                "some people have several rows, and a curve would count each as another person",
+                "keep one row for each `id` with `where`, or use `kind: cox`, whose errors allow "
+                "for them",
+            )
         own = Counts.of_site(cohort, schema, agreed)
         if is_guarded:
             names = [f"group {quoted(name)}" for name in groups]
@@ -94,21 +101,13 @@ class KaplanMeier(Analysis):
             shown = Curves.of(merged, agreed, groups).by_estimates_of(finest, len(agreed))
             text = f"for min_count {cohort.least}, {changes}; survival comes from finer counts"
             cohort.changed(text, serious=shown.is_sparse)
-        for caution in self._cautions(finest.each[EVERYONE], cohort.has_repeats):
-            cohort.warn(caution)
+        if len(left := finest.each[EVERYONE].left) > 1 and not left[0]:
+            time = quoted(self.time)
+            cohort.warn(
+                f"nobody is followed past the first of the `times`: is {time} in their unit?"
+            )
         cohort.tell(Topic.MODEL, "estimated the curves")
         return Survival(schema, shown, finest, cohort.left_out)
-
-    def _cautions(self, everyone: Curve, has_repeats: bool) -> Iterator[str]:
-        yield from outcome.cautions(self.schema)
-        if has_repeats:
-            yield (
-                "the intervals and the test take each row for another person, though the schema "
-                "has an `id`: if people have several rows, they are too sure"
-            )
-        if len(everyone.left) > 1 and not everyone.left[0]:
-            time = quoted(self.time)
-            yield f"nobody is followed past the first of the `times`: is {time} in their unit?"
 
 
 def _changes(found: Counts, merged: Counts, agreed: int) -> Iterator[str]:

@@ -14,7 +14,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally, counts
 
-NAME = "counts"
+NAME, REPEATS = "counts", "repeated ids"
 
 
 class Counts(NamedTuple):
@@ -29,7 +29,11 @@ class Counts(NamedTuple):
 
     @classmethod
     def of_site(cls, cohort: Cohort, schema: Schema, times: Sequence[float]) -> "Counts":
-        events, censored = cohort.rows(NAME).reduce(partial(_count, schema, np.array(times, float)))
+        ends = np.array(times, float)
+        # A time that passes an agreed one only by rounding belongs to it. Near 0, the next time
+        # gives the scale.
+        ends += outcome.TIME_TOLERANCE * np.where(ends > 0, ends, ends[:2].max())
+        events, censored = cohort.rows(NAME).reduce(partial(_count, schema, ends))
         return cls(np.arange(len(times)), events[:, :-1], censored)
 
     def total(self, cohort: Cohort) -> "Counts":
@@ -52,6 +56,17 @@ class People(Statistic[Ints]):
 
     def read(self, total: Tally, noise: float) -> Ints:
         return total["people"]
+
+
+def someone_repeats(cohort: Cohort) -> bool:
+    """Return whether some site has several of these rows for one id."""
+    ids = np.concatenate(cohort.rows(NAME).reduce(_ids))
+    has_repeats = len(np.unique(ids)) < len(ids)
+    return bool(cohort.total(REPEATS, People(np.array([has_repeats])))[0])
+
+
+def _ids(batch: Batch) -> list[Ints]:
+    return [batch.positions]
 
 
 def groups_in(schema: Schema) -> int:

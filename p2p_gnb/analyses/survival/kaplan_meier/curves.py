@@ -12,7 +12,7 @@ from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats import portable
 
-_HALF = 0.5 + 1e-12  # for a product of fractions that is exactly a half
+_ROUNDING = 1e-12  # for a product of fractions that is exactly a half
 _NEARLY_NONE = 1e-3  # stands for 0, which no even hazard reaches
 _POINTS = 100
 
@@ -46,18 +46,26 @@ class Curve(NamedTuple):
         figures = survival, *(np.where(is_between, end, edge) for end in (lower, upper))
         return cls(at_risk, events, onwards[1:], *(np.where(is_known, f, np.nan) for f in figures))
 
-    def medians(self) -> list[int | None]:
-        """Return the first interval in which the curve, and each end of its band, is at most a
-        half. The band so gives Brookmeyer and Crowley's interval."""
+    def medians(self, times: Sequence[float]) -> list[float | None]:
+        """Return the median, and Brookmeyer and Crowley's interval from the ends of the band."""
         lower = np.where(self.survival == 0, 0, self.lower)
-        reached = (line <= _HALF for line in (self.survival, lower, self.upper))
-        return [int(marks.argmax()) if marks.any() else None for marks in reached]
+        return [_median(line, times) for line in (self.survival, lower, self.upper)]
 
     def by_estimates_of(self, finer: "Curve", places: Ints) -> "Curve":
         """They are rounded, since all their digits would give the finer counts away."""
         places = np.minimum(places, np.count_nonzero(finer.at_risk) - 1)
         figures = np.array([[*map(_rough, line[places])] for line in finer[3:]])
         return Curve(*self[:3], *np.where((self.at_risk > 0) | (figures[0] == 0), figures, np.nan))
+
+
+def _median(levels: Floats, times: Sequence[float]) -> float | None:
+    """Return when a curve falls to a half. If it rests there, R takes the middle of that step."""
+    reached, passed = (np.flatnonzero(levels <= 0.5 + side * _ROUNDING) for side in (1, -1))
+    if not len(reached):
+        return None
+    if not len(passed):
+        return float(times[reached[0]])
+    return float(times[reached[0]] + times[passed[0]]) / 2
 
 
 def _rough(share: float) -> float:

@@ -81,15 +81,14 @@ class Survival(Result):
         return Section("survival", "Survival", lead, [Table(header, rows), *notes], Medium.BOTH)
 
     def _summed_up(self, curve: Curve) -> list[str]:
-        median, *ends = map(self._time, curve.medians())
+        median, *ends = map(self._time, curve.medians(self.finest.times))
         between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
         return [f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
 
-    def _time(self, place: int | None) -> str:
-        if place is None:
+    def _time(self, time: float | None) -> str:
+        if time is None:
             return _UNREACHED
-        time = self.finest.times[place]
-        return f"{float(f'{time:.2g}'):g}" if self.curves.is_sparse else str(time)
+        return f"{float(f'{time:.2g}'):g}" if self.curves.is_sparse else f"{time:.15g}"
 
 
 def _plot(curves: Curves, unit: str, by: str) -> Section:
