@@ -211,7 +211,9 @@ def _try_table(path, columns=()):
     with contextlib.suppress(InputError):
         found = draft([sources.find(str(path), ReadOptions(columns))], "y", Use.SHARING)
     if found:
-        text = commented(found.schema, ["naive-bayes"], *found.comments())
+        text = commented(
+            found.schema, Config().with_kinds(["naive-bayes"]), True, *found.comments()
+        )
         assert config_of(text).schema() == found.schema, text
     try:
         return repr([array.tolist() for array in read_table(path, SCHEMA, columns=columns)])

@@ -31,9 +31,9 @@ READING = "--columns --sheet --delimiter --decimal --encoding --convert"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
 COMMANDS = {
     "local": f"--site --data --ignore --dataset --test --label --peers --split --config --out "
-    f"--seed --analysis --id {READING}",
+    f"--seed --analysis --id --event --time {READING}",
     "keygen": "name --address",
-    "init": f"table --label --analysis --ignore --id {READING}",
+    "init": f"table --label --analysis --ignore --id --event --time {READING}",
     "check": f"{NODE} --query --dask --network --allow --proxy",
     "node": f"{NODE} --query --dask --allow --proxy",
     "predict": f"model_path table --out --keep --threshold {READING}",

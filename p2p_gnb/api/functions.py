@@ -18,6 +18,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
+from p2p_gnb.site.drafting import Choices
 from p2p_gnb.site.entries import stated_schema
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
@@ -73,7 +74,7 @@ def simulate(
         for name, given in (("sites", data), ("eval_sets", tests))
     )
     label = None if study else frames.LABEL
-    request = plan.Request(settings, tables, test_tables, label, in_memory=True)
+    request = plan.Request(settings, tables, test_tables, Choices(label), in_memory=True)
     with running.folder(out) as folder, running.telling() as cautions:
         planned = plan.make(request, thorough=True)
         running.require_folder(planned.study, out)

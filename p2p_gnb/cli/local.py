@@ -14,6 +14,7 @@ from p2p_gnb.cli.options import (
     id_option,
     ignore_option,
     read_options,
+    survival_options,
 )
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
@@ -24,7 +25,8 @@ from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources
 from p2p_gnb.local.splits import Split
 from p2p_gnb.report import text
 from p2p_gnb.sections import MAX_TERMINAL_COLUMNS
-from p2p_gnb.site.entries import explains
+from p2p_gnb.site.drafting import Choices
+from p2p_gnb.site.entries import explains, infers
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import Converting, ReadOptions
 
@@ -57,6 +59,7 @@ _MAX_PEERS_SHOWN = 12
 @analysis_option(KINDS)
 @ignore_option
 @id_option
+@survival_options
 @click.option("--config", type=PATH, metavar="FILE", help="A peers.yaml, whole or in part.")
 @click.option("--out", type=PATH, default="results", metavar="DIR", show_default=True)
 @click.option(
@@ -74,6 +77,8 @@ def command(
     kinds: tuple[str, ...],
     ignore: tuple[str, ...],
     person: str | None,
+    event: str | None,
+    time: str | None,
     config: Path | None,
     out: Path,
     seed: int | None,
@@ -93,8 +98,8 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
-    if (ignore or person) and settings.has("schema"):
-        option = "--ignore" if ignore else "--id"
+    if (ignore or person or event) and settings.has("schema"):
+        option = "--ignore" if ignore else "--id" if person else "--event"
         raise click.UsageError(f"{option} steers a draft, and {config} has a schema: edit that")
     if site and reading["convert"]:
         terminal.say("--convert applies to every --site here; a `node` converts its own table only")
@@ -103,13 +108,14 @@ def command(
             terminal.say(f"--analysis takes the place of the `{section}` in {config}")
         settings = settings.with_kinds(kinds)
     if dataset:
-        whole = settings.evaluation().cross_validates or not explains(settings)
+        whole = settings.evaluation().cross_validates or infers(settings) or not explains(settings)
         train, *held_out = datasets.load(dataset, whole)
         convert = reading["convert"]
         tables, tests = [[Converting(train, convert)]], [[Converting(r, convert)] for r in held_out]
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
-    done = launch(Request(settings, tables, tests, label, split, peers, seed, ignore, person), out)
+    choices = Choices(label, ignore, person, event, time)
+    done = launch(Request(settings, tables, tests, choices, split, peers, seed), out)
     printed = next(iter(done.peers.values())).printed
     click.echo(f"{_spread(done)}\n\n{printed}\n" if done.explains else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")

@@ -80,6 +80,13 @@ id_option = click.option(
     help="The column that says whose row it is, if a person may have several.",
 )
 
+survival_options = together(
+    click.option("--event", metavar="VALUE", help="Which of the label's two values is the event."),
+    click.option(
+        "--time", metavar="COLUMN", help="How long each person was followed, for survival."
+    ),
+)
+
 
 def _parse_conversions(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> Any:
     if not given:

@@ -43,6 +43,14 @@ class Element(NamedTuple):
             return cls([cls.of(item, key, where) for item in value], key, where)
         return cls(str(value), key, where, value is None)
 
+    def plain(self) -> Any:
+        """The inverse of `of`, with every value as text."""
+        if isinstance(self.value, dict):
+            return {key: element.plain() for key, element in self.value.items()}
+        if isinstance(self.value, list):
+            return [element.plain() for element in self.value]
+        return self.value
+
     def error(self, problem: str, hint: str = "") -> InputError:
         return InputError(f"{self.where}: {problem}", hint or "correct that line")
 

@@ -1,8 +1,8 @@
 """The commented `peers.yaml` that `init` prints."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
-from p2p_gnb.federation.config import STUDY_FOLDS, analyses_section
+from p2p_gnb.federation.config import STUDY_FOLDS, Config
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import plain_schema
@@ -30,15 +30,18 @@ peers:
 
 
 def commented(
-    schema: Schema, kinds: Sequence[str], notes: Iterable[str], remarks: Mapping[str, str]
+    schema: Schema, config: Config, tests: bool, notes: Iterable[str], remarks: Mapping[str, str]
 ) -> str:
+    """`config` has the analyses. Unless it `tests` them all, the draft has no `evaluation`."""
     lines = [_HEAD, *(f"# Note: {printable(note)}." for note in notes)]
-    plain = plain_schema(schema)
+    plain = plain_schema(schema, to_run=True)
     features = plain.pop("features")
     lines += [*block("schema", plain), "  features:       # a bare name is a number"]
     for column, feature in zip(schema.features, features, strict=True):
         remark = f"    # {remarks[column.name]}" if column.name in remarks else ""
         lines.append(f"    - {flow(feature)}{remark}")
-    key, analyses = analyses_section(kinds)
-    lines += ["", *block(key, analyses), "", "evaluation:", f"  {_EVALUATIONS[key]}"]
+    key = "study" if config.has("study") else "model"
+    lines += ["", *block(key, config.root.plain()[key])]
+    if tests:
+        lines += ["", "evaluation:", f"  {_EVALUATIONS[key]}"]
     return "\n".join([*lines, _TAIL])

@@ -15,9 +15,11 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
 from p2p_gnb.results.folder import RESERVED_NAMES
-from p2p_gnb.site.entries import explains, stated_schema, takes
+from p2p_gnb.site import drafting
+from p2p_gnb.site.drafting import Choices
+from p2p_gnb.site.entries import stated_schema
 from p2p_gnb.site.study import Study
-from p2p_gnb.tables.drafting.draft import Draft, draft
+from p2p_gnb.tables.drafting.draft import Draft
 from p2p_gnb.tables.drafting.verdict import Note, Use
 from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.reader import SourceTable
@@ -37,13 +39,15 @@ class Request(NamedTuple):
     config: Config
     data: Sequence[Sources]
     tests: Sequence[Sources] = ()
-    label: str | None = None
+    choices: Choices = Choices()
     split: Split | None = None
     peers: int | None = None
     seed: int | None = None
-    ignore: Sequence[str] = ()
-    person: str | None = None
     in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
+
+    @property
+    def use(self) -> Use:
+        return Use.PYTHON if self.in_memory else Use.REHEARSAL
 
 
 class Tables(NamedTuple):
@@ -66,8 +70,12 @@ def make(request: Request, thorough: bool = False) -> Plan:
     config = request.config
     given = config.peers(rehearsal=True) if config.has("peers") else ()
     names = [peer.name for peer in given if not peer.relay]
-    drafted = _schema(request, thorough or request.split is not None)
-    study = _study(request, drafted.schema)
+    if stated := stated_schema(config):
+        _check_label(request.choices.label, stated)
+        drafted, config = Draft(stated), drafting.with_time(config, request.choices.time)
+    else:
+        drafted, config = _draft(request, thorough or request.split is not None)
+    study = _study(request._replace(config=config), drafted.schema, is_drafted=not stated)
     schema = study.schema
     if request.split:
         found = _deal(request, request.split, schema, names)
@@ -97,42 +105,41 @@ def make(request: Request, thorough: bool = False) -> Plan:
     sites = [by_normal[normalise(name)] for name in names] if by_name else [*found.values()]
     peers = given or tuple(Peer(name, b"") for name in found)
     federation = config.federation(peers, study.settings())
-    is_drafted = stated_schema(config) is None
-    return Plan(federation, study, sites, is_drafted, not drafted.complete, drafted.told())
+    return Plan(federation, study, sites, not stated, not drafted.complete, drafted.told())
 
 
-def _study(request: Request, schema: Schema) -> Study:
-    study = Study.read(request.config, schema)
+def _study(request: Request, schema: Schema, is_drafted: bool) -> Study:
+    config = request.config
+    if request.tests and config.has("study") and not config.has("evaluation"):
+        config = config.with_evaluation(Evaluation())  # the default folds would not use them
+    if is_drafted:
+        study = drafting.read_study(config, schema, request.use)
+    else:
+        study = Study.read(config, schema)
     evaluation = study.evaluation
     if request.seed is not None:
         evaluation = evaluation._replace(seed=request.seed)
-    if not request.config.has("evaluation"):
-        if request.tests:  # which a study's default folds would have no use for
-            evaluation = Evaluation(seed=evaluation.seed)
-        elif request.in_memory:
-            evaluation = evaluation._replace(holdout=0.0)
+    if request.in_memory and not request.tests and not config.has("evaluation"):
+        evaluation = evaluation._replace(holdout=0.0)
     return study._replace(evaluation=evaluation)
 
 
-def _schema(request: Request, thorough: bool) -> Draft:
-    if schema := stated_schema(request.config):
-        names = (schema.label.name, *schema.label.aliases) if schema.label else ()
-        if request.label and normalise(request.label) not in map(normalise, names):
-            there = quoted(names[0]) if names else "there is none"
-            raise InputError(
-                f"the label is {quoted(request.label)} here and {there} in the --config file",
-                "leave out --label, or use a file that fits this data",
-            )
-        return Draft(schema)
-    if not request.label and explains(request.config):
+def _check_label(label: str | None, schema: Schema) -> None:
+    names = (schema.label.name, *schema.label.aliases) if schema.label else ()
+    if label and normalise(label) not in map(normalise, names):
+        there = quoted(names[0]) if names else "there is none"
         raise InputError(
-            "which column is to be predicted?", "give --label COLUMN, or a --config with a schema"
+            f"the label is {quoted(label)} here and {there} in the --config file",
+            "leave out --label, or use a file that fits this data",
         )
-    by = request.split.column if request.split else ""
-    dealt_by = [by] if by and normalise(by) != normalise(request.label or "") else []
-    use, ignore = Use.PYTHON if request.in_memory else Use.REHEARSAL, [*dealt_by, *request.ignore]
+
+
+def _draft(request: Request, thorough: bool) -> tuple[Draft, Config]:
+    choices, by = request.choices, request.split.column if request.split else ""
+    if by and normalise(by) != normalise(choices.label or ""):
+        choices = choices._replace(ignore=[by, *choices.ignore])
     sites = [*request.data, *request.tests]
-    return draft(sites, request.label, use, ignore, thorough, request.person, takes(request.config))
+    return drafting.drafted(request.config, sites, choices, request.use, thorough)
 
 
 def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> dict[str, Tables]:

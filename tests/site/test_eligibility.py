@@ -15,6 +15,7 @@ from p2p_gnb import InputError, load_model, simulate
 from p2p_gnb.cli import group
 from p2p_gnb.local import plan
 from p2p_gnb.local.splits import Split
+from p2p_gnb.site.drafting import Choices
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 
@@ -145,7 +146,9 @@ def test_a_feature_may_not_be_worked_out_from_the_outcome(formula):
 
 def test_local_deals_whole_people():
     table = sources.find(str(write("t.csv", visits(30).to_csv(index=False))), ReadOptions())
-    request = plan.Request(config_of("{}"), [table], label="y", split=Split(), person="who")
+    request = plan.Request(
+        config_of("{}"), [table], choices=Choices("y", person="who"), split=Split()
+    )
     dealt = [next(site.data.batches()).positions for site in plan.make(request).sites]
     assert [np.unique(each, return_counts=True)[1].tolist() for each in dealt] == [[6] * 10] * 3
 
@@ -153,7 +156,7 @@ def test_local_deals_whole_people():
 def test_init_takes_an_id_and_needs_a_label_only_to_explain_one(capsys, start):
     table = str(write("t.csv", ROWS.assign(patient_id=np.arange(600) // 6).to_csv(index=False)))
     assert group.run(["init", table, "--label", "y"]) == 0
-    assert "name it with --id" in capsys.readouterr().err
+    assert config_of(capsys.readouterr().out).schema().id.name == "patient_id"
     assert group.run(["init", table]) == 2
     options, toy = (
         ["--id", "patient_id", "--analysis", "above"],

@@ -269,7 +269,7 @@ def test_a_draft_sees_the_converted_table_and_needs_no_label():
     path = FILES["xlsx"](rows.assign(grade=[0, 1, 2] * 20, who=np.arange(60) // 2))
     convert = converting("chol = chol * 38.67", "ill = grade > 0", "sex = g")
     found = [sources.find(str(path), ReadOptions(convert=convert))]
-    schema, _, notes, _ = draft(found, "ill", Use.SHARING, ["g", "grade"], person="who")
+    schema, _, notes, *_ = draft(found, "ill", Use.SHARING, ["g", "grade"], person="who")
     assert any('adds "ill" and "sex"' in note.shown for note in notes)
     assert (
         schema

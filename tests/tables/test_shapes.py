@@ -29,8 +29,8 @@ def assert_read(path, schema=SCHEMA, frame=NUMBERS, **options):
     np.testing.assert_array_equal(found.labels, frame.outcome)
 
 
-def drafted(path):
-    return draft([sources.find(str(path), ReadOptions())], "outcome", Use.SHARING).schema
+def drafted(path, **options):
+    return draft([sources.find(str(path), ReadOptions(**options))], "outcome", Use.SHARING).schema
 
 
 def as_csv(rows):
@@ -59,7 +59,7 @@ def test_row_names_do_not_shift_the_columns_when_the_last_is_empty():
     path = from_r(NUMBERS.assign(notes=""))
     with heard() as said:
         assert_read(path, CODED)
-    assert any("is taken for R's row name" in text for text in said)
+    assert any("R's row names" in text for text in said)
     assert drafted(path).features[:3] == CODED.features
     assert read_table(path, drafted(path)).values[0].tolist() == NUMBERS.age.tolist()
     assert_read(from_r(ROWS.assign(notes=""), range(200, 104, -2)))  # the schema settles it
@@ -103,11 +103,11 @@ def test_a_draft_never_takes_a_counter_for_row_names():
         frame = ROWS[["age", "outcome", "smoker"]].set_axis(range(1, 49)).rename_axis(first)
         return write("t.csv", frame.to_csv(lineterminator=",\n").replace(",\n", "\n", 1))
 
-    with heard() as said:
-        assert drafted(trailing("Serial")).label == SCHEMA.label
-    assert any("is taken to end in a delimiter" in text for text in said)
-    with pytest.raises(InputError, match="or it ends in a delimiter"):
-        drafted(trailing("ticket"))
+    for first in ("Serial", "ticket"):
+        with pytest.raises(InputError, match=r"(?s)or it ends in a delimiter.*--columns"):
+            drafted(trailing(first))
+        found = drafted(trailing(first), columns=(first, "age", "outcome", "smoker"))
+        assert found == SCHEMA._replace(features=SCHEMA.features[::2])
 
 
 @pytest.mark.parametrize("copies", [1, 100])

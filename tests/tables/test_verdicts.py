@@ -11,6 +11,7 @@ from support import config_of, each, read_json, read_table, run, write
 from writers import FILES, clinic
 
 from p2p_gnb import InputError, simulate
+from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.template import commented
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.drafting.draft import draft
@@ -38,7 +39,7 @@ def drafted(*frames, use=Use.SHARING, label="outcome", **options):
 
 
 def text_of(found):
-    return commented(found.schema, ["naive-bayes"], *found.comments())
+    return commented(found.schema, Config().with_kinds(["naive-bayes"]), True, *found.comments())
 
 
 def told(found):

@@ -1,16 +1,19 @@
 """The label of a draft. Unlike a feature it cannot be left out, so it is refused if it is unfit."""
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Takes
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, Takes, in_a_formula
 from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
 from p2p_gnb.tables.drafting.signs import Signs
 from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, are_too_long, as_numbers
+from p2p_gnb.tables.spellings import Lookup, meaning
 from p2p_gnb.text import listed, quoted, trimmed
 
 _STAND_INS = "another class", "one more class"
 
 
-def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]:
+def label_of(
+    table: str, labels: Profile, use: Use, event: str | None = None
+) -> tuple[Column, list[Note]]:
     counts = labels.values()
     if fault := _fault(labels, counts, use):
         raise InputError(
@@ -18,13 +21,28 @@ def label_of(table: str, labels: Profile, use: Use) -> tuple[Column, list[Note]]
             "give --label the column that holds each row's class, or write the schema"
             + "; to explain a number, use `kind: regression`" * (labels.numbers.rows > FEW),
         )
-    classes, notes = _to_share(counts) if use == Use.SHARING else ([*counts], [])
-    return Column(trimmed(labels.name), categories=categories(classes)), notes
+    classes, notes = _to_share(counts, event) if use == Use.SHARING else ([*counts], [])
+    label = Column(trimmed(labels.name), categories=categories(classes))
+    return label if event is None else _with_event(table, label, event), notes
 
 
-def number_of(table: str, labels: Profile, takes: Takes) -> tuple[Column, list[Note]] | None:
+def _with_event(table: str, label: Column, event: str) -> Column:
+    names, start = label.category_names, f"{table}: column {quoted(label.name)}"
+    if len(names) != 2:
+        name = in_a_formula(label.name)
+        hint = f"make two of them, as in --convert '{name} = {name} == VALUE' --event 1"
+        raise InputError(f"{start} has {len(names)} values, and --event needs two", hint)
+    if (place := Lookup.of(label.categories).find(event)) is None:
+        hint = f"give --event one of its values, {listed([*map(quoted, names)], word='or')}"
+        raise InputError(f"{start} has no value {quoted(event)}", hint)
+    return label._replace(reference=names[0 if place else 1])
+
+
+def number_of(
+    table: str, labels: Profile, takes: Takes, refuses_codes: bool
+) -> tuple[Column, list[Note]] | None:
     """Return None for a label that has words; or, if it may have classes, just codes."""
-    found, name = as_numbers(labels), quoted(labels.name)
+    found, name = as_numbers(labels, refuses_codes), quoted(labels.name)
     if not found or (Takes.CLASSES in takes and len(labels.numbers.counts) <= 2):
         return None
     low, high = labels.numbers.ends
@@ -58,7 +76,9 @@ def _fault(labels: Profile, counts: dict[str, int], use: Use) -> str:
     )
 
 
-def _to_share(counts: dict[str, int]) -> tuple[list[str], list[Note]]:
+def _to_share(counts: dict[str, int], event: str | None) -> tuple[list[str], list[Note]]:
+    if len(counts) == 1 and event and meaning(event) not in map(meaning, counts):
+        return [*counts, trimmed(event)], []  # nobody at this site has had the event
     common = [name for name, rows in counts.items() if rows >= LEAST_ROWS]
     rare = listed([quoted(name) for name in counts if name not in common])
     if rare and len(counts) == 2:  # any study of this label knows its two classes

@@ -12,6 +12,7 @@ from p2p_gnb.federation.schema import MAX_FEATURES, Column, Schema, Takes
 from p2p_gnb.tables.drafting import verdict
 from p2p_gnb.tables.drafting.accord import discord
 from p2p_gnb.tables.drafting.classes import label_of, number_of
+from p2p_gnb.tables.drafting.follow_up import Time, time_of
 from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile
 from p2p_gnb.tables.drafting.signs import MOST_VISITS, Signs
 from p2p_gnb.tables.drafting.survey import Survey
@@ -19,7 +20,7 @@ from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, Verdict
 from p2p_gnb.tables.formats.frames import LABEL, default_names
 from p2p_gnb.tables.grid import Source
 from p2p_gnb.tables.spellings import code
-from p2p_gnb.text import listed, normalise, quoted
+from p2p_gnb.text import listed, quoted
 
 _COMPARED_CODES = 4  # numbers with no more values than this must agree between sites
 
@@ -31,6 +32,7 @@ class Draft(NamedTuple):
     complete: bool = True
     notes: tuple[Note, ...] = ()
     remarks: tuple[tuple[str, Note], ...] = ()
+    time: Time | None = None
 
     def comments(self) -> tuple[list[str], dict[str, str]]:
         """The notes and the remarks, as others may see them."""
@@ -51,36 +53,65 @@ def draft(
     thorough: bool = True,
     person: str | None = None,
     takes: Takes = Takes.CLASSES,
+    event: str | None = None,
+    time: str | None = None,
+    publishes: bool = False,
 ) -> Draft:
     """Unless `thorough`, the first rows of each source will do, if they show only numbers.
 
-    `person` names the id, and `takes` says what the label may be.
+    `person` names the id, and `takes` says what the label may be. `event` is one of the label's two
+    values, and `time` the column of the time until it. A study that `publishes` figures about its
+    columns gets none in which a value may stand for a missing one.
     """
-    if label and normalise(label) in map(normalise, ignore):
-        raise InputError(f"the label {quoted(label)} cannot be left out", "choose another column")
-    if label and person and code(label) == code(person):
-        raise InputError(f"the label {quoted(label)} cannot be the id", "choose another column")
-    table, number = sites[0][0].name, None
+    _refuse_two_roles({"the label": label, "the time": time, "the id": person}, ignore)
+    table, thorough = sites[0][0].name, thorough or publishes
+    refuses_codes = publishes and use != Use.PYTHON
 
-    def surveyed(classes: str | None) -> Survey:
-        survey = Survey(classes, person, ignore, thorough, strict=use == Use.PYTHON)
+    def surveyed(may_be_a_number: bool) -> Survey:
+        survey = Survey(label, person, ignore, thorough, use == Use.PYTHON, may_be_a_number)
         for sources in sites:
             for source in sources:
                 survey.add(source, sources[0].name)
         survey.finish()
         return survey
 
-    if label and Takes.NUMBER in takes:  # it is then first read as any other column is
-        profile = (survey := surveyed(None)).take_out(label)
-        number = number_of(table, profile, takes) if profile else None
+    number = None
+    if label and Takes.NUMBER in takes and event is None:
+        survey = surveyed(may_be_a_number=True)
+        profile = survey.take_out(label)
+        number = number_of(table, profile, takes, refuses_codes) if profile else None
     if not number:
-        survey = surveyed(label)
+        survey = surveyed(may_be_a_number=False)
     if not (survey.complete or _is_plain(survey)):
-        return draft(sites, label, use, ignore, person=person, takes=takes)
+        return draft(sites, label, use, ignore, True, person, takes, event, time, publishes)
     outcome, notes = number or (
-        label_of(table, survey.labels, use) if survey.labels else (None, [])
+        label_of(table, survey.labels, use, event) if survey.labels else (None, [])
     )
-    return _decide(table, survey, use, outcome, notes)
+    followed = None
+    if time:
+        if not (profile := survey.take_out(time)):
+            raise survey.absent(time)
+        followed = time_of(table, profile, use)
+    found = _decide(table, survey, use, outcome, followed, notes, refuses_codes)
+    return found if event is None or not outcome else _with_stated_event(found, outcome)
+
+
+def _refuse_two_roles(roles: dict[str, str | None], ignore: Sequence[str]) -> None:
+    taken = {code(name): "left out" for name in ignore}
+    for role, name in reversed(roles.items()):
+        if name and code(name) in taken and (role, taken[code(name)]) != ("the id", "left out"):
+            problem = f"{role} {quoted(name)} cannot be {taken[code(name)]}"
+            raise InputError(problem, "choose another column")
+        if name:
+            taken[code(name)] = role
+
+
+def _with_stated_event(found: Draft, label: Column) -> Draft:
+    """Return the draft as it would be read from a file that gives the label's reference."""
+    if label.reference_place == 0:
+        label = label._replace(reference=None)
+    schema = found.schema._replace(label=label, referenced=frozenset([label.name]))
+    return found._replace(schema=schema)
 
 
 def _is_plain(survey: Survey) -> bool:
@@ -88,21 +119,39 @@ def _is_plain(survey: Survey) -> bool:
     labels = survey.labels
     if labels and (not 2 <= len(labels.words) <= FEW or discord(labels, is_label=True)):
         return False
-    return not any(p.word_rows or Signs(p).codes() for p in survey.profiles.values())
+    profiles = survey.profiles.values()
+    return not any(p.word_rows or not p.rows or Signs(p).codes() for p in profiles)
 
 
 def _decide(
-    table: str, survey: Survey, use: Use, outcome: Column | None, notes: list[Note]
+    table: str,
+    survey: Survey,
+    use: Use,
+    outcome: Column | None,
+    time: Time | None,
+    notes: list[Note],
+    refuses_codes: bool,
 ) -> Draft:
     kept, remarks, reasons = dict[Profile, Column](), list[tuple[str, Note]](), survey.unusable
-    for profile, found in _verdicts(survey, use, outcome).items():
+    verdicts, person = _verdicts(survey, use, outcome, refuses_codes), survey.person
+    if not person and (repeating := _likely_id(survey, verdicts)):
+        person = Column(repeating.name)
+        text = (
+            "it looks like an identifier, and repeats, so it is taken for the person's id: rows "
+            "that share one count as one person's"
+        )
+        verdicts[repeating] = Verdict(None, Note(text, "--id or --ignore chooses otherwise"))
+    for profile, found in verdicts.items():
         if found.column:
             kept[profile] = found.column
             remarks += [(profile.name, found.note)] if found.note else []
         elif found.note:
             reasons[profile.name] = found.note
     left_out = [n._replace(text=f"left out {quoted(c)}: {n.text}") for c, n in reasons.items()]
-    _refuse_if_unfit(table, len(kept), left_out)
+    features, outcomes = tuple(kept.values()), (time.column,) if time else ()
+    if not features:  # a schema needs one, and a curve needs none but the time
+        features, outcomes = outcomes, ()
+    _refuse_if_unfit(table, len(features), left_out)
     listing = ({survey.labels: outcome} if survey.labels and outcome else {}) | kept
     marked = any(profile.has_gap_mark for profile in (*listing, *survey.taken_out))
     missing = (GAP_MARK,) if marked else ()
@@ -117,31 +166,48 @@ def _decide(
             column.categories or 0 < profile.numbers.codes <= _COMPARED_CODES
         ):
             notes += filter(None, [discord(profile, is_label=column is outcome)])
-    schema = Schema(outcome, (*kept.values(),), missing, id=survey.person)
-    return Draft(schema, survey.complete, (*notes,), (*remarks,))
+    schema = Schema(outcome, features, missing, outcomes, person)
+    return Draft(schema, survey.complete, (*notes,), (*remarks,), time)
 
 
-def _verdicts(survey: Survey, use: Use, outcome: Column | None) -> dict[Profile, Verdict]:
+def _likely_id(survey: Survey, verdicts: dict[Profile, Verdict]) -> Profile | None:
+    """Return an identifier that every row has, and that repeats as a person's would.
+
+    Without it, errors would be too small and metrics flattered. If it is not a person's after all,
+    grouping its rows costs only a little precision.
+    """
+    candidates = [
+        profile
+        for profile, found in verdicts.items()
+        if found.is_an_id and found.visits <= MOST_VISITS and profile.rows == survey.rows
+    ]
+    return min(candidates, key=lambda profile: profile.rows_each, default=None)
+
+
+def _verdicts(
+    survey: Survey, use: Use, outcome: Column | None, refuses_codes: bool
+) -> dict[Profile, Verdict]:
     profiles, label = [*survey.profiles.values()], outcome and outcome.name
     # No number is left out of a table with one column, or of an array, whose columns are all meant.
     bare = [p.name for p in profiles] == default_names(len(profiles)) and label == LABEL
     if (bare or len(profiles) == 1) and not any(p.word_rows or p.nominal for p in profiles):
-        found = {p: verdict.as_numbers(p) or Verdict(None) for p in profiles}
+        found = {p: verdict.as_numbers(p, refuses_codes) or Verdict(None) for p in profiles}
     else:
-        found = {p: verdict.on(p, use) for p in profiles}
+        found = {p: verdict.on(p, use, refuses_codes) for p in profiles}
     # Where a person has several rows, it takes more than two people's to make a value common.
     visits = min((v.visits for v in found.values() if v.visits > 1), default=1)
     visits = survey.people.rows_each if survey.person else visits
     if 1 < visits <= MOST_VISITS:
         listing = [p for p, each in found.items() if each.column and each.column.categories]
-        found |= {p: verdict.on(p, use, int((LEAST_ROWS - 1) * visits) + 1) for p in listing}
+        least_rows = int((LEAST_ROWS - 1) * visits) + 1
+        found |= {p: verdict.on(p, use, least_rows=least_rows) for p in listing}
     # A name that is listed also matches its twin in another case, unless that is listed too.
     twins = Counter(code(p.name) for p, each in found.items() if not each.column)
-    for profile, (column, note, fault, _) in found.items():
-        if fault and note and use == Use.PYTHON:
-            problem = f"column {quoted(profile.name)}: {note.shown}"
+    for profile, each in found.items():
+        if each.fault and each.note and use == Use.PYTHON:
+            problem = f"column {quoted(profile.name)}: {each.note.shown}"
             raise InputError(problem, "correct the column, drop it, or give a config with a schema")
-        if column and twins[code(profile.name)]:
+        if each.column and twins[code(profile.name)]:
             found[profile] = Verdict(None, Note("another column has nearly its name; rename one"))
     return found
 

@@ -10,7 +10,7 @@ from p2p_gnb.tables.cells import unquoted
 from p2p_gnb.tables.drafting.profile import Profile
 from p2p_gnb.tables.drafting.verdict import Note, are_too_long
 from p2p_gnb.tables.grid import Chunk, Expected, Grid, Source, conversions_of
-from p2p_gnb.tables.spellings import code, is_word, meaning
+from p2p_gnb.tables.spellings import code, is_word
 from p2p_gnb.text import listed, nearest, normalise, quoted, trimmed
 
 _SAMPLE_CELLS = 15_000
@@ -20,6 +20,7 @@ class Survey:
     """Unless `thorough`, only each table's first rows are seen; `complete` is whether that was all.
 
     `unusable` are the columns that their names alone rule out. `people` has the values of the id.
+    A label that `may_be_a_number` is profiled as any other column is, to be taken out later.
     """
 
     def __init__(
@@ -29,8 +30,13 @@ class Survey:
         ignore: Sequence[str],
         thorough: bool,
         strict: bool,
+        may_be_a_number: bool = False,
     ) -> None:
-        self.labels = Profile(label, strict) if label else None
+        self.labels = Profile(label, strict) if label and not may_be_a_number else None
+        self.rows = 0
+        self._expected = Expected(
+            (Column(label),) if label else (), drafting=True, sampling=not thorough
+        )
         self.person, self.people = Column(trimmed(person)) if person else None, Profile("")
         self.profiles: dict[str, Profile] = {}
         self.taken_out: list[Profile] = []
@@ -44,7 +50,7 @@ class Survey:
 
     def add(self, source: Source, site: str) -> None:
         label = (Column(self.labels.name),) if self.labels else ()
-        grid = source.open(Expected(label, drafting=True, sampling=not self._thorough))
+        grid = source.open(self._expected)
         if conversions := conversions_of(source):
             from p2p_gnb.tables.drafting.converted import ConvertedGrid
 
@@ -74,18 +80,14 @@ class Survey:
                 profile.nominal |= place in chunk.nominal
             for place, profile in places.items():
                 profile.add(chunk, place, mark, site)
+            self.rows += chunk.rows
             self._cells += chunk.rows * len(places)
 
     def finish(self) -> None:
         """Rule out the columns that some table lacks, and refuse to ignore one that none has."""
-        self._refuse_headless()
-        known = {normalise(name): name for names in self._places for name in names}
+        known = {normalise(name) for names in self._places for name in names}
         for name in (name for key, name in self._ignore.items() if key not in known):
-            close = nearest(name, known.values())
-            hint = f"did you mean {quoted(close)}?" if close else "check the name"
-            hint = "give --ignore once for each column" if "," in name else hint
-            problem = f"{next(iter(self._headers))}: there is no column {quoted(name)}"
-            raise InputError(problem, hint)
+            raise self.absent(name, "give --ignore once for each column" if "," in name else "")
         if len(self._places) == 1:
             return
         held = {table: {*self._places[names].values()} for table, names in self._headers.items()}
@@ -95,21 +97,20 @@ class Survey:
                 note = Note(text, f"not {listed(lacking, 3)}", warning=True)
                 self.unusable.setdefault(self.profiles.pop(key).name, note)
 
+    def absent(self, name: str, hint: str = "") -> InputError:
+        """Return the error for a column that the user named, and that some table lacks."""
+        lacking = (t for t, names in self._headers.items() if code(name) not in map(code, names))
+        table = next(lacking, next(iter(self._headers)))
+        close = nearest(name, self._headers[table])
+        hint = hint or (f"did you mean {quoted(close)}?" if close else "check the name")
+        return InputError(f"{table}: there is no column {quoted(name)}", hint)
+
     def take_out(self, name: str) -> Profile | None:
         """Return the profile of a column that is not to be a feature, if every table has it."""
         if (key := name if name in self.profiles else code(name)) not in self.profiles:
             return None
         self.taken_out.append(self.profiles.pop(key))
         return self.taken_out[-1]
-
-    def _refuse_headless(self) -> None:
-        """A row that was taken for the header would go into the draft as its columns' names."""
-        profiles, labels = self.profiles.values(), self.labels
-        if not labels or (is_word(labels.name) and meaning(labels.name) in labels.words):
-            like_cells = sum(meaning(p.name) in p.words or not is_word(p.name) for p in profiles)
-            if like_cells >= len(profiles) * (1 / 3 if labels else 2 / 3) > 0:
-                problem = f"{next(iter(self._headers))} seems to have no header line"
-                raise InputError(problem, "name its columns with --columns")
 
     def _profiles_for(self, grid: Grid, taken: list[int]) -> dict[int, Profile]:
         names, places = [*map(trimmed, grid.header)], dict[int, Profile]()

@@ -50,26 +50,32 @@ class Note(NamedTuple):
 class Verdict(NamedTuple):
     """Without a `column`, the note is the reason. A `fault` is in the cells, not in their kind.
 
-    `visits` are the mean rows of each value of an identifier.
+    `visits` are the mean rows of each value of an identifier or a name. Only the first can
+    serve as an id, since two people may have one name.
     """
 
     column: Column | None
     note: Note | None = None
     fault: bool = False
     visits: float = 1
+    is_an_id: bool = False
 
 
-def on(profile: Profile, use: Use, least_rows: int = LEAST_ROWS) -> Verdict:
-    signs = Signs(profile)
+def on(
+    profile: Profile, use: Use, refuses_codes: bool = False, least_rows: int = LEAST_ROWS
+) -> Verdict:
+    signs, guessing = Signs(profile), use != Use.PYTHON  # a program chose its numeric columns
+    if guessing and not profile.rows:
+        return _left_out("it is empty")
     if signs.dates():
         return _left_out("it holds dates")
     if profile.numbers.rows and signs.row_numbers():
         return _left_out("it holds row numbers")
-    guessing = use != Use.PYTHON  # a program chose its numeric columns, and expects them used
     personal = signs.personal()
     if personal or (signs.identifier(guessing) and not _has_units(profile)):
-        return _identifier(profile, "personal details" if personal else "an identifier")
-    if not (guessing and profile.rows and signs.codes()) and (found := as_numbers(profile)):
+        return _identifier(profile, personal)
+    has_codes = profile.rows and (profile.nominal or (guessing and signs.codes()))
+    if not has_codes and (found := as_numbers(profile, refuses_codes and guessing)):
         return found
     counts, kind = profile.values(), "code" if signs.codes() else "value"
     if len(counts) > MAX_CATEGORIES or signs.free_text() or are_too_long(counts):
@@ -97,7 +103,8 @@ def _left_out(reason: str) -> Verdict:
     return Verdict(None, Note(reason))
 
 
-def _identifier(profile: Profile, kind: str) -> Verdict:
+def _identifier(profile: Profile, is_personal: bool) -> Verdict:
+    kind = "personal details" if is_personal else "an identifier"
     if profile.rows < 5 * profile.rows_each or profile.rows_each < 1.1:
         return _left_out(f"it looks like {kind}")
     text = (
@@ -105,7 +112,9 @@ def _identifier(profile: Profile, kind: str) -> Verdict:
         "trained and tested on, which flatters the metrics: name it with --id, or as the schema's "
         "`id`"
     )
-    return Verdict(None, Note(text, warning=True), visits=profile.rows_each)
+    return Verdict(
+        None, Note(text, warning=True), visits=profile.rows_each, is_an_id=not is_personal
+    )
 
 
 def _has_units(profile: Profile) -> bool:
@@ -117,8 +126,11 @@ def _has_units(profile: Profile) -> bool:
     return len(units) > max(6, 0.9 * len(words)) and len({*units}) <= 3
 
 
-def as_numbers(profile: Profile) -> Verdict | None:
-    """Return None for a column that holds categories."""
+def as_numbers(profile: Profile, refuses_codes: bool = False) -> Verdict | None:
+    """Return None for a column that holds categories.
+
+    If it `refuses_codes`, a value such as 999 that may mark a missing one rules the column out.
+    """
     numbers = profile.numbers
     truths = {key for key, word in profile.words.items() if code(word) in TRUTHS}
     if truths and {*numbers.counts} <= {0, 1}:
@@ -134,7 +146,11 @@ def as_numbers(profile: Profile) -> Verdict | None:
     if profile.too_large:
         text = f"it holds a number that is infinite, or past the limit of {MAX_MAGNITUDE:g}"
         return Verdict(None, Note(text, profile.too_large, warning=True), fault=True)
-    return Verdict(Column(profile.name, missing=(*sorted(words.values()),)), _remark(profile))
+    remark = _remark(profile)
+    if refuses_codes and remark and numbers.likely_gaps():
+        text = f"{remark.text}; either way, the schema must list the column for it to be used"
+        return Verdict(None, remark._replace(text=text), fault=True)
+    return Verdict(Column(profile.name, missing=(*sorted(words.values()),)), remark)
 
 
 def _are_strays(profile: Profile, words: dict[str, str]) -> bool:

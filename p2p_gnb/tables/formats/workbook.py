@@ -129,6 +129,8 @@ class SheetGrid:
         options: ReadOptions,
         expected: Expected,
     ) -> None:
+        where = f"{name}, --columns" if options.columns else found.place(name, "row")
+        layout.refuse_doubt(found, expected, options.columns, where)
         sample = [*_head(rows, found.first_line)]
         self.layout = layout.below_headings(found, sample, expected, f"{name}, row")
         self.header, self.header_place = found.header, found.place(name, "row")
@@ -136,11 +138,6 @@ class SheetGrid:
         self._expected = expected
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
-        if not self.layout.header_line and not self.layout.fit[0]:
-            problem = (
-                f"{self._name}: no row has the {len(self.header)} columns that --columns names"
-            )
-            raise InputError(problem, "name every column, from column A on")
         filled, step = self._filled(), max(64, _CHUNK_CELLS // len(self.header))
         for start in range(0, len(filled), step):
             events.progress(self._name, start + step, len(filled))

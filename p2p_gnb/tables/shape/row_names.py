@@ -1,16 +1,14 @@
 """R's row names: a first cell in every row, for which the header has no name.
 
 One cell too many may also come from a stray delimiter, or from one at each row's end. The wrong
-choice would shift the columns, so it is refused if in doubt, and told unless it is certain.
+choice would shift the columns, so the table is refused unless something in it tells which.
 """
 
 import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from p2p_gnb import events
 from p2p_gnb.errors import InputError
-from p2p_gnb.events import Topic
 from p2p_gnb.tables.grid import Expected
 from p2p_gnb.tables.header import lookup_of, misfits
 from p2p_gnb.tables.spellings import is_word
@@ -24,6 +22,7 @@ _SERIAL = (
     r"|pat\w*|subj\w*|part\w*|case|record|sample|obs|time|day|visit|rank|序号|编号|.)\W*"
 )
 _AS_R_WRITES = r'"[1-9][0-9.]*"("[^"]*"|[^"])*?[\t ,;|]-?[0-9]'  # a quoted number, then a bare one
+_AS_R_QUOTES = r'"[^"]*"("[^"]*"|[^"])*?[\t ,;|]-?[0-9]'  # the same, after any quoted name
 _MEASURE = r"(age|sex|gender|weight|height|bmi|income|score|dose)\b.*"
 
 
@@ -40,29 +39,28 @@ def are_present(
         return False
     # Under a name such as `id` the first cells are its own, unless the second would do too.
     is_own = bool(re.fullmatch(_SERIAL, normalise(header[0]))) and not _could_name(longer, 1)
-    start = f"{place}: each row has one cell more than the header"
+    rises = _rises(longer)
+    counts = rises and _begins_with_a_feature(header, expected)
     if any(row[-1].strip() for row in longer):
-        likely, other = is_rs or not is_own, "some cell holds a delimiter"
+        # The cells after a stray delimiter would fit better shifted too, so that shows nothing.
+        # Nobody types a stray tab, though.
+        is_quoted = bool(re.match(_AS_R_QUOTES, line))
+        is_sure = not is_own and (counts or is_quoted or (rises and "\t" in line))
+        other = "some cell holds a delimiter"
     else:
         last = lookup_of(expected.columns).find(header[-1])
         if last == len(expected.columns) - 1 and not expected.predicting:
             return False  # the label would have no values
-        likely = shifted < plain or is_rs or _counts(header, longer, expected)
+        is_sure = shifted < plain or counts or (is_rs and not is_own)
         other = "it ends in a delimiter"
-        # Without classes to check the cells by, this everyday case would always be refused.
-        if not likely and is_own and (expected.drafting or expected.predicting):
-            advice = "if its first is R's row name, put a delimiter at the start of the header line"
-            events.warn(Topic.TABLES, f"{start}, and is taken to end in a delimiter: {advice}")
-            return False
-    if not likely:
-        raise InputError(
-            f"{start}, so either its first is R's row name, or {other}",
-            "for row names, put a delimiter at the start of the header line; otherwise give the "
-            "header and the rows as many cells",
-        )
-    if is_own or not is_rs:
-        events.warn(Topic.TABLES, f"{start}, and the first is taken for R's row name")
-    return True
+    if is_sure:
+        return True
+    raise InputError(
+        f"{place}: each row has one cell more than the header, so either its first is R's row "
+        f"name, or {other}",
+        "name the columns with --columns: the header's names, after one more if there are row "
+        "names, as in --columns row,A,B,C; or correct the rows",
+    )
 
 
 def _could_name(rows: Rows, place: int) -> bool:
@@ -72,14 +70,14 @@ def _could_name(rows: Rows, place: int) -> bool:
     return len(cells) == len(rows) and plain > len(rows) / 2
 
 
-def _counts(header: Sequence[str], rows: Rows, expected: Expected) -> bool:
-    """Whether the first cells rise from row to row, under the name of a feature.
+def _rises(rows: Rows) -> bool:
+    """Whether the first cells are whole numbers that rise from row to row."""
+    numbers = [int(row[0]) for row in rows if re.fullmatch(r"\s*[0-9]{1,18}\s*", row[0])]
+    return len(numbers) == len(rows) >= _ENOUGH_ROWS and all(a < b for a, b in pairwise(numbers))
 
-    A feature such as a time may rise, so the schema's word counts only if it can spare the last.
-    """
+
+def _begins_with_a_feature(header: Sequence[str], expected: Expected) -> bool:
+    """A feature such as a time may rise, so the schema counts only if it can spare the last."""
     first, last = map(lookup_of(expected.columns).find, (header[0], header[-1]))
     is_measure = bool(re.fullmatch(_MEASURE, normalise(header[0])))
-    is_feature = is_measure or (first is not None and last is None and not expected.drafting)
-    numbers = [int(row[0]) for row in rows if re.fullmatch(r"\s*[0-9]{1,18}\s*", row[0])]
-    rises = all(a < b for a, b in pairwise(numbers))
-    return is_feature and rises and len(numbers) == len(rows) >= _ENOUGH_ROWS
+    return is_measure or (first is not None and last is None and not expected.drafting)

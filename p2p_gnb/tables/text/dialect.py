@@ -83,6 +83,8 @@ def detect(lines: Lines, name: str, options: ReadOptions, expected: Expected) ->
         for _ in blocks.split(Block(head, 1, False), marks[0], name):
             pass  # a broken quote may be why, and then this raises
         raise InputError(f"{name} is empty, or has no table", "a table needs its header line")
+    where = f"{name}, --columns" if options.columns else found.layout.place(name, "line")
+    layout.refuse_doubt(found.layout, expected, options.columns, where)
     if len(found.layout.header) == 1 and not stated and _fit(found)[0] and found.delimiter == ",":
         found = found._replace(delimiter=";")  # in a single column, a comma is inside a number
     return search.settled(found)
@@ -139,7 +141,7 @@ class _Search(NamedTuple):
     def settled(self, dialect: Dialect) -> Dialect:
         found, rows = dialect.layout, self._below_header(dialect)
         place, cells = found.place(self.name, "line"), [row.cells for row in rows]
-        named = found.header_line and found.fit[0]
+        named = found.header_line and found.fit[0] and not self.columns
         line = self.head.split(b"\n", HEAD_ROWS)[rows[0].line - 1].decode() if rows else ""
         if named and row_names.are_present(found.header, cells, line, self.expected, place):
             found = found._replace(header=["", *found.header])

@@ -1,0 +1,71 @@
+"""A draft of the schema and the analyses' keys, so that `init` and `local` need no written file."""
+
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from p2p_gnb.analyses.event import UnclearEvent
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.config import Config
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.site import entries
+from p2p_gnb.site.study import Study
+from p2p_gnb.tables.drafting.draft import Draft, draft
+from p2p_gnb.tables.drafting.verdict import Use
+from p2p_gnb.tables.grid import Source
+from p2p_gnb.text import printable, trimmed
+
+
+class Choices(NamedTuple):
+    """What the user said of the columns. `person` is the id, and `event` a value of the label."""
+
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    person: str | None = None
+    event: str | None = None
+    time: str | None = None
+
+
+def with_time(config: Config, time: str | None) -> Config:
+    """Return the file with `--time` in each analysis that lacks one."""
+    if not time:
+        return config
+    if not entries.lacking(config, "time"):
+        hint = "leave it out, or add --analysis cox or --analysis kaplan-meier"
+        raise InputError("no analysis here needs --time", hint)
+    return entries.with_keys(config, {"time": trimmed(time)}, "--time")
+
+
+def drafted(
+    config: Config, sites: Sequence[Sequence[Source]], choices: Choices, use: Use, thorough: bool
+) -> tuple[Draft, Config]:
+    """Return a schema for these tables, and the file with the keys that the draft can supply."""
+    label, ignore, person, event, time = choices
+    if use != Use.PYTHON and not time and entries.lacking(config, "time"):
+        hint = "give --time COLUMN, and --label for the column that says how that time ended"
+        raise InputError("which column says how long each person was followed?", hint)
+    if not label and (time or event):
+        raise InputError("which column says who had the event?", "give --label COLUMN")
+    if not label and entries.explains(config):
+        raise InputError("which column is to be predicted?", "give --label COLUMN")
+    # A predictor's metrics are true whatever its features hold, but a published figure is not.
+    publishes = any(kind.infers or kind.tabulates for kind, _ in entries.kinds_in(config))
+    takes = entries.takes(config)
+    found = draft(sites, label, use, ignore, thorough, person, takes, event, time, publishes)
+    if found.time:
+        config = with_time(config, found.time.name)
+        config = entries.with_keys(config, {"times": found.time.grid}, "--time")
+    return found, config
+
+
+def read_study(config: Config, schema: Schema, use: Use) -> Study:
+    """Read the analyses of a drafted schema. It has no file to edit, so the hints differ."""
+    try:
+        return Study.read(config, schema)
+    except UnclearEvent as error:
+        first, second = schema.class_names
+        options = (printable(f"--event {shlex.quote(name)}") for name in (first, second))
+        hint = "give {} or {}".format(*options)
+        if use == Use.PYTHON:
+            hint = "give y as booleans, with True for the event, as in `y == VALUE`"
+        raise UnclearEvent(error.problem, hint) from None

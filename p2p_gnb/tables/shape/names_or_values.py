@@ -1,0 +1,52 @@
+"""Whether a row holds the columns' names or a person's values, when no schema can say.
+
+A draft is sent to every site, and it lists the header's cells. So a row counts as names only if it
+is plainly unlike the rows below it: words above numbers, or above values that repeat.
+"""
+
+import re
+from collections.abc import Sequence
+
+from p2p_gnb.tables.cells import either_number
+from p2p_gnb.tables.spellings import code, is_word
+
+Cells = Sequence[str]
+
+_ROWS, _COLUMNS = 50, 300  # that are looked at
+_YEAR = re.compile(r"\s*(19|20)\d\d\s*")
+
+
+def are_names(row: Cells, below: Sequence[Cells]) -> bool:
+    if _counts_columns(row):
+        return True
+    alike = unlike = 0
+    for place, cell in enumerate(row[:_COLUMNS]):
+        column = _column(below, place)
+        if not column or not cell.strip():
+            continue
+        numbers = [other for other in column if either_number(other) is not None]
+        is_numeric = 2 * len(numbers) > len(column)
+        if is_among(cell, below, place):
+            alike += 1
+        elif either_number(cell) is not None:
+            is_a_years_column = _YEAR.fullmatch(cell) and not any(map(_YEAR.fullmatch, numbers))
+            alike += is_numeric and not is_a_years_column
+        elif is_word(cell):
+            unlike += is_numeric or 2 * len(set(column)) <= len(column)
+    # A survey's tick box repeats its own heading, and a person's row may have a word for a number.
+    return unlike > 2 * alike
+
+
+def is_among(cell: str, below: Sequence[Cells], place: int) -> bool:
+    """Whether a cell comes again in its column."""
+    return code(cell) in map(code, _column(below, place))
+
+
+def _column(rows: Sequence[Cells], place: int) -> list[str]:
+    return [row[place] for row in rows[:_ROWS] if place < len(row) and row[place].strip()]
+
+
+def _counts_columns(row: Cells) -> bool:
+    """pandas numbers the columns that have no names, from 0."""
+    names = [cell.strip() for cell in row if cell.strip()]
+    return len(names) > 2 and names == [str(number) for number in range(len(names))]
