@@ -151,7 +151,7 @@ class Database:
         header, found = self.run(sql.select(model, name, ["row"]))
         assert header == ["row", *wanted]
         found = [row[1:] for row in sorted(found)]
-        first = int(bool(model.schema.class_names))
+        first = int(model.schema.predicts_classes)  # only a class is compared as text
         assert [[*map(str, row[:first])] for row in found] == [row[:first] for row in expected]
         a, b = (np.array([row[first:] for row in rows], float) for rows in (found, expected))
         np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-11)
