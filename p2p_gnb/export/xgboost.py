@@ -1,4 +1,4 @@
-"""A sum of trees as XGBoost's JSON model."""
+"""A sum of trees as XGBoost's JSON model, unless XGBoost would take other branches."""
 
 import json
 import re
@@ -14,8 +14,9 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sums import Leaf, Node, Split
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Schema, in_a_formula
 from p2p_gnb.stats.precision import LARGEST, first_alike
+from p2p_gnb.tables.cells import as_text
 from p2p_gnb.text import listed, quoted
 
 _VERSION = [2, 0, 0]  # of the format, which later releases read
@@ -37,19 +38,11 @@ def dump(model: Predictor) -> str:
         forests, offsets = forests[1:], [offsets[1] - offsets[0]]
     # Versions differ in how they read `base_score`. So it adds nothing, and the first trees do.
     rounds = [*zip_longest(*forests, fillvalue=_NOTHING)] or [(_NOTHING,) * len(forests)]
-    rounded: dict[str, None] = {}
     trees = [
-        _tree(root, 0 if done else offset, schema, rounded)
+        _tree(root, 0 if done else offset, schema)
         for done, roots in enumerate(rounds)
         for root, offset in zip(roots, offsets, strict=True)
     ]
-    if rounded:
-        events.warn(
-            Topic.MODEL,
-            f"XGBoost rounds the thresholds of {listed([*map(quoted, rounded)])} to 32 bits, so a "
-            "value within seven digits of one may take the other branch: use --to sql, or subtract "
-            "a typical value in a formula and train again",
-        )
     booster = {
         "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(trees))},
         "iteration_indptr": [*range(0, len(trees) + 1, len(forests))],
@@ -98,8 +91,8 @@ def _names(schema: Schema) -> list[str]:
     return names
 
 
-def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -> dict[str, Any]:
-    """Add the `offset` to each leaf, and note the features whose thresholds are `rounded`."""
+def _tree(root: Node, offset: float, schema: Schema) -> dict[str, Any]:
+    """Return one tree in XGBoost's form, with the `offset` added to each leaf."""
     tree: dict[str, list[Any]] = defaultdict(list, {key: [] for key in _OF_CATEGORIES})
     nodes = [(root, _NO_PARENT)]
     for place, (node, parent) in enumerate(nodes):  # which grows, so siblings are neighbours
@@ -116,9 +109,7 @@ def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -
                 entries["categories_segments"] = len(tree["categories"])
                 tree["categories"] += right
             else:
-                condition = float(np.float32(min(max(node.at, -LARGEST), LARGEST)))
-                if first_alike(node.at) != node.at:
-                    rounded[feature.name] = None
+                condition = _in_32_bits(node.at, feature.name)
             entries |= _node(condition, node, len(nodes))
             nodes += [(node.left, place), (node.right, place)]
         for key, value in entries.items():
@@ -126,6 +117,27 @@ def _tree(root: Node, offset: float, schema: Schema, rounded: dict[str, None]) -
     sizes = {"num_nodes": len(nodes), "num_feature": len(schema.features)}
     sizes |= {"num_deleted": 0, "size_leaf_vector": 1}
     return {**tree, "tree_param": {key: str(size) for key, size in sizes.items()}}
+
+
+def _in_32_bits(threshold: float, feature: str) -> float:
+    """Return the threshold as XGBoost holds it, or refuse one that would divide values otherwise.
+
+    For example, 20240103 is 20240104 in 32 bits, so no threshold can lie between the two.
+    """
+    rounded = float(np.float32(min(max(threshold, -LARGEST), LARGEST)))
+    if rounded == 0 and threshold != 0:
+        problem = f"the values of {quoted(feature)} are too small for XGBoost's 32 bits"
+        raise InputError(problem, "use --to sql")
+    if first_alike(threshold) != threshold:
+        column = in_a_formula(feature)
+        raise InputError(
+            f"the values of {quoted(feature)} are too close together for XGBoost's 32 bits, so "
+            "some rows would get other scores",
+            "use --to sql; or train again with a formula in that feature's place: "
+            f"\"days('2000-01-01', {column})\" if it holds dates, or else "
+            f'"{column} - {as_text(rounded)}"',
+        )
+    return rounded
 
 
 def _node(condition: float, split: Split | None = None, left: int = -1) -> dict[str, Any]:

@@ -77,7 +77,7 @@ def find(cohort: Cohort, spreads: dict[int, Spread], bins: int) -> dict[int, Flo
             cells[place] = [_Cell.of(*ends, n, spreads[place].sd) for ends, n in each if n]
             if more := _more_cuts(cells[place], bins, max(_FEW, cohort.least)):
                 asked[place] = sorted({*cuts, *more})
-    return {at: _for_32_bits(_edges(found, bins), spreads[at].sd) for at, found in cells.items()}
+    return {at: _edges(found, bins, spreads[at].sd) for at, found in cells.items()}
 
 
 def _first_cuts(spread: Spread) -> list[float]:
@@ -112,7 +112,7 @@ def _is_round(x: float) -> bool:
     return float(f"{x:.14e}") == x and not 0 < x < 1e-300
 
 
-def _edges(cells: list[_Cell], bins: int) -> list[float]:
+def _edges(cells: list[_Cell], bins: int, sd: float) -> Floats:
     """Make the fullest bin of several cells as small as can be. A larger cell is a bin itself."""
     before = [0, *accumulate(cell.people for cell in cells)]
 
@@ -123,7 +123,8 @@ def _edges(cells: list[_Cell], bins: int) -> list[float]:
         return found[:-1]
 
     most = bisect_left(range(before[-1]), True, key=lambda most: len(firsts(most)) <= bins)
-    return [_edge(*cells[first - 1 : first + 1]) for first in firsts(most)[1:]]
+    neighbours = [(cells[first - 1], cells[first]) for first in firsts(most)[1:]]
+    return np.unique([_for_32_bits(_edge(below, above), below, sd) for below, above in neighbours])
 
 
 def _edge(below: _Cell, above: _Cell) -> float:
@@ -135,7 +136,12 @@ def _edge(below: _Cell, above: _Cell) -> float:
     return between[len(between) // 2]
 
 
-def _for_32_bits(edges: list[float], sd: float) -> Floats:
-    """Part no values that XGBoost cannot, such as 0.3 and 0.7 - 0.4, unless they are far apart."""
-    pairs = zip(edges, map(first_alike, edges), strict=True)
-    return np.unique([moved if edge - moved <= _SLIGHT * sd else edge for edge, moved in pairs])
+def _for_32_bits(edge: float, below: _Cell, sd: float) -> float:
+    """Move an edge down to where it divides values alike in 32 bits, unless that loses detail.
+
+    A slight move only joins values such as 0.3 and 0.7 - 0.4. A move of any length is harmless if
+    it stays above the cell below, since it then passes none of the lower bin's values.
+    """
+    moved = first_alike(edge)
+    is_clear = below.high <= moved
+    return moved if is_clear or edge - moved <= _SLIGHT * sd else edge
