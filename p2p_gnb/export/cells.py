@@ -2,9 +2,13 @@
 
 A column may be of any type. There are no regular expressions that both databases know, so text is
 taken apart by trimming. A gap is NULL.
+
+SQL cannot normalise Unicode, and a database prints floats in its own way. So wherever the query
+cannot be sure of reading a cell as `predict` does, it refuses the row.
 """
 
 import math
+import string
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -17,32 +21,45 @@ from p2p_gnb.tables.spellings import Lookup, code, meaning
 from p2p_gnb.tables.values import Values
 from p2p_gnb.text import normalise
 
-_DIGITS = "'0123456789'"
+DIGITS = "'0123456789'"
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that Python strips
 _NUMBERS_PADDING = " \t\n\r"  # what both databases skip round a number
 _BLANKS = "\t\n\r\xa0\u3000"  # taken for spaces between words
+_PRINTABLE = string.ascii_letters + string.digits + string.punctuation + " " + _BLANKS
+_DROPPED = " '+-0.,:"  # the characters that `code` may take out of a cell
+_OF_NUMBERS = "0123456789０１２３４５６７８９.,'e ．，’\xa0\u202f\u2009"  # that `to_number` reads
+_SIGNS = "+-＋－−"
+_BEFORE_DIGITS = _SIGNS + "'’ "
+_LAST_FOLDED = 0x2FFFF  # no later character changes in normalising
+_JAMO = "\u1100", "\u11ff"  # Korean letters, which combine into syllables
 _NESTED = 8  # calls in one expression, for SQLite's parser
+_EXACT_DIGITS = 1e15  # longer numbers, such as ids, are compared as text
 _UNREADABLE = 1e300  # out of range, and no gap code
 
 
 class Cells:
-    """Each method returns a variable. `refusals` are conditions on which `predict` would stop."""
+    """Each method returns a variable. A row is refused if it meets one of the `refusals`."""
 
     def __init__(self, query: Query, values: Values) -> None:
         self._query, self._let, self._values = query, query.let, values
         self.refusals: dict[str, None] = {}
         self.number = cache(self._number)
 
+    def refuse(self, condition: str) -> None:
+        self.refusals[condition] = None
+
     def _number(self, column: Column) -> str:
         missing = column.missing + self._values.schema.missing
         words = [word for word in self._values.gaps(column) if _finite(word) is None]
-        spelt = self._folded(self._bare(column), missing)
+        folded = self._folded(self._trimmed(column, _NUMBERS_PADDING), missing)
+        spelt = self._let(f"lower({folded})")
         arms = [(among(spelt, _keys(words)), "NULL")]
         arms += [(f"{spelt} = {text(word)}", digit) for word, digit in TRUTHS.items()]
         read = self._let(case([self._plain(column), *arms], number(_UNREADABLE)))
+        self.refuse_misread(column, _values_in(missing))
         if codes := numbers_in(missing):
             read = self._let(case([(f"NOT {among(read, codes)}", read)]))
-        self.refusals[f"abs({read}) > {MAX_MAGNITUDE}"] = None
+        self.refuse(f"abs({read}) > {MAX_MAGNITUDE}")
         # Held in range, so that a row that is refused cannot overflow in the meantime.
         return self._let(case([(f"abs({read}) <= {MAX_MAGNITUDE}", read)]))
 
@@ -50,15 +67,26 @@ class Cells:
         """NULL unless the cell is written as a number."""
         return self._let(case([self._plain(column)]))
 
+    def refuse_misread(self, column: Column, limits: Iterable[float]) -> None:
+        """Refuse a cell that SQLite has misread, if that takes it off one of these `limits`.
+
+        SQLite gets the last bit wrong in about one decimal in 4,000 that has five or more places.
+        It misreads the same digits alike in the query, which is how such a cell is recognised.
+        """
+        for limit in map(abs, limits):
+            if round(limit, 4) != limit and float(f"{limit:.15g}") == limit:
+                size = f"abs({self.plain_number(column)})"
+                self.refuse(f"{size} = {limit!r} AND {size} <> {number(limit)}")
+
     def _plain(self, column: Column) -> tuple[str, str]:
         """Return whether the cell is a number such as -1.5e3, and that number."""
         # NAME is a short text to PostgreSQL, which casts any type to it and from it, and a number
         # to SQLite, whose TEXT would keep only 15 digits. So a cell equals itself as a NAME only if
         # the one has not cut it short, and the other has read all of it.
         cell, raw = self._bare(column), f"CAST({self._query.column(column.name)} AS NAME)"
-        exponent = f"ltrim(ltrim(ltrim(ltrim({cell}, '+-'), {_DIGITS}), '.'), {_DIGITS})"
+        exponent = f"ltrim(ltrim(ltrim(ltrim({cell}, '+-'), {DIGITS}), '.'), {DIGITS})"
         conditions = (
-            f"rtrim({exponent}, {_DIGITS}) IN ('', 'e', 'e+', 'e-')",
+            f"rtrim({exponent}, {DIGITS}) IN ('', 'e', 'e+', 'e-')",
             f"nullif(trim({cell}, '+-.'), '') = trim({cell}, '+-.e')",
             f"CAST({cell} AS NAME) = {cell} AND length({raw}) < {MAX_NAME_BYTES}",
         )
@@ -66,6 +94,10 @@ class Cells:
 
     def _bare(self, column: Column) -> str:
         return self._let(f"lower({self._trimmed(column, _NUMBERS_PADDING)})")
+
+    def text(self, column: Column) -> str:
+        """Return the cell as the database prints it, without padding. NULL is empty."""
+        return self._let(self._trimmed(column))
 
     def _trimmed(self, column: Column, blanks: str = _PADDING) -> str:
         return f"trim(coalesce(CAST({self._query.column(column.name)} AS TEXT), ''), '{blanks}')"
@@ -89,18 +121,101 @@ class Cells:
         for form, indices in (
             (self.code(column, spellings), loose),
             (self._normalised(column, spellings), alike),
-            (self._let(self._trimmed(column)), exact),
+            (self.text(column), exact),
         ):
             arms = [
                 (k, str(i)) for key, i in indices.items() if i is not None for k in _keys([key])
             ]
             found = case(arms, found, of=form)
-        return self._let(found)
+        index = self._let(found)
+        self._refuse_near_misses(column, spellings, [*loose], f"{index} IS NOT NULL")
+        if numbers_in(map(code, spellings)):
+            self._refuse_reprinted(column, f"{index} IS NOT NULL")
+        return index
 
-    def is_coded(self, column: Column, codes: Iterable[str]) -> str:
-        """Return a condition: whether the cell's `code` is one of these."""
+    def is_coded(self, column: Column, codes: Iterable[str], numbers: Sequence[float] = ()) -> str:
+        """Return a condition: whether the cell's `code` is one of these, or it is such a number."""
         codes = sorted(codes)
-        return among(self.code(column, codes), _keys(codes))
+        matches = among(self.code(column, codes), _keys(codes))
+        if numbers:
+            self.refuse(f"{matches} AND {self._is_rounded(column)}")
+            self.refuse(f"NOT {matches} AND {self._may_be_number(column)}")
+            self.refuse_misread(column, numbers)
+            is_number = among(self.plain_number(column), map(number, numbers))
+            matches = f"({matches} OR ({is_number}) IS TRUE)"
+        if set(_values_in(codes)) - set(numbers):
+            self._refuse_reprinted(column, matches)
+        self._refuse_near_misses(column, codes, codes, matches)
+        return matches
+
+    def is_missing(self, column: Column) -> str:
+        """Return a condition: whether a formula takes a cell of text for a missing value."""
+        codes = self._values.gaps(column)
+        self.refuse(f"substr(ltrim({self.code(column, codes)}, '+-'), 1, 4) = 'nan('")
+        return self.is_coded(column, codes, _values_in(codes))
+
+    def are_equal(self, left: Column, right: Column) -> str:
+        """Return a condition: whether two cells that are not missing mean the same."""
+        a, b = self.plain_number(left), self.plain_number(right)
+        same = f"{self.meaning(left)} = {self.meaning(right)}"
+        are_long = f"abs({a}) + abs({b}) >= {_EXACT_DIGITS}"
+        are_digits = f"ltrim({self.text(left)} || {self.text(right)}, {DIGITS}) = ''"
+        self.refuse(f"NOT {same} AND {a} = {b} AND {are_long} AND NOT {are_digits}")
+        differ = f"{self.text(left)} <> {self.text(right)}"
+        self.refuse(f"{differ} AND {self._is_unfolded(left)} AND {self._is_unfolded(right)}")
+        for one, other in ((left, right), (right, left)):
+            self._refuse_near_misses(one, (), [_PRINTABLE], same)
+            is_number = f"({self.plain_number(other)} IS NOT NULL OR {self._may_be_number(other)})"
+            self.refuse(f"NOT {same} AND {self._may_be_number(one)} AND {is_number}")
+        return case([(f"{a} <> {b}", "FALSE"), (f"NOT {are_long}", "TRUE")], same)
+
+    def _refuse_near_misses(
+        self, column: Column, spellings: Sequence[str], keys: Sequence[str], matches: str
+    ) -> None:
+        """Refuse a cell that matches none of the `keys`, but that might once it is normalised.
+
+        A cell with a character that could be part of no key is certainly none of them. So against
+        `A` and `B`, a full-width `Ａ` is refused, whereas `Zürich` is simply not listed.
+        """
+        letters = _letters("".join(keys) + _DROPPED)
+        alike = "".join(each for each, parts in _foldable().items() if parts <= letters)
+        possible = "".join(sorted(letters)) + alike
+        may_match = f"ltrim({self.text(column)}, {text(possible)}) = ''"
+        arms = [(matches, "FALSE"), (self._is_unfolded(column, spellings), may_match)]
+        self.refuse(case(arms))
+
+    def _is_unfolded(self, column: Column, spellings: Sequence[str] = ()) -> str:
+        """Return a condition: whether the cell has a character that the query cannot normalise."""
+        letters = set("".join(map(normalise, spellings))) - set(_PRINTABLE)
+        known = _PRINTABLE + "".join(sorted(filter(_stands_alone, letters)))
+        return f"ltrim({self._folded(self.text(column), spellings)}, {text(known)}) <> ''"
+
+    def _refuse_reprinted(self, column: Column, matches: str) -> None:
+        """Refuse what may be a numeric code as a database prints a float, such as 1e+06."""
+        cell = self.text(column)
+        stem = f"rtrim({cell}, {DIGITS})"
+        has_exponent = f"{stem} <> {cell} AND ltrim({stem}, '-.0123456789') IN ('e+', 'e-')"
+        self.refuse(f"NOT ({matches}) AND {has_exponent}")
+        self.refuse(self._is_rounded(column))
+
+    def _is_rounded(self, column: Column) -> str:
+        """Return a condition: whether the cell is a float of which SQLite's text loses digits."""
+        cell, raw = self.text(column), self._query.column(column.name)
+        differs = f"CAST({raw} AS NAME) <> CAST(CAST({raw} AS TEXT) AS NAME)"
+        return f"{differs} AND ltrim({cell}, '-.0123456789') = ''"
+
+    def _may_be_number(self, column: Column) -> str:
+        """Return a condition: whether `predict` alone might read it as a number, as `1 000`."""
+        cell = f"lower({self.text(column)})"
+        unsigned = f"ltrim({cell}, {text(_BEFORE_DIGITS)})"
+        signs = [(f"e{sign}", "e") for sign in _SIGNS]
+        body = self._replaced(unsigned, signs)
+        conditions = (
+            f"{self.plain_number(column)} IS NULL",
+            f"ltrim({body}, {text(_OF_NUMBERS)}) = ''",
+            f"ltrim({body}, '.,''e ') <> '' AND substr({body}, 1, 1) <> 'e'",
+        )
+        return f"({' AND '.join(conditions)})"
 
     def meaning(self, column: Column) -> str:
         arms = [(text(word), text(meaning(word))) for word in TRUTHS]
@@ -113,7 +228,7 @@ class Cells:
         cell = self._let(case([(quotes, f"trim(substr({cell}, 2, length({cell}) - 2))")], cell))
         signed = f"substr({cell}, 1, 1) IN ('+', '-')"
         body = self._let(case([(signed, f"substr({cell}, 2)")], cell))
-        mark, fraction = f"trim({body}, {_DIGITS})", f"ltrim({body}, {_DIGITS})"
+        mark, fraction = f"trim({body}, {DIGITS})", f"ltrim({body}, {DIGITS})"
         is_decimal = f"{mark} = '.' OR {mark} = ',' AND length({fraction}) NOT IN (1, 4)"
         arms = [
             (f"{fraction} = {body}", "NULL"),
@@ -128,17 +243,23 @@ class Cells:
         return self._let(f"coalesce({sign} || {zero} || {digits}, {day})")
 
     def _normalised(self, column: Column, spellings: Iterable[str]) -> str:
-        cell = f"lower({self._folded(self._let(self._trimmed(column)), spellings)})"
+        cell = f"lower({self._folded(self.text(column), spellings)})"
         # Spaces become pairs of capitals, so that a run of any length can cancel to one pair.
         runs = (" ", "AB"), ("BA", ""), ("AB", " ")
         return self._replaced(cell, [*((blank, " ") for blank in _BLANKS), *runs])
 
     def _folded(self, cell: str, spellings: Iterable[str]) -> str:
-        """Beyond ASCII, `lower` depends on the database, so letters are replaced one by one."""
+        """Beyond ASCII, `lower` depends on the database, so letters are replaced one by one.
+
+        So are `I` and `İ`, which a locale can turn into quite another letter; and `ß`, which is
+        too common to refuse.
+        """
         written = "".join(each + normalise(each) for each in spellings).replace("σ", "σς")
         letters = {*written, *unicodedata.normalize("NFD", written)}
         forms = {form for each in letters for form in (each, each.upper(), each.upper().lower())}
-        pairs = [(f, normalise(f) or " ") for f in sorted(forms) if not f.isascii()]
+        beyond_ascii = sorted(form for form in forms | {"İ", "ß"} if not form.isascii())
+        pairs = [(form, unicodedata.normalize("NFKC", form).casefold()) for form in beyond_ascii]
+        pairs.append(("I", "i"))
         return self._replaced(cell, [(old, new) for old, new in pairs if old != new])
 
     def _replaced(self, cell: str, pairs: Sequence[tuple[str, str]]) -> str:
@@ -149,8 +270,34 @@ class Cells:
         return cell
 
 
+def _letters(words: str) -> frozenset[str]:
+    """Return the characters of a text in lower case, with each accent as one of its own."""
+    parts = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", words).casefold())
+    return frozenset(" " if each.isspace() else each for each in parts)
+
+
+@cache
+def _foldable() -> dict[str, frozenset[str]]:
+    """Return the `_letters` of each character that has other forms."""
+    return {
+        each: _letters(each)
+        for each in map(chr, range(_LAST_FOLDED))
+        if each.isspace() or each.casefold() != each or not unicodedata.is_normalized("NFKD", each)
+    }
+
+
+def _stands_alone(letter: str) -> bool:
+    """Return whether normalising leaves a letter as it is, whatever is beside it."""
+    combines = unicodedata.category(letter).startswith("M") or _JAMO[0] <= letter <= _JAMO[1]
+    return not combines and normalise(letter) == letter == letter.lower()
+
+
 def numbers_in(words: Iterable[str]) -> list[str]:
-    return [number(value) for word in words if (value := _finite(word)) is not None]
+    return [number(value) for value in _values_in(words)]
+
+
+def _values_in(words: Iterable[str]) -> list[float]:
+    return sorted(value for word in words if (value := _finite(word)) is not None)
 
 
 def _finite(word: str) -> float | None:

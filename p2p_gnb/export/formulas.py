@@ -23,7 +23,6 @@ from p2p_gnb.tables.spellings import code, meaning
 from p2p_gnb.tables.values import Values
 
 _LEAST_LOG, _MOST_LOG = -745, 700  # between which a double holds the result
-_EXACT_DIGITS = 1e15  # longer numbers, such as ids, are compared as text
 
 _CONDITIONS = {
     **{symbol: f"{{0}} {symbol} {{1}}" for symbol in ("<", "<=", ">", ">=")},
@@ -133,6 +132,8 @@ class Features:
             return constant
         if step.action == "column":
             column: Column = formula.inputs[step.detail]
+            if not (column.categories or column.formula):
+                self.cells.refuse_misread(column, _constants_in(formula))
             inner = None if column.categories else column.formula
             return self._result(inner) if inner else column
         return _Worked(self._let(self._expression(step, operands, formula)))
@@ -187,9 +188,7 @@ class Features:
             return f"{self._number(operand, formula)} IS NULL"
         if operand.categories:
             return f"{self._index(operand)} IS NULL"
-        gaps = self._values.gaps(operand)
-        is_code = among(self.cells.plain_number(operand), numbers_in(gaps))
-        return f"({self.cells.is_coded(operand, gaps)} OR ({is_code}) IS TRUE)"
+        return self.cells.is_missing(operand)
 
     def _among(self, operand: _Operand, choices: Sequence[Constant], formula: Formula) -> str:
         has_text = any(isinstance(choice, str) for choice in choices)
@@ -199,10 +198,9 @@ class Features:
             )
         wanted = {meaning(as_text(choice)) for choice in choices}
         wanted |= {word for word, digit in TRUTHS.items() if digit in wanted}
-        figures = [number(choice) for choice in choices if not isinstance(choice, str)]
+        figures = [choice for choice in choices if not isinstance(choice, str)]
         arms = [
-            (self.cells.is_coded(operand, wanted), "TRUE"),
-            (among(self.cells.plain_number(operand), figures), "TRUE"),
+            (self.cells.is_coded(operand, wanted, figures), "TRUE"),
             (f"NOT {self._is_gap(operand, formula)}", "FALSE"),
         ]
         return case(arms)
@@ -218,10 +216,7 @@ class Features:
         if left.categories or right.categories:
             listed, other = (left, right) if left.categories else (right, left)
             return case([(known, f"{self._index(listed)} = {self._index_in(listed, other)}")])
-        a, b = (self.cells.plain_number(each) for each in (left, right))
-        as_numbers = f"abs({a}) + abs({b}) < {_EXACT_DIGITS}", f"{a} = {b}"
-        as_text = f"{self.cells.meaning(left)} = {self.cells.meaning(right)}"
-        return case([(known, case([as_numbers], as_text))])
+        return case([(known, self.cells.are_equal(left, right))])
 
     def _index_in(self, listed: Column, other: Column) -> str:
         """Which of one column's categories another's cell means, by name if it can; or else -1."""
@@ -248,6 +243,12 @@ class _EachCategory(Evaluator):
 
     def _codes(self, column: Column, screening: bool) -> Ints:
         return np.array([*range(len(column.categories)), NO_LABEL])
+
+
+def _constants_in(formula: Formula) -> list[float]:
+    constants = [step.detail for step in formula.steps if step.action == "constant"]
+    constants += [each for step in formula.steps if step.action == "in" for each in step.detail]
+    return [each for each in constants if not isinstance(each, str)]
 
 
 def _has_categories(operand: _Operand) -> bool:

@@ -17,7 +17,7 @@ _NEGLIGIBLE = 1e-100  # PostgreSQL stops at a product too small to hold
 
 
 def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
-    """A row that `predict` would refuse has NULL in all but the columns that it should `keep`."""
+    """Return the query. A row that it refuses has NULL in all but the columns to `keep`."""
     sums, query = model.sums(), Query(table)
     if (size := sum(_size(term) for each in sums.each for term in each.terms)) > MAX_TERMS:
         problem = f"this model has {size:,} terms or leaves, and SQL is held to {MAX_TERMS:,}"
@@ -114,4 +114,6 @@ class _Scorer:
         value = self._value(split.feature)
         if isinstance(split.at, Sequence):
             return "NOT " * split.gaps_left + among(value, map(str, split.at))
+        if not (column := self._schema.features[split.feature]).formula:
+            self._features.cells.refuse_misread(column, [split.at])
         return f"{value} {'>=' if split.gaps_left else '<'} {number(split.at)}"

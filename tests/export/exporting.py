@@ -5,6 +5,7 @@ import io
 import json
 import sqlite3
 from contextlib import closing
+from itertools import compress
 
 import numpy as np
 from adbc_driver_postgresql import dbapi
@@ -144,17 +145,27 @@ class Database:
             self.run(insert + ", ".join(f"({', '.join(map(_literal, row))})" for row in rows))
 
     def agrees(self, model, table, name="input", **types):
-        """Assert that the query gives what `predict` does."""
+        """Assert that the query gives what `predict` does, and refuses no row."""
+        assert self.refused(model, table, name, **types) == []
+
+    def refused(self, model, table, name="input", **types):
+        """Return the rows that the query refuses, and assert that it gets the others right."""
         table = table_of(table)
         wanted, expected = predicted(model, table)
         self.load(table | {"row": range(len(expected))}, name, **types)
         header, found = self.run(sql.select(model, name, ["row"]))
         assert header == ["row", *wanted]
         found = [row[1:] for row in sorted(found)]
+        is_refused = [set(row) == {None} for row in found]
+        found, expected = (
+            [row for row, left_out in zip(rows, is_refused, strict=True) if not left_out]
+            for rows in (found, expected)
+        )
         first = int(model.schema.predicts_classes)  # only a class is compared as text
         assert [[*map(str, row[:first])] for row in found] == [row[:first] for row in expected]
         a, b = (np.array([row[first:] for row in rows], float) for rows in (found, expected))
         np.testing.assert_allclose(a, b, rtol=1e-11, atol=1e-11)
+        return list(compress(zip(*table.values(), strict=True), is_refused))
 
 
 def _literal(cell):

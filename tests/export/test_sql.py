@@ -173,6 +173,103 @@ def test_spellings_of_categories(database, categories):
 
 
 @pytest.mark.parametrize(
+    ("listed", "right", "refused"),
+    [
+        (["A", "B"], ["a", "Zürich", "大阪", "Ｚ"], ["Ａ", "ｂ", "𝐀"]),
+        (["Ａ", "Ｂ"], ["Ａ", "a", "ｂ"], ["Ⓐ"]),
+        (["1", "2"], ["01", "３"], ["１", "²"]),
+        (["Straße", "x"], ["STRASSE", "straße", "Maße"], ["STRAẞE"]),
+        (["New York", "x"], ["new\xa0york"], ["new\u2009york", "new\x0cyork"]),
+        (["Été", "x"], ["E\u0301TE\u0301", "té", "Étè"], ["Éte\u0301"]),
+        (["İzmir", "Iğdır"], ["İZMIR", "IZMIR", "izmir", "iğdır", "IĞDIR", "ığdır"], ["İZMİR"]),
+        (["izmir", "x"], ["IZMIR", "ızmır"], []),
+        (["Москва", "Казань"], ["МОСКВА", "Омск", "Тула"], []),
+        (["한국", "x"], ["한국", "국", "일본"], ["한\u1100\u116e\u11a8"]),
+    ],
+)
+def test_a_unicode_form_of_a_category_is_right_or_refused(database, listed, right, refused):
+    model = model_of("logistic", [{"name": "k", "categories": listed}])
+    assert database.refused(model, {"k": right + refused}) == [(cell,) for cell in refused]
+
+
+@pytest.mark.parametrize("locale", ["tr-x-icu", "und-x-icu", "C.utf8"])
+def test_the_locale_of_postgresql_changes_no_category(server, locale):
+    with closing((database := Database(server)).connection):
+        if not database.run(f"SELECT 1 FROM pg_collation WHERE collname = '{locale}'")[1]:
+            pytest.skip(f"PostgreSQL has no collation {locale}")
+        for listed in (["izmir", "x"], ["ızmır", "x"], ["İzmir", "x"]):
+            model = model_of("logistic", [{"name": "k", "categories": listed}])
+            cells = ["IZMIR", "İZMIR", "İzmir", "Izmir", "ızmır"]
+            database.agrees(model, {"k": cells}, k=f'TEXT COLLATE "{locale}"')
+
+
+@pytest.mark.parametrize(
+    ("formula", "right", "refused"),
+    [
+        ("s == 'a'", ["A", "Zürich", "Straße", "女"], ["Ａ", "ＮＡ"]),
+        ("s == '男'", ["男", "女"], ["㊚"]),
+        ("missing(s)", ["José", "na", "2020-01-02"], ["ＮＡ", "-nan(ind)"]),
+        ("s in ['a', 1000]", ["1e3", "1000.0", "12-34", "e"], ["1 000", "1,000", "１０００"]),
+    ],
+)
+def test_text_in_a_formula_is_right_or_refused(database, formula, right, refused):
+    found = database.refused(with_formula(formula), {"s": right + refused})
+    assert found == [(cell,) for cell in refused]
+
+
+def test_two_columns_of_text_are_compared_rightly_or_refused(database):
+    right = [("É", "É"), ("É", "e"), ("Zürich", "Bern"), ("東京", "東京"), ("1,5", "1.5")]
+    right += [("12345678901234567890", "12345678901234567891"), ("1 000", "a")]
+    refused = [("É", "é"), ("x－y", "x-y"), ("1 000", "1000"), ("1e15", "1000000000000000")]
+    s, t = zip(*right, *refused, strict=True)
+    assert database.refused(with_formula("s == t"), {"s": s, "t": t}) == refused
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"name": "k", "categories": ["5", "0.3", "1000000", "0.00001", "1000000000000000"]},
+        {"name": "f", "formula": "k in ['0.3', '1000000', '1000000000000000']"},
+    ],
+)
+def test_a_code_that_a_database_prints_in_its_own_way_is_refused(database, feature):
+    model = model_of("logistic", [feature])
+    found = database.refused(model, {"k": [5.0, 7.0, 0.3, 1e6]}, k="REAL")
+    assert found == ([] if database.is_sqlite else [(1e6,)])
+    found = database.refused(model, {"k": [5.0, 1e6, 1e15, 0.1 + 0.2]})
+    assert found == ([(1e15,), (0.1 + 0.2,)] if database.is_sqlite else [(1e15,)])
+    database.agrees(model, {"k": [5, 1_000_000, 10**15]}, k="BIGINT")
+
+
+def test_floats_in_a_formula_are_compared_as_numbers(database):
+    model = with_formula("missing(a) + (a in ['x', 1000000])")
+    database.agrees(model, {"a": [1e6, 1e15, 1e-7, 1 / 3, None]})
+    database.agrees(model, {"a": [1e6, 2e6]}, a="REAL")
+
+
+def misread_by_sqlite():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        for digits in range(1, 100_000):
+            cell = f"0.{digits:06}"
+            if connection.execute("SELECT CAST(? AS REAL)", [cell]).fetchone() != (float(cell),):
+                return cell
+    pytest.skip("this SQLite reads such decimals exactly")
+
+
+def test_a_decimal_that_sqlite_misreads_is_refused_only_on_a_limit(database):
+    cell = misread_by_sqlite()
+    for model in (
+        with_formula(f"(a >= {cell}) + (a <= {cell})"),
+        with_formula(f"a in [{cell}]"),
+        model_of("regression", ["a"], (), missing=[cell]),
+        model_of("trees", ["a"], trees=[stump(float(cell))]),
+    ):
+        found = database.refused(model, {"a": [cell, "0.5"]})
+        assert found == ([(cell,)] if database.is_sqlite else [])
+    database.agrees(with_formula("a >= 0.123456"), {"a": [cell, "0.123456"]})
+
+
+@pytest.mark.parametrize(
     "cell",
     [
         "abc",
