@@ -209,7 +209,7 @@ class Cells:
         cell = f"lower({self.text(column)})"
         unsigned = f"ltrim({cell}, {text(_BEFORE_DIGITS)})"
         signs = [(f"e{sign}", "e") for sign in _SIGNS]
-        body = self._replaced(unsigned, signs)
+        body = self.replaced(unsigned, signs)
         conditions = (
             f"{self.plain_number(column)} IS NULL",
             f"ltrim({body}, {text(_OF_NUMBERS)}) = ''",
@@ -246,7 +246,7 @@ class Cells:
         cell = f"lower({self._folded(self.text(column), spellings)})"
         # Spaces become pairs of capitals, so that a run of any length can cancel to one pair.
         runs = (" ", "AB"), ("BA", ""), ("AB", " ")
-        return self._replaced(cell, [*((blank, " ") for blank in _BLANKS), *runs])
+        return self.replaced(cell, [*((blank, " ") for blank in _BLANKS), *runs])
 
     def _folded(self, cell: str, spellings: Iterable[str]) -> str:
         """Beyond ASCII, `lower` depends on the database, so letters are replaced one by one.
@@ -260,9 +260,10 @@ class Cells:
         beyond_ascii = sorted(form for form in forms | {"İ", "ß"} if not form.isascii())
         pairs = [(form, unicodedata.normalize("NFKC", form).casefold()) for form in beyond_ascii]
         pairs.append(("I", "i"))
-        return self._replaced(cell, [(old, new) for old, new in pairs if old != new])
+        return self.replaced(cell, [(old, new) for old, new in pairs if old != new])
 
-    def _replaced(self, cell: str, pairs: Sequence[tuple[str, str]]) -> str:
+    def replaced(self, cell: str, pairs: Sequence[tuple[str, str]]) -> str:
+        """Return the text with each pair's first replaced by its second, in that order."""
         for first in range(0, len(pairs), _NESTED):
             for old, new in pairs[first : first + _NESTED]:
                 cell = f"replace({cell}, {text(old)}, {text(new)})"

@@ -11,11 +11,13 @@ from functools import cache
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, Ints
+from p2p_gnb.export import dates
 from p2p_gnb.export.cells import Cells, numbers_in
-from p2p_gnb.export.query import Query, among, case, number, real
+from p2p_gnb.export.query import Query, among, case, number, real, text
 from p2p_gnb.federation.formula import Constant, Formula, Step
 from p2p_gnb.federation.schema import MAX_MAGNITUDE, Category, Column, Schema
 from p2p_gnb.tables.cells import POINT, TRUTHS, as_text
+from p2p_gnb.tables.derived.dates import SECONDS_A_DAY, to_seconds
 from p2p_gnb.tables.derived.formulas import Evaluator
 from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk
@@ -139,6 +141,9 @@ class Features:
         return _Worked(self._let(self._expression(step, operands, formula)))
 
     def _expression(self, step: Step, operands: Sequence[_Operand], formula: Formula) -> str:
+        if step.action == "days":
+            start, end = (self._seconds(each, formula) for each in operands)
+            return f"({end} - {start}) / {SECONDS_A_DAY}"
         varying = [each for each in operands if isinstance(each, _Worked | Column)]
         if not varying or (len(varying) == 1 and _has_categories(varying[0])):
             return self._tabulated(step, operands, formula)
@@ -152,6 +157,29 @@ class Features:
             case "!=":
                 return _truth(f"NOT ({self._equal(operands[0], operands[1], formula)})")
         return self._calculated(step, [self._number(each, formula) for each in operands])
+
+    def _seconds(self, operand: _Operand, formula: Formula) -> str:
+        """Read a date. A row is refused if it has neither a date nor a missing value."""
+        if isinstance(operand, _Worked):
+            is_whole = f"{operand} = floor({operand}) AND abs({operand}) < 1e15"
+            cell = self._let(case([(is_whole, f"CAST(CAST({operand} AS BIGINT) AS TEXT)")]))
+            codes = numbers_in(self._values.gaps(Column(formula.text)))
+            is_missing = f"({operand} IS NULL OR {among(operand, codes)})"
+        elif not isinstance(operand, Column):
+            moment = to_seconds(as_text(operand))
+            assert moment is not None  # the recipe has refused any other constant
+            return real(number(moment))
+        elif operand.categories:
+            missing, names = self._values.gaps(operand), enumerate(operand.category_names)
+            arms = [(str(i), text(name)) for i, name in names if code(name) not in missing]
+            cell = self._let(f"CAST({case(arms, of=self._index(operand))} AS TEXT)")
+            is_missing = f"{cell} IS NULL"
+        else:
+            cell = self.cells.text(operand)
+            is_missing = self.cells.is_coded(operand, self._values.gaps(operand))
+        seconds = dates.seconds(self._query, self.cells, cell)
+        self.cells.refuse(f"{seconds} IS NULL AND NOT ({is_missing})")
+        return self._let(case([(f"NOT ({is_missing})", seconds)]))
 
     def _calculated(self, step: Step, values: Sequence[str]) -> str:
         if step.action in _CONDITIONS:

@@ -3,6 +3,7 @@
 import itertools
 import sqlite3
 from contextlib import closing
+from datetime import date, timedelta
 
 import numpy as np
 import pytest
@@ -350,6 +351,77 @@ WORDS = ["M", "male", "f", "1", "1.0", "2", "2e0", "true", "a", "A ", "9", "9e0"
 def test_formulas_of_text(database, formula, others, more):
     s, t = zip(*itertools.product(WORDS, WORDS), strict=True)
     database.agrees(with_formula(formula, *others, **more), {"s": s, "t": t})
+
+
+DATES = [
+    *("2024-01-31", "2024/02/29", " 2000-02-29 ", "1900-03-01", "0001-01-01", "9999-12-31"),
+    *("20231231", "20240131.0", "202401311030", "20240131103015", "2024-01-31 10:30"),
+    *("2024-01-31T23:59:59", "2024-01-31 10:30:15.25", "2024-01-31 10:30:15.123456789"),
+    *("2024-01-31T10:30:15Z", "2024-01-31 10:30:15.5+01", "2024-01-31T10:30-05:30"),
+    *("2024-01-31 00:00:00+0545", "", None, "NA", "1900-01-01", "1900-01-01 00:00:00", "0"),
+]
+
+
+def test_days_between_dates_of_every_form(database):
+    a, b = zip(*itertools.product(DATES, DATES), strict=True)
+    inputs = [{"name": name, "missing": ["1900-01-01", "0"]} for name in "ab"]
+    database.agrees(with_formula("days(a, b)", inputs=inputs), {"a": a, "b": b})
+
+
+def test_days_counts_every_day_of_the_calendar(database):
+    first = [date(year, 1, 1) for year in (1899, 1999, 2023, 2099)]
+    days = [str(day + timedelta(i)) for day in first for i in range(731)]
+    database.agrees(with_formula("days('1970-01-01', a)"), {"a": days})
+
+
+@pytest.mark.parametrize(
+    ("cells", "declared"),
+    [
+        (["2024-01-31", "1969-07-20", None], "DATE"),
+        (["2024-01-31 10:30:15.25", "2024-01-31 00:00:00", None], "TIMESTAMP"),
+        (["2024-01-31 10:30:15+05:30", None], "TIMESTAMPTZ"),
+        ([20240131, 20240131103015, None], "BIGINT"),
+        ([20240131.0, 20240130.0, None], None),
+        ([20240131, None], "NUMERIC(12, 2)"),
+    ],
+)
+def test_days_in_any_type_of_column(database, cells, declared):
+    database.agrees(with_formula("days(a, '2025-06-01 12:00')"), {"a": cells}, a=declared)
+
+
+@pytest.mark.parametrize(
+    ("formula", "others"),
+    [
+        ("days(20200101, max(a, b))", []),
+        ("days('2020-01-01', '2021-01-01') + days(a, b)", []),
+        ("days(a, b) > 30", ["a"]),
+        ("days(a, b)", [{"name": "a", "categories": ["20240131", "20230101"]}]),
+        ("days(g, b)", [{"name": "g", "formula": "min(a, b)"}]),
+    ],
+)
+def test_days_of_any_operand(database, formula, others):
+    table = {"a": [20240131, 20230101, None], "b": [20240301, None, 20191231, 20240229]}
+    database.agrees(with_formula(formula, *others), table)
+
+
+def test_a_cell_that_is_no_date_gets_no_prediction(database):
+    cells = [
+        *("01/02/2024", "2023-02-29", "1900-02-29", "2024-04-31", "2024-13-01", "2024-00-10"),
+        *("20240100", "0000-01-01", "2024-1-5", "2024", "45000", "soon", "20240131.5", "2e7"),
+        *("2024-01-31 24:00", "2024-01-31 10:60", "2024-01-31 10:30:60", "2024-01-31 10:30 PM"),
+        *("2024-01-31 10:30:15.1.2", "2024-01-31 10:30+25", "2024-01-31Z", "２０２４-01-31"),
+    ]
+    database.load({"a": cells})
+    _, rows = database.run(sql.select(with_formula("days('2020-01-01', a)"), "input", ["a"]))
+    assert dict(rows) == dict.fromkeys(cells)
+    database.load({"a": [20240131.5, 3e38, -20240131.0, 20240230.0]})
+    _, rows = database.run(sql.select(with_formula("days('2020-01-01', +a)"), "input"))
+    assert rows == [(None,)] * 4
+
+
+def test_a_constant_that_is_no_date_is_refused():
+    with pytest.raises(InputError, match="which is not a date"):
+        sql.select(with_formula("days('01/02/2024', a)"), "input")
 
 
 def test_the_longest_formula(database):
