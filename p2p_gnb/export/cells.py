@@ -25,7 +25,9 @@ DIGITS = "'0123456789'"
 _PADDING = "".join(filter(str.isspace, map(chr, range(0x3001))))  # all that Python strips
 _NUMBERS_PADDING = " \t\n\r"  # what both databases skip round a number
 _BLANKS = "\t\n\r\xa0\u3000"  # taken for spaces between words
-_PRINTABLE = string.ascii_letters + string.digits + string.punctuation + " " + _BLANKS
+# A percent sign is left out where it can be, since some drivers take one for a parameter.
+_PUNCTUATION = string.punctuation.replace("%", "")
+_PRINTABLE = string.ascii_letters + string.digits + _PUNCTUATION + " " + _BLANKS
 _DROPPED = " '+-0.,:"  # the characters that `code` may take out of a cell
 _OF_NUMBERS = "0123456789０１２３４５６７８９.,'e ．，’\xa0\u202f\u2009"  # that `to_number` reads
 _SIGNS = "+-＋－−"
@@ -51,8 +53,7 @@ class Cells:
     def _number(self, column: Column) -> str:
         missing = column.missing + self._values.schema.missing
         words = [word for word in self._values.gaps(column) if _finite(word) is None]
-        folded = self._folded(self._trimmed(column, _NUMBERS_PADDING), missing)
-        spelt = self._let(f"lower({folded})")
+        spelt = self._folded(self._bare(column), missing)
         arms = [(among(spelt, _keys(words)), "NULL")]
         arms += [(f"{spelt} = {text(word)}", digit) for word, digit in TRUTHS.items()]
         read = self._let(case([self._plain(column), *arms], number(_UNREADABLE)))
@@ -93,11 +94,19 @@ class Cells:
         return " AND ".join(conditions), real(raw)
 
     def _bare(self, column: Column) -> str:
-        return self._let(f"lower({self._trimmed(column, _NUMBERS_PADDING)})")
+        return self._let(_lower(self._trimmed(column, _NUMBERS_PADDING)))
 
     def text(self, column: Column) -> str:
-        """Return the cell as the database prints it, without padding. NULL is empty."""
-        return self._let(self._trimmed(column))
+        """Return the cell as the database prints it, without padding. NULL is empty.
+
+        SQLite prints 0.30000000000000004 as 0.3. A float that loses digits in this way is given an
+        exponent, as 0.3e+0, so that it is not taken for the code 0.3.
+        """
+        raw = self._query.column(column.name)
+        printed = f"CAST({raw} AS TEXT)"
+        is_decimal = f"ltrim({printed}, '-.0123456789') = ''"
+        is_rounded = f"CAST({raw} AS NAME) <> CAST({printed} AS NAME) AND {is_decimal}"
+        return self._let(case([(is_rounded, f"{printed} || 'e+0'")], self._trimmed(column)))
 
     def _trimmed(self, column: Column, blanks: str = _PADDING) -> str:
         return f"trim(coalesce(CAST({self._query.column(column.name)} AS TEXT), ''), '{blanks}')"
@@ -127,18 +136,17 @@ class Cells:
                 (k, str(i)) for key, i in indices.items() if i is not None for k in _keys([key])
             ]
             found = case(arms, found, of=form)
-        index = self._let(found)
-        self._refuse_near_misses(column, spellings, [*loose], f"{index} IS NOT NULL")
+        found = self._let(found)
+        self._refuse_near_misses(column, spellings, list(loose), f"{found} IS NOT NULL")
         if numbers_in(map(code, spellings)):
-            self._refuse_reprinted(column, f"{index} IS NOT NULL")
-        return index
+            self._refuse_reprinted(column, f"{found} IS NOT NULL")
+        return found
 
     def is_coded(self, column: Column, codes: Iterable[str], numbers: Sequence[float] = ()) -> str:
         """Return a condition: whether the cell's `code` is one of these, or it is such a number."""
         codes = sorted(codes)
         matches = among(self.code(column, codes), _keys(codes))
         if numbers:
-            self.refuse(f"{matches} AND {self._is_rounded(column)}")
             self.refuse(f"NOT {matches} AND {self._may_be_number(column)}")
             self.refuse_misread(column, numbers)
             is_number = among(self.plain_number(column), map(number, numbers))
@@ -162,9 +170,11 @@ class Cells:
         are_digits = f"ltrim({self.text(left)} || {self.text(right)}, {DIGITS}) = ''"
         self.refuse(f"NOT {same} AND {a} = {b} AND {are_long} AND NOT {are_digits}")
         differ = f"{self.text(left)} <> {self.text(right)}"
-        self.refuse(f"{differ} AND {self._is_unfolded(left)} AND {self._is_unfolded(right)}")
+        all_ascii = [string.printable]
+        both_unfolded = " AND ".join(self._is_unfolded(each, all_ascii) for each in (left, right))
+        self.refuse(f"{differ} AND {both_unfolded}")
         for one, other in ((left, right), (right, left)):
-            self._refuse_near_misses(one, (), [_PRINTABLE], same)
+            self._refuse_near_misses(one, all_ascii, all_ascii, same)
             is_number = f"({self.plain_number(other)} IS NOT NULL OR {self._may_be_number(other)})"
             self.refuse(f"NOT {same} AND {self._may_be_number(one)} AND {is_number}")
         return case([(f"{a} <> {b}", "FALSE"), (f"NOT {are_long}", "TRUE")], same)
@@ -175,7 +185,7 @@ class Cells:
         """Refuse a cell that matches none of the `keys`, but that might once it is normalised.
 
         A cell with a character that could be part of no key is certainly none of them. So against
-        `A` and `B`, a full-width `Ａ` is refused, whereas `Zürich` is simply not listed.
+        `A` and `B`, a full-width `A` is refused, whereas `Zürich` is simply not listed.
         """
         letters = _letters("".join(keys) + _DROPPED)
         alike = "".join(each for each, parts in _foldable().items() if parts <= letters)
@@ -187,7 +197,7 @@ class Cells:
     def _is_unfolded(self, column: Column, spellings: Sequence[str] = ()) -> str:
         """Return a condition: whether the cell has a character that the query cannot normalise."""
         letters = set("".join(map(normalise, spellings))) - set(_PRINTABLE)
-        known = _PRINTABLE + "".join(sorted(filter(_stands_alone, letters)))
+        known = _PRINTABLE + "ß" + "".join(sorted(filter(_stands_alone, letters)))
         return f"ltrim({self._folded(self.text(column), spellings)}, {text(known)}) <> ''"
 
     def _refuse_reprinted(self, column: Column, matches: str) -> None:
@@ -196,13 +206,6 @@ class Cells:
         stem = f"rtrim({cell}, {DIGITS})"
         has_exponent = f"{stem} <> {cell} AND ltrim({stem}, '-.0123456789') IN ('e+', 'e-')"
         self.refuse(f"NOT ({matches}) AND {has_exponent}")
-        self.refuse(self._is_rounded(column))
-
-    def _is_rounded(self, column: Column) -> str:
-        """Return a condition: whether the cell is a float of which SQLite's text loses digits."""
-        cell, raw = self.text(column), self._query.column(column.name)
-        differs = f"CAST({raw} AS NAME) <> CAST(CAST({raw} AS TEXT) AS NAME)"
-        return f"{differs} AND ltrim({cell}, '-.0123456789') = ''"
 
     def _may_be_number(self, column: Column) -> str:
         """Return a condition: whether `predict` alone might read it as a number, as `1 000`."""
@@ -243,23 +246,18 @@ class Cells:
         return self._let(f"coalesce({sign} || {zero} || {digits}, {day})")
 
     def _normalised(self, column: Column, spellings: Iterable[str]) -> str:
-        cell = f"lower({self._folded(self.text(column), spellings)})"
+        cell = _lower(self._folded(self.text(column), spellings))
         # Spaces become pairs of capitals, so that a run of any length can cancel to one pair.
         runs = (" ", "AB"), ("BA", ""), ("AB", " ")
         return self.replaced(cell, [*((blank, " ") for blank in _BLANKS), *runs])
 
     def _folded(self, cell: str, spellings: Iterable[str]) -> str:
-        """Beyond ASCII, `lower` depends on the database, so letters are replaced one by one.
-
-        So are `I` and `İ`, which a locale can turn into quite another letter; and `ß`, which is
-        too common to refuse.
-        """
+        """Beyond ASCII, `lower` depends on the database, so letters are replaced one by one."""
         written = "".join(each + normalise(each) for each in spellings).replace("σ", "σς")
         letters = {*written, *unicodedata.normalize("NFD", written)}
         forms = {form for each in letters for form in (each, each.upper(), each.upper().lower())}
-        beyond_ascii = sorted(form for form in forms | {"İ", "ß"} if not form.isascii())
+        beyond_ascii = sorted(form for form in forms if not form.isascii())
         pairs = [(form, unicodedata.normalize("NFKC", form).casefold()) for form in beyond_ascii]
-        pairs.append(("I", "i"))
         return self.replaced(cell, [(old, new) for old, new in pairs if old != new])
 
     def replaced(self, cell: str, pairs: Sequence[tuple[str, str]]) -> str:
@@ -269,6 +267,16 @@ class Cells:
                 cell = f"replace({cell}, {text(old)}, {text(new)})"
             cell = self._let(cell)
         return cell
+
+
+def _lower(cell: str) -> str:
+    """Return the text in lower case, in a way that no locale can turn `I` into another letter.
+
+    `ß` becomes `ss`, as it does for `predict`; it is too common to refuse.
+    """
+    for letter in "Iİß":
+        cell = f"replace({cell}, {text(letter)}, {text(letter.casefold())})"
+    return f"lower({cell})"
 
 
 def _letters(words: str) -> frozenset[str]:

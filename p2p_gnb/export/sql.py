@@ -10,6 +10,7 @@ from p2p_gnb.evaluation.sums import Leaf, Levels, Line, Node, Parabola, Rate, Sp
 from p2p_gnb.evaluation.yardstick import yardstick_of
 from p2p_gnb.export.formulas import Features, exp, product
 from p2p_gnb.export.query import TOO_LARGE, Query, among, case, number, real, text
+from p2p_gnb.stats.precision import first_alike
 
 MAX_TERMS = 250_000  # a tree has one for each leaf
 
@@ -114,6 +115,8 @@ class _Scorer:
         value = self._value(split.feature)
         if isinstance(split.at, Sequence):
             return "NOT " * split.gaps_left + among(value, map(str, split.at))
-        if not (column := self._schema.features[split.feature]).formula:
+        column = self._schema.features[split.feature]
+        # A threshold that training has moved for 32 bits is no number that anyone writes.
+        if not column.formula and first_alike(split.at) != split.at:
             self._features.cells.refuse_misread(column, [split.at])
         return f"{value} {'>=' if split.gaps_left else '<'} {number(split.at)}"
