@@ -11,11 +11,13 @@ from functools import cache
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, Ints
+from p2p_gnb.export import dates
 from p2p_gnb.export.cells import Cells, numbers_in
-from p2p_gnb.export.query import Query, among, case, number, real
+from p2p_gnb.export.query import Query, among, case, number, real, text
 from p2p_gnb.federation.formula import Constant, Formula, Step
 from p2p_gnb.federation.schema import MAX_MAGNITUDE, Category, Column, Schema
 from p2p_gnb.tables.cells import POINT, TRUTHS, as_text
+from p2p_gnb.tables.derived.dates import SECONDS_A_DAY, to_seconds
 from p2p_gnb.tables.derived.formulas import Evaluator
 from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk
@@ -23,7 +25,6 @@ from p2p_gnb.tables.spellings import code, meaning
 from p2p_gnb.tables.values import Values
 
 _LEAST_LOG, _MOST_LOG = -745, 700  # between which a double holds the result
-_EXACT_DIGITS = 1e15  # longer numbers, such as ids, are compared as text
 
 _CONDITIONS = {
     **{symbol: f"{{0}} {symbol} {{1}}" for symbol in ("<", "<=", ">", ">=")},
@@ -133,11 +134,16 @@ class Features:
             return constant
         if step.action == "column":
             column: Column = formula.inputs[step.detail]
+            if not (column.categories or column.formula):
+                self.cells.refuse_misread(column, _constants_in(formula))
             inner = None if column.categories else column.formula
             return self._result(inner) if inner else column
         return _Worked(self._let(self._expression(step, operands, formula)))
 
     def _expression(self, step: Step, operands: Sequence[_Operand], formula: Formula) -> str:
+        if step.action == "days":
+            start, end = (self._seconds(each, formula) for each in operands)
+            return f"({end} - {start}) / {SECONDS_A_DAY}"
         varying = [each for each in operands if isinstance(each, _Worked | Column)]
         if not varying or (len(varying) == 1 and _has_categories(varying[0])):
             return self._tabulated(step, operands, formula)
@@ -151,6 +157,29 @@ class Features:
             case "!=":
                 return _truth(f"NOT ({self._equal(operands[0], operands[1], formula)})")
         return self._calculated(step, [self._number(each, formula) for each in operands])
+
+    def _seconds(self, operand: _Operand, formula: Formula) -> str:
+        """Read a date. A row is refused if it has neither a date nor a missing value."""
+        if isinstance(operand, _Worked):
+            is_whole = f"{operand} = floor({operand}) AND abs({operand}) < 1e15"
+            cell = self._let(case([(is_whole, f"CAST(CAST({operand} AS BIGINT) AS TEXT)")]))
+            codes = numbers_in(self._values.gaps(Column(formula.text)))
+            is_missing = f"({operand} IS NULL OR {among(operand, codes)})"
+        elif not isinstance(operand, Column):
+            moment = to_seconds(as_text(operand))
+            assert moment is not None  # the recipe has refused any other constant
+            return real(number(moment))
+        elif operand.categories:
+            missing, names = self._values.gaps(operand), enumerate(operand.category_names)
+            arms = [(str(i), text(name)) for i, name in names if code(name) not in missing]
+            cell = self._let(f"CAST({case(arms, of=self._index(operand))} AS TEXT)")
+            is_missing = f"{cell} IS NULL"
+        else:
+            cell = self.cells.text(operand)
+            is_missing = self.cells.is_coded(operand, self._values.gaps(operand))
+        seconds = dates.seconds(self._query, self.cells, cell)
+        self.cells.refuse(f"{seconds} IS NULL AND NOT ({is_missing})")
+        return self._let(case([(f"NOT ({is_missing})", seconds)]))
 
     def _calculated(self, step: Step, values: Sequence[str]) -> str:
         if step.action in _CONDITIONS:
@@ -187,9 +216,7 @@ class Features:
             return f"{self._number(operand, formula)} IS NULL"
         if operand.categories:
             return f"{self._index(operand)} IS NULL"
-        gaps = self._values.gaps(operand)
-        is_code = among(self.cells.plain_number(operand), numbers_in(gaps))
-        return f"({self.cells.is_coded(operand, gaps)} OR ({is_code}) IS TRUE)"
+        return self.cells.is_missing(operand)
 
     def _among(self, operand: _Operand, choices: Sequence[Constant], formula: Formula) -> str:
         has_text = any(isinstance(choice, str) for choice in choices)
@@ -199,10 +226,9 @@ class Features:
             )
         wanted = {meaning(as_text(choice)) for choice in choices}
         wanted |= {word for word, digit in TRUTHS.items() if digit in wanted}
-        figures = [number(choice) for choice in choices if not isinstance(choice, str)]
+        figures = [choice for choice in choices if not isinstance(choice, str)]
         arms = [
-            (self.cells.is_coded(operand, wanted), "TRUE"),
-            (among(self.cells.plain_number(operand), figures), "TRUE"),
+            (self.cells.is_coded(operand, wanted, figures), "TRUE"),
             (f"NOT {self._is_gap(operand, formula)}", "FALSE"),
         ]
         return case(arms)
@@ -218,10 +244,7 @@ class Features:
         if left.categories or right.categories:
             listed, other = (left, right) if left.categories else (right, left)
             return case([(known, f"{self._index(listed)} = {self._index_in(listed, other)}")])
-        a, b = (self.cells.plain_number(each) for each in (left, right))
-        as_numbers = f"abs({a}) + abs({b}) < {_EXACT_DIGITS}", f"{a} = {b}"
-        as_text = f"{self.cells.meaning(left)} = {self.cells.meaning(right)}"
-        return case([(known, case([as_numbers], as_text))])
+        return case([(known, self.cells.are_equal(left, right))])
 
     def _index_in(self, listed: Column, other: Column) -> str:
         """Which of one column's categories another's cell means, by name if it can; or else -1."""
@@ -248,6 +271,12 @@ class _EachCategory(Evaluator):
 
     def _codes(self, column: Column, screening: bool) -> Ints:
         return np.array([*range(len(column.categories)), NO_LABEL])
+
+
+def _constants_in(formula: Formula) -> list[float]:
+    constants = [step.detail for step in formula.steps if step.action == "constant"]
+    constants += [each for step in formula.steps if step.action == "in" for each in step.detail]
+    return [each for each in constants if not isinstance(each, str)]
 
 
 def _has_categories(operand: _Operand) -> bool:

@@ -10,6 +10,7 @@ from p2p_gnb.evaluation.sums import Leaf, Levels, Line, Node, Parabola, Rate, Sp
 from p2p_gnb.evaluation.yardstick import yardstick_of
 from p2p_gnb.export.formulas import Features, exp, product
 from p2p_gnb.export.query import TOO_LARGE, Query, among, case, number, real, text
+from p2p_gnb.stats.precision import first_alike
 
 MAX_TERMS = 250_000  # a tree has one for each leaf
 
@@ -17,7 +18,7 @@ _NEGLIGIBLE = 1e-100  # PostgreSQL stops at a product too small to hold
 
 
 def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
-    """A row that `predict` would refuse has NULL in all but the columns that it should `keep`."""
+    """Return the query. A row that it refuses has NULL in all but the columns to `keep`."""
     sums, query = model.sums(), Query(table)
     if (size := sum(_size(term) for each in sums.each for term in each.terms)) > MAX_TERMS:
         problem = f"this model has {size:,} terms or leaves, and SQL is held to {MAX_TERMS:,}"
@@ -114,4 +115,8 @@ class _Scorer:
         value = self._value(split.feature)
         if isinstance(split.at, Sequence):
             return "NOT " * split.gaps_left + among(value, map(str, split.at))
+        column = self._schema.features[split.feature]
+        # A threshold that training has moved for 32 bits is no number that anyone writes.
+        if not column.formula and first_alike(split.at) != split.at:
+            self._features.cells.refuse_misread(column, [split.at])
         return f"{value} {'>=' if split.gaps_left else '<'} {number(split.at)}"

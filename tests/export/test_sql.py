@@ -3,6 +3,7 @@
 import itertools
 import sqlite3
 from contextlib import closing
+from datetime import date, timedelta
 
 import numpy as np
 import pytest
@@ -173,6 +174,103 @@ def test_spellings_of_categories(database, categories):
 
 
 @pytest.mark.parametrize(
+    ("listed", "right", "refused"),
+    [
+        (["A", "B"], ["a", "Zürich", "大阪", "Ｚ"], ["Ａ", "ｂ", "𝐀"]),
+        (["Ａ", "Ｂ"], ["Ａ", "a", "ｂ"], ["Ⓐ"]),
+        (["1", "2"], ["01", "３"], ["１", "²"]),
+        (["Straße", "x"], ["STRASSE", "straße", "Maße"], ["STRAẞE"]),
+        (["New York", "x"], ["new\xa0york"], ["new\u2009york", "new\x0cyork"]),
+        (["Été", "x"], ["E\u0301TE\u0301", "té", "Étè"], ["Éte\u0301"]),
+        (["İzmir", "Iğdır"], ["İZMIR", "IZMIR", "izmir", "iğdır", "IĞDIR", "ığdır"], ["İZMİR"]),
+        (["izmir", "5%"], ["IZMIR", "ızmır", "5%", "55%", "6%"], ["5％"]),
+        (["Москва", "Казань"], ["МОСКВА", "Омск", "Тула"], []),
+        (["한국", "x"], ["한국", "국", "일본"], ["한\u1100\u116e\u11a8"]),
+    ],
+)
+def test_a_unicode_form_of_a_category_is_right_or_refused(database, listed, right, refused):
+    model = model_of("logistic", [{"name": "k", "categories": listed}])
+    assert database.refused(model, {"k": right + refused}) == [(cell,) for cell in refused]
+
+
+@pytest.mark.parametrize("locale", ["tr-x-icu", "und-x-icu", "C.utf8"])
+def test_the_locale_of_postgresql_changes_no_category(server, locale):
+    with closing((database := Database(server)).connection):
+        if not database.run(f"SELECT 1 FROM pg_collation WHERE collname = '{locale}'")[1]:
+            pytest.skip(f"PostgreSQL has no collation {locale}")
+        for listed in (["izmir", "x"], ["ızmır", "x"], ["İzmir", "x"]):
+            model = model_of("logistic", [{"name": "k", "categories": listed}])
+            cells = ["IZMIR", "İZMIR", "İzmir", "Izmir", "ızmır"]
+            database.agrees(model, {"k": cells}, k=f'TEXT COLLATE "{locale}"')
+
+
+@pytest.mark.parametrize(
+    ("formula", "right", "refused"),
+    [
+        ("s == 'a'", ["A", "Zürich", "Straße", "女"], ["Ａ", "ＮＡ"]),
+        ("s == '男'", ["男", "女"], ["㊚"]),
+        ("missing(s)", ["José", "na", "2020-01-02"], ["ＮＡ", "-nan(ind)"]),
+        ("s in ['a', 1000]", ["1e3", "1000.0", "12-34", "e"], ["1 000", "1,000", "１０００"]),
+    ],
+)
+def test_text_in_a_formula_is_right_or_refused(database, formula, right, refused):
+    found = database.refused(with_formula(formula), {"s": right + refused})
+    assert found == [(cell,) for cell in refused]
+
+
+def test_two_columns_of_text_are_compared_rightly_or_refused(database):
+    right = [("É", "É"), ("É", "e"), ("Zürich", "Bern"), ("東京", "東京"), ("1,5", "1.5")]
+    right += [("12345678901234567890", "12345678901234567891"), ("1 000", "a"), ("5%", "6%")]
+    refused = [("É", "é"), ("x－y", "x-y"), ("1 000", "1000"), ("1e15", "1000000000000000")]
+    s, t = zip(*right, *refused, strict=True)
+    assert database.refused(with_formula("s == t"), {"s": s, "t": t}) == refused
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"name": "k", "categories": ["5", "0.3", "1000000", "0.00001", "1000000000000000"]},
+        {"name": "f", "formula": "k in ['0.3', '1000000', '1000000000000000']"},
+    ],
+)
+def test_a_code_that_a_database_prints_in_its_own_way_is_refused(database, feature):
+    model = model_of("logistic", [feature])
+    found = database.refused(model, {"k": [5.0, 7.0, 0.3, 1e6]}, k="REAL")
+    assert found == ([] if database.is_sqlite else [(1e6,)])
+    found = database.refused(model, {"k": [5.0, 1e6, 1e15, 0.1 + 0.2]})
+    assert set(found) <= {(1e15,), (0.1 + 0.2,)}  # which of them depends on the digits printed
+    database.agrees(model, {"k": [5, 1_000_000, 10**15]}, k="BIGINT")
+
+
+def test_floats_in_a_formula_are_compared_as_numbers(database):
+    model = with_formula("missing(a) + (a in ['x', 1000000])")
+    database.agrees(model, {"a": [1e6, 1e15, 1e-7, 1 / 3, None]})
+    database.agrees(model, {"a": [1e6, 2e6]}, a="REAL")
+
+
+def misread_by_sqlite():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        for digits in range(1, 100_000):
+            cell = f"0.{digits:06}"
+            if connection.execute("SELECT CAST(? AS REAL)", [cell]).fetchone() != (float(cell),):
+                return cell
+    pytest.skip("this SQLite reads such decimals exactly")
+
+
+def test_a_decimal_that_sqlite_misreads_is_refused_only_on_a_limit(database):
+    cell = misread_by_sqlite()
+    for model in (
+        with_formula(f"(a >= {cell}) + (a <= {cell})"),
+        with_formula(f"a in [{cell}]"),
+        model_of("regression", ["a"], (), missing=[cell]),
+        model_of("trees", ["a"], trees=[stump(float(cell))]),
+    ):
+        found = database.refused(model, {"a": [cell, "0.5"]})
+        assert found == ([(cell,)] if database.is_sqlite else [])
+    database.agrees(with_formula("a >= 0.123456"), {"a": [cell, "0.123456"]})
+
+
+@pytest.mark.parametrize(
     "cell",
     [
         "abc",
@@ -255,6 +353,77 @@ def test_formulas_of_text(database, formula, others, more):
     database.agrees(with_formula(formula, *others, **more), {"s": s, "t": t})
 
 
+DATES = [
+    *("2024-01-31", "2024/02/29", " 2000-02-29 ", "1900-03-01", "0001-01-01", "9999-12-31"),
+    *("20231231", "20240131.0", "202401311030", "20240131103015", "2024-01-31 10:30"),
+    *("2024-01-31T23:59:59", "2024-01-31 10:30:15.25", "2024-01-31 10:30:15.123456789"),
+    *("2024-01-31T10:30:15Z", "2024-01-31 10:30:15.5+01", "2024-01-31T10:30-05:30"),
+    *("2024-01-31 00:00:00+0545", "", None, "NA", "1900-01-01", "1900-01-01 00:00:00", "0"),
+]
+
+
+def test_days_between_dates_of_every_form(database):
+    a, b = zip(*itertools.product(DATES, DATES), strict=True)
+    inputs = [{"name": name, "missing": ["1900-01-01", "0"]} for name in "ab"]
+    database.agrees(with_formula("days(a, b)", inputs=inputs), {"a": a, "b": b})
+
+
+def test_days_counts_every_day_of_the_calendar(database):
+    first = [date(year, 1, 1) for year in (1899, 1999, 2023, 2099)]
+    days = [str(day + timedelta(i)) for day in first for i in range(731)]
+    database.agrees(with_formula("days('1970-01-01', a)"), {"a": days})
+
+
+@pytest.mark.parametrize(
+    ("cells", "declared"),
+    [
+        (["2024-01-31", "1969-07-20", None], "DATE"),
+        (["2024-01-31 10:30:15.25", "2024-01-31 00:00:00", None], "TIMESTAMP"),
+        (["2024-01-31 10:30:15+05:30", None], "TIMESTAMPTZ"),
+        ([20240131, 20240131103015, None], "BIGINT"),
+        ([20240131.0, 20240130.0, None], None),
+        ([20240131, None], "NUMERIC(12, 2)"),
+    ],
+)
+def test_days_in_any_type_of_column(database, cells, declared):
+    database.agrees(with_formula("days(a, '2025-06-01 12:00')"), {"a": cells}, a=declared)
+
+
+@pytest.mark.parametrize(
+    ("formula", "others"),
+    [
+        ("days(20200101, max(a, b))", []),
+        ("days('2020-01-01', '2021-01-01') + days(a, b)", []),
+        ("days(a, b) > 30", ["a"]),
+        ("days(a, b)", [{"name": "a", "categories": ["20240131", "20230101"]}]),
+        ("days(g, b)", [{"name": "g", "formula": "min(a, b)"}]),
+    ],
+)
+def test_days_of_any_operand(database, formula, others):
+    table = {"a": [20240131, 20230101, None], "b": [20240301, None, 20191231, 20240229]}
+    database.agrees(with_formula(formula, *others), table)
+
+
+def test_a_cell_that_is_no_date_gets_no_prediction(database):
+    cells = [
+        *("01/02/2024", "2023-02-29", "1900-02-29", "2024-04-31", "2024-13-01", "2024-00-10"),
+        *("20240100", "0000-01-01", "2024-1-5", "2024", "45000", "soon", "20240131.5", "2e7"),
+        *("2024-01-31 24:00", "2024-01-31 10:60", "2024-01-31 10:30:60", "2024-01-31 10:30 PM"),
+        *("2024-01-31 10:30:15.1.2", "2024-01-31 10:30+25", "2024-01-31Z", "２０２４-01-31"),
+    ]
+    database.load({"a": cells})
+    _, rows = database.run(sql.select(with_formula("days('2020-01-01', a)"), "input", ["a"]))
+    assert dict(rows) == dict.fromkeys(cells)
+    database.load({"a": [20240131.5, 3e38, -20240131.0, 20240230.0]})
+    _, rows = database.run(sql.select(with_formula("days('2020-01-01', +a)"), "input"))
+    assert rows == [(None,)] * 4
+
+
+def test_a_constant_that_is_no_date_is_refused():
+    with pytest.raises(InputError, match="which is not a date"):
+        sql.select(with_formula("days('01/02/2024', a)"), "input")
+
+
 def test_the_longest_formula(database):
     database.agrees(with_formula("a" + " - a" * 199), {"a": [3.0, 0.0]})
 
@@ -279,6 +448,18 @@ def test_a_backslash_is_no_escape_whatever_postgresql_is_set_to(server):
         usual = database.run(query := sql.select(model, "input"))
         database.run("SET standard_conforming_strings = off")
         assert database.run(query) == usual
+
+
+def test_the_query_has_no_percent_sign_for_a_driver_to_take_for_a_parameter():
+    model = with_formula("days(a, b) + (s == 'x')", FEATURES[1])
+    assert "%" not in sql.select(model, "input")
+
+
+def test_as_many_features_as_the_manual_says_fit_in_a_query():
+    numeric = [f"x{i}" for i in range(830)]
+    categorical = [{"name": f"x{i}", "categories": ["0", "1"]} for i in range(550)]
+    for features in (numeric, categorical):
+        assert sql.select(model_of("logistic", features), "input")
 
 
 def test_a_column_that_is_absent_is_an_error(database):
