@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, Array, Batch, Ints
-from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.tables import header, ids, numbers
 from p2p_gnb.tables.derived.recipe import Recipe
 from p2p_gnb.tables.grid import Chunk, Coded, Grid
 from p2p_gnb.tables.losses import Losses
-from p2p_gnb.tables.values import Values, check_floors, check_range
+from p2p_gnb.tables.values import Values, check_floors, check_guess, check_range
 
 if TYPE_CHECKING:
     from p2p_gnb.tables.derived.formulas import Evaluator
@@ -35,7 +34,7 @@ class Converter:
             Values(recipe.schema, recipe.predicting),
             recipe.has_formulas,
         )
-        self.places = _places(recipe, grid)
+        self._recipe, self.places = recipe, _places(recipe, grid)
         label, each = self._schema.label, self._schema.with_label
         self._absent = {c.name for c in each if any(self.places[r.name] < 0 for r in c.read)}
         self._label = label if label and label.name not in self._absent else None
@@ -45,6 +44,8 @@ class Converter:
         return [*dict.fromkeys(p for name, p in self.places.items() if name in names and p >= 0)]
 
     def __call__(self, chunk: Chunk) -> Converted:
+        if chunk.guess:
+            check_guess(chunk, self._header, self._words())
         mark = numbers.decimal_mark(chunk, self.numbers, self._header)
         size, rows, removed = chunk.rows, np.arange(chunk.rows), dict[int, int]()
         worked = list[tuple["Evaluator", Ints]]()
@@ -57,6 +58,11 @@ class Converter:
             worked.append((self._evaluator(chunk, mark, False), rows))
         batch = self._batch(chunk, mark, rows, worked[-1][0] if worked else None)
         return Converted(batch, chunk, Losses(size, removed, _undefined(worked, size)))
+
+    def _words(self) -> Iterable[str]:
+        """Return the schema's words, with the categories of columns that formulas make."""
+        expected = self._recipe.expected()
+        return expected._replace(columns=(*expected.columns, *self._schema.listed)).words()
 
     def _evaluator(self, chunk: Chunk, mark: str, screening: bool) -> "Evaluator":
         from p2p_gnb.tables.derived.formulas import Evaluator
@@ -99,15 +105,13 @@ def _places(recipe: Recipe, grid: Grid) -> dict[str, int]:
     inputs = {*columns} - {column.name for column in recipe.schema.listed if not column.formula}
     found = header.locate(grid, [*columns.values()], optional | inputs)
     places = dict(zip(columns, found, strict=True))
+    hint = (
+        "a formula names it: rename the column, or make it with --convert; if it is text, "
+        "put quotes round it"
+    )
     for name in (name for name in columns if places[name] < 0 and name in inputs):
-        try:  # alone, since two formulas may spell one column in two ways
-            (places[name],) = header.locate(grid, [columns[name]], optional)
-        except InputError as error:
-            hint = (
-                "a formula names it: rename the column, or make it with --convert; if it is text, "
-                "put quotes round it"
-            )
-            raise InputError(error.message, hint, error.logged) from None
+        # Each is sought alone, since two formulas may spell one column in two ways.
+        (places[name],) = header.locate(grid, [columns[name]], optional, hint)
     return places
 
 

@@ -47,6 +47,7 @@ class Chunk(NamedTuple):
     A column asked for as numbers may come as text too, or instead. `place` says where a row is,
     as a person would look for it. `decimal` is what is known of the decimal mark in the text.
     `nominal` are the columns that the file itself declares to hold categories.
+    `guess` is the encoding that the text was read in, if that was only guessed.
     """
 
     rows: int
@@ -55,6 +56,7 @@ class Chunk(NamedTuple):
     place: Callable[[int], str]
     decimal: str = ""
     nominal: frozenset[int] = frozenset()
+    guess: str = ""
 
     def take(self, rows: Array) -> "Chunk":
         """Select rows by rising indices. Each keeps its `place`."""
@@ -78,7 +80,7 @@ class Grid(Protocol):
 
 
 class Expected(NamedTuple):
-    """What the caller expects of a table, which helps to find its shape and its encoding."""
+    """What the caller expects of a table, which helps to find its shape."""
 
     columns: tuple[Column, ...] = ()
     missing: tuple[str, ...] = ()

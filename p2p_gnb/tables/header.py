@@ -33,8 +33,13 @@ def misfits(header: Sequence[str], rows: Sequence[Sequence[str]], expected: Expe
     return count
 
 
-def locate(grid: Grid, columns: Sequence[Column], optional: Collection[str] = ()) -> list[int]:
-    """Return each column's place in the header; -1 for an `optional` one that is absent."""
+def locate(
+    grid: Grid, columns: Sequence[Column], optional: Collection[str] = (), hint: str = ""
+) -> list[int]:
+    """Return each column's place in the header; -1 for an `optional` one that is absent.
+
+    `hint` replaces the usual advice for a column that is absent.
+    """
     lookup, places = lookup_of(columns), [-1] * len(columns)
     for place, name in enumerate(grid.header):
         if (index := lookup.find(name)) is None:
@@ -47,23 +52,24 @@ def locate(grid: Grid, columns: Sequence[Column], optional: Collection[str] = ()
             )
         places[index] = place
     absent = [
-        c.name
-        for c, place in zip(columns, places, strict=True)
-        if place < 0 and c.name not in optional
+        c for c, place in zip(columns, places, strict=True) if place < 0 and c.name not in optional
     ]
     if not absent:
         return places
-    problem = f"{grid.header_place}: there is no column {listed([quoted(n) for n in absent])}"
+    names, first = listed([quoted(c.name) for c in absent]), absent[0].name
+    problem = f"{grid.header_place}: there is no column {names}"
     taken = set(places)
     spare = [name for place, name in enumerate(grid.header) if place not in taken and name.strip()]
-    # The first line may be a row of data, so the log gets none of it.
-    if close := nearest(absent[0], spare):
-        hint = f"if that is {quoted(absent[0])}, rename it or add it to its `aliases` in peers.yaml"
-        raise InputError(f"{problem}; the nearest is {quoted(close)}", hint, problem)
-    hint = "rename the column, or add its name to `aliases` in peers.yaml"
-    if max(places) < 0:
-        hint = "check the name; if the file has no header line, name its columns with --columns"
-    if not absent[0].isascii() and not "".join(spare).isascii():
-        hint = f"if the names are garbled, give --encoding; otherwise {hint}"
     others = f"; the others are {listed([quoted(name) for name in spare])}" if spare else ""
+    usual = "rename the column, or add its name to `aliases` in peers.yaml"
+    if close := nearest(first, spare):
+        others = f"; the nearest is {quoted(close)}"
+        usual = f"if that is {quoted(first)}, rename it or add it to its `aliases` in peers.yaml"
+    elif max(places) < 0:
+        usual = "check the name; if the file has no header line, name its columns with --columns"
+    hint = hint or usual
+    sought = "".join(name for c in absent for name in (c.name, *c.aliases))
+    if not sought.isascii() and not "".join(spare).isascii():
+        hint = f"if the names are garbled, give --encoding; otherwise {hint}"
+    # The first line may be a row of data, so the log gets none of it.
     raise InputError(problem + others, hint, problem)

@@ -1,6 +1,6 @@
-"""The one place where a cell becomes a value: a number, a category or a gap."""
+"""The one place where a cell becomes a value: a number, a category or a missing value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
 import numpy as np
@@ -94,6 +94,30 @@ class Values:
             f"from {quoted(column.formula.text)} {problem}" if column.formula else problem,
             f"did you mean {quoted(close)}? If so, {hint}" if close else hint,
         )
+
+
+def check_guess(chunk: Chunk, names: Sequence[str], words: Iterable[str]) -> None:
+    """Refuse a cell beyond ASCII that is neither a number nor one of the schema's `words`.
+
+    It is for a chunk whose encoding was guessed. Such a cell may be a listed word, garbled, which
+    `predict` would take for a missing value and a formula for some other text.
+    """
+    known = gap_codes(words)
+    for place, coded in chunk.texts.items():
+        for i, cell in enumerate(coded.cells):
+            if cell.isascii() or code(cell) in known or cells.either_number(cell) is not None:
+                continue
+            raise unconfirmed(chunk.place(coded.first_row(i)), names[place], cell, chunk.guess)
+
+
+def unconfirmed(place: str, column: str, text: str, guess: str) -> InputError:
+    """Return the error for text that matches nothing, and was read in a guessed encoding."""
+    problem = f"matches nothing in the schema, and was read as {guess.upper()} (a guess)"
+    hint = (
+        f"if that text looks right, give --encoding {guess}; otherwise name the file's true "
+        "encoding with --encoding, or save it as UTF-8"
+    )
+    return cell_error(place, column, text, problem, hint)
 
 
 def check_range(values: Floats, columns: tuple[Column, ...], chunk: Chunk) -> None:

@@ -78,7 +78,12 @@ def test_any_dialect_gives_the_clean_tables_model(parser, choices, seed):
         text.write(pick(["", "", "", "\n", delimiter * 4 + "\n"]))
     data = text.getvalue().replace("\n", pick(["\n", "\r\n", "\r"])).encode(encoding)
 
-    found = read_table(write("t.csv", pick([bytes, gzip.compress])(data)), schema, columns=columns)
+    path = write("t.csv", pick([bytes, gzip.compress])(data))
+    try:
+        found = read_table(path, schema, columns=columns)
+    except InputError as error:  # a few words may be too few to guess from
+        assert encoding == legacy and "--encoding" in error.hint
+        found = read_table(path, schema, columns=columns, encoding=legacy)
     clean = found._replace(values=np.array([numbers[0], codes, numbers[1]]), labels=labels)
     np.testing.assert_array_equal(found.values, clean.values)
     np.testing.assert_equal(*(summarise(schema, tally_moments(schema, b)) for b in (found, clean)))
@@ -146,8 +151,8 @@ def test_without_a_header_a_bad_first_row_is_not_taken_for_a_title(text):
 
 
 def test_an_accent_far_down_a_file_is_still_read():
-    schema = schema_of("{label: y, classes: [a, é], features: [x]}")
-    path = write("t.csv", ("y,x\n" + "a,1\n" * 400_000 + "é,2\n").encode("cp1252"))
+    schema = schema_of("{label: y, classes: [a, décédé], features: [x]}")
+    path = write("t.csv", ("y,x\n" + "a,1\n" * 400_000 + "décédé,2\n").encode("cp1252"))
     assert read_table(path, schema).labels[-1] == 1
 
 

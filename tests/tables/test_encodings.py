@@ -1,14 +1,29 @@
-"""Tables in the code pages that sites export, read without being told which."""
+"""Tables in the code pages that sites export: read rightly, or refused with a hint that works."""
 
+import re
 import sys
 
+import chardet
+import numpy as np
+import pandas as pd
+import pyreadstat
 import pytest
 from support import heard, read_table, schema_of, write
 
+from p2p_gnb.batch import Batch
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables.text.code_pages import guess
-from p2p_gnb.tables.text.encodings import NAMES, parse_name
+from p2p_gnb.federation.formula import parse_conversion
+from p2p_gnb.tables import sources
+from p2p_gnb.tables.drafting.draft import draft
+from p2p_gnb.tables.drafting.verdict import Use
+from p2p_gnb.tables.formats import readstat
+from p2p_gnb.tables.grid import ReadOptions
+from p2p_gnb.tables.reader import SourceTable
+from p2p_gnb.tables.text import delimited
+from p2p_gnb.tables.text.encodings import parse_name
 
+STATE = "{name: state, categories: [sağ, ölü]}"
+TURKISH = "y,x,state\na,1,sağ\nb,2,ölü\n".encode("cp1254")
 WORDS = [  # a code page, a label, a feature and two classes
     "cp1252 état Größe guéri décédé",
     "cp1250 płeć ciśnienie mężczyzna żona",
@@ -37,89 +52,162 @@ def table(header, *cells):
     return f"{header}\n" + "".join(f"{cell},{n}.5\n" for n, cell in enumerate(cells * 5))
 
 
+def predictors(path, schema, keep=(), **options):
+    """Return the values that `predict` would score."""
+    rows = SourceTable(sources.find(str(path), ReadOptions(**options)), schema, predicting=True)
+    return Batch.join([batch for batch, _ in rows.batches_with(keep)]).values.tolist()
+
+
+@pytest.fixture
+def western(monkeypatch):
+    """Make the guess Windows-1252, which reads the Turkish "sağ" as "sað"."""
+    monkeypatch.setattr(chardet, "detect", lambda *_, **__: {"encoding": "cp1252"})
+    monkeypatch.setattr(readstat, "isolated", readstat.answers)
+
+
 @pytest.mark.parametrize("delimiter", ",|")
 @pytest.mark.parametrize("line", WORDS, ids=lambda line: line.split()[0])
-def test_the_schemas_words_settle_the_code_page(line, delimiter):
-    page, label, feature, *classes = words = line.split()
+def test_a_code_page_is_read_rightly_or_asked_for(line, delimiter):
+    page, label, feature, *classes = line.split()
     data = table(f"{label},{feature}", *classes).replace(",", delimiter).encode(page)
     schema = schema_of(f"{{label: {label}, classes: {classes}, features: [{feature}]}}")
-    labels = read_table(write("t.csv", data), schema).labels
+    try:
+        labels = read_table(write("t.csv", data), schema).labels
+    except InputError as error:
+        assert "--encoding" in error.hint
+        labels = read_table("t.csv", schema, encoding=page).labels
     assert [schema.class_names[at] for at in labels] == classes * 5
-    assert guess(data, words) == (page, True)
 
 
 @pytest.mark.parametrize(
-    ("page", "header", "label"),
-    [("cp1251", " ИСХОД ,вес", "исход"), ("cp932", "結果 年齢", "結果"), ("cp950", "癌,x", "癌")],
-)
-def test_the_label_alone_settles_it(page, header, label):
-    assert guess(table(header, "a").encode(page), [label]) == (page, True)
-
-
-def test_part_of_a_word_settles_nothing():
-    assert guess(table("y,durée", "a").encode("cp1252"), ["й"]) == ("cp1252", False)
-
-
-def test_a_tie_is_sure_only_if_the_readings_agree():
-    assert guess(table("état,x", "a").encode("cp1252"), ["état"]) == ("cp1252", True)
-    assert guess(table("état,x", "très").encode("cp1252"), ["état"]) == ("cp1252", False)
-    assert guess(table("ból,płeć", "mężczyzna").encode("cp1250"), ["ból"]) == ("cp1250", False)
-
-
-def test_of_readings_that_agree_the_one_that_can_write_the_other_words_is_kept():
-    assert guess(table("y,x", "férfi").encode("cp1250"), ["férfi", "nő"]) == ("cp1250", True)
-
-
-@pytest.mark.parametrize(
-    ("page", "text"),
+    ("page", "words"),
     [
-        *[("cp1252", text) for text in ("µ", "°C", "kg/m²", "âge", "não", "Größe", "cœur", "år")],
-        *[("gb18030", text) for text in ("身高", "胆固醇", "男,女", "正常,未知", "小路,大街")],
-        ("cp1250", "płeć,ciśnienie,długość"),
-        ("cp1251", "возраст,индекс,курение,исход"),
-        ("cp932", "年齢,体格,喫煙,なし"),
-        ("cp949", "나이,체중,흡연,결과,콜레스테롤"),
-        ("cp950", "年齡,血型,診斷"),
+        ("cp1252", "état Größe guéri décédé"),
+        ("cp1251", "исход возраст здоров болен"),
+        ("cp932", "結果 年齢 あり なし"),
+        ("gb18030", "诊断 年龄 阴性 阳性"),
     ],
 )
-def test_without_words_it_is_a_guess(page, text):
-    assert guess(table(text, "a").encode(page), ["y"]) == (page, False)
-
-
-def test_the_choice_reads_bytes_beyond_the_sample():
-    data = ("結果,x\n" + "あり,1\n" * 30_000).encode("cp932") + b"\x82,1\n"
-    page, sure = guess(data, ["結果"])
-    assert data.decode(page)
-    assert not sure
-
-
-@pytest.mark.parametrize("note", ["Größe", "вес", "年龄", "나이", "résumé"])
-@pytest.mark.parametrize("damage", [b"\xa0", "Müller".encode("cp1252"), "身高".encode("gbk")])
-def test_damaged_utf8_is_refused_by_line(note, damage):
-    path = write("t.csv", f"y,x,{note}\na,1,\n".encode() + b"b,2," + damage + b"\n")
-    with pytest.raises(InputError, match=r"(?i)line 3: not utf-8"):
-        read_table(path, schema_of("{label: y, classes: [a, b], features: [x]}"))
-
-
-def test_utf8_and_settled_tables_do_without_the_library(monkeypatch):
-    monkeypatch.setitem(sys.modules, "charset_normalizer", None)
-    schema = schema_of("{label: y, classes: [a, b], features: [x]}")
-    assert read_table(write("t.csv", "y,x,исход\na,1,\n"), schema).rows == 1
-    assert guess("исход\n".encode("cp1251"), ["исход"]) == ("cp1251", True)
-
-
-@pytest.mark.parametrize("name", NAMES.values())
-def test_a_name_that_is_shown_can_be_given_back(name):
-    assert parse_name(name)
-
-
-def test_a_guess_is_called_a_guess_and_what_is_settled_is_not():
-    path = write("t.csv", "年齢,x,y,結果\n1,2,a,a\n".encode("cp932"))
+def test_common_code_pages_are_guessed_and_the_guess_is_shown(page, words):
+    label, feature, *classes = words.split()
+    path = write("t.csv", table(f"{label},{feature}", *classes).encode(page))
+    schema = schema_of(f"{{label: {label}, classes: {classes}, features: [{feature}]}}")
     with heard() as said:
-        read_table(path, schema_of("{label: 結果, classes: [a, b], features: [x]}"))
-    assert "t.csv: Shift-JIS, separated" in "".join(said) and "guess" not in "".join(said)
+        labels = read_table(path, schema).labels
+    assert [schema.class_names[at] for at in labels] == classes * 5
+    shown = re.search(r"t\.csv: (\S+) \(a guess\), separated", "".join(said))[1]
     with heard() as said:
-        read_table(path, schema_of("{label: y, classes: [a, b], features: [x]}"))
-    assert "(a guess): if that garbles it, give --encoding" in "".join(said)
+        assert read_table(path, schema, encoding=parse_name(shown)).rows == 10
+    assert "guess" not in "".join(said)
+
+
+@pytest.mark.parametrize("small_bytes", [0, 1 << 30], ids=["pyarrow", "csv module"])
+@pytest.mark.parametrize(
+    ("more", "values"),
+    [
+        (f"features: [{STATE}]", [[0, 1]]),
+        (f"features: [x, {STATE}], where: ['state == \"sağ\"']", [[1], [0]]),
+        ("features: [x], where: ['state != \"sağ\"']", [[2]]),
+        ("features: [x], missing: [sağ], where: ['missing(state)']", [[1]]),
+        ("features: [{name: alive, formula: 'state == \"sağ\"'}]", [[1, 0]]),
+        ("features: [state], missing: [sağ, ölü]", [[np.nan, np.nan]]),
+    ],
+)
+def test_a_garbled_cell_is_refused(western, monkeypatch, small_bytes, more, values):
+    monkeypatch.setattr(delimited, "SMALL_BYTES", small_bytes)
+    path, schema = write("t.csv", TURKISH), schema_of(f"{{label: y, classes: [a, b], {more}}}")
+    with pytest.raises(InputError, match='line 2, column "state": "sað" matches nothing') as raised:
+        read_table(path, schema)
+    assert "--encoding" in raised.value.hint
+    assert "sað" not in raised.value.logged
+    np.testing.assert_equal(read_table(path, schema, encoding="cp1254").values, values)
+
+
+@pytest.mark.parametrize(
+    ("feature", "keep", "values"), [(STATE, [], [[0, 1]]), ("x", ["state"], [[1, 2]])]
+)
+def test_predict_neither_scores_nor_copies_a_garbled_cell(western, feature, keep, values):
+    path = write("t.csv", TURKISH)
+    schema = schema_of(f"{{label: y, classes: [a, b], features: [{feature}]}}")
+    with pytest.raises(InputError, match="--encoding"):
+        predictors(path, schema, keep)
+    assert predictors(path, schema, keep, encoding="cp1254") == values
+
+
+def test_a_right_guess_once_given_lets_an_unlisted_value_count_as_missing(western):
+    text = "town\nKöln\nMünchen\n"
+    schema = schema_of(
+        "{label: y, classes: [a, b], features: [{name: town, categories: [Köln, Ulm]}]}"
+    )
+    with pytest.raises(InputError, match="München") as raised:
+        predictors(write("t.csv", text.encode("cp1252")), schema)
+    given = re.search(r"looks right, give --encoding (\w+)", raised.value.hint)[1]
+    np.testing.assert_equal(predictors("t.csv", schema, encoding=given), [[0, np.nan]])
+    np.testing.assert_equal(predictors(write("t.csv", text.encode()), schema), [[0, np.nan]])
+
+
+def test_numbers_converted_categories_and_unread_columns_need_no_encoding(western):
+    text = "Befund;x;note\nÜBEL;1\xa0234,5;déjà vu\ngut;\xa0;\n"
+    schema = schema_of("{label: y, classes: [gut, übel], features: [x]}")
+    convert = (parse_conversion("y = Befund"),)
+    rows = read_table(write("t.csv", text.encode("cp1252")), schema, convert=convert)
+    np.testing.assert_equal((rows.values, rows.labels), ([[1234.5, np.nan]], [1, 0]))
+
+
+@pytest.mark.parametrize(
+    "feature",
+    ["doğum_yılı", "{name: born, aliases: [doğum_yılı]}", "{name: z, formula: doğum_yılı + 0}"],
+)
+def test_a_garbled_name_is_refused(western, feature):
+    path = write("t.csv", "y,doğum_yılı\na,1970\n".encode("cp1254"))
+    schema = schema_of(f"{{label: y, classes: [a, b], features: [{feature}]}}")
     with pytest.raises(InputError, match="if the names are garbled, give --encoding"):
-        read_table(path, schema_of("{label: y, classes: [a, b], features: [体重]}"))
+        read_table(path, schema)
+    assert read_table(path, schema, encoding="cp1254").values == 1970
+
+
+@pytest.mark.parametrize("kind", ["xport", "dta"])
+def test_a_garbled_cell_of_a_statistical_file_is_refused(western, kind):
+    options = {"version": 13} if kind == "dta" else {}
+    getattr(pyreadstat, f"write_{kind}")(pd.DataFrame({"state": ["ZZZ"]}), "t", **options)
+    with open("t", "rb") as file:
+        data = file.read().replace(b"ZZZ", "sağ".encode("cp1254"))
+    schema = schema_of(f"{{label: y, classes: [a, b], features: [{STATE}]}}")
+    with pytest.raises(InputError, match=r"(?s)row 1, .* matches nothing.*--encoding"):
+        predictors(write("t", data), schema)
+    assert predictors("t", schema, encoding="cp1254") == [[0]]
+
+
+def test_a_garbled_value_label_cannot_turn_a_missing_value_into_a_number(western):
+    frame, labels = pd.DataFrame({"x": [1, 9]}), {"x": {9: "ZZZ"}}
+    pyreadstat.write_dta(frame, "t", version=13, variable_value_labels=labels)
+    with open("t", "rb") as file:
+        data = file.read().replace(b"ZZZ", "boş".encode("cp1254"))
+    schema = schema_of("{label: y, classes: [a, b], features: [x], missing: [boş]}")
+    with pytest.raises(InputError, match=r"(?s)value labels, .* matches nothing.*--encoding"):
+        predictors(write("t", data), schema)
+    np.testing.assert_equal(predictors("t", schema, encoding="cp1254"), [[1, np.nan]])
+
+
+@pytest.mark.parametrize("word", ["Köln", "вес", "年龄", "나이"])
+@pytest.mark.parametrize("line", [2, 5])
+def test_utf8_with_a_damaged_byte_is_refused_by_line_even_in_a_draft(word, line):
+    lines = table("y,x", word, "b").encode().split(b"\n")
+    lines[line - 1] = b"\xff" + lines[line - 1][1:]
+    path = write("t.csv", b"\n".join(lines))
+    with pytest.raises(InputError, match=f"line {line}: not utf-8"):
+        draft([sources.find(str(path), ReadOptions())], "y", Use.SHARING)
+
+
+def test_a_guess_holds_for_the_whole_file(western):
+    data = ("y,x\ndécédé,1\n" + "a,1\n" * 400_000).encode("cp1252") + "décédé,2\n".encode()
+    schema = schema_of("{label: y, classes: [a, décédé], features: [x]}")
+    with pytest.raises(InputError, match=r"line 400003, .* matches nothing"):
+        read_table(write("t.csv", data), schema)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_unicode_is_read_without_chardet(monkeypatch, encoding):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    schema = schema_of("{label: y, classes: [a, исход], features: [x]}")
+    assert read_table(write("t.csv", "y,x\nисход,1\n".encode(encoding)), schema).labels == 1

@@ -1,7 +1,7 @@
 """SPSS, Stata and SAS files, and what their labels, dates and text mean."""
 
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from datetime import datetime, timedelta
 from functools import partial
@@ -18,6 +18,7 @@ from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, row_namer, 
 from p2p_gnb.tables.spellings import Lookup, code
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
+from p2p_gnb.tables.values import unconfirmed
 
 _TITLES = {"sav": "SPSS", "dta": "Stata", "sas7bdat": "SAS", "xport": "SAS transport"}
 
@@ -60,11 +61,11 @@ class StatisticalSource(NamedTuple):
 class StatisticalGrid:
     def __init__(self, source: StatisticalSource, expected: Expected) -> None:
         self.header_place, self._source, self._expected = source.name, source, expected
-        self.found = encodings.Finding(source.name, source.options.encoding, expected)
+        self.found = encodings.Finding(source.name, source.options.encoding)
         # Transport files, and Stata's before release 118, do not declare an encoding.
         modern = re.match(rb"<stata_dta><header><release>(?!117)", source.stored.start(32))
         undeclared = source.kind == "xport" or (source.kind == "dta" and not modern)
-        self._raw = undeclared or self.found.sure
+        self._raw = undeclared or source.options.encoding is not None
         (self._described,) = self._answers([])
         self._variables = self._described["variables"]
         self.header = self._decoded([name for name, *_ in self._variables])
@@ -86,7 +87,7 @@ class StatisticalGrid:
                         variables[place].draft(values)
                     variables[place].add(values, chunk, place)
                 nominal = frozenset(p for p, variable in variables.items() if variable.nominal)
-                yield partial(chunk._replace, nominal=nominal)
+                yield partial(chunk._replace, nominal=nominal, guess=self.found.guess)
                 done += chunk.rows
                 events.progress(name, done, self._described["rows"])
 
@@ -109,8 +110,18 @@ class StatisticalGrid:
                 use_labels = by_label >= by_code
             elif not self._expected.drafting:
                 use_labels = False
+        if self.found.guess and not "".join(missing).isascii():
+            self._check_labels(place, variable.labels.values(), missing)
         variable.choose(use_labels, {*map(code, missing)})
         return variable
+
+    def _check_labels(self, place: int, labels: Iterable[str], missing: Sequence[str]) -> None:
+        """A garbled label would not match `missing`, and its code would be read as a value."""
+        known = {code(word) for word in (*missing, *self._expected.words())}
+        for label in labels:
+            if not label.isascii() and code(label) not in known:
+                where = f"{self._source.name}, value labels"
+                raise unconfirmed(where, self.header[place], label, self.found.guess)
 
     def _values(self, place: int, column: Any) -> Floats | Coded:
         if isinstance(column, bytes):
@@ -123,7 +134,7 @@ class StatisticalGrid:
             return texts
         try:
             data = [text.encode("latin-1") for text in texts]
-            encoding = self.found.weigh(b"\n".join(data))
+            encoding = self.found.settle(b"\n".join(data))
             return [text.decode(encoding) for text in data]
         except UnicodeError:
             problem = f"{self._source.name} has text that is not {self.found.encoding}"

@@ -42,7 +42,7 @@ class TextSource:
 class TextGrid:
     def __init__(self, source: TextSource, expected: Expected) -> None:
         self._name, self._expected = source.name, expected
-        self._lines = Lines(source.stored, source.options.encoding, expected)
+        self._lines = Lines(source.stored, source.options.encoding)
         self._decimal, self._packing = source.options.decimal, source.stored.packing
         self._dialect = dialect.detect(self._lines, source.name, source.options, expected)
         self.header = self._dialect.layout.header
@@ -103,17 +103,18 @@ class TextGrid:
         def place(row: int) -> str:
             return f"{self._name}, line {next(itertools.islice(self._rows(block), row, None)).line}"
 
+        nominal, guess = self._dialect.nominal, self._lines.found.guess
         quick = block.plain and len(block.data) > SMALL_BYTES
         quick = quick and not block.data.startswith(codecs.BOM_UTF8)  # pyarrow would drop it
         quick = quick and not (decimal == cells.UNKNOWN and _THREE_DIGITS.search(block.data))
         if quick and (chunk := self._quickly(block, numbers, texts, decimal, place)):
-            return chunk._replace(nominal=self._dialect.nominal)
+            return chunk._replace(nominal=nominal, guess=guess)
         rows = [*self._rows(block)]
         if self._expected.predicting:
             spans = [(row.line, row.last_line) for row in rows]
             layout.warn_of_blanks(spans, f"{self._name}, line")
         coded = {at: Coded.of([row.cells[at] for row in rows]) for at in (*numbers, *texts)}
-        return Chunk(len(rows), {}, coded, place, decimal, self._dialect.nominal)
+        return Chunk(len(rows), {}, coded, place, decimal, nominal, guess)
 
     def _rows(self, block: Block) -> Iterator[Row]:
         width = len(self.header)

@@ -1,11 +1,12 @@
-"""A file's encoding: stated, proven by its bytes, or guessed."""
+"""A file's encoding: stated, proven by its bytes, or guessed by chardet.
+
+A guess can be wrong, so `values.check_guess` refuses any text that the schema does not confirm.
+"""
 
 import codecs
-from contextlib import suppress
 
 from p2p_gnb import events
 from p2p_gnb.events import Topic
-from p2p_gnb.tables.grid import Expected
 
 UTF8 = "utf-8"
 
@@ -16,12 +17,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
-GBK, WESTERN = "gb18030", "cp1252"  # GB18030 is GBK and more
-# Each code page is the widest of its family.
-WINDOWS = {f"cp{page}": f"Windows-{page}" for page in (1252, 1250, 1251, *range(1253, 1258))}
-NAMES = WINDOWS | {"cp932": "Shift-JIS", "euc_jp": "EUC-JP", "cp949": "EUC-KR", "cp950": "Big5"}
-NAMES |= {GBK: "GBK", "iso8859_2": "ISO-8859-2", "koi8_r": "KOI8-R", "mac_roman": "MacRoman"}
-NAMES |= {f"cp{page}": f"CP{page}" for page in (850, 852, 866, 874)}
 
 
 def parse_name(name: str) -> str:
@@ -44,32 +39,46 @@ def from_start(start: bytes) -> tuple[str | None, int]:
 
 
 class Finding:
-    """What is known of a file's encoding. That stays None for as long as its text is ASCII."""
+    """What is known of a file's encoding. That stays None for as long as its text is ASCII.
 
-    def __init__(self, name: str, stated: str | None, expected: Expected) -> None:
-        self.encoding, self.sure = stated, stated is not None
-        self._name, self._expected = name, expected
+    `guess` is the encoding again if chardet chose it, and otherwise empty.
+    """
+
+    def __init__(self, name: str, stated: str | None) -> None:
+        self.encoding, self.guess = stated, ""
+        self._name = name
 
     def __str__(self) -> str:
-        encoding = self.encoding or UTF8
-        is_guess = encoding != UTF8 and not self.sure
-        return NAMES.get(encoding, encoding.upper()) + (" (a guess)" if is_guess else "")
+        name = (self.encoding or UTF8).upper()
+        return f"{name} (a guess)" if self.guess else name
 
-    def weigh(self, data: bytes) -> str:
-        """Return the encoding to read more bytes beyond ASCII with.
+    def settle(self, data: bytes) -> str:
+        """Return the encoding to read bytes beyond ASCII with.
 
-        A guess stands until the expected words overrule it, so that no word is read in two ways.
+        The first such bytes settle it for the whole file, so that no word is read in two ways.
         """
-        with suppress(UnicodeDecodeError):
-            if self.encoding is None and data.decode():
-                self.encoding, self.sure = UTF8, True
-        if not self.sure:
-            from p2p_gnb.tables.text import code_pages
+        if self.encoding is None:
+            self.encoding = UTF8 if _is_mostly_utf8(data) else _guess(data)
+            if self.encoding != UTF8:
+                self.guess = self.encoding
+                text = f"{self._name} is not UTF-8, and is read as {self}"
+                events.warn(Topic.TABLES, f"{text}: if that garbles it, give --encoding")
+        return self.encoding
 
-            found, self.sure = code_pages.guess(data, self._expected.words())
-            if self.sure or self.encoding is None:
-                self.encoding = found
-                if not self.sure and found != UTF8:
-                    text = f"{self._name} is not UTF-8, and is read as {self}"
-                    events.warn(Topic.TABLES, f"{text}: if that garbles it, give --encoding")
-        return self.encoding or UTF8
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    """Damaged UTF-8 counts, so that it is refused by line: chardet would name a code page."""
+    text = data.decode(errors="ignore")
+    valid_characters = len(text) - len(text.encode("ascii", "ignore"))
+    invalid_bytes = len(data) - len(text.encode())
+    return valid_characters >= invalid_bytes
+
+
+def _guess(data: bytes) -> str:
+    """Return chardet's choice. If it has none, reading as UTF-8 will name the line at fault."""
+    import chardet
+
+    # chardet reads only so far, and rows of digits would crowd out the words.
+    lines = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    found = chardet.detect(lines + b"\n", prefer_superset=True, compat_names=False)
+    return found["encoding"] or UTF8

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from p2p_gnb import events
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables.grid import Expected
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
 from p2p_gnb.tables.text.blocks import Piece, count_lines
@@ -20,8 +19,8 @@ _ENCODING_HINT = "name the file's encoding with --encoding, or save it as UTF-8"
 class Lines:
     """`ended` is whether the piece just given was the last."""
 
-    def __init__(self, stored: Stored, encoding: str | None, expected: Expected) -> None:
-        self.found, self.ended = encodings.Finding(stored.name, encoding, expected), False
+    def __init__(self, stored: Stored, encoding: str | None) -> None:
+        self.found, self.ended = encodings.Finding(stored.name, encoding), False
         self._stored, self._path = stored, stored.path
         self._line = 1
 
@@ -40,8 +39,8 @@ class Lines:
             total, start = os.fstat(raw.fileno()).st_size, file.read(4096)
             proven, mark_bytes = encodings.from_start(start)
             file.seek(mark_bytes)
-            if mark_bytes or (proven and not self.found.sure):
-                self.found.encoding, self.found.sure = proven, True
+            if mark_bytes or (proven and self.found.encoding is None):
+                self.found.encoding = proven
             wide = (
                 codecs.getincrementaldecoder(self.found.encoding or UTF8)()
                 if self._is_wide
@@ -84,7 +83,7 @@ class Lines:
     def _as_utf8(self, piece: bytes) -> bytes:
         if self._is_wide:
             return piece
-        encoding = self.found.weigh(piece)
+        encoding = self.found.settle(piece)
         try:
             text = piece.decode(encoding)
             return piece if encoding == UTF8 else text.encode()
