@@ -26,7 +26,9 @@ from support import (
 )
 
 from p2p_gnb import InputError
+from p2p_gnb.tables import sources
 from p2p_gnb.tables.cluster import Cluster
+from p2p_gnb.tables.grid import Expected, ReadOptions
 
 SMALL = schema_of("{label: y, classes: [0, 1], missing: ['?'], features: [x]}")
 
@@ -105,6 +107,49 @@ def test_sqlite_columns_may_change_type_far_down_and_keep_the_querys_order():
     ]:
         with pytest.raises(InputError, match=message):
             read_table("sqlite:///t.db", SMALL, query=query)
+
+
+def joined_tables(first, second):
+    with closing(sqlite3.connect("t.db")) as database:
+        database.executescript(
+            f"""CREATE TABLE a (id, y, "{first}"); INSERT INTO a VALUES (1, 0, 70);
+            CREATE TABLE b (id, "{second}", z); INSERT INTO b VALUES (1, 3, 5);
+            CREATE VIEW pairs AS SELECT * FROM a JOIN b USING (id);
+            CREATE TABLE other ("weight:1")"""
+        )
+
+
+def joined_values(features, query="SELECT * FROM a JOIN b USING (id)"):
+    schema = schema_of(f"{{label: y, classes: [0, 1], features: {features}}}")
+    return read_table("sqlite:///t.db", schema, query=query).values.ravel().tolist()
+
+
+@pytest.mark.parametrize("query", ["SELECT * FROM a JOIN b USING (id)", "SELECT * FROM pairs"])
+@pytest.mark.parametrize(
+    ("first", "second"), [("weight", "weight"), ("weight", "WEIGHT"), ("dose:1", "dose:1")]
+)
+def test_sqlite_columns_of_one_name_are_refused_if_the_schema_uses_it(first, second, query):
+    joined_tables(first, second)
+    with pytest.raises(InputError, match=f'(?s)columns 3 and 4 could both be "{first}".*rename'):
+        joined_values([first], query)
+    assert joined_values(["z"], query) == [5]
+    renamed = f'SELECT a.*, b."{second}" AS baby FROM a JOIN b USING (id)'
+    assert joined_values([first, "baby"], renamed) == [70, 3]
+
+
+def test_an_sqlite_column_may_really_be_named_like_a_renamed_one():
+    joined_tables("dose", "dose:1")
+    assert joined_values(["dose", "dose:1"]) == [70, 3]
+    assert joined_values(["dose:1"], "SELECT y, b.* FROM a, b") == [3]
+    assert joined_values(["z", "z:1"], 'SELECT y, z, 9 AS "z:1" FROM a, b') == [5, 9]
+
+
+def test_postgresql_gives_iso_dates_whatever_its_date_style(server):
+    server.run("CREATE DATABASE german", "ALTER DATABASE german SET DateStyle = 'German, DMY'")
+    query = "SELECT '03/02/2024'::date AS day, '2024-02-03 10:30'::timestamp AS moment"
+    (source,) = sources.find(server.url("german"), ReadOptions(query=query))
+    (chunk,) = [parse() for parse in source.open(Expected()).chunks([], [0, 1])]
+    assert [chunk.texts[i].texts() for i in (0, 1)] == [["2024-02-03"], ["2024-02-03 10:30:00"]]
 
 
 def test_postgresql(start, server):

@@ -42,6 +42,16 @@ def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def _mentions(sql: str, name: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE) is not None
+
+
+def _before_renaming(stem: str, name: str, earlier: Sequence[str]) -> str:
+    """Return the earlier name that SQLite made `name` from, if any: `dose:2` may be `dose:1`."""
+    twins = [each for each in earlier if re.sub(r":[0-9]+$", "", each).lower() == stem.lower()]
+    return min(twins, key=len, default=name)
+
+
 class _Query(ABC):
     driver: str
     name: str
@@ -97,7 +107,11 @@ class _Query(ABC):
 
 class _Postgresql(_Query):
     driver = "adbc_driver_postgresql"
-    preamble = "SET default_transaction_read_only = on", "SET client_encoding = 'UTF8'"
+    preamble = (
+        "SET default_transaction_read_only = on",
+        "SET client_encoding = 'UTF8'",
+        "SET DateStyle = 'ISO'",  # which leaves the order of day and month in the query's own dates
+    )
 
     def __init__(self, url: str, options: ReadOptions) -> None:
         match = _POSTGRESQL.fullmatch(url)
@@ -145,6 +159,22 @@ class _Sqlite(_Query):
         self.name, self.uri = url, f"{uri}?mode=ro"
         self.batching = {"adbc.sqlite.query.batch_rows": "8192"}
         super().__init__(options)
+
+    def open(self, expected: Expected) -> _Query:
+        """SQLite renames a second `weight` to `weight:1`, which would hide that either is meant.
+
+        Such a name is the column's own only if the query, or a table that it names, spells it out.
+        """
+        super().open(expected)
+        with self.reading("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL") as reader:
+            tables = reader.read_all().to_pylist()
+        named = [table["sql"] for table in tables if _mentions(self.rows, table["name"])]
+        written = "\n".join([self.rows, *named])
+        for place, name in enumerate(self.header):
+            renamed = re.fullmatch(r"(.*):[0-9]+", name)
+            if renamed and not _mentions(written, name):
+                self.header[place] = _before_renaming(renamed[1], name, self.header[:place])
+        return self
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
         # Any cell may hold any type, and ADBC fixes a column's from its first rows. So each number
