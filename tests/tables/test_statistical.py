@@ -174,6 +174,51 @@ def test_dates_and_times_are_text(kind, shown_as, number, text):
     assert first_column(path) == [text, ""]
 
 
+def weighted(path, slot):
+    """Do to a file's header what WEIGHT BY does, or for a `slot` of 0, WEIGHT OFF."""
+    data = path.read_bytes()
+    return write(path, data[:76] + struct.pack("<i", slot) + data[80:])
+
+
+@pytest.mark.parametrize("kind", ["sav", "sav, rows compressed", "zsav"])
+@pytest.mark.parametrize(("note_bytes", "note_slots"), [(3, 1), (20, 3), (300, 38)])
+def test_a_weighted_spss_file_is_refused_except_in_predicting(kind, note_bytes, note_slots):
+    columns = {
+        "x": [1.5, 2.5],
+        "note": ["n" * note_bytes] * 2,
+        "design_weight": [9, 1],
+        "y": [0, 1],
+    }
+    path = saved(kind, columns, column_labels={"x": "Dose, mg."}, missing_ranges={"x": [8, 9]})
+    path = weighted(path, 1 + note_slots + 1)
+    schema = schema_of("{label: y, classes: [0, 1], features: [x]}")
+    with pytest.raises(InputError, match=r'(?s)weighted by "design_weight".*WEIGHT OFF'):
+        read_table(path, schema)
+    (batch,) = SourceTable(source(path), schema, predicting=True).batches()
+    assert batch.values.tolist() == [[1.5, 2.5]]
+    assert read_table(weighted(path, 0), schema).values.tolist() == [[1.5, 2.5]]
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_weight_is_found_in_either_byte_order(order):
+    def sav(slot):
+        data = b"$FL2".ljust(64) + struct.pack(f"{order}5id", 2, 2, 0, slot, 1, 100)
+        data += b"01 Jan 2400:00:00".ljust(84)
+        for name in (b"X", b"W"):
+            data += struct.pack(f"{order}6i", 2, 0, 0, 0, 0x50802, 0x50802) + name.ljust(8)
+        return write("t.sav", data + struct.pack(f"{order}2i2d", 999, 0, 1.5, 4))
+
+    with pytest.raises(InputError, match='weighted by "W"'):
+        first_column(sav(2))
+    assert first_column(sav(0)) == [1.5]
+
+
+@pytest.mark.parametrize("slot", [-1, 2, 3, 2**31 - 1])
+def test_a_weight_that_is_no_numeric_column_is_damage(slot):
+    with pytest.raises(InputError, match="damaged"):
+        first_column(weighted(saved("sav", {"x": [1], "note": ["a"]}), slot))
+
+
 @pytest.mark.parametrize("kind", ["sav", "dta 113", "dta 118", "sas7bdat", "xpt 5"])
 def test_text_is_decoded_as_told(kind):
     path = patched(saved(kind, {"x": ["ABCD"]}), b"ABCD", "東京".encode("shift_jis"))

@@ -7,6 +7,7 @@ of the wanted columns. A column is doubles, or its distinct strings and each row
 import faulthandler
 import io
 import os
+import struct
 import subprocess
 import sys
 from collections.abc import Generator, Iterator, Sequence
@@ -29,6 +30,7 @@ DAMAGED = "is damaged or incomplete", "copy or export it again"
 _BLOCK_CELLS = 1 << 18
 # Pieces are few and long, within these bounds: each lists the columns and skips earlier rows again.
 _PIECES, _PIECE_ROWS, _PIECE_CELLS = 32, 1000, (1 << 20, 1 << 23)
+_SPSS_HEADER_BYTES = 176
 _RECORD = 80  # a transport file is made of punched cards
 
 Answers = Generator[Any, None, None]
@@ -85,7 +87,8 @@ def answers(stream: IO[bytes], kind: str, raw: bool, places: Sequence[int]) -> A
     variables = [*zip(header, types, formats, labels, strict=True)]
     # ReadStat takes Stata's strLs, which have no width, for UTF-8 whatever it is told.
     decoded = [place for place, width in enumerate(widths) if not width]
-    yield {"rows": rows or 0, "variables": variables, "decoded": decoded}
+    weighted_by = _spss_weight(file, types) if kind == "sav" else None
+    yield {"rows": rows or 0, "variables": variables, "decoded": decoded, "weight": weighted_by}
     if not places:
         return
     if kind == "xport":
@@ -163,6 +166,32 @@ class _Watched:
 def _bytes_at(file: _Watched, offset: int, size: int) -> bytes:
     file.seek(offset, io.SEEK_END if offset < 0 else io.SEEK_SET)
     return file.read(size)
+
+
+def _spss_weight(file: _Watched, types: list[str]) -> int | None:
+    """Return the place of the column that WEIGHT BY names, which pyreadstat does not tell.
+
+    The header counts 8-byte slots from 1. Each slot has a record, and a long string takes many, but
+    a numeric column takes one. So the weight is found by counting the numeric slots up to it.
+    """
+    order = "<" if _bytes_at(file, 64, 1) != b"\0" else ">"  # the layout code is 2 or 3
+    (slot,) = struct.unpack(f"{order}i", _bytes_at(file, 76, 4))
+    if slot == 0:
+        return None
+    numeric = (place for place, kind in enumerate(types) if kind != "string")
+    offset, place = _SPSS_HEADER_BYTES, None
+    for _ in range(slot):
+        record = _bytes_at(file, offset, 36).ljust(36, b"\0")
+        tag, width, has_label, missing, label_bytes = struct.unpack(f"{order}4i16xI", record)
+        if tag != 2:
+            raise Refusal(*DAMAGED)
+        place = next(numeric, None) if width == 0 else None
+        offset += 32 + 8 * abs(missing)
+        if has_label:
+            offset += 4 + (label_bytes + 3) // 4 * 4
+    if place is None:
+        raise Refusal(*DAMAGED)
+    return place
 
 
 def _stata_is_cut(file: _Watched) -> bool:

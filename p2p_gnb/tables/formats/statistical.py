@@ -19,6 +19,7 @@ from p2p_gnb.tables.spellings import Lookup, code
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
 from p2p_gnb.tables.values import unconfirmed
+from p2p_gnb.text import quoted
 
 _TITLES = {"sav": "SPSS", "dta": "Stata", "sas7bdat": "SAS", "xport": "SAS transport"}
 
@@ -69,6 +70,14 @@ class StatisticalGrid:
         (self._described,) = self._answers([])
         self._variables = self._described["variables"]
         self.header = self._decoded([name for name, *_ in self._variables])
+        weight = self._described["weight"]
+        if weight is not None and not expected.predicting:  # a weight changes no row's prediction
+            raise InputError(
+                f"{source.name}: this SPSS file is weighted by {quoted(self.header[weight])}, "
+                "and p2p-gnb counts every row once",
+                "to go on without weights, run WEIGHT OFF in SPSS and save the file again, or "
+                "export it as CSV; if a weight is a count of people, first give each person a row",
+            )
 
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
         name, places, done = self._source.name, sorted({*numbers, *texts}), 0
