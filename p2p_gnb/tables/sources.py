@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from pathlib import Path
 
 from p2p_gnb import events, files
@@ -14,6 +15,8 @@ from p2p_gnb.tables.text.delimited import TextSource
 from p2p_gnb.text import listed
 
 _SUFFIXES = (".csv", ".tsv", ".parquet", ".pq")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OTHER_SUFFIXES = (*_WORKBOOK_SUFFIXES, ".arff", ".sav", ".zsav", ".dta", ".sas7bdat", ".xpt")
 _EXCELS_LOCK = "~$"  # begins the name of a hidden file beside an open workbook
 
 
@@ -41,8 +44,7 @@ def _located(location: str, options: ReadOptions) -> list[Source]:
     elif os.path.exists(location) or not {*location} & {*"*?["}:
         paths = [Path(location)]
     else:
-        matches = map(Path, glob.glob(location, recursive=True))
-        paths = [path for path in matches if path.is_file() and path.name[:2] != _EXCELS_LOCK]
+        paths = _matching(location)
     paths.sort(key=lambda path: path.parts)  # as on every system: the holdout follows the order
     if not paths:
         raise InputError(f"there is no CSV or Parquet file in {location}", "check the path")
@@ -62,11 +64,53 @@ def _tables_in(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if name[0] not in "._"]
         found += [Path(parent, name) for name in names if name[0] not in "._"]
     tables = [p for p in found if p.name.lower().removesuffix(".gz").endswith(_SUFFIXES)]
-    if others := sorted(path.name for path in {*found} - {*tables}):
-        events.warn(
-            Topic.TABLES, f"{folder}: not reading {listed(others, 4)}; a glob can name any files"
-        )
+    others = sorted(set(found) - set(tables))
+    missed = [path for path in others if _is_plainly_a_table(path)]
+    if missed:
+        raise _passed_over(folder, missed, tables)
+    if others:
+        notes = listed([path.name for path in others], 4)
+        events.warn(Topic.TABLES, f"{folder}: not reading {notes}; a glob can name any files")
     return tables
+
+
+def _is_plainly_a_table(path: Path) -> bool:
+    """A workbook is told by its name, since other Office documents begin with the same bytes."""
+    if path.name.startswith(_EXCELS_LOCK):
+        return False
+    unpacked = re.sub(r"\.(gz|zip|bz2|xz|zst)$", "", path.name.lower())
+    if unpacked.endswith(_SUFFIXES + _OTHER_SUFFIXES):
+        return True
+    try:
+        stored = Stored.at(path)
+        kind = signatures.format_of(stored)
+        if kind == signatures.TEXT:
+            return signatures.is_delimited(stored.start(1 << 16))
+    except InputError:  # it is of a format that is not read, such as PDF
+        return False
+    return kind != signatures.WORKBOOK
+
+
+def _passed_over(folder: Path, missed: list[Path], tables: list[Path]) -> InputError:
+    """The glob in the hint takes every file, so whatever is no table has to go first."""
+
+    def names(paths: list[Path]) -> str:
+        return listed([str(path.relative_to(folder)) for path in paths], 4)
+
+    pattern = os.path.join(glob.escape(str(folder)), "**", "*")
+    strays = sorted(set(_matching(pattern)) - set(tables) - set(missed))
+    first = f"move {names(strays)} out of the folder and " if strays else ""
+    return InputError(
+        f"{folder}: a folder means its CSV, TSV and Parquet files, which would leave out the rows "
+        f"of {names(missed)}",
+        f'to read every table, {first}give the glob "{pattern}" in its place; or, if those rows '
+        f"are not wanted, move {names(missed)} out",
+    )
+
+
+def _matching(pattern: str) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))
+    return [path for path in matches if path.is_file() and not path.name.startswith(_EXCELS_LOCK)]
 
 
 def _file(path: Path, options: ReadOptions) -> Source:

@@ -1,8 +1,10 @@
 """Folders, databases and a Dask cluster: the same checks, and the same model."""
 
+import re
 import sqlite3
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,6 +19,7 @@ from support import (
     Sites,
     finish,
     free_port,
+    heard,
     read_json,
     read_table,
     run,
@@ -74,6 +77,46 @@ def test_a_folder_or_a_glob(start, pattern):
     said = train(start, Sites("ana", "ben"), folder + pattern)
     assert ("not reading notes.txt" in said) == (not pattern)
     assert_pooled()
+
+
+OLDER = pd.DataFrame({"x": [1.5, 2.5], "y": [0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("2023.xlsx", partial(OLDER.to_excel, index=False)),
+        ("2023.dta", OLDER.to_stata),
+        ("2023.csv.zip", partial(OLDER.to_csv, index=False)),
+        ("2023.txt", partial(OLDER.to_csv, index=False, sep="\t", encoding="utf-16")),
+        ("2023", OLDER.to_parquet),
+    ],
+)
+@pytest.mark.parametrize("notes", [[], ["README.md", "_SUCCESS"]])
+def test_a_folder_that_would_lose_a_tables_rows_is_refused(name, save, notes):
+    write("t [1]/2024.csv", "x,y\n3.5,0\n")
+    save(f"t [1]/{name}")
+    for note in notes:
+        write(f"t [1]/{note}", "Exports, by year\n")
+    with pytest.raises(InputError, match=f"leave out the rows of {name}") as raised:
+        read_table("t [1]", SMALL)
+    moved, pattern = re.search(r'table, (?:move (.*) out of)?.*"(.*)"', raised.value.hint).groups()
+    for note in moved.split(" and ") if moved else []:
+        Path("t [1]", note).unlink()
+    assert read_table(pattern, SMALL).values.tolist() == [[1.5, 2.5, 3.5]]
+    Path("t [1]", name).unlink()
+    assert read_table("t [1]", SMALL).values.tolist() == [[3.5]]
+
+
+def test_notes_in_a_folder_are_only_named():
+    write("t/2024.csv", "x,y\n3.5,0\n")
+    write("t/README.md", "# Exports\n\n| year | rows |\n|---|---|\n| 2024 | 1 |\n")
+    write("t/letter.txt", "Dear Ana, here it is.\nYours, Ben\n")
+    write("t/plan.pdf", "%PDF-1.7")
+    write("t/~$2024.xlsx", "Ana")
+    with heard() as said:
+        assert read_table("t", SMALL).rows == 1
+    assert re.search(r"not reading .*README\.md", "".join(said))
 
 
 def test_a_fault_in_a_folder_names_its_file():

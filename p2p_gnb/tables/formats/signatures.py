@@ -1,8 +1,10 @@
 """Telling a file's format by its first bytes, so that even a refusal can say what it is."""
 
+import csv
 import re
 
 from p2p_gnb.errors import InputError
+from p2p_gnb.tables.cells import either_number
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
 
@@ -76,3 +78,17 @@ def format_of(stored: Stored) -> str:
         if re.match(pattern, start, re.DOTALL):
             raise InputError(f"{stored.name} is {what}, which p2p-gnb does not read", hint)
     return TEXT
+
+
+def is_delimited(start: bytes) -> bool:
+    """Whether a text's first lines have the same number of cells, and a number in one of them."""
+    encoding, mark_bytes = encodings.from_start(start)
+    text = start[mark_bytes:].decode(encoding or "ascii", "replace")
+    lines = [line for line in text.splitlines() if line][:5]
+    for delimiter in ",;\t|":
+        rows = list(csv.reader(lines, delimiter=delimiter))
+        widths = {len(row) for row in rows}
+        has_number = any(either_number(cell) is not None for row in rows for cell in row)
+        if len(rows) > 1 and len(widths) == 1 and widths != {1} and has_number:
+            return True
+    return False
