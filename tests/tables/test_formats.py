@@ -125,6 +125,24 @@ def test_every_format_is_drafted_alike_and_gives_scikit_learns_model():
     np.testing.assert_allclose(model.predict_proba(x), joint / joint.sum(1, keepdims=True), 1e-11)
 
 
+def test_a_formula_that_was_never_calculated_is_not_a_missing_value():
+    path = xlsx([["x", "y"], ["=1+2", "a"], ['=""', "b"]])
+    with pytest.raises(InputError, match=r"(?s)cell A2 .* never calculated.*save it again"):
+        read_table(path, PLAIN)
+    # A spreadsheet program saves each result beside its formula.
+    results = {
+        rb'<c r="A2">.*?</c>': b'<c r="A2"><f>1+2</f><v>3</v></c>',
+        rb'<c r="A3">.*?</c>': b'<c r="A3" t="str"><f>""</f><v></v></c>',
+    }
+    with zipfile.ZipFile(path) as book, zipfile.ZipFile("saved.xlsx", "w") as saved:
+        for name in book.namelist():
+            part = book.read(name)
+            for cell, calculated in results.items():
+                part = re.sub(cell, calculated, part)
+            saved.writestr(name, part)
+    np.testing.assert_equal(read_table("saved.xlsx", PLAIN).values, [[3, NAN]])
+
+
 def test_postgresqls_money_and_legacy_encodings(server):
     server.run(
         "CREATE DOMAIN fee AS money", "CREATE DATABASE old ENCODING LATIN1 TEMPLATE template0"

@@ -1,5 +1,5 @@
-"""What calamine does not tell of a zipped workbook: its extent before it is loaded, and the merged
-cells of OpenDocument.
+"""What calamine does not tell of a zipped workbook: its extent before it is loaded, formulas that
+were never calculated, and the merged cells of OpenDocument.
 
 calamine holds every cell up to the farthest, so one stray cell in a tiny file can cost gigabytes.
 """
@@ -18,7 +18,15 @@ _DECLARED = re.compile(rb'<(?:\w+:)?dimension ref="(?:\w+:)?([A-Z]{1,3})([0-9]{1
 # A cell that is only formatted closes its own tag, and costs nothing.
 _COLUMN = re.compile(rb"""\sr=["']([A-Za-z]{1,9})[0-9]+["'][^<>]*(?<!/)>""")
 _ROW = re.compile(rb"""\sr=["'][A-Za-z]*([0-9]{1,18})["'][^<>]*(?<!/)>""")
+# A formula with no value. One that was calculated to be empty text has the type "str".
+_UNCALCULATED = re.compile(
+    rb'<c r="(\w+)"(?![^<>]*t="str")[^<>]*><f\b[^<>]*(?:/>|>[^<>]*</f>)(?:<v ?/>|<v></v>)?</c>'
+)
 _PIECE_BYTES = 1 << 22
+
+
+class Uncalculated(Exception):
+    """Names a cell whose formula has no saved value, which calamine would give as empty."""
 
 
 def survey(archive: zipfile.ZipFile, most_cells: int) -> dict[str, Merged] | None:
@@ -40,6 +48,8 @@ def _excel(part: IO[bytes]) -> Iterator[int]:
     if declared := _DECLARED.search(data):
         yield _column_number(declared[1]) * int(declared[2])
     while data:
+        if b"<f" in data and (formula := _UNCALCULATED.search(data)):
+            raise Uncalculated(formula[1].decode())
         rows = max([rows, *map(int, {*_ROW.findall(data)})])
         columns = max([columns, *map(_column_number, {*_COLUMN.findall(data)})])
         yield rows * columns

@@ -92,6 +92,11 @@ class WorkbookSource:
             yield
         except (InputError, KeyboardInterrupt):
             raise
+        except sheet_xml.Uncalculated as cell:
+            raise InputError(
+                f"{self.name}: the formula in cell {cell} of a sheet was never calculated",
+                "open the workbook in Excel or LibreOffice, and save it again",
+            ) from None
         except BaseException:  # a panic in calamine is not even an Exception
             raise InputError(
                 f"{self.name} is not a workbook that can be read",
