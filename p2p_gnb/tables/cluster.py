@@ -6,6 +6,7 @@ position comes from its file, so nothing depends on how many workers there are.
 
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -127,6 +128,12 @@ class _Files(Table):
             cluster.submit(_scan_file, number, source, self.schema, summarise)
             for number, source in enumerate(self._sources)
         ]
+        # If a worker is lost, Dask reads its files again, and they must then have the same rows.
+        checksums = cluster.merged(self.name, [cluster.submit(itemgetter(4), f) for f in scanned])
+        scanned = [
+            cluster.submit(_unchanged, future, checksum)
+            for future, checksum in zip(scanned, checksums, strict=True)
+        ]
         total: M = cluster.merged(self.name, [cluster.submit(itemgetter(0), f) for f in scanned])
         for warning in cluster.merged(
             self.name, [cluster.submit(itemgetter(2), f) for f in scanned]
@@ -151,19 +158,28 @@ class _Kept:
 
 def _scan_file(
     number: int, source: Source, schema: Schema, summarise: Callable[[Batch], tuple[M, Batch]]
-) -> tuple[M, list[Batch], list[Event], Losses]:
-    """Return the file's summary, its kept rows, and what the node is to say of it."""
+) -> tuple[M, list[Batch], list[Event], Losses, list[int]]:
+    """Return the file's summary, its kept rows, what the node is to say of it, and a checksum."""
     total, nothing = summarise(Batch.empty(schema))
     kept, heard = [nothing], list[Event | Progress]()
     table = SourceTable([source], schema, threads=1, first_source=number)
+    checksum = 0
     with events.listening(heard.append):
         for batch in table.batches():
             summary, rows = summarise(batch)
             total = total + summary
             kept.append(rows)
+            for array in batch:
+                checksum = zlib.crc32(array.tobytes(), checksum)
     warnings = [e for e in heard if isinstance(e, Event) and e.level >= Level.WARNING]
-    return total, kept, warnings, table.losses
+    return total, kept, warnings, table.losses, [checksum]
 
 
-def _reduce_kept(scanned: tuple[Any, list[Batch], Any, Any], summarise: Callable[[Batch], M]) -> M:
+def _unchanged(scanned: tuple[Any, ...], checksum: int) -> tuple[Any, ...]:
+    if scanned[4] != [checksum]:
+        raise InputError("this site's table changed during the run", "start the node again")
+    return scanned
+
+
+def _reduce_kept(scanned: tuple[Any, ...], summarise: Callable[[Batch], M]) -> M:
     return reduce(add, map(summarise, scanned[1]))

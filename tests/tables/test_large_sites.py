@@ -3,7 +3,7 @@
 import re
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -311,6 +311,22 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     for worker in workers:
         worker.kill()
         assert "sky-high" not in "".join(worker.communicate())
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_file_that_dask_reads_again_must_have_the_same_rows(cluster, changed):
+    address, add_worker = cluster
+    doomed, path = add_worker(), write("t.csv", "x,y\n1,0\n")
+    engine = Cluster(address, 60)
+    with closing(engine._client):
+        table = engine.table(str(path), ReadOptions(), SMALL)
+        _, kept = table.scan(lambda batch: (batch.rows, batch))
+        doomed.kill()
+        doomed.wait()
+        write(path, "x,y\n2,0\n" if changed else "y,x\n0,1\n")
+        add_worker()
+        with pytest.raises(InputError, match="changed during") if changed else nullcontext():
+            assert kept.reduce(lambda batch: batch.values.sum()) == 1
 
 
 def test_a_cluster_without_workers_is_not_awaited_for_ever(cluster):
