@@ -199,6 +199,14 @@ def test_utf8_with_a_damaged_byte_is_refused_by_line_even_in_a_draft(word, line)
         draft([sources.find(str(path), ReadOptions())], "y", Use.SHARING)
 
 
+def test_a_row_that_a_wrong_guess_splits_is_refused(western):
+    path = write("t.csv", "y|x|note\na|1|no\nb|2|ポイント\n".encode("cp932"))
+    schema = schema_of("{label: y, classes: [a, b], features: [x]}")
+    with pytest.raises(InputError, match=r"(?s)line 3: this row has 4 cells.*--encoding"):
+        read_table(path, schema)
+    assert read_table(path, schema, encoding="cp932").rows == 2
+
+
 def test_a_guess_holds_for_the_whole_file(western):
     data = ("y,x\ndécédé,1\n" + "a,1\n" * 400_000).encode("cp1252") + "décédé,2\n".encode()
     schema = schema_of("{label: y, classes: [a, décédé], features: [x]}")

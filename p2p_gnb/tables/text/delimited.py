@@ -133,6 +133,8 @@ class TextGrid:
                         "these columns are aligned with spaces, so write NA in each empty cell and "
                         "put quotes round any that holds a space; or export the table as CSV"
                     )
+                if self._lines.found.guess:  # the second byte of a character can be a bar
+                    hint += "; or, if the guessed encoding is wrong, give --encoding"
                 where = f"{self._name}, line {row.line}"
                 raise InputError(f"{where}: this row has {found}, and {expected} {width}", hint)
             yield row
