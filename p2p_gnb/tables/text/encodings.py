@@ -80,5 +80,9 @@ def _guess(data: bytes) -> str:
 
     # chardet reads only so far, and rows of digits would crowd out the words.
     lines = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    found = chardet.detect(lines + b"\n", prefer_superset=True, compat_names=False)
+    # It would otherwise offer EBCDIC, or Kazakh's code page for a few words of Russian.
+    rare = chardet.EncodingEra.MAINFRAME | chardet.EncodingEra.LEGACY_REGIONAL
+    found = chardet.detect(
+        lines + b"\n", encoding_era=~rare, prefer_superset=True, compat_names=False
+    )
     return found["encoding"] or UTF8
