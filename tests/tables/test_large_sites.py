@@ -1,8 +1,10 @@
 """Folders, databases and a Dask cluster: the same checks, and the same model."""
 
+import re
 import sqlite3
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,6 +19,7 @@ from support import (
     Sites,
     finish,
     free_port,
+    heard,
     read_json,
     read_table,
     run,
@@ -26,7 +29,9 @@ from support import (
 )
 
 from p2p_gnb import InputError
+from p2p_gnb.tables import sources
 from p2p_gnb.tables.cluster import Cluster
+from p2p_gnb.tables.grid import Expected, ReadOptions
 
 SMALL = schema_of("{label: y, classes: [0, 1], missing: ['?'], features: [x]}")
 
@@ -74,6 +79,46 @@ def test_a_folder_or_a_glob(start, pattern):
     assert_pooled()
 
 
+OLDER = pd.DataFrame({"x": [1.5, 2.5], "y": [0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("2023.xlsx", partial(OLDER.to_excel, index=False)),
+        ("2023.dta", OLDER.to_stata),
+        ("2023.csv.zip", partial(OLDER.to_csv, index=False)),
+        ("2023.txt", partial(OLDER.to_csv, index=False, sep="\t", encoding="utf-16")),
+        ("2023", OLDER.to_parquet),
+    ],
+)
+@pytest.mark.parametrize("notes", [[], ["README.md", "_SUCCESS"]])
+def test_a_folder_that_would_lose_a_tables_rows_is_refused(name, save, notes):
+    write("t [1]/2024.csv", "x,y\n3.5,0\n")
+    save(f"t [1]/{name}")
+    for note in notes:
+        write(f"t [1]/{note}", "Exports, by year\n")
+    with pytest.raises(InputError, match=f"leave out the rows of {name}") as raised:
+        read_table("t [1]", SMALL)
+    moved, pattern = re.search(r'table, (?:move (.*) out of)?.*"(.*)"', raised.value.hint).groups()
+    for note in moved.split(" and ") if moved else []:
+        Path("t [1]", note).unlink()
+    assert read_table(pattern, SMALL).values.tolist() == [[1.5, 2.5, 3.5]]
+    Path("t [1]", name).unlink()
+    assert read_table("t [1]", SMALL).values.tolist() == [[3.5]]
+
+
+def test_notes_in_a_folder_are_only_named():
+    write("t/2024.csv", "x,y\n3.5,0\n")
+    write("t/README.md", "# Exports\n\n| year | rows |\n|---|---|\n| 2024 | 1 |\n")
+    write("t/letter.txt", "Dear Ana, here it is.\nYours, Ben\n")
+    write("t/plan.pdf", "%PDF-1.7")
+    write("t/~$2024.xlsx", "Ana")
+    with heard() as said:
+        assert read_table("t", SMALL).rows == 1
+    assert re.search(r"not reading .*README\.md", "".join(said))
+
+
 def test_a_fault_in_a_folder_names_its_file():
     write("t/1.csv", "x,y\n1,0\n")
     write("t/2.csv", "x,y\n1,0\nbad,1\n")
@@ -105,6 +150,49 @@ def test_sqlite_columns_may_change_type_far_down_and_keep_the_querys_order():
     ]:
         with pytest.raises(InputError, match=message):
             read_table("sqlite:///t.db", SMALL, query=query)
+
+
+def joined_tables(first, second):
+    with closing(sqlite3.connect("t.db")) as database:
+        database.executescript(
+            f"""CREATE TABLE a (id, y, "{first}"); INSERT INTO a VALUES (1, 0, 70);
+            CREATE TABLE b (id, "{second}", z); INSERT INTO b VALUES (1, 3, 5);
+            CREATE VIEW pairs AS SELECT * FROM a JOIN b USING (id);
+            CREATE TABLE other ("weight:1")"""
+        )
+
+
+def joined_values(features, query="SELECT * FROM a JOIN b USING (id)"):
+    schema = schema_of(f"{{label: y, classes: [0, 1], features: {features}}}")
+    return read_table("sqlite:///t.db", schema, query=query).values.ravel().tolist()
+
+
+@pytest.mark.parametrize("query", ["SELECT * FROM a JOIN b USING (id)", "SELECT * FROM pairs"])
+@pytest.mark.parametrize(
+    ("first", "second"), [("weight", "weight"), ("weight", "WEIGHT"), ("dose:1", "dose:1")]
+)
+def test_sqlite_columns_of_one_name_are_refused_if_the_schema_uses_it(first, second, query):
+    joined_tables(first, second)
+    with pytest.raises(InputError, match=f'(?s)columns 3 and 4 could both be "{first}".*rename'):
+        joined_values([first], query)
+    assert joined_values(["z"], query) == [5]
+    renamed = f'SELECT a.*, b."{second}" AS baby FROM a JOIN b USING (id)'
+    assert joined_values([first, "baby"], renamed) == [70, 3]
+
+
+def test_an_sqlite_column_may_really_be_named_like_a_renamed_one():
+    joined_tables("dose", "dose:1")
+    assert joined_values(["dose", "dose:1"]) == [70, 3]
+    assert joined_values(["dose:1"], "SELECT y, b.* FROM a, b") == [3]
+    assert joined_values(["z", "z:1"], 'SELECT y, z, 9 AS "z:1" FROM a, b') == [5, 9]
+
+
+def test_postgresql_gives_iso_dates_whatever_its_date_style(server):
+    server.run("CREATE DATABASE german", "ALTER DATABASE german SET DateStyle = 'German, DMY'")
+    query = "SELECT '03/02/2024'::date AS day, '2024-02-03 10:30'::timestamp AS moment"
+    (source,) = sources.find(server.url("german"), ReadOptions(query=query))
+    (chunk,) = [parse() for parse in source.open(Expected()).chunks([], [0, 1])]
+    assert [chunk.texts[i].texts() for i in (0, 1)] == [["2024-02-03"], ["2024-02-03 10:30:00"]]
 
 
 def test_postgresql(start, server):
@@ -223,6 +311,22 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     for worker in workers:
         worker.kill()
         assert "sky-high" not in "".join(worker.communicate())
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_file_that_dask_reads_again_must_have_the_same_rows(cluster, changed):
+    address, add_worker = cluster
+    doomed, path = add_worker(), write("t.csv", "x,y\n1,0\n")
+    engine = Cluster(address, 60)
+    with closing(engine._client):
+        table = engine.table(str(path), ReadOptions(), SMALL)
+        _, kept = table.scan(lambda batch: (batch.rows, batch))
+        doomed.kill()
+        doomed.wait()
+        write(path, "x,y\n2,0\n" if changed else "y,x\n0,1\n")
+        add_worker()
+        with pytest.raises(InputError, match="changed during") if changed else nullcontext():
+            assert kept.reduce(lambda batch: batch.values.sum()) == 1
 
 
 def test_a_cluster_without_workers_is_not_awaited_for_ever(cluster):
