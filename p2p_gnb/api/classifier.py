@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from p2p_gnb.api.fitted import Federated
-from p2p_gnb.batch import NO_LABEL, Array, Floats
+from p2p_gnb.batch import NO_LABEL, Array, Floats, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import Takes
 from p2p_gnb.stats.losses import log_probabilities
@@ -26,23 +26,32 @@ class FederatedClassifier(ClassifierMixin, Federated):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         scores, _ = self._scores(X)  # first, since it tells if there is no model yet
-        return np.asarray(self.classes_[self._model.decide(scores)])
+        return np.asarray(self.classes_[self._decide(scores)])
 
     def predict_log_proba(self, X: Any) -> Floats:
-        return log_probabilities(self._scores(X)[0]).T
+        scores, _ = self._scores(X)
+        return log_probabilities(scores)[self._classes().order].T
 
     def predict_proba(self, X: Any) -> Floats:
-        return np.exp(log_probabilities(self._scores(X)[0]).T)
+        scores, _ = self._scores(X)
+        return np.exp(log_probabilities(scores)[self._classes().order].T)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy. Labels are read as `fit` reads them, and missing ones left out."""
         scores, lacking = self._scores(X, warning=False)
-        best = self._model.decide(scores)
+        best = self._classes().order[self._decide(scores)]
         labels = frames.class_indices(y, len(best), self._model.schema)
         if not (known := (labels != NO_LABEL) & ~lacking).any():
             raise InputError("y has no labels to score", "give at least one labelled row")
         weights = None if sample_weight is None else np.asarray(sample_weight, float)[known]
         return float(np.average((best == labels)[known], weights=weights))
+
+    def _decide(self, scores: Floats) -> Ints:
+        """Return each row's place in `classes_`. As in scikit-learn, a tie goes to the first."""
+        order = self._classes().order
+        if self._model.threshold is None:
+            return np.asarray(scores[order].argmax(axis=0))
+        return np.argsort(order)[self._model.decide(scores)]
 
 
 class FederatedGaussianNB(FederatedClassifier):

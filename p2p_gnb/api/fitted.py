@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from p2p_gnb.api import plain, running
+from p2p_gnb.api.labels import Classes
 from p2p_gnb.api.running import Labelled, PathLike, Settings
-from p2p_gnb.batch import Array, Batch, Floats
+from p2p_gnb.batch import Array, Batch, Floats, Ints
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
 from p2p_gnb.federation.schema import Takes
@@ -30,6 +31,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
     _takes: ClassVar[Takes]  # it stands for the first model of a study that has such an outcome
     _given_names: Sequence[str] = ()  # the features of `fit`, of which a model may use only some
     _fitted_on_arrays: bool | None = None  # a model file does not say
+    _class_order: Ints | None = None  # see `Classes`; an earlier release's pickle has none
 
     def __init__(
         self,
@@ -52,7 +54,8 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         federation, study = agreed(config)
         running.require_folder(study, self.out)
         schema, name = study.schema, running.first_model(study, self._takes)
-        data = SourceTable([running.source("X", (X, y), study, name)], schema)
+        source = running.source("X", (X, y), study, name)
+        data = SourceTable([source], schema)
         test: Table | None = None
         tests = eval_set is not None or config.has("evaluation") or study.evaluation.cross_validates
         if eval_set is not None:
@@ -65,25 +68,33 @@ class Federated(BaseEstimator):  # type: ignore[misc]
             peer = node.Node(federation, study, identity, data, test, out, state)
             results = node.run(peer._replace(consent=consent, proxy=proxy.chosen(), tests=tests))
         assert results
-        return self._adopt_results(study, results, X)
+        return self._adopt_results(study, results, X, [y])
 
-    def _adopt_results(self, study: Study, results: Results, X: Any) -> Self:
+    def _adopt_results(self, study: Study, results: Results, X: Any, ys: Sequence[Any]) -> Self:
         tested = running.tested(results, running.first_model(study, self._takes))
-        self._adopt(tested.model)
+        self._adopt(tested.model, ys)
         self.metrics_, self.local_metrics_ = tested.metrics, tested.local_metrics
         self._given_names = [feature.name for feature in study.schema.features]
         self._fitted_on_arrays = frames.names_of(X) is None
         return self
 
-    def _adopt(self, model: Predictor) -> Self:
+    def _adopt(self, model: Predictor, ys: Sequence[Any] = ()) -> Self:
         self.__dict__ = {k: v for k, v in vars(self).items() if not k.endswith("_")}  # a refit
         self._model = model
+        attributes = model.attributes()
         if model.schema.predicts_classes:
-            self.classes_ = np.array(plain.typed(model.schema.class_names))
+            classes = Classes.of(model.schema, ys)
+            self.classes_, self._class_order = classes
+            attributes = classes.arrange(attributes)
         self.feature_names_in_ = np.array([f.name for f in model.schema.features], object)
         self.n_features_in_ = len(model.schema.features)
-        self.__dict__ |= model.attributes()
+        self.__dict__ |= attributes
         return self
+
+    def _classes(self) -> Classes:
+        if self._class_order is None:
+            return Classes(self.classes_, np.arange(len(self.classes_)))
+        return Classes(self.classes_, self._class_order)
 
     def _scores(self, X: Any, warning: bool = True) -> tuple[Floats, Array]:
         """Also marks the rows that the model lacks something of."""
@@ -108,9 +119,10 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         return np.array(self._model.terms, object)
 
     def to_sklearn(self) -> Any:
-        """Return a plain, fitted estimator. Unlike this model, it refuses missing values."""
+        """Return a plain, fitted estimator that predicts the same, but refuses missing values."""
         check_is_fitted(self)
-        return plain.estimator(self._model, named=not self._has_no_names())
+        classes = self._classes() if self._model.schema.predicts_classes else None
+        return plain.estimator(self._model, classes, named=not self._has_no_names())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

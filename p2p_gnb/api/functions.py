@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from p2p_gnb.api import running
+from p2p_gnb.api import labels, running
 from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
 from p2p_gnb.api.regressor import FederatedRegressor
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Schema, Takes
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
-from p2p_gnb.site.entries import stated_schema
+from p2p_gnb.site.entries import explains, stated_schema, takes
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.text import quoted
@@ -72,11 +72,16 @@ def simulate(
         [[running.source(f"{name}[{i}]", rows, study, first)] for i, rows in enumerate(given)]
         for name, given in (("sites", data), ("eval_sets", tests))
     )
+    ys = [y for _, y in data + tests]
+    if study is None and explains(settings) and Takes.NUMBER not in takes(settings):
+        labels.require_classes(ys, [source.columns[-1] for (source,) in tables + test_tables])
     label = None if study else frames.LABEL
     request = plan.Request(settings, tables, test_tables, label, in_memory=True)
     with running.folder(out) as folder, running.telling() as cautions:
         planned = plan.make(request, thorough=True)
         running.require_folder(planned.study, out)
+        if planned.drafted and explains(settings):
+            labels.check_draft(ys, planned.study.schema, takes(settings))
         with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:
             results = next(filter(None, threads.run_all(node.run, nodes)))
         cautions += [note.shown for note in planned.notes]
@@ -84,4 +89,4 @@ def simulate(
             cautions += _taken_for_numbers(data[0][0], planned.study.schema)
     study = planned.study
     estimator = _suiting(study.analyses[running.first_model(study)].schema)(config or "peers.yaml")
-    return estimator._adopt_results(study, results, data[0][0])
+    return estimator._adopt_results(study, results, data[0][0], ys)

@@ -1,52 +1,63 @@
 """A model as plain scikit-learn objects, for places that do not have this package."""
 
+import math
 import pkgutil
-import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
+from p2p_gnb.api.labels import Classes, typed
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.federation.schema import Column, Schema, as_integers
-from p2p_gnb.tables.cells import to_number
+from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.tables.cells import either_number, to_number
 from p2p_gnb.text import listed
 
 _AS_IT_IS = "use this model as it is: it is a scikit-learn estimator"
+_OR_EXPORT = f"{_AS_IT_IS}; or see `p2p-gnb export`"
 
 
-def typed(names: list[str]) -> list[Any]:
-    """Classes or categories, as a program would hold them."""
-    if {*names} <= {"False", "True"}:
-        return [name == "True" for name in names]
-    return as_integers(names)
+def estimator(model: Predictor, classes: Classes | None, named: bool) -> Any:
+    """Return an estimator that predicts as the model does, or refuse if there is none."""
+    plain = _without_threshold(model, classes, named)
+    if classes is None or model.threshold is None:
+        return plain
+    (event,) = classes.labels[classes.order == model.schema.event].tolist()
+    if classes.labels.dtype.kind == "f" and (classes.labels % 1).any():
+        problem = "scikit-learn cannot apply a threshold to classes that are fractions"
+        raise InputError(problem, _OR_EXPORT)
+    deciding = FixedThresholdClassifier(
+        plain, threshold=model.threshold, pos_label=event, response_method="predict_proba"
+    )
+    deciding.estimator_ = plain
+    return deciding
 
 
-def estimator(model: Predictor, named: bool) -> Any:
+def _without_threshold(model: Predictor, classes: Classes | None, named: bool) -> Any:
     """With categories it is a pipeline, which makes a column of each first."""
     schema = model.schema
     if (equivalent := model.equivalent()) is None:
         problem = "only logistic and regression models, and naive Bayes on numeric features,"
         problem += " have a plain equivalent"
-        raise InputError(problem, f"{_AS_IT_IS}; or see `p2p-gnb export`")
+        raise InputError(problem, _OR_EXPORT)
     plain = pkgutil.resolve_name(equivalent.path)()
     name = type(plain).__name__
     if any(feature.formula for feature in schema.features):
         raise InputError(f"a {name} would not work out this model's formulas", _AS_IT_IS)
-    unlike = equivalent.unlike
-    if model.threshold is not None:
-        unlike = f"predicts the likelier class, and not from threshold {model.threshold:g}"
-    numbers = (schema.features[place] for place in schema.numeric)
-    codes = {text for c in numbers for text in (*c.missing, *schema.missing) if _is_number(text)}
-    gaps = f"takes {listed(sorted(codes))} for a value, and not for a gap" * bool(codes)
-    for text in filter(None, [unlike, gaps]):
-        warnings.warn(f"a {name} {text}", stacklevel=3)
-    vars(plain).update(equivalent.attributes)
-    if schema.class_names:
-        plain.classes_ = np.array(typed(schema.class_names))
+    if equivalent.unlike:
+        raise InputError(f"a {name} {equivalent.unlike}", _OR_EXPORT)
+    if codes := _missing_value_codes(schema):
+        problem = f"a {name} would take {listed(codes)} for a number, and not for a missing value"
+        raise InputError(problem, _OR_EXPORT)
+    if classes is None:
+        vars(plain).update(equivalent.attributes)
+    else:
+        vars(plain).update(classes.arrange(equivalent.attributes))
+        plain.classes_ = classes.labels.copy()
     if hasattr(plain, "_get_loss"):  # a Poisson model finds its link there
         plain._base_loss = plain._get_loss()
     if schema.categorical:
@@ -57,6 +68,17 @@ def estimator(model: Predictor, named: bool) -> Any:
     if named:
         plain.feature_names_in_ = np.array([feature.name for feature in schema.features], object)
     return plain
+
+
+def _missing_value_codes(schema: Schema) -> list[str]:
+    """Return the numbers, such as -9, that mean a missing value in a numeric feature."""
+    codes = set()
+    for place in schema.numeric:
+        for text in schema.features[place].missing + schema.missing:
+            number = either_number(text)
+            if number is not None and math.isfinite(number):
+                codes.add(text)
+    return sorted(codes)
 
 
 def _is_number(text: str) -> bool:

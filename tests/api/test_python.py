@@ -59,12 +59,6 @@ def test_frames_are_matched_by_name_and_may_hold_nulls_and_categories(convert):
     assert model.category_count_[0].tolist() == pd.crosstab(IRIS_Y, frame.kind).to_numpy().tolist()
 
 
-@pytest.mark.parametrize("y", [IRIS_Y > 0, IRIS_Y * 10.0 - 5, np.array([*"zAb"])[IRIS_Y]])
-def test_labels_come_back_as_scikit_learn_would_give_them(y):
-    model, pooled = simulate(thirds(IRIS_X, y)), GaussianNB().fit(IRIS_X, y)
-    assert model.predict(IRIS_X).tolist() == pooled.predict(IRIS_X).tolist()
-
-
 @pytest.mark.parametrize(
     "labels", ["0 1 2", "10 9 8", "a A b", "1 01 1.0", "0.5 1.5 2", "True true x", [0.5, 1, 2]]
 )

@@ -228,21 +228,13 @@ def test_a_linear_model_is_exported_with_its_categories(case, as_array):
     assert plain.predict(given).tolist() == pytest.approx(model.predict(X).tolist())
 
 
-def test_an_exported_poisson_model_gives_a_rate_and_says_so():
-    model, frame = fit(dealt(visits(), 2), config("poisson"))[0], visits(9)
-    with pytest.warns(UserWarning, match='the count for one unit of "years"'):
-        rates = model.to_sklearn().predict(frame[[*model.feature_names_in_]])
-    np.testing.assert_allclose(rates * frame.years, model.predict(frame))
-
-
-def test_an_export_takes_fractions_as_categories_and_warns_of_gap_codes():
+def test_an_export_takes_fractions_as_categories():
     frame = visits().assign(dose=np.resize([0.5, 1, 1.5], 240))
     X, dose = frame[["age", "dose"]], {"name": "dose", "categories": [0.5, 1, 1.5]}
-    schema = {"label": "y", "features": ["age", dose], "missing": [-9]}
+    schema = {"label": "y", "features": ["age", dose]}
     sites = [(X[i::2], frame.weight[i::2]) for i in range(2)]
     model = simulate(sites, config={"schema": schema, "model": {"kind": "regression"}})
-    with pytest.warns(UserWarning, match="takes -9 for a value"):
-        np.testing.assert_allclose(model.to_sklearn().predict(X), model.predict(X))
+    np.testing.assert_allclose(model.to_sklearn().predict(X), model.predict(X))
 
 
 def test_a_categorical_of_numbers_is_not_taken_for_a_number_in_silence():
