@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from p2p_gnb.api import plain, running
+from p2p_gnb.api import plain, running, scaling
 from p2p_gnb.api.labels import Classes
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.batch import Array, Batch, Floats, Ints
@@ -55,6 +55,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         running.require_folder(study, self.out)
         schema, name = study.schema, running.first_model(study, self._takes)
         source = running.source("X", (X, y), study, name)
+        scaling.refuse_if_scaled(source, schema)
         data = SourceTable([source], schema)
         test: Table | None = None
         tests = eval_set is not None or config.has("evaluation") or study.evaluation.cross_validates

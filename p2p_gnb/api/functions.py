@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from p2p_gnb.api import labels, running
+from p2p_gnb.api import labels, running, scaling
 from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
 from p2p_gnb.api.regressor import FederatedRegressor
 from p2p_gnb.api.running import Labelled, PathLike, Settings
@@ -82,6 +82,8 @@ def simulate(
         running.require_folder(planned.study, out)
         if planned.drafted and explains(settings):
             labels.check_draft(ys, planned.study.schema, takes(settings))
+        for (source,) in tables:
+            scaling.refuse_if_scaled(source, planned.study.schema)
         with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:
             results = next(filter(None, threads.run_all(node.run, nodes)))
         cautions += [note.shown for note in planned.notes]

@@ -11,7 +11,9 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import free_port
 
 from p2p_gnb import FederatedClassifier, FederatedRegressor
+from p2p_gnb.api.scaling import scaled_columns
 from p2p_gnb.federation.keys import Identity, format_key
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.formats import frames
 
@@ -28,10 +30,19 @@ FOR_A_NUMBER = {"check_supervised_y_no_nan": "a missing y is a gap, and its row 
 
 
 class Partnered:
-    """Writes a schema for whatever it is given, and brings a second site, which has no rows."""
+    """Writes a schema for whatever it is given, and brings a second site.
+
+    That site has no rows, unless the check has scaled its table. One site may not hold the whole
+    of such a table, so the second takes a row, and the pooled rows are the same.
+    """
 
     def fit(self, X, y):
-        *features, labels = frames.labelled("X", (X, y), None).columns
+        source = frames.labelled("X", (X, y), None)
+        *features, labels = source.columns
+        theirs = np.empty((0, len(features))), []
+        if scaled_columns(source, Schema(None, tuple(map(Column, source.header)))):
+            X, y = np.asarray(X), np.asarray(y)
+            theirs, X, y = (X[:1], y[:1]), X[1:], y[1:]
         schema = {"label": "y", "features": frames.default_names(len(features))}
         if is_classifier(self):
             schema["classes"] = [*{*map(as_text, labels.tolist())} - {""}]
@@ -44,7 +55,7 @@ class Partnered:
                 address, public = f"127.0.0.1:{free_port()}", format_key(identity.public_key)
                 peers.append({"name": name, "address": address, "public_key": public})
                 sites.append(self.real(config, key, state=Path(folder, name)))
-            partner = pool.submit(sites[1].fit, np.empty((0, len(features))), [])
+            partner = pool.submit(sites[1].fit, *theirs)
             fitted = sites[0].fit(X, y)
             partner.result()
         vars(self).update({k: v for k, v in vars(fitted).items() if k not in fitted.get_params()})

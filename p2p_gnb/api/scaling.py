@@ -1,0 +1,103 @@
+"""Refusing columns that a site has scaled on its own rows.
+
+A scaler or a PCA that each site fits for itself maps one value to a different number at each site,
+and the pooled model is then wrong. It leaves a mark that measurements do not have: a mean of 0, or
+a standard deviation of 1, to within rounding. A part of a table that was scaled as a whole misses
+those by a sampling error, which is far larger.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.batch import Array, Floats
+from p2p_gnb.errors import InputError
+from p2p_gnb.federation.schema import MAX_MAGNITUDE, Schema
+from p2p_gnb.tables.formats import frames
+from p2p_gnb.tables.formats.frames import ArraySource
+from p2p_gnb.tables.header import lookup_of
+from p2p_gnb.text import listed, quoted
+
+_ROUNDING_64 = 1e-10
+_ROUNDING_32 = 1e-6
+
+
+class _Moments(NamedTuple):
+    """`offset` is the mean's distance from 0 in standard deviations, and `z` in standard errors.
+
+    `sd_error` is the standard deviation's distance from 1.
+    """
+
+    offset: float
+    z: float
+    sd_error: float
+
+    @classmethod
+    def of(cls, values: Floats) -> "_Moments":
+        rows, sd = len(values), float(values.std())
+        offset = abs(float(values.mean())) / sd
+        sample_sd = sd * (rows / (rows - 1)) ** 0.5  # pandas and R scale by this one
+        return cls(offset, offset * rows**0.5, min(abs(sd - 1), abs(sample_sd - 1)))
+
+
+def refuse_if_scaled(source: ArraySource, schema: Schema) -> None:
+    if names := scaled_columns(source, schema):
+        shown = listed(["y" if name == frames.LABEL else quoted(name) for name in names], 4)
+        raise InputError(
+            f"{source.name} was scaled on this site's own rows: the mean is exactly 0, or the "
+            f"standard deviation exactly 1, in {shown}. A scaler or a PCA that is fitted at each "
+            "site gives each site different units",
+            "give the raw columns, since no model here needs scaling; or use one fixed "
+            "transformation that all sites share",
+        )
+
+
+def scaled_columns(source: ArraySource, schema: Schema) -> list[str]:
+    """Name the columns that show the mark, of those that the schema reads as numbers."""
+    numeric = lookup_of(list(dict.fromkeys(c for c in schema.read if not c.categories)))
+    candidates: dict[str, _Moments] = {}
+    for name, column in zip(source.header, source.columns, strict=True):
+        values = _numbers(column)
+        if numeric.find(name) is None or len(values) < 3 or values.std() == 0:
+            continue
+        moments = _Moments.of(values)
+        is_near = moments.z < 5 or moments.sd_error < _ROUNDING_64
+        if is_near and not _is_rounded(values) and not _is_balanced(values):
+            candidates[name] = moments
+
+    # In float32 the rounding is so coarse that one mean in a hundred can be close by chance.
+    # It then takes a second sign: the standard deviation, or the same in most other columns.
+    close = {name for name, each in candidates.items() if each.offset < 1e-4 and each.z < 1e-2}
+    are_most_close = len(close) > max(1, len(candidates) / 2)
+    return [
+        name
+        for name, each in candidates.items()
+        if min(each.offset, each.sd_error) < _ROUNDING_64
+        or (name in close and (are_most_close or each.sd_error < _ROUNDING_32))
+    ]
+
+
+def _numbers(column: Array) -> Floats:
+    """Return the values that are present. The reader reports any that are unfit."""
+    if column.dtype.kind not in "fO":
+        return np.empty(0)
+    try:
+        values: Floats = column.astype(float)
+    except (TypeError, ValueError, OverflowError):
+        return np.empty(0)
+    return np.asarray(values[np.abs(values) <= MAX_MAGNITUDE])
+
+
+def _is_rounded(values: Floats) -> bool:
+    """Numbers that were written down with a few decimals often add up to 0 by chance."""
+    return bool(np.allclose(values, values.round(3), rtol=2e-7, atol=1e-9))
+
+
+def _is_balanced(values: Floats) -> bool:
+    """A design has a mean of 0 if its levels are symmetric, or are repeated in whole blocks."""
+    ordered = np.sort(values) / values.std()
+    if np.allclose(ordered, -ordered[::-1], rtol=0, atol=_ROUNDING_32):
+        return True
+    counts = np.unique(ordered.round(6), return_counts=True)[1]
+    block = counts.min()
+    return bool(block > 2 and not (counts % block).any())
