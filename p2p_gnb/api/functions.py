@@ -4,9 +4,8 @@ For classes, both give a `FederatedGaussianNB`, which is a `FederatedClassifier`
 either passes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from p2p_gnb.api import labels, running, scaling
 from p2p_gnb.api.classifier import FederatedClassifier, FederatedGaussianNB
@@ -22,24 +21,12 @@ from p2p_gnb.site.drafting import Choices
 from p2p_gnb.site.entries import explains, stated_schema, takes
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
-from p2p_gnb.text import quoted
 
 Estimator = FederatedClassifier | FederatedRegressor
 
 
 def _suiting(schema: Schema) -> type[Estimator]:
     return FederatedGaussianNB if schema.predicts_classes else FederatedRegressor
-
-
-def _taken_for_numbers(X: Any, schema: Schema) -> Iterator[str]:
-    """A draft goes by the values, and not by their type."""
-    numbers = {schema.features[place].name for place in schema.numeric}
-    for name, kind in zip(frames.names_of(X) or (), getattr(X, "dtypes", ()), strict=False):
-        if name in numbers and str(kind) == "category":
-            yield (
-                f"{quoted(name)} is a Categorical of numbers, and was taken for a number: list its "
-                "`categories` in a schema, or rename them to words"
-            )
 
 
 def load_model(path: PathLike) -> Estimator:
@@ -88,8 +75,6 @@ def simulate(
         with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:
             results = next(filter(None, threads.run_all(node.run, nodes)))
         cautions += [note.shown for note in planned.notes]
-        if planned.drafted:
-            cautions += _taken_for_numbers(data[0][0], planned.study.schema)
     study = planned.study
     estimator = _suiting(study.analyses[running.first_model(study)].schema)(config or "peers.yaml")
     return estimator._adopt_results(study, results, data[0][0], ys)

@@ -1,6 +1,7 @@
 """A table before it has met the schema: a header, and chunks of cells."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 MAX_COLUMNS = 20_000
 MAX_CELL_CHARACTERS = 131_072  # the csv module's own limit
+
+Declared = Mapping[int, Sequence[str]]
+NONE_DECLARED: Declared = MappingProxyType({})
 
 
 class Coded(NamedTuple):
@@ -46,7 +50,7 @@ class Chunk(NamedTuple):
 
     A column asked for as numbers may come as text too, or instead. `place` says where a row is,
     as a person would look for it. `decimal` is what is known of the decimal mark in the text.
-    `nominal` are the columns that the file itself declares to hold categories.
+    `nominal` has the categories that the file itself declares for a column, in their own order.
     `guess` is the encoding that the text was read in, if that was only guessed.
     """
 
@@ -55,7 +59,7 @@ class Chunk(NamedTuple):
     texts: dict[int, Coded]
     place: Callable[[int], str]
     decimal: str = ""
-    nominal: frozenset[int] = frozenset()
+    nominal: Declared = NONE_DECLARED
     guess: str = ""
 
     def take(self, rows: Array) -> "Chunk":

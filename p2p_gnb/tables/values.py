@@ -1,5 +1,6 @@
 """The one place where a cell becomes a value: a number, a category or a missing value."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
@@ -51,6 +52,8 @@ class Values:
                 hint = (
                     f"the decimal mark here is {quoted(mark)}; correct the cell, or give --decimal"
                 )
+            elif re.match(r"\s*\d{4}-\d\d-\d\d", cell):
+                hint = "a date is no number: work one out with a formula, such as days(from, to)"
             elif header.lookup_of([column]).find(cell) is not None:
                 hint = "remove this repeated header line"
             where = chunk.place(coded.first_row(i))

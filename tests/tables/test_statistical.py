@@ -299,7 +299,7 @@ def test_a_column_stays_as_its_first_chunk_decided(monkeypatch):
     monkeypatch.setattr(readstat, "_BLOCK_CELLS", 1)
     path = saved("sav", {"q": [1] * 64 + [5], "y": [0] * 65}, variable_value_labels=LABELS)
     _, last = (parse() for parse in source(path)[0].open(Expected()).chunks([0], []))
-    assert (last.texts[0].texts(), last.nominal, last.place(0)) == (["5"], {0}, "table, row 65")
+    assert (last.texts[0].texts(), [*last.nominal], last.place(0)) == (["5"], [0], "table, row 65")
 
 
 @pytest.mark.parametrize("kind", WRITERS)

@@ -113,14 +113,13 @@ def without_aliases(
 
 def mean_squares(design: Design, rows: float, combinations: Floats, held: Rows) -> Floats:
     """These are the `Squares` of a model in which every row has the same weight."""
-    squares: Floats = held.reduce(partial(_squares, design, rows, combinations))
-    return squares
+    return held.reduce(partial(_squares, design, rows, combinations))
 
 
 def _negligible(terms: Terms, sizes: Floats, share: float) -> Floats:
     """Return, by input, a share of its mean square plus the rounding of its values."""
     centre, scale = terms.by_input()
-    return share * sizes + np.square(ROUNDING * (1 + np.abs(centre / scale)))
+    return np.asarray(share * sizes + np.square(ROUNDING * (1 + np.abs(centre / scale))))
 
 
 def _products(design: Design, rows: float, batch: Batch) -> Floats:

@@ -45,7 +45,7 @@ class ConvertedGrid:
         made = chunk._replace(
             numbers={p: each for p, each in chunk.numbers.items() if p not in self._made},
             texts={p: each for p, each in chunk.texts.items() if p not in self._made},
-            nominal=chunk.nominal - {*self._made},
+            nominal={p: each for p, each in chunk.nominal.items() if p not in self._made},
         )
         for place, column in self._made.items():
             assert column.formula

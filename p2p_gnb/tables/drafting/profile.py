@@ -83,6 +83,7 @@ class Profile:
     def __init__(self, name: str, strict: bool = False) -> None:
         self.name, self.numbers = name, Numbers()
         self.has_gap_mark = self.nominal = False
+        self.declared: dict[str, None] = {}  # the meanings of a nominal column's categories
         self.words: dict[str, str] = {}  # each with its first spelling
         self.word_counts: Counter[str] = Counter()
         self.word_rows = 0
@@ -97,6 +98,7 @@ class Profile:
     def add(self, chunk: Chunk, place: int, mark: str, site: str) -> None:
         values, words = numbers.read(chunk, place, mark)
         self.nominal |= place in chunk.nominal
+        self.declared |= dict.fromkeys(map(meaning, chunk.nominal.get(place, ())))
         if coded := chunk.texts.get(place):
             self.add_words(chunk, coded, words, site)
             for cell in coded.cells[: MAX_CATEGORIES - len(self.written)]:
@@ -158,8 +160,11 @@ class Profile:
         return counts
 
 
-def categories(names: Iterable[str]) -> tuple[Category, ...]:
-    return sort_categories([*map(Category, names)])
+def categories(names: Iterable[str], declared: Iterable[str] = ()) -> tuple[Category, ...]:
+    """They keep the order of the meanings that a file has `declared`. Any others follow, sorted."""
+    ranks = {key: rank for rank, key in enumerate(declared)}
+    found = sort_categories([*map(Category, names)])
+    return tuple(sorted(found, key=lambda category: ranks.get(meaning(category.name), len(ranks))))
 
 
 def _is_decimal(key: str) -> bool:

@@ -47,6 +47,7 @@ class Survey:
         self._headers: dict[str, tuple[str, ...]] = {}
         self._places: dict[tuple[str, ...], dict[int, Profile]] = {}
         self._cells = 0
+        self._guesses: dict[str, str] = {}  # each site's encoding, if that was guessed
 
     def add(self, source: Source, site: str) -> None:
         label = (Column(self.labels.name),) if self.labels else ()
@@ -80,6 +81,7 @@ class Survey:
                 profile.nominal |= place in chunk.nominal
             for place, profile in places.items():
                 profile.add(chunk, place, mark, site)
+            self._guesses[site] = chunk.guess or self._guesses.get(site, "")
             self.rows += chunk.rows
             self._cells += chunk.rows * len(places)
 
@@ -88,6 +90,8 @@ class Survey:
         known = {normalise(name) for names in self._places for name in names}
         for name in (name for key, name in self._ignore.items() if key not in known):
             raise self.absent(name, "give --ignore once for each column" if "," in name else "")
+        if len(set(self._guesses.values())) > 1:
+            self._refuse_garbled()
         if len(self._places) == 1:
             return
         held = {table: {*self._places[names].values()} for table, names in self._headers.items()}
@@ -111,6 +115,26 @@ class Survey:
             return None
         self.taken_out.append(self.profiles.pop(key))
         return self.taken_out[-1]
+
+    def _refuse_garbled(self) -> None:
+        """No schema confirms a guessed encoding here, so the other sites' words must.
+
+        Otherwise one word would become two categories, or a column would seem to be absent.
+        """
+        for site, guess in self._guesses.items():
+            others = [other for other, theirs in self._guesses.items() if theirs != guess]
+            for profile in filter(None, [self.labels, *self.profiles.values()]) if guess else ():
+                if site not in profile.sites or len(profile.words) > profile.rows / 2:
+                    continue  # names and notes differ between sites anyway
+                theirs = [profile.sites[other] for other in others if other in profile.sites]
+                known = {code(word) for words in theirs for word in words}
+                own = profile.sites[site] if theirs else [profile.name]
+                if any(not word.isascii() and code(word) not in known for word in own):
+                    raise InputError(
+                        f"{site}, column {quoted(profile.name)}: it was read as {guess.upper()} (a "
+                        "guess), and has text that the other tables lack",
+                        "save this table as UTF-8; or, if all have one encoding, give --encoding",
+                    )
 
     def _profiles_for(self, grid: Grid, taken: list[int]) -> dict[int, Profile]:
         names, places = [*map(trimmed, grid.header)], dict[int, Profile]()

@@ -92,7 +92,7 @@ def on(
             "too few to list; to use it, merge or empty those, or list its `categories` yourself"
         )
         return Verdict(None, Note(text, listed([*map(quoted, rare)], 4), warning=True))
-    return Verdict(Column(profile.name, categories=categories(counts)))
+    return Verdict(Column(profile.name, categories=categories(counts, profile.declared)))
 
 
 def are_too_long(texts: Iterable[str]) -> bool:

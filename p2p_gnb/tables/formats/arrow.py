@@ -25,13 +25,16 @@ def to_chunk(
     """Convert an Arrow table or batch whose columns are those at `places` of the header.
 
     A place may come twice: once with its numbers, and once with its text."""
-    wanted, chunk = set(numbers), Chunk(table.num_rows, {}, {}, place, decimal)
+    wanted, ordered = set(numbers), dict[int, list[str]]()
+    chunk = Chunk(table.num_rows, {}, {}, place, decimal, ordered)
     for at, column in zip(places, table.columns, strict=True):
         if isinstance(column, pa.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if at in wanted and column.type == _FLOAT:
             chunk.numbers[at] = _floats(column)
             continue
+        if pa.types.is_dictionary(column.type) and column.type.ordered:
+            ordered[at] = [as_text(value) for value in column.dictionary.to_pylist()]
         if pa.types.is_dictionary(column.type) and column.type.value_type != _TEXT:
             column = column.dictionary_decode()
         if at in wanted and _is_number(column.type):

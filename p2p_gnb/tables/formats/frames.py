@@ -1,6 +1,6 @@
 """Arrays and data frames as sources."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -21,11 +21,20 @@ _CHUNK_CELLS = 1 << 20
 
 
 class ArraySource:
-    """Named columns of equal length, in memory. It is its own grid."""
+    """Named columns of equal length, in memory. It is its own grid.
 
-    def __init__(self, name: str, header: Sequence[str], columns: Sequence[Array]) -> None:
+    `declared` has the categories of any categorical column, by its name.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        header: Sequence[str],
+        columns: Sequence[Array],
+        declared: Mapping[str, list[str]] | None = None,
+    ) -> None:
         self.name = self.header_place = name
-        self.header, self.columns = [*header], columns
+        self.header, self.columns, self.declared = [*header], columns, declared or {}
 
     def open(self, expected: Expected) -> "ArraySource":
         return self
@@ -45,7 +54,8 @@ class ArraySource:
                 chunk.numbers[place] = _as_printed(self.columns[place][rows]).astype(np.float64)
         for place in {*numbers, *texts} - {*chunk.numbers}:
             chunk.texts[place] = _coded(self.columns[place][rows])
-        return chunk
+        named = enumerate(self.header)
+        return chunk._replace(nominal={p: self.declared[n] for p, n in named if n in self.declared})
 
 
 def _as_printed(column: Array) -> Array:
@@ -83,7 +93,18 @@ def _source(name: str, X: Any, orders: Sequence[Sequence[str]]) -> ArraySource:
             f"{name} has {len(columns)} columns, and the schema has {len(orders[0])} features",
             "give them in the schema's order, or use a data frame with named columns",
         )
-    return ArraySource(name, header or next(iter(fitting), default_names(len(columns))), columns)
+    if header:
+        return ArraySource(name, header, columns, _declared(X, header))
+    return ArraySource(name, next(iter(fitting), default_names(len(columns))), columns)
+
+
+def _declared(frame: Any, names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the categories of pandas' Categoricals and Polars' Enums, in their order."""
+    found = {}
+    for name, kind in zip(names, getattr(frame, "dtypes", ()), strict=False):
+        if type(kind).__name__ in ("CategoricalDtype", "Enum"):
+            found[name] = [as_text(value) for value in kind.categories.to_list()]
+    return found
 
 
 def labelled(
@@ -110,7 +131,8 @@ def labelled(
     absent = [column.name for index, column in enumerate(unused, 1) if index not in found]
     header = [*(features.header[i] for i in kept), *absent, label.name]
     gaps = [np.full(len(labels), np.nan)] * len(absent)
-    return ArraySource(name, header, [*(features.columns[i] for i in kept), *gaps, labels])
+    columns = [*(features.columns[i] for i in kept), *gaps, labels]
+    return ArraySource(name, header, columns, features.declared)
 
 
 def to_predict(X: Any, schema: Schema, given: Sequence[str], from_arrays: bool) -> ArraySource:

@@ -92,10 +92,11 @@ class StatisticalGrid:
                 chunk = Chunk(block["rows"], {}, {}, row_namer(name, done), mark)
                 for place, column in zip(places, block["columns"], strict=True):
                     values = self._values(place, column)
-                    if not done and indices[place] is None and place not in texts:
+                    is_unlisted = indices[place] is None or self._expected.drafting
+                    if not done and is_unlisted and place not in texts:
                         variables[place].draft(values)
                     variables[place].add(values, chunk, place)
-                nominal = frozenset(p for p, variable in variables.items() if variable.nominal)
+                nominal = {p: list(v.labels.values()) for p, v in variables.items() if v.nominal}
                 yield partial(chunk._replace, nominal=nominal, guess=self.found.guess)
                 done += chunk.rows
                 events.progress(name, done, self._described["rows"])
@@ -104,7 +105,7 @@ class StatisticalGrid:
         _, kind, shown_as, pairs = self._variables[place]
         variable = _Variable(self._source.kind, kind, shown_as, as_text)
         # Stata's gaps may have labels too, under their letters.
-        pairs = [pair for pair in pairs if isinstance(pair[0], str) == (kind == "string")]
+        pairs = sorted(pair for pair in pairs if isinstance(pair[0], str) == (kind == "string"))
         keys = [key for key, _ in pairs]
         codes = self._decoded(keys) if kind == "string" else map(variable.text_of, keys)
         labels = zip(codes, self._decoded([label for _, label in pairs]), strict=True)
@@ -160,7 +161,7 @@ class StatisticalGrid:
 
 
 class _Variable:
-    """How one column's values become cells. `labels` are by the text of their codes."""
+    """How one column's values become cells. `labels` are by the text of their codes, in order."""
 
     def __init__(self, file_kind: str, kind: str, shown_as: str, as_text: bool) -> None:
         self.labels, self.nominal = dict[str, str](), False

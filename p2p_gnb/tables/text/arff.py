@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables.grid import MAX_COLUMNS
+from p2p_gnb.tables.grid import MAX_COLUMNS, Declared
 from p2p_gnb.tables.shape.layout import Layout
 from p2p_gnb.tables.text import rewrites
 from p2p_gnb.tables.text.blocks import Piece
@@ -25,20 +25,21 @@ def is_arff(head: bytes) -> bool:
     return not first or first.lower().startswith((b"@relation ", b"@relation\t"))
 
 
-def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[int], bytes]:
-    """Return the layout, the places of the nominal columns, and the first rows."""
-    names, nominal, size = list[str](), set[int](), 0
+def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, Declared, bytes]:
+    """Return the layout, the nominal columns' categories, and the first rows."""
+    names, nominal, size = list[str](), dict[int, list[str]](), 0
     for piece, first in pieces:
         lines = piece.split(b"\n")[:-1]
         for number, line in enumerate(map(bytes.strip, lines), first):
             if line.lower().startswith(b"@data") and 0 < len(names) <= MAX_COLUMNS:
                 layout = Layout(names, 1, number + 1, (len(names),))
-                return layout, frozenset(nominal), _dense(lines[number + 1 - first :], name)
+                return layout, nominal, _dense(lines[number + 1 - first :], name)
             if match := re.fullmatch(_ATTRIBUTE, line):
                 if match[2].lower() == b"relational":
                     problem = f"{name}, line {number}: a relational attribute is not a column"
                     raise InputError(problem, "export a flat table")
-                nominal |= {len(names)} if match[2].startswith(b"{") else set()
+                if match[2].startswith(b"{"):
+                    nominal[len(names)] = _categories(line[match.start(2) :])
                 names.append(_plain(match[1]).decode(errors="replace"))
             elif len(names) > MAX_COLUMNS:
                 break
@@ -50,6 +51,11 @@ def declarations(pieces: Iterable[Piece], name: str) -> tuple[Layout, frozenset[
             limit = f"{MAX_COLUMNS:,} columns, or {MAX_HEADER_BYTES >> 20} MiB of declarations"
             raise InputError(f"{name} is past the limit of {limit}", "export fewer columns")
     raise InputError(f"{name} is an ARFF file with no @data line", "copy or export it again")
+
+
+def _categories(braces: bytes) -> list[str]:
+    cells = re.findall(rb"%s|[^\s,{}]+" % _QUOTED, braces)
+    return [_plain(cell).decode(errors="replace") for cell in cells]
 
 
 def as_csv(data: bytes) -> bytes:

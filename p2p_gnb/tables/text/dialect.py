@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.tables.grid import Expected, ReadOptions
+from p2p_gnb.tables.grid import NONE_DECLARED, Declared, Expected, ReadOptions
 from p2p_gnb.tables.shape import layout, row_names
 from p2p_gnb.tables.shape.layout import HEAD_ROWS, Layout, Row, filled_width
 from p2p_gnb.tables.text import arff, blocks, rewrites
@@ -37,7 +37,7 @@ class Dialect(NamedTuple):
     form: str
     row_width: int = 0
     sample: Sequence[list[str]] = ()
-    nominal: frozenset[int] = frozenset()
+    nominal: Declared = NONE_DECLARED
 
     def fits(self, cells: list[str]) -> bool:
         """Only a few widths are let through: any other could hide a stray delimiter."""
