@@ -184,7 +184,7 @@ def compare_regressions(bench: Bench, part: str, runs: int) -> None:
     tables, config = [train for train, _ in tables_in(folder)], bench.work / "regression.yaml"
     sites = [word for table in tables for word in ("--site", table)]
     for family, entry in entries.items():
-        model = f"model: {{{entry}}}\nevaluation: {{holdout: 0}}\n"
+        model = f"model: {{{entry}, errors: model}}\n"
         config.write_text(model)
         timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
         for _ in range(runs):

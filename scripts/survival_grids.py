@@ -13,7 +13,10 @@ from pathlib import Path
 from timing import COMMAND
 
 SETTINGS = """
-schema: {{label: status, classes: [1, 2], features: [time, {{name: sex, categories: [1, 2]}}]}}
+schema:
+  label: {{name: status, reference: 1}}
+  classes: [1, 2]
+  features: [time, {{name: sex, categories: [1, 2]}}]
 model: {{kind: kaplan-meier, time: time, by: sex, times: {{every: {every}, until: 1080}}}}
 privacy: {{min_count: {least}}}
 """

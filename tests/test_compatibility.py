@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 from support import ROOT, run, write
@@ -152,6 +153,14 @@ def test_a_cox_model():
     """Two sites, each with deaths in the order u, v, u: a likelihood of h / (h + 2) / (h + 1)."""
     model = load_model(SAMPLE.with_name("2") / "cox.json")
     assert model.predict([["u"], ["v"]]) == pytest.approx([1, 2**0.5])
+
+
+def test_a_model_with_ordered_categories_and_dates():
+    """The mean is 1, plus 2 for each day, plus 10 for `mid` or 20 for `high`."""
+    model = load_model(SAMPLE.with_name("3") / "model.json")
+    rows = {"start": "2024-02-28", "stop": 20240301, "grade": ["low", "mid", "high"]}
+    assert model.predict(pd.DataFrame(rows)) == pytest.approx([5, 15, 25])
+    assert [*model.get_feature_names_out()] == ["stay", "grade=mid", "grade=high"]
 
 
 def test_a_receipt_with_its_metrics_and_log():

@@ -54,8 +54,12 @@ class Cohort(Protocol):
         """On complete rows, how many others the members have, to train or to test on."""
 
     @property
+    def has_id(self) -> bool:
+        """Whether the schema says whose each row is."""
+
+    @property
     def has_repeats(self) -> bool:
-        """Whether a person may have several rows."""
+        """Whether some site has several rows for one id. With epsilon, whether it may have."""
 
     @property
     def cores(self) -> int:

@@ -6,13 +6,13 @@ from operator import add
 
 from p2p_gnb.analyses.contract import Cohort, Result
 from p2p_gnb.evaluation.joining import Gain
-from p2p_gnb.evaluation.metrics import Metrics
+from p2p_gnb.evaluation.metrics import Metrics, without_intervals
 from p2p_gnb.evaluation.predictor import METRICS, Predictor
 from p2p_gnb.evaluation.yardstick import Yardstick, yardstick_of
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.json_text import to_json
-from p2p_gnb.sections import Section
+from p2p_gnb.sections import Medium, Section
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
@@ -20,6 +20,7 @@ from p2p_gnb.stats.tally import Tally
 NAME = "test counts"
 
 _OWN = Section("own", "At this site", "", local=True)
+_NO_INTERVALS = "The test's figures have no intervals, since people have several rows."
 
 
 def release(kind: type[Yardstick], schema: Schema, budget: float, side: Side) -> Release:
@@ -43,8 +44,8 @@ class Tested(Result):
     """A predictor, with its metrics on all members' test rows and on this site's."""
 
     def __init__(self, yardstick: Yardstick, metrics: Metrics, alone: Cohort) -> None:
-        self.model, self.metrics, self.yardstick = yardstick.model, metrics, yardstick
-        self._alone = alone
+        self.model, self.yardstick, self._alone = yardstick.model, yardstick, alone
+        self.metrics = without_intervals(metrics) if alone.has_repeats else metrics
 
     @cached_property
     def _own(self) -> list[Tally]:
@@ -55,7 +56,7 @@ class Tested(Result):
         found = self.yardstick.metrics(self._own, None)
         if found["sites"]:  # the others' folds are empty here
             found["sites"] = {name: site for name, site in found["sites"].items() if site["rows"]}
-        return found
+        return without_intervals(found) if self._alone.has_repeats else found
 
     def against(self, rivals: Sequence[Predictor]) -> Gain:
         """Compare with another predictor for each fold, on this site's rows. Nothing is sent."""
@@ -63,7 +64,8 @@ class Tested(Result):
         def total(statistics: Sequence[Statistic[Tally]]) -> Tally:
             return reduce(add, self._alone.totals_by_fold(NAME, statistics))
 
-        return self.yardstick.gain(rivals, reduce(add, self._own), total)
+        gain = self.yardstick.gain(rivals, reduce(add, self._own), total)
+        return gain.without_intervals() if self._alone.has_repeats else gain
 
     def files(self) -> dict[str, bytes]:
         return {METRICS: to_json(self.metrics)}
@@ -76,6 +78,8 @@ class Tested(Result):
     ) -> Iterator[Section]:
         """Without `training_rows`, they speak of no training."""
         yield from self.yardstick.page(self.metrics, training_rows)
+        if self._alone.has_repeats and self.metrics["rows"] and "intervals" in self.metrics:
+            yield Section("no-intervals", "", "", [_NO_INTERVALS], Medium.BOTH)
         yield from of_fit
         withheld = bool(self.local_metrics["rows"])
         yield from self.yardstick.brief(self.metrics, withheld, training_rows is not None)

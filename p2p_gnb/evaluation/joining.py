@@ -13,7 +13,7 @@ HELD_OUT = _SECTION._replace(  # a site is then tested on all its rows, and has 
     lead="With by_site there is no model of this site's own to compare with: use `folds` for that. "
     "This is how the other sites' model does here, without having seen any of these rows."
 )
-_OVERSURE = " This counts one person's rows as several people, so a difference may yet be chance."
+_REPEATS = " People have several rows, so the differences have no intervals."
 _WORDS = {1: "better", 0: "cannot tell", -1: "worse"}
 
 
@@ -45,6 +45,13 @@ class Gain(NamedTuple):
     more: Sequence[Sequence[str]] = ()
     lines: Sequence[str] = ()
     shown: Callable[[float | None], str] | None = None
+
+    def without_intervals(self) -> "Gain":
+        measures = [
+            measure._replace(difference=Difference(measure.difference.value, None))
+            for measure in self.measures
+        ]
+        return self._replace(measures=measures)
 
     def by(self, sign: int) -> list[str]:
         return [measure.name for measure in self.measures if measure.sign == sign]
@@ -80,11 +87,13 @@ def sections(found: Gain | None, has_repeats: bool = False) -> Iterator[Section]
         gain, ends = "–" if value is None else _signed(value), span(interval, _signed)
         rows.append([title, drawn(together), drawn(alone), gain, ends, _WORDS[measure.sign]])
         how = f"difference {gain}, 95% interval {ends}" if ends else "too few rows for an interval"
+        if has_repeats:
+            how = f"difference {gain}"
         lines.append(f"{title} {printed(together)} together, {printed(alone)} alone ({how})")
     rows += [[*row, "", "", ""] for row in found.more]
     header = ["", "Together", "Alone", "Difference", "95% interval", "Together is"]
     note = f"{found.guide} An interval that covers 0 may be chance."
-    verdict = _verdict(found) + _OVERSURE * has_repeats
+    verdict = _verdict(found) + (_REPEATS if has_repeats else "")
     yield _SECTION._replace(lead=verdict, content=[Table(header, rows), note])
     told, content = f"{_SECTION.title} {verdict}", [Lines([*lines, *found.lines])]
     yield Section("own-figures", "", told, content, Medium.TERMINAL, local=True)

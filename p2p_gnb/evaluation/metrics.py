@@ -139,6 +139,16 @@ def supports(metrics: Metrics) -> dict[str, int]:
     return {name: c["support"] for name, c in metrics["per_class"].items() if c["support"]}
 
 
+def without_intervals(metrics: Metrics) -> Metrics:
+    """Return a copy with none, for rows that are not independent: they would be too narrow."""
+    found: Metrics = metrics | {"intervals": None} if "intervals" in metrics else dict(metrics)
+    if folds := metrics.get("folds"):
+        found["folds"] = [without_intervals(fold) for fold in folds]
+    if sites := metrics.get("sites"):
+        found["sites"] = {name: without_intervals(site) for name, site in sites.items()}
+    return found
+
+
 def interval(metrics: Metrics, key: str) -> Any:
     """A private run has none."""
     return (metrics["intervals"] or {}).get(key)

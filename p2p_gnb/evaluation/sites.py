@@ -37,7 +37,10 @@ def worse(metrics: Metrics, surely: bool) -> str:
 
 def section(metrics: Metrics, held_out: bool) -> Section:
     named, lead = by_name(metrics), basis(held_out)
-    lead += " The figures include noise." if metrics["privacy"] else " AUCs have 95% intervals."
+    if metrics["privacy"]:
+        lead += " The figures include noise."
+    elif metrics["intervals"]:
+        lead += " AUCs have 95% intervals."
     if metrics["calibration_fit"]:
         lead += (
             " A calibration slope below 1 means that the probabilities are too extreme. O/E is the "

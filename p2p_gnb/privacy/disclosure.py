@@ -128,10 +128,10 @@ def of_rows(schema: Schema, privacy: Privacy) -> Iterator[str]:
         )
     if schema.id:
         yield (
-            f"No value of {quoted(schema.id.name)} is sent. It keeps a person's rows in one fold, "
-            "and nothing more: min_count, epsilon and intervals count rows, not people. Someone "
-            "with several rows is less protected than they say, and intervals are too narrow, "
-            "but for those of a table of effects."
+            f"No value of {quoted(schema.id.name)} is sent"
+            + ("" if privacy.epsilon else ", but the members learn at how many sites one repeats")
+            + ". It keeps a person's rows in one fold, but min_count and epsilon count rows, not "
+            "people. Someone with several rows is less protected than they say."
         )
 
 

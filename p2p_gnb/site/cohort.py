@@ -52,7 +52,8 @@ class SiteCohort:
         self._holdout_is_a_fold = study.refits_for_holdout(analysis)
         self.mended = {mend.column.name for mend in census.mends_of(name)}
         self.left_out = census.lacking.get(analysis.schema.label, 0)
-        self.has_repeats, self.cores = study.schema.id is not None, cores
+        self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
+        self.cores = cores
         self.folds = 1 if self._holdout_is_a_fold else evaluation.folds or 0
         self.guarantee = study.privacy.guarantee
         self.sites = members.names if evaluation.by_site else []

@@ -91,7 +91,11 @@ def test_the_tables_of_categories_follow_the_classes():
 def test_coefficients_follow_the_classes(kind, y):
     x = X[:, :2]
     z = StandardScaler().fit_transform(x)
-    model = simulate(thirds(x, y), config={"model": {"kind": kind}})
+    config = {"model": {"kind": kind}}
+    if kind == "regression":
+        label = {"name": "y", "reference": 2}
+        config["schema"] = {"label": label, "classes": [2, 10], "features": ["x0", "x1"]}
+    model = simulate(thirds(x, y), config=config)
     C = 1 if kind == "logistic" else 1e12
     pooled = LogisticRegression(C=C, solver="newton-cg", tol=1e-12).fit(z, y)
     scores = (x @ model.coef_.T + model.intercept_).squeeze()

@@ -26,7 +26,10 @@ def thirds(x, y):
 @pytest.mark.parametrize("labels", [[0, 1], [False, True], [0.0, 1.0], ["2", "10"]])
 def test_a_threshold_is_kept(kind, x, labels):
     y, event = np.array(labels)[LAST], labels[1]
-    model = simulate(thirds(x, y), config={"model": {"kind": kind, "threshold": 0.2}})
+    config = {"model": {"kind": kind, "threshold": 0.2}}
+    if kind == "regression" and event == "10":
+        config["schema"] = numbers(label={"name": "y", "reference": 2}, classes=labels)
+    model = simulate(thirds(x, y), config=config)
     chances = model.predict_proba(x)[:, model.classes_.tolist().index(event)]
     assert ((chances > 0.2) & (chances < 0.5)).any()
     expected = np.where(chances >= 0.2, event, labels[0])
@@ -48,7 +51,12 @@ def numbers(**more):
         (IRIS_Y, {"family": "poisson", "exposure": "b"}, numbers(), 'one unit of "b"'),
         (IRIS_Y, {}, numbers(missing=[-9]), "take -9 for a number"),
         (IRIS_Y, {}, numbers(features=["a", {"name": "b", "missing": [99]}]), "take 99 for"),
-        (LAST + 0.5, {"threshold": 0.2}, numbers(classes=[0.5, 1.5]), "are fractions"),
+        (
+            LAST + 0.5,
+            {"threshold": 0.2},
+            numbers(label={"name": "y", "reference": 0.5}, classes=[0.5, 1.5]),
+            "are fractions",
+        ),
     ],
 )
 def test_what_would_predict_otherwise_is_refused_and_export_takes_it(y, model, schema, problem):

@@ -19,8 +19,8 @@ DOSE = """schema:
   features: [age, {name: region, categories: [north, south]}]"""
 
 
-def hospitals(**more):
-    sites = any_hospitals(**more)
+def hospitals(*names, **more):
+    sites = any_hospitals(*names, **more)
     sites.schema = sites.schema.replace("label: y", "label: {name: y, reference: ill}")
     return sites
 

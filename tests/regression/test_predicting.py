@@ -237,10 +237,10 @@ def test_an_export_takes_fractions_as_categories():
     np.testing.assert_allclose(model.to_sklearn().predict(X), model.predict(X))
 
 
-def test_a_categorical_of_numbers_is_not_taken_for_a_number_in_silence():
+def test_a_categorical_of_numbers_is_not_taken_for_a_number():
     X = visits()[["age"]].assign(arm=pd.Categorical(np.arange(240) % 3))
-    with pytest.warns(UserWarning, match='"arm" is a Categorical of numbers'):
-        simulate([(X, visits().weight)] * 2, config={"model": {"kind": "regression"}})
+    model = simulate([(X, visits().weight)] * 2, config={"model": {"kind": "regression"}})
+    assert [*model.get_feature_names_out()] == ["age", "arm=1", "arm=2"]
 
 
 def test_a_site_is_told_which_columns_cost_it_rows():

@@ -134,7 +134,7 @@ def test_random_labels_with_six_visits_a_person_score_at_chance_with_an_id(evalu
         for more in ({}, {"id": "who"})
     )
     assert flattered > 0.7 and abs(honest - 0.5) < 0.12  # chance has a deviation of 0.04 here
-    assert "may yet be chance" in Path("out/peer-1/report.html").read_text()
+    assert "the differences have no intervals" in Path("out/peer-1/report.html").read_text()
 
 
 @pytest.mark.parametrize("formula", ["y * 2", "half * 2"])

@@ -292,7 +292,7 @@ def test_a_code_that_is_labelled_none_is_no_gap():
     labels = {name: {0: "None", 1: "1"} for name in "qy"}
     path = saved("sav", {"q": [0, 1, 1] * 6, "y": [0, 1] * 9}, variable_value_labels=labels)
     schema = draft([source(path)], "y", Use.SHARING).schema
-    assert [c.name for c in schema.features[0].categories] == schema.classes == ["1", "None"]
+    assert schema.features[0].category_names == ["None", "1"] and schema.classes == ["1", "None"]
 
 
 def test_a_column_stays_as_its_first_chunk_decided(monkeypatch):

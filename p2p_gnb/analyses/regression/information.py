@@ -41,7 +41,7 @@ def release(inputs: int, robust: bool) -> Release:
 def total(
     cohort: Cohort, objective: Objective, weights: Floats, family: Family, robust: bool
 ) -> Information:
-    clustered, count = robust and cohort.has_repeats, objective.shape[1]
+    clustered, count = robust and cohort.has_id, objective.shape[1]
 
     def own(rows: Rows) -> Floats:
         usual = rows.reduce(partial(_usual, objective, weights, type(family), robust > clustered))

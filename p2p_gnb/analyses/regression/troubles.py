@@ -35,7 +35,8 @@ def of_categories(terms: Terms, summary: Summary) -> None:
             "separation",
             f"all the rows with {named(one_sided)} have one outcome, so an odds ratio would be 0 "
             "or infinite",
-            f"merge that category with another, or leave its feature out; {_PENALISE}",
+            f"merge that category with another, or leave its feature out (in a draft, --ignore); "
+            f"{_PENALISE}",
         )
 
 

@@ -56,6 +56,7 @@ class Census(NamedTuple):
     counts: Sequence[Tally] = ()
     joined: Sequence[Column] = ()
     lacking: Mapping[Column | None, int] = MappingProxyType({})
+    has_repeats: bool = False
 
     def coded(self, label: Column | None, side: Side) -> dict[str, tuple[list[int], list[int]]]:
         """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
@@ -94,17 +95,19 @@ class Census(NamedTuple):
 def take(study: Study, data: SiteData, members: Members) -> Census:
     census = Census(study, data, {}, {name: [] for name in study.analyses})
     if study.privacy.epsilon:  # nothing exact may be sent
-        return census
+        return census._replace(has_repeats=study.schema.id is not None)
     groups, limit = groups_of(study), Limit.of(study.privacy)
     choosy = [label for label in study.outcomes if label and label.needs]
     own = [*data.cells, site_totals.tally(study, data)]
     own += [counts(lacking=[data.left_out[label]]) for label in choosy]
+    own += [counts(repeats=[data.has_repeats()])] if study.schema.id else []
     summed = members.count("the census", Tally.joined(own)).split()
+    has_repeats = bool(study.schema.id and summed.pop()["repeats"][0])
     totals, (of_sites, *gaps) = summed[: len(data.cells)], summed[len(data.cells) :]
     lacking: dict[Column | None, int] = {
         label: int(total["lacking"][0]) for label, total in zip(choosy, gaps, strict=True)
     }
-    census = census._replace(groups=groups, counts=totals, lacking=lacking)
+    census = census._replace(groups=groups, counts=totals, lacking=lacking, has_repeats=has_repeats)
     shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
     for reason, names in shown:
         for name in names:

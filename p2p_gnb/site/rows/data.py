@@ -6,6 +6,8 @@ from functools import partial, reduce
 from itertools import combinations
 from typing import NamedTuple
 
+import numpy as np
+
 from p2p_gnb import events
 from p2p_gnb.batch import Batch, Ints, M, Rows, Words
 from p2p_gnb.errors import InputError
@@ -64,6 +66,10 @@ def _in_view(
 ) -> M:
     batch = holdout.without(without, holdout.side(side, batch))
     return summarise(selection(mend(batch) if mend else batch, batch))
+
+
+def _positions(batch: Batch) -> list[Ints]:
+    return [batch.positions.copy()]  # a view would keep the whole batch
 
 
 def _counted(counting: Counting, schema: Schema, mends: Sequence[Mend], batch: Batch) -> Tally:
@@ -146,6 +152,14 @@ class SiteData(NamedTuple):
         counting = Counting.of(self.study, holdout)
         cells = rows.reduce(partial(_counted, counting, self.study.schema, whole.mends))
         return whole._replace(cells=cells.split())
+
+    def has_repeats(self) -> bool:
+        """Whether an id comes twice among the rows that were kept, which include all test rows."""
+        for kept in (self.data,) if self.test is self.data else (self.data, self.test):
+            ids = np.concatenate(kept.rows.reduce(_positions))
+            if len(np.unique(ids)) < len(ids):
+                return True
+        return False
 
     def untested(self) -> "SiteData":
         """Return the same with every row to train on, and none to test on."""

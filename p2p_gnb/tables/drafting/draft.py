@@ -64,7 +64,7 @@ def draft(
     columns gets none in which a value may stand for a missing one.
     """
     _refuse_two_roles({"the label": label, "the time": time, "the id": person}, ignore)
-    table, thorough = sites[0][0].name, thorough or publishes
+    table, thorough = sites[0][0].name, thorough or bool(time)  # a curve must reach the last time
     refuses_codes = publishes and use != Use.PYTHON
 
     def surveyed(may_be_a_number: bool) -> Survey:

@@ -106,7 +106,7 @@ class Cox(EffectsModel):
             rows,
             shown.cautions(likelihood.events, cohort.has_repeats),
             table=effects.to_table(shown.effects),
-            findings=findings.sections(),
+            findings=findings.sections(cohort.has_repeats),
         )
 
     def refit(self, cohort: Cohort) -> Fit:

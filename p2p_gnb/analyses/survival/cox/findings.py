@@ -34,7 +34,7 @@ class Findings(NamedTuple):
         }
         return figures | ({} if self.fitted[KEY] is None else {KEY: self.fitted[KEY]})
 
-    def sections(self) -> Iterator[Section]:
+    def sections(self, has_repeats: bool) -> Iterator[Section]:
         schema, fitted, figures = self.estimates.terms.schema, self.fitted, self.figures
         lead = (
             f"Cox regression for the hazard that {outcome.in_words(schema)} "
@@ -42,12 +42,12 @@ class Findings(NamedTuple):
             f"ties, {on_which_rows(fitted['rows'], self.left_out)}"
         )
         fit = f"Log partial likelihood {figures['log_likelihood']:,.2f}, AIC {figures['aic']:,.2f}."
-        fit += f" Likelihood ratio test: {self.inferred.ratio_test}."
+        if not has_repeats:  # it would take each row for another person
+            fit += f" Likelihood ratio test: {self.inferred.ratio_test}."
         if fitted[KEY] is not None:
-            ends = span(interval(fitted, KEY))
+            ends = "" if has_repeats else span(interval(fitted, KEY))
             fit += f" Concordance on these rows, within sites: {figure(fitted[KEY])}"
             fit += f" ({ends})." if ends else "."
-        fit += " Those take each row for another person." * bool(self.estimates.clusters)
         yield from self.estimates.sections(lead, fit, "Lin and Wei's", "the normal")
         yield self._proportional()
 

@@ -64,7 +64,7 @@ def release(inputs: int, robust: bool) -> Release:
 
 
 def total(cohort: Cohort, likelihood: Likelihood, point: Floats, robust: bool) -> Information:
-    events, clustered = likelihood.events, robust and cohort.has_repeats
+    events, clustered = likelihood.events, robust and cohort.has_id
 
     def own(rows: Rows) -> Floats:
         sets, whose = likelihood.held(rows)

@@ -22,7 +22,7 @@ def of_categories(schema: Schema, summary: Summary) -> None:
         raise Trouble.of(
             _RUNS_OFF,
             f"no row with {named(spared)} has the event, so a hazard ratio would be 0 or infinite",
-            "merge that category with another, or leave its feature out",
+            "merge that category with another, or leave its feature out (in a draft, --ignore)",
         )
 
 

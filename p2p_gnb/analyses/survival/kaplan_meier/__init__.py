@@ -73,13 +73,12 @@ class KaplanMeier(Analysis):
         each = "how many had it, and how many were censored, in each interval"
         each += f" and each group of {quoted(self.by)}" if self.by else ""
         reveals = *outcome.reveals(self.schema), each
-        repeats = Release(counts.REPEATS, ("with an `id`, at how many sites one repeats",), 1)
-        return [Release(counts.NAME, reveals, size, shows=_SHOWS), repeats, *merging.releases(size)]
+        return [Release(counts.NAME, reveals, size, shows=_SHOWS), *merging.releases(size)]
 
     def run(self, cohort: Cohort) -> Survival:
         schema, agreed, is_guarded = self.schema, grid.times_of(self.times), cohort.least > 1
         groups = schema.features[0].category_names if self.by else []
-        if cohort.has_repeats and counts.someone_repeats(cohort):
+        if cohort.has_repeats:
             raise FederationError(
                 "some people have several rows, and a curve would count each as another person",
                 "keep one row for each `id` with `where`, or use `kind: cox`, whose errors allow "

@@ -14,7 +14,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally, counts
 
-NAME, REPEATS = "counts", "repeated ids"
+NAME = "counts"
 
 
 class Counts(NamedTuple):
@@ -56,17 +56,6 @@ class People(Statistic[Ints]):
 
     def read(self, total: Tally, noise: float) -> Ints:
         return total["people"]
-
-
-def someone_repeats(cohort: Cohort) -> bool:
-    """Return whether some site has several of these rows for one id."""
-    ids = np.concatenate(cohort.rows(NAME).reduce(_ids))
-    has_repeats = len(np.unique(ids)) < len(ids)
-    return bool(cohort.total(REPEATS, People(np.array([has_repeats])))[0])
-
-
-def _ids(batch: Batch) -> list[Ints]:
-    return [batch.positions]
 
 
 def groups_in(schema: Schema) -> int:
