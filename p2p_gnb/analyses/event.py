@@ -9,33 +9,26 @@ import re
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.flow import flow
-from p2p_gnb.federation.schema import Column
+from p2p_gnb.federation.schema import Column, is_obvious_event
 from p2p_gnb.federation.schema_section import plain_column
-from p2p_gnb.text import normalise, quoted
+from p2p_gnb.text import quoted
 
-# In each pair, the second is the event.
-_OBVIOUS = (
-    ("0", "1"),
-    ("false", "true"),
-    ("no", "yes"),
-    ("n", "y"),
-    ("absent", "present"),
-    ("negative", "positive"),
-    ("alive", "dead"),
-)
 # Under such a name, 1 often marks those who did not have the event. A licence or a census is none.
 _CENSORING = re.compile(r"(?i)cnsr|(?<!li)cens(?!us)|zens[iu]")
-_STILL_ALIVE = re.compile(r"(?i)alive|survived")
-_UNCLEAR = "it is not clear which value of"
+_STILL_ALIVE = re.compile(r"(?i)alive|living|surviv|free")
 
 
 class UnclearEvent(InputError):
-    """A caller that drafted the schema has its own option to suggest."""
+    """A caller that drafted the schema has no file to point to, and its own option to suggest."""
 
-    @property
-    def problem(self) -> str:
-        """The message, without the place in a file."""
-        return self.message[self.message.index(_UNCLEAR) :]
+
+def may_mark_censoring(name: str, is_timed: bool) -> bool:
+    return bool(_CENSORING.search(name) or (is_timed and _STILL_ALIVE.search(name)))
+
+
+def question(column: Column) -> str:
+    first, second = map(quoted, column.category_names)
+    return f"it is not clear which value of {quoted(column.name)} is the event: {first} or {second}"
 
 
 def settled(entry: Entry, column: Column, is_timed: bool = False) -> Column:
@@ -45,20 +38,18 @@ def settled(entry: Entry, column: Column, is_timed: bool = False) -> Column:
     """
     if column.reference or column.name in entry.schema.referenced:
         return column
-    names = " ".join([column.name, *column.aliases])
-    may_mark_censoring = _CENSORING.search(names) or (is_timed and _STILL_ALIVE.search(names))
+    names = [column.name, *column.aliases]
+    if column.formula and len(column.formula.steps) == 1:  # it only renames a column
+        names += column.formula.names
+    is_suspect = may_mark_censoring(" ".join(names), is_timed)
     first, second = column.category_names
-    pair = _spelt(first), _spelt(second)
-    if not may_mark_censoring and pair in _OBVIOUS:
+    if not is_suspect and is_obvious_event(first, second):
         return column
-    if not may_mark_censoring and pair[::-1] in _OBVIOUS:  # "Yes" sorts before "no"
+    if not is_suspect and is_obvious_event(second, first):  # "Yes" sorts before "no"
         return column._replace(reference=second)
     where = entry.fields.get("event") or entry.fields.get("outcome") or entry.element
-    problem = (
-        f"{where.where}: {_UNCLEAR} {quoted(column.name)} is the event: "
-        f"{quoted(first)} or {quoted(second)}"
-    )
-    if may_mark_censoring:
+    problem = f"{where.where}: {question(column)}"
+    if is_suspect:
         problem += " (its name suggests that it marks those who were censored)"
     hint = (
         f"name the other one as its `reference` in the schema: if the event is {quoted(first)}, "
@@ -66,10 +57,6 @@ def settled(entry: Entry, column: Column, is_timed: bool = False) -> Column:
         f"`{_line(entry, column, first)}`"
     )
     raise UnclearEvent(problem, hint)
-
-
-def _spelt(name: str) -> str:
-    return normalise(name).removesuffix(".0")
 
 
 def _line(entry: Entry, column: Column, reference: str) -> str:

@@ -53,7 +53,8 @@ class Validate(Analysis):
             f"{quoted(category.name)} in {quoted(ours.name)}"
             for ours, theirs in zip(features, model.schema.features, strict=True)
             for category, place in zip(ours.categories, recoding(ours, theirs), strict=True)
-            if place is None and (needs or category.spellings[0] not in theirs.missing)
+            if place is None or not model.has_seen(theirs, theirs.categories[place])
+            if needs or category.spellings[0] not in theirs.missing
         ]
         if needs and strangers:  # the census and the ledger would count rows that it cannot score
             raise entry.fields["model"].error(

@@ -18,7 +18,7 @@ from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
 from p2p_gnb.site.drafting import Choices
-from p2p_gnb.site.entries import explains, stated_schema, takes
+from p2p_gnb.site.entries import explains, infers, stated_schema, takes
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
 
@@ -70,6 +70,9 @@ def simulate(
         running.require_folder(planned.study, out)
         if planned.drafted and explains(settings):
             labels.check_draft(ys, planned.study.schema, takes(settings))
+        if planned.drafted and infers(settings) and planned.study.schema.class_names:
+            is_timed = any(part.outcomes for part in planned.study.schemas)
+            labels.refuse_censoring(ys, is_timed)
         for (source,) in tables:
             scaling.refuse_if_scaled(source, planned.study.schema)
         with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:

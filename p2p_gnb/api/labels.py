@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses.event import may_mark_censoring
 from p2p_gnb.batch import NO_LABEL, Array, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import MAX_CLASSES, Category, Schema, Takes, as_integers
+from p2p_gnb.site.drafting import RECODE_Y
 from p2p_gnb.tables.cells import to_number
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.tables.spellings import meaning
@@ -136,6 +138,18 @@ def require_classes(ys: Sequence[Any], columns: Sequence[Array]) -> None:
             'to predict a number, give config={"model": {"kind": "regression"}}; '
             "if they are classes, give y as text, as in y.astype(str)",
         )
+
+
+def refuse_censoring(ys: Sequence[Any], is_timed: bool) -> None:
+    """A draft does not see the name of `y`, which may say that its 1 is not the event."""
+    for y in ys:
+        name = " ".join(frames.names_of(y) or [str(getattr(y, "name", None) or "")])
+        if may_mark_censoring(name, is_timed):
+            raise InputError(
+                f"it is not clear which value of y is the event: its name, {quoted(name)}, "
+                "suggests that it marks those who were censored",
+                RECODE_Y,
+            )
 
 
 def check_draft(ys: Sequence[Any], schema: Schema, takes: Takes) -> None:

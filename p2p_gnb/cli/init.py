@@ -46,10 +46,11 @@ def command(
     """Print a draft of peers.yaml, made from a table."""
     config = Config().with_kinds(kinds or (DEFAULT,))
     sites = [sources.find(table, ReadOptions(**reading))]
+    choices = drafting.Choices(label, ignore, person, event, time)
     if schema := entries.stated_schema(config):  # that of a model to validate
-        found = Draft(schema)
+        drafting.check_against(schema, choices)
+        found, config = Draft(schema), drafting.with_time(config, time)
     else:
-        choices = drafting.Choices(label, ignore, person, event, time)
         found, config = drafting.drafted(config, sites, choices, Use.SHARING, thorough=True)
     tests = entries.predicts(config) and not entries.infers(config)
     text = commented(found.schema, config, tests, *found.comments()).encode()

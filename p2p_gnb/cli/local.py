@@ -98,9 +98,6 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
-    if (ignore or person or event) and settings.has("schema"):
-        option = "--ignore" if ignore else "--id" if person else "--event"
-        raise click.UsageError(f"{option} steers a draft, and {config} has a schema: edit that")
     if site and reading["convert"]:
         terminal.say("--convert applies to every --site here; a `node` converts its own table only")
     if kinds:

@@ -9,7 +9,7 @@ import numpy as np
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.evaluation.sums import Sums
 from p2p_gnb.federation.element import Element
-from p2p_gnb.federation.schema import Column, Schema
+from p2p_gnb.federation.schema import Category, Column, Schema
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.stats.losses import log_probabilities
@@ -75,6 +75,10 @@ class Predictor(ABC):
         needs = self.schema.label.needs if self.schema.label else ()
         places = [i for i, feature in enumerate(self.schema.features) if feature.name in needs]
         return np.asarray(np.isnan(values[places]).any(axis=0))
+
+    def has_seen(self, feature: Column, category: Category) -> bool:
+        """Whether it can score one of its own categories, which it cannot if no row had that."""
+        return True
 
     def equivalent(self) -> Equivalent | None:
         return None

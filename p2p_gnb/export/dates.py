@@ -5,7 +5,7 @@ The databases share no date functions, so a date is taken apart as text and coun
 
 from p2p_gnb.export.cells import DIGITS, Cells
 from p2p_gnb.export.query import Query, among, case, real, text
-from p2p_gnb.tables.derived.dates import SECONDS_A_DAY
+from p2p_gnb.tables.derived.dates import SECONDS_A_DAY, YEARS
 
 # In a shape, 0 stands for any digit.
 _TIMES = ["", *(mark + time for mark in " Tt" for time in ("00:00", "00:00:00"))]
@@ -44,7 +44,7 @@ def seconds(query: Query, cells: Cells, cell: str) -> str:
     hour, minute, second, microsecond = field(9), field(11), field(13), field(15, 6)
     offset_hours, offset_minutes = field(21), field(23)
     exists = (
-        f"{year} >= 1 AND {month} BETWEEN 1 AND 12",
+        f"{year} BETWEEN {YEARS[0]} AND {YEARS[-1]} AND {month} BETWEEN 1 AND 12",
         f"{day} BETWEEN 1 AND {_days_in(year, month)}",
         f"{hour} < 24 AND {minute} < 60 AND {second} < 60",
         f"{offset_hours} < 24 AND {offset_minutes} < 60",

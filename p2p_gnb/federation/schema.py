@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from p2p_gnb.text import counted, quoted
+from p2p_gnb.text import counted, normalise, quoted
 
 if TYPE_CHECKING:  # most schemas have none, and need not load the parser
     from p2p_gnb.federation.formula import Formula
@@ -24,6 +24,17 @@ LIKELY_GAP_CODES = {*_NINES[3:], *_REPEATED, *_DECIMAL_NINES}
 LIKELY_GAP_CODES |= {-code for code in (1, *_NINES, *LIKELY_GAP_CODES)}
 
 CODES = (0.0, 1.0, 2.0)  # what a number that marks groups is likely to hold
+
+# In each pair, the second is the event.
+_OBVIOUS_PAIRS = (
+    ("0", "1"),
+    ("false", "true"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("absent", "present"),
+    ("negative", "positive"),
+    ("alive", "dead"),
+)
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -121,6 +132,7 @@ class Schema(NamedTuple):
 
     Only rows that meet every condition of `where` are used, and `id` says whose each is.
     `referenced` names the columns for which the file gave a `reference`, even the first category.
+    `assumed` names those whose event the analyses took unasked, which a table's labels may belie.
     """
 
     label: Column | None
@@ -131,6 +143,7 @@ class Schema(NamedTuple):
     where: "tuple[Formula, ...]" = ()
     floors: tuple[Floor, ...] = ()  # which the analyses set, and every table is checked against
     referenced: frozenset[str] = frozenset()
+    assumed: frozenset[str] = frozenset()
 
     @property
     def has_numeric_label(self) -> bool:
@@ -202,6 +215,12 @@ class Schema(NamedTuple):
     @property
     def categorical(self) -> list[int]:
         return [i for i, feature in enumerate(self.features) if feature.categories]
+
+
+def is_obvious_event(other: str, event: str) -> bool:
+    """Whether these two values have only one reading, in which the second is the event."""
+    pair = tuple(normalise(name).removesuffix(".0") for name in (other, event))
+    return pair in _OBVIOUS_PAIRS
 
 
 def in_a_formula(name: str) -> str:

@@ -71,7 +71,7 @@ def make(request: Request, thorough: bool = False) -> Plan:
     given = config.peers(rehearsal=True) if config.has("peers") else ()
     names = [peer.name for peer in given if not peer.relay]
     if stated := stated_schema(config):
-        _check_label(request.choices.label, stated)
+        drafting.check_against(stated, request.choices)
         drafted, config = Draft(stated), drafting.with_time(config, request.choices.time)
     else:
         drafted, config = _draft(request, thorough or request.split is not None)
@@ -122,16 +122,6 @@ def _study(request: Request, schema: Schema, is_drafted: bool) -> Study:
     if request.in_memory and not request.tests and not config.has("evaluation"):
         evaluation = evaluation._replace(holdout=0.0)
     return study._replace(evaluation=evaluation)
-
-
-def _check_label(label: str | None, schema: Schema) -> None:
-    names = (schema.label.name, *schema.label.aliases) if schema.label else ()
-    if label and normalise(label) not in map(normalise, names):
-        there = quoted(names[0]) if names else "there is none"
-        raise InputError(
-            f"the label is {quoted(label)} here and {there} in the --config file",
-            "leave out --label, or use a file that fits this data",
-        )
 
 
 def _draft(request: Request, thorough: bool) -> tuple[Draft, Config]:

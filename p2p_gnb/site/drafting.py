@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from p2p_gnb.analyses.event import UnclearEvent
+from p2p_gnb.analyses.event import UnclearEvent, question
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.schema import Schema
@@ -13,7 +13,12 @@ from p2p_gnb.site.study import Study
 from p2p_gnb.tables.drafting.draft import Draft, draft
 from p2p_gnb.tables.drafting.verdict import Use
 from p2p_gnb.tables.grid import Source
-from p2p_gnb.text import printable, trimmed
+from p2p_gnb.text import normalise, printable, quoted, trimmed
+
+RECODE_Y = (
+    "give y as 1 for the event and 0 for the other value, with any missing values kept, as in "
+    'y.map({EVENT: 1, OTHER: 0}).rename("event")'
+)
 
 
 class Choices(NamedTuple):
@@ -36,6 +41,23 @@ def with_time(config: Config, time: str | None) -> Config:
     return entries.with_keys(config, {"time": trimmed(time)}, "--time")
 
 
+def check_against(schema: Schema, choices: Choices) -> None:
+    """Refuse the choices that a schema, from a file or a model, has already made."""
+    options = {"--ignore": choices.ignore, "--id": choices.person, "--event": choices.event}
+    if given := [option for option, value in options.items() if value]:
+        raise InputError(
+            f"{given[0]} steers a draft, and there is a schema already",
+            "leave it out, and edit the schema; `init` prints that of a model to validate",
+        )
+    names = (schema.label.name, *schema.label.aliases) if schema.label else ()
+    if choices.label and normalise(choices.label) not in map(normalise, names):
+        there = quoted(names[0]) if names else "there is none"
+        raise InputError(
+            f"the label is {quoted(choices.label)} here and {there} in the schema",
+            "leave out --label, or use a file that fits this data",
+        )
+
+
 def drafted(
     config: Config, sites: Sequence[Sequence[Source]], choices: Choices, use: Use, thorough: bool
 ) -> tuple[Draft, Config]:
@@ -51,7 +73,18 @@ def drafted(
     # A predictor's metrics are true whatever its features hold, but a published figure is not.
     publishes = any(kind.infers or kind.tabulates for kind, _ in entries.kinds_in(config))
     takes = entries.takes(config)
-    found = draft(sites, label, use, ignore, thorough, person, takes, event, time, publishes)
+    found = draft(
+        sites,
+        label,
+        use,
+        ignore,
+        thorough,
+        person,
+        takes,
+        event=event,
+        time=time,
+        publishes=publishes,
+    )
     if found.time:
         config = with_time(config, found.time.name)
         config = entries.with_keys(config, {"times": found.time.grid}, "--time")
@@ -62,10 +95,11 @@ def read_study(config: Config, schema: Schema, use: Use) -> Study:
     """Read the analyses of a drafted schema. It has no file to edit, so the hints differ."""
     try:
         return Study.read(config, schema)
-    except UnclearEvent as error:
+    except UnclearEvent:
+        assert schema.label
         first, second = schema.class_names
         options = (printable(f"--event {shlex.quote(name)}") for name in (first, second))
         hint = "give {} or {}".format(*options)
         if use == Use.PYTHON:
-            hint = "give y as booleans, with True for the event, as in `y == VALUE`"
-        raise UnclearEvent(error.problem, hint) from None
+            hint = RECODE_Y
+        raise UnclearEvent(question(schema.label), hint) from None

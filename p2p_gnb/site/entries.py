@@ -15,7 +15,7 @@ from p2p_gnb.evaluation.predictor import MODEL, Predictor
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.peers import parse_name
-from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.federation.schema import Column, Schema, Takes
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.results.folder import RESERVED_NAMES
 from p2p_gnb.text import listed, normalise, quoted, trimmed
@@ -34,8 +34,14 @@ def stated_schema(config: Config) -> Schema | None:
     if config.has("schema"):
         return config.schema()
     named = (_model_of(entry) for _, entry in listed_in(config))
-    found = next((_model(config, element)[0].schema for element in named if element), None)
-    return found and found.with_each(lambda column: column._replace(needs=()))
+    model = next((_model(config, element)[0] for element in named if element), None)
+    return model.schema.with_each(partial(_as_known, model)) if model else None
+
+
+def _as_known(model: Predictor, column: Column) -> Column:
+    """Return a model's column without what only its training needed, or what that never saw."""
+    seen = tuple(category for category in column.categories if model.has_seen(column, category))
+    return column._replace(needs=(), categories=seen)
 
 
 def _model_of(entry: Element) -> Element | None:

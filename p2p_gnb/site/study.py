@@ -41,7 +41,10 @@ class Study(NamedTuple):
                 analysis = study.analyses[name] = entries.with_noise(entry, analysis, where)
             account.add(analysis, entry if name else config.section("schema") or entry)
         floors = (floor for part in study.schemas for floor in part.floors)
-        study = study._replace(schema=schema._replace(floors=(*dict.fromkeys(floors),)))
+        labels = (a.schema.label for a in study.analyses.values() if a.infers or a.only_counts)
+        assumed = frozenset(label.name for label in labels if label) - schema.referenced
+        schema = schema._replace(floors=tuple(dict.fromkeys(floors)), assumed=assumed)
+        study = study._replace(schema=schema)
         if study.trains:
             return study
         return study._replace(evaluation=Evaluation(0.0, by_site=study.evaluation.by_site))
@@ -91,6 +94,12 @@ class Study(NamedTuple):
         main = explained(self.main_outcome)
         plain = [*filter(explained, self.outcomes)] == [self.schema.label]
         return f" with {main.subject}" if main and not plain else ""
+
+    @property
+    def fits_every_row(self) -> bool:
+        """Whether the main outcome has only tables of effects, which hold no row out."""
+        fitted = [a for a in self.analyses.values() if a.schema.label == self.main_outcome]
+        return bool(fitted) and all(analysis.infers for analysis in fitted)
 
     def only_tabulates(self, label: Column | None) -> bool:
         """Whether that holds of every analysis that sums values by this label."""

@@ -92,6 +92,7 @@ class Expected(NamedTuple):
     predicting: bool = False  # so the label may be absent or empty
     sampling: bool = False  # only the first chunk is wanted, so let it be small
     free: frozenset[str] = frozenset()  # the columns that may hold any text
+    assumed: frozenset[str] = frozenset()  # those in which 1 is taken for the event, unasked
 
     def words(self) -> Iterator[str]:
         yield from self.missing

@@ -8,6 +8,13 @@ from p2p_gnb.federation.schema import Category
 from p2p_gnb.tables.cells import NA_NORMALISED, TRUTHS, either_number, unquoted
 from p2p_gnb.text import normalise, trimmed
 
+# What people type among numbers, as `code` spells it. Only a draft guesses by these.
+WORDS_FOR_MISSING = (
+    r"[-–—*/]+|unk(nown)?|missing|refused|n[./ ]?[adkr]\.?|k\.a\."
+    r"|not (done|known|recorded|available|applicable|measured|stated|answered)"
+    r"|don['’]?t know|no answer"
+)
+
 _CODE = re.compile(r"([+-]?)([0-9]+)(?:\.([0-9]*)|,(?![0-9]{3}$)([0-9]+))?")
 _NO_WORDS = NA_NORMALISED | {"?", *TRUTHS.values()}
 

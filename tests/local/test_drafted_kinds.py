@@ -117,6 +117,28 @@ def test_options_that_cannot_work(more, message):
     assert message in run("init", "t.csv", *more.split(), status=2).stderr
 
 
+def test_the_hint_makes_an_event_of_one_of_three_values():
+    given = ["local", *sites(TABLE.assign(status=FRAME.ward)), "--analysis", "regression"]
+    hint = run(*given, "--label", "status", "--event", "u", status=2).stderr
+    more = re.search("--convert .* --event 1", hint)[0].replace("VALUE", "u")
+    run(*given, "--label", "status", *shlex.split(more))
+    assert read_json("results/s0/model.json")["class_count"][1] == sum(FRAME.ward == "u")
+
+
+def test_a_models_schema_is_not_steered_in_silence():
+    with_a_model(*(tables := sites()))
+    for command in (["init", "s0.csv"], ["local", *tables]):
+        command += ["--analysis", "validate"]
+        assert "steers a draft" in run(*command, "--ignore", "age", status=2).stderr
+        assert 'the label is "age"' in run(*command, "--label", "age", status=2).stderr
+
+
+def test_sites_that_number_their_patients_alike_share_no_person():
+    table = TABLE.assign(patient_id=1001 + 2 * FRAME.groupby("site").cumcount())
+    run("local", *sites(table), *options("regression", "status", "DOD", "days"))
+    assert read_json("results/s0/settings.json")["settings"]["model"]["errors"] == "model"
+
+
 def test_a_site_where_nobody_had_the_event_drafts_both_values():
     write("t.csv", TABLE.assign(status="NED").to_csv(index=False))
     schema = config_of(

@@ -69,8 +69,9 @@ def test_any_other_is_asked_for(kind, name, categories):
 
 def test_being_alive_is_an_outcome_but_not_the_end_of_survival():
     assert event_of("regression", "alive", "0, 1") == "1"
-    with pytest.raises(InputError, match="not clear which value"):
-        event_of("cox", "alive", "0, 1")
+    for name, more in (("alive", ""), ("event_free", ""), ("status", ", formula: CNSR")):
+        with pytest.raises(InputError, match="not clear which value"):
+            event_of("cox", name, "0, 1", more)
 
 
 def test_cdiscs_cnsr_is_not_reversed_and_the_hint_works():
@@ -125,12 +126,40 @@ def test_labels_keep_their_order_and_the_event_is_asked_for(suffix):
     assert read_json("results/s0/model.json")["format"] == 3
 
 
+def test_codes_that_a_file_labels_the_other_way_round_are_refused():
+    frame = ROWS[["age"]].assign(y=1 - ILL.astype("int32"))
+    pyreadstat.write_dta(frame, "t.dta", variable_value_labels={"y": {0: "Dead", 1: "Alive"}})
+    text = "schema: {label: y, classes: [0, 1], features: [age]}\nmodel: {kind: regression}"
+    given = ["local", "--data", "t.dta", "--config"]
+    assert 'labels it "Alive"' in run(*given, write("c.yaml", text), status=2).stderr
+    run(*given, write("c.yaml", text.replace("0, 1", "Alive, Dead")))
+    assert read_json("results/peer-1/model.json")["event"] == "Dead"
+    run(*given, write("c.yaml", text.replace("label: y", "label: {name: y, reference: 1}")))
+
+
+def test_a_code_that_a_file_labels_as_unknown_is_no_number():
+    frame = ROWS[["age", "weight"]].round()
+    frame.loc[:11, "age"] = 98
+    pyreadstat.write_sav(frame, "t.sav", variable_value_labels={"age": {98: "Don't know"}})
+    run("local", "--data", "t.sav", "--label", "weight", "--analysis", "regression")
+    expected = sm.OLS(frame.weight[12:], sm.add_constant(frame.age[12:])).fit().params
+    np.testing.assert_allclose(table_in("results/peer-1").estimate, expected)
+
+
+def test_an_outcome_of_0_1_and_9_is_not_fitted_as_a_number():
+    frame = ROWS[["age"]].assign(y=(ILL * 1).mask(ROWS.index < 6, 9))
+    given = ["--data", write("t.csv", frame.to_csv(index=False)), "--label", "y"]
+    assert "9 may mark" in run("local", *given, "--analysis", "regression", status=2).stderr
+
+
 def test_a_frames_categories_keep_their_order_and_the_event_is_asked_for():
     frame, model = labelled("parquet"), {"model": {"kind": "regression"}}
     sites = [(rows[["age", "stage"]], rows.y) for rows in dealt(frame)]
-    with pytest.raises(InputError, match=r"(?s)not clear which value.*y == VALUE"):
+    with pytest.raises(InputError, match=r"(?s)not clear which value.*y\.map"):
         simulate(sites, config=model)
-    fitted = simulate([(x, y == "Died") for x, y in sites], config=model, out="out")
+    fitted = simulate(
+        [(x, y.map({"Died": 1, "Survived": 0})) for x, y in sites], config=model, out="out"
+    )
     assert_odds_of_dying(frame, "out/peer-1")
     stored = load_model("out/peer-1").predict_proba(frame)
     np.testing.assert_array_equal(stored, fitted.predict_proba(frame))
@@ -206,6 +235,45 @@ def test_min_count_guards_the_test_rows_that_two_fits_would_show():
     assert "merged" in sites.run(model + "evaluation: {holdout: 0.3}")["a"].said
     assert "again without the rows that are held out" in " ".join(sites.check("a").split())
     assert "merged" not in at_hospitals(frame).run(model)["a"].said
+
+
+def test_two_fits_that_differ_by_one_sites_rows_are_refused():
+    test = ["--test", write("test.csv", visits(90, seed=1).to_csv(index=False))]
+    settings = "model: {kind: regression}\nevaluation: {holdout: 0.3}\nprivacy: {min_count: 3}"
+    said = at_hospitals().run(settings, status=4, a=test, b=test)["a"].said
+    assert "too few of the sites hold rows out" in said and "give --test at every site" in said
+    at_hospitals().run(settings, everyone=test)
+
+
+def test_a_sites_rows_are_counted_as_the_table_counts_them():
+    tables = [rows.to_csv(index=False) for rows in dealt(ROWS)]
+    done = local(tables, f"{SCHEMA}\nmodel: {{kind: regression}}\nevaluation: {{holdout: 0.3}}")
+    assert len(re.findall(r"(?m)^s\d +100 ", done.stdout)) == 3
+
+
+def test_validating_never_scores_an_unseen_category_as_the_reference():
+    seen = ROWS[ROWS.ward != "w"]
+    at_hospitals(seen).run("model: {kind: regression}")
+    tables, entry = [ROWS.to_csv(index=False)] * 3, "model: {kind: validate, model: a/model.json}"
+    assert 'does not know "w"' in local(tables, f"{SCHEMA}\n{entry}", status=2).stderr
+    assert '"w" is not one of the categories' in local(tables, entry, status=2).stderr
+    local([seen.to_csv(index=False)] * 3, entry)
+
+
+def test_simulate_asks_about_a_y_that_is_named_for_censoring():
+    frame = follow_up.followed().assign(CNSR=lambda rows: 1 - rows.died)
+    sites = [(rows[["age", "days"]], rows.CNSR) for rows in follow_up.by_site(frame)]
+    model = {"model": {"kind": "cox", "time": "days"}}
+    with pytest.raises(InputError, match=r'(?s)its name, "CNSR".*y\.map'):
+        simulate(sites, config=model)
+    fitted = simulate([(x, y.map({0: 1, 1: 0}).rename("event")) for x, y in sites], config=model)
+    np.testing.assert_allclose(fitted.coef_, follow_up.pooled(frame, frame[["age"]]).params)
+
+
+def test_simulate_fits_no_effect_to_a_likely_code():
+    x = ROWS.age.round().mask(ROWS.index < 9, 999).to_frame()
+    with pytest.raises(InputError, match="999 may mark"):
+        simulate([(x, ROWS.weight)] * 3, config={"model": {"kind": "regression"}})
 
 
 def test_another_models_folds_cost_an_untested_table_nothing():

@@ -70,7 +70,7 @@ def test_a_quoted_date_selects_rows():
         worked_out("days('start', stop)")
 
 
-@pytest.mark.parametrize("cell", ["01/02/2024", "2024-02-30", "45322", "99999999"])
+@pytest.mark.parametrize("cell", ["01/02/2024", "2024-02-30", "45322", "99999999", "9999-12-31"])
 def test_a_cell_with_no_single_reading_is_refused_by_line(cell):
     write("t.csv", f"start,stop\n2024-01-01,2024-01-03\n2024-01-01,{cell}\n")
     with pytest.raises(InputError, match=r'line 3, column "stop": .* is not a date') as raised:
@@ -99,6 +99,12 @@ def test_any_arithmetic_on_dates_is_refused(formula):
         read_table(
             "t.csv", schema_of("{features: [x]}"), convert=(parse_conversion(f"x = {formula}"),)
         )
+
+
+@pytest.mark.parametrize("form", ["%d%m%Y", "%m%d%Y", "%Y%m", "%y%m%d"])
+def test_so_it_is_in_forms_that_days_cannot_read(form):
+    with pytest.raises(InputError, match="does arithmetic on a date"):
+        worked_out("stop - start", written(form))
 
 
 def test_dates_may_be_compared_and_large_amounts_are_no_dates():

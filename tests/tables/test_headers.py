@@ -75,7 +75,7 @@ def test_a_header_of_numbers_is_named_by_the_label_or_by_columns():
         drafted(path := text(frame, index=False))
     assert drafted(path, "outcome").features[0].name == "400"
     assert read_table(path, drafted(path, columns=(*frame,)), columns=(*frame,)).rows == 48
-    years = frame.set_axis(["2019", "2020", "smoker", "outcome"], axis=1)
+    years = frame.assign(dose=ROWS.age).set_axis(["2019", "2020", *NAMES[2:], "dose"], axis=1)
     assert drafted(text(years)).features[0].name == "2019"
 
 
@@ -108,3 +108,50 @@ def test_no_cell_of_a_row_is_in_the_draft_that_is_sent():
 def test_an_empty_column_is_left_out():
     schema = drafted(text(ROWS.assign(contact_phone=None, remarks=pd.NA)), "outcome")
     assert [column.name for column in schema.with_label] == NAMES
+
+
+def test_a_site_with_no_rows_has_a_header_too():
+    paths = write("a.csv", ROWS.to_csv()), write("b.csv", ROWS[:0].to_csv())
+    found = draft([sources.find(str(path), ReadOptions()) for path in paths], None, Use.REHEARSAL)
+    assert [column.name for column in found.schema.features] == NAMES
+    with pytest.raises(InputError, match="no column that could be a feature"):
+        drafted("b.csv")
+
+
+def test_one_rows_spelling_does_not_choose_the_reference():
+    schema = drafted(text(ROWS.assign(smoker=["YES", *ROWS.smoker[1:]])), "outcome")
+    assert schema.features[-1].category_names == ["no", "yes"]
+
+
+@pytest.mark.parametrize(
+    "first", ["Okafor,Oslo,HIV,", "Okafor,Oslo,flu,unknown", "Okafor,Oslo,HIV,>89"]
+)
+def test_a_first_row_of_rare_values_is_no_header(first):
+    rows = "".join(f"{name},Rome,cold,{age}\n" for name, age in ROWS[["surname", "age"]].values)
+    with pytest.raises(InputError, match="no header line"):
+        drafted(write("t.csv", f"{first}\n{rows}"))
+
+
+def test_a_full_stop_makes_no_other_category():
+    path = text(ROWS.assign(smoker=ROWS.smoker.mask(ROWS.index < 12, ROWS.smoker + ".")))
+    found = read_table(path, drafted(path, "outcome"))
+    np.testing.assert_array_equal(found.values[-1], ROWS.smoker == "yes")
+
+
+@pytest.mark.parametrize("header", ["0,1,2,3", "Age,BMI,Smokes,Result"])
+def test_a_header_with_other_names_than_columns_gives_is_not_a_person(header):
+    rows = ROWS[NAMES].to_csv(index=False, header=False)
+    with pytest.raises(InputError, match=r"(?s)line 1: this looks like a header.*remove the line"):
+        drafted(write("t.csv", f"{header}\n{rows}"), columns=tuple("abcd"))
+    assert len(drafted(write("t.csv", rows), columns=tuple("abcd")).features) == 4
+
+
+def test_a_label_may_be_named_as_one_of_its_values():
+    frame = ROWS[["smoker", "age", "outcome"]].set_axis(["yes", "age", "ill"], axis=1)
+    assert drafted(text(frame, index=False), "ill").classes == ["ill", "well"]
+
+
+def test_rs_quotes_settle_the_row_names_of_a_table_of_text():
+    frame = ROWS[["smoker", "outcome"]].rename(index=str)
+    schema = drafted(path := text(frame, sep=" ", quoting=1, index_label=False), "outcome")
+    np.testing.assert_array_equal(read_table(path, schema).values[0], ROWS.smoker == "yes")

@@ -7,7 +7,7 @@ import numpy as np
 from p2p_gnb.analyses.linear.terms import Term, terms_in
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.schema import Category, Column, Schema
 from p2p_gnb.stats.linear.design import Design, terms_of
 
 MOST_LOG = 600  # of a rate or a hazard, so that no exposure makes it overflow
@@ -43,11 +43,14 @@ class LinearModel(Predictor):
             raise ValueError("unseen does not match the schema")
         return unseen
 
+    def has_seen(self, feature: Column, category: Category) -> bool:
+        return f"{feature.name}={category.name}" not in self.unseen
+
     def lacks(self, values: Floats) -> Array:
         lacking = super().lacks(values)
         for place in self.schema.categorical if self.unseen else ():
             feature = self.schema.features[place]
-            is_unseen = [f"{feature.name}={name}" in self.unseen for name in feature.category_names]
+            is_unseen = [not self.has_seen(feature, category) for category in feature.categories]
             lacking |= np.isin(values[place], np.flatnonzero(is_unseen))
         return lacking
 

@@ -33,6 +33,10 @@ def tally(study: Study, data: SiteData) -> Tally:
     """Whether this site has rows and test rows of each outcome, and varies in each feature."""
     has_rows = [[rows > 0 for rows in data.sizes(outcome)] for outcome in study.outcomes]
     own = counts(has_rows=has_rows, varies=data.extremes.low < data.extremes.high)
+    if _refitted(study):
+        # The two fits differ by the rows held out of --data, which a site with --test has none of.
+        holding = [tested and not data.has_test_table for _, tested in has_rows]
+        own = Tally(**own.parts, **counts(holds_out=holding).parts)
     if not (study.schema.id and study.evaluation.folds):
         return own
     # An id with few values, such as a hospital's, can put all of a site in one fold.
@@ -55,6 +59,9 @@ def shown(
         text = "too few of the sites have rows in some fold, which shows a site's own totals"
         models = [name for name, analysis in study.analyses.items() if analysis.explains]
         yield Reason(text, "use fewer folds, or an `id` that has more values"), models
+    if "holds_out" in of_sites.parts and is_thin(of_sites["holds_out"], enough_sites).any():
+        text = "too few of the sites hold rows out of --data, which shows a site's own totals"
+        yield Reason(text, "give --test at every site, or at none"), _refitted(study)
     features = study.schema.with_label
     known = _known(groups, data.cells)
     steady = [i for i, f in enumerate(features) if f in known and not of_sites["varies"][i]]
@@ -86,6 +93,10 @@ def shown(
         text = f"the analyses of {names} differ by the rows of just one or two sites, which shows "
         text += "the totals of a site that has rows for only one of them"
         yield Reason(text, "drop one of the two outcomes"), group.analyses
+
+
+def _refitted(study: Study) -> list[str]:
+    return [name for name, analysis in study.analyses.items() if study.refits_for_holdout(analysis)]
 
 
 def _too_few(study: Study, least: int, having: Ints) -> Iterator[tuple[Reason, list[str]]]:

@@ -108,7 +108,12 @@ class SiteData(NamedTuple):
     def class_rows(self) -> list[int]:
         """The training rows in each class of the study's main outcome, if it has one."""
         outcome = self.study.main_outcome
-        return self._sets(outcome)[TRAINING].slots.sum(axis=1).tolist() if outcome else []
+        rows = ALL if self.study.fits_every_row and not self.has_test_table else TRAINING
+        return self._sets(outcome)[rows].slots.sum(axis=1).tolist() if outcome else []
+
+    @property
+    def has_test_table(self) -> bool:
+        return self.test is not self.data
 
     def sizes(self, outcome: Column | None) -> tuple[int, int]:
         """How many rows with an outcome are trained on, and tested on."""
@@ -155,7 +160,7 @@ class SiteData(NamedTuple):
 
     def has_repeats(self) -> bool:
         """Whether an id comes twice among the rows that were kept, which include all test rows."""
-        for kept in (self.data,) if self.test is self.data else (self.data, self.test):
+        for kept in (self.data, self.test) if self.has_test_table else (self.data,):
             ids = np.concatenate(kept.rows.reduce(_positions))
             if len(np.unique(ids)) < len(ids):
                 return True
@@ -238,7 +243,9 @@ def read(
     )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
-    if evaluation.folds:
+    if study.fits_every_row and not test:
+        rows = counted(sum(own.class_rows), "row") + study.qualifier
+    elif evaluation.folds:
         rows += f", in {evaluation.folds} folds"
     elif study.trains and not evaluation.by_site:
         rows += f" to train on and {tested:,} to test on"

@@ -5,6 +5,7 @@ the next, so it is never a date here.
 """
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import numpy as np
@@ -13,12 +14,14 @@ from p2p_gnb.batch import Floats
 from p2p_gnb.tables.cells import as_text, unquoted
 
 SECONDS_A_DAY = 86_400
+# Anonymised dates are often shifted past 2100. One such as 9999-12-31 stands for none.
+YEARS = range(1800, 2300)
 
 _ORIGIN = datetime(2000, 1, 1, tzinfo=UTC)
 _DIGITS = re.compile(r"([0-9]{8})([0-9]{4}|[0-9]{6})?(?:\.0*)?")  # with any time of day
 _YEAR_FIRST = re.compile(r"([0-9]{4})[-/]([0-9]{2})[-/]([0-9]{2})([ Tt].+)?")
-_EARLIEST, _LATEST = 1850_00_00, 2150_00_00
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 100
+_CONVINCING = 3  # different dates: one or two amounts may read as dates by chance
 
 
 def to_seconds(cell: str) -> float | None:
@@ -37,19 +40,39 @@ def to_seconds(cell: str) -> float | None:
         moment = datetime.fromisoformat(text)
     except ValueError:
         return None
+    if moment.year not in YEARS:
+        return None
     if moment.tzinfo is None:
         moment = moment.replace(tzinfo=UTC)
     return (moment - _ORIGIN).total_seconds()
 
 
-def count_in(values: Floats) -> int:
-    """Return how many different yyyymmdd dates a sample of numbers has; 0 unless most are dates."""
-    if not np.fmax.reduce(values, initial=0) >= _EARLIEST:
-        return 0
+def are_in(operands: Sequence[Floats], is_a_difference: bool) -> bool:
+    """Return whether the operands of some arithmetic include dates that are written as numbers."""
+    found = [_dates_in(values) for values in operands]
+    if any(len(dates) >= _CONVINCING for dates in found):
+        return True
+    # Even in one row, two amounts are most unlikely both to read as yyyymmdd.
+    return is_a_difference and all(
+        any(to_seconds(date) is not None for date in dates) for dates in found
+    )
+
+
+def _dates_in(values: Floats) -> set[str]:
+    """Return the different dates in a sample of the numbers; none, unless most are dates."""
+    if not np.fmax.reduce(values, initial=0) >= 1e5:
+        return set()
     sample = values[values > 0][:_SAMPLE_ROWS].tolist()  # 0 and below often stand for no date
-    dates = [number for number in sample if _is_date(as_text(number))]
-    return len(set(dates)) if 2 * len(dates) > len(sample) else 0
+    dates = [digits for digits in map(as_text, sample) if _could_be_a_date(digits)]
+    return set(dates) if 2 * len(dates) > len(sample) else set()
 
 
-def _is_date(digits: str) -> bool:
-    return to_seconds(digits) is not None and _EARLIEST <= int(digits[:8]) <= _LATEST
+def _could_be_a_date(digits: str) -> bool:
+    """It also tries the forms that `days` refuses, since they have more than one reading."""
+    readings = [digits]
+    if len(digits) == 6:
+        readings += [f"{digits}01", f"20{digits}"]  # yyyymm and yymmdd
+    elif len(digits) in (7, 8):
+        first, second, year = digits[:-6].zfill(2), digits[-6:-4], digits[-4:]
+        readings += [year + first + second, year + second + first]
+    return any(to_seconds(reading) is not None for reading in readings)

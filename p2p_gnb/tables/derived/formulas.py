@@ -26,7 +26,6 @@ from p2p_gnb.text import quoted
 Operand = Floats | Column | Constant
 
 _ARITHMETIC = {"+", "-", "*", "/", "**", "log", "exp", "sqrt"}
-_CONVINCING_DATES = 3  # one or two amounts of about twenty million may read as dates by chance
 
 _OF_NUMBERS: dict[str, Callable[..., Any]] = {
     "+": np.add,
@@ -106,10 +105,8 @@ class Evaluator:
                 start, end = (self._seconds(each, formula) for each in operands)
                 return (end - start) / dates.SECONDS_A_DAY
         numbers = [self._numbers(each, formula) for each in operands]
-        if step.action in _ARITHMETIC:
-            found = [dates.count_in(each) for each in numbers]
-            if max(found) >= _CONVINCING_DATES or (step.action == "-" and all(found)):
-                raise _date_as_number(formula)
+        if step.action in _ARITHMETIC and dates.are_in(numbers, step.action == "-"):
+            raise _date_as_number(formula)
         return self._calculated(step, numbers, formula)
 
     def _seconds(self, operand: Operand, formula: Formula) -> Floats:

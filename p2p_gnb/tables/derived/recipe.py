@@ -75,5 +75,10 @@ class Recipe:
             return column._replace(categories=(*map(Category, dict.fromkeys(sought)),))
 
         columns = (described(c) if name in free else c for name, c in self.columns.items())
-        missing, predicting = self.schema.missing, self.predicting
-        return Expected((*columns,), missing, predicting=predicting, free=frozenset(free))
+        return Expected(
+            tuple(columns),
+            self.schema.missing,
+            predicting=self.predicting,
+            free=frozenset(free),
+            assumed=self.schema.assumed,
+        )

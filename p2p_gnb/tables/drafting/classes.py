@@ -1,5 +1,7 @@
 """The label of a draft. Unlike a feature it cannot be left out, so it is refused if it is unfit."""
 
+import shlex
+
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.schema import MAX_CLASSES, Column, Takes, in_a_formula
 from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
@@ -22,16 +24,20 @@ def label_of(
             + "; to explain a number, use `kind: regression`" * (labels.numbers.rows > FEW),
         )
     classes, notes = _to_share(counts, event) if use == Use.SHARING else ([*counts], [])
-    label = Column(trimmed(labels.name), categories=categories(classes))
+    label = Column(trimmed(labels.name), categories=categories(classes, (), use != Use.PYTHON))
     return label if event is None else _with_event(table, label, event), notes
 
 
 def _with_event(table: str, label: Column, event: str) -> Column:
     names, start = label.category_names, f"{table}: column {quoted(label.name)}"
     if len(names) != 2:
-        name = in_a_formula(label.name)
-        hint = f"make two of them, as in --convert '{name} = {name} == VALUE' --event 1"
-        raise InputError(f"{start} has {len(names)} values, and --event needs two", hint)
+        name, values = in_a_formula(label.name), listed([quoted(name) for name in names])
+        formula = shlex.quote(f'{name} = {name} == "VALUE"')
+        hint = (
+            f"if one value is the event and all the others are not, give --convert {formula} "
+            "--event 1; if some value marks a missing one, list it under `missing` in a schema"
+        )
+        raise InputError(f"{start} has {len(names)} values, and --event needs two: {values}", hint)
     if (place := Lookup.of(label.categories).find(event)) is None:
         hint = f"give --event one of its values, {listed([*map(quoted, names)], word='or')}"
         raise InputError(f"{start} has no value {quoted(event)}", hint)

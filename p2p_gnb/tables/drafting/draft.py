@@ -65,7 +65,6 @@ def draft(
     """
     _refuse_two_roles({"the label": label, "the time": time, "the id": person}, ignore)
     table, thorough = sites[0][0].name, thorough or bool(time)  # a curve must reach the last time
-    refuses_codes = publishes and use != Use.PYTHON
 
     def surveyed(may_be_a_number: bool) -> Survey:
         survey = Survey(label, person, ignore, thorough, use == Use.PYTHON, may_be_a_number)
@@ -79,7 +78,7 @@ def draft(
     if label and Takes.NUMBER in takes and event is None:
         survey = surveyed(may_be_a_number=True)
         profile = survey.take_out(label)
-        number = number_of(table, profile, takes, refuses_codes) if profile else None
+        number = number_of(table, profile, takes, publishes) if profile else None
     if not number:
         survey = surveyed(may_be_a_number=False)
     if not (survey.complete or _is_plain(survey)):
@@ -92,7 +91,7 @@ def draft(
         if not (profile := survey.take_out(time)):
             raise survey.absent(time)
         followed = time_of(table, profile, use)
-    found = _decide(table, survey, use, outcome, followed, notes, refuses_codes)
+    found = _decide(table, survey, use, outcome, followed, notes, publishes)
     return found if event is None or not outcome else _with_stated_event(found, outcome)
 
 

@@ -35,8 +35,8 @@ def time_of(table: str, profile: Profile, use: Use) -> Time:
     if found and found.note and not found.column:
         raise InputError(f"{start} is unfit: {found.note.shown}", "correct it, or write the schema")
     if not (found and found.column and profile.numbers.ends[1] > 0):
-        hint = "give --time the column that says how long each person was followed"
-        raise InputError(f"{start} has no number above 0", hint)
+        hint = "give --time the column that says how long each person was followed, as a number"
+        raise InputError(f"{start} does not hold plain numbers above 0", hint)
     return Time(found.column, _grid(profile, use))
 
 

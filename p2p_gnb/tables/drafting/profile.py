@@ -1,7 +1,7 @@
 """What a column holds, gathered chunk by chunk in bounded memory."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from p2p_gnb.federation.schema import (
 from p2p_gnb.tables import cells, numbers
 from p2p_gnb.tables.cells import as_text
 from p2p_gnb.tables.grid import Chunk, Coded
-from p2p_gnb.tables.spellings import code, meaning
+from p2p_gnb.tables.spellings import code, is_word, meaning
 from p2p_gnb.text import trimmed
 
 GAP_MARK = "?"
@@ -58,8 +58,13 @@ class Numbers:
             return {}
         return dict(zip(map(as_text, found.tolist()), counts.tolist(), strict=True))
 
-    def likely_gaps(self) -> list[float]:
-        """Return the `gap_codes` that lie far from the rest, or that alone are negative."""
+    def likely_gaps(self, doubts_nine: bool) -> list[float]:
+        """Return the `gap_codes` that lie far from the rest, or that alone are negative.
+
+        If it `doubts_nine`, a 9 beside only a few small codes, as in 0, 1 and 9, is one too.
+        """
+        if doubts_nine and self.codes > 2 and set(self.counts) - {0, 1, 2, 3, 4} == {9}:
+            return [9.0]
         low, high = self.span
         if low > high or (low == high and [*self.gap_codes] == [-1]):
             return []
@@ -142,11 +147,25 @@ class Profile:
         counts = [*self.word_counts.values(), *self.numbers.counts.values()]
         return sum(counts) / max(len(counts), 1)
 
+    @property
+    def repeats_at_a_site(self) -> bool:
+        """Sites that each number their patients from 1 share values, but no person."""
+        counts = (count for own in self.sites.values() for count in own.values())
+        return not self.numbers.distinct or any(count > 1 for count in counts)
+
+    def _commonest_spellings(self) -> dict[str, str]:
+        """One row's `PLACEBO` must not name the category: it would become the reference."""
+        rows: Counter[str] = Counter()
+        for own in self.sites.values():
+            rows.update({cell: count for cell, count in own.items() if is_word(cell)})
+        return {meaning(cell): cell for cell, _ in reversed(rows.most_common())}
+
     def values(self) -> dict[str, int]:
         """Return the rows of each value, under the name that a schema would list."""
         tidied = {k for k, word in self.words.items() if code(word) == k and _is_decimal(k)}
         tidied -= {*self._respellings.values()}
-        names = {key: key if key in tidied else word for key, word in self.words.items()}
+        spelt = self.words if self._strict else self.words | self._commonest_spellings()
+        names = {key: key if key in tidied else word for key, word in spelt.items()}
         counts = Counter({names[key]: count for key, count in self.word_counts.items()})
         counts.update({word: self.word_counts[key] for word, key in self._respellings.items()})
         if self._none and (self.nominal or not all(map(_is_decimal, self.words))):
@@ -160,10 +179,22 @@ class Profile:
         return counts
 
 
-def categories(names: Iterable[str], declared: Iterable[str] = ()) -> tuple[Category, ...]:
-    """They keep the order of the meanings that a file has `declared`. Any others follow, sorted."""
+def categories(
+    names: Collection[str], declared: Iterable[str], joins_full_stops: bool
+) -> tuple[Category, ...]:
+    """They keep the order of the meanings that a file has `declared`. Any others follow, sorted.
+
+    If it `joins_full_stops`, `placebo.` beside `placebo` is another spelling of that.
+    """
+    words = (name for name in names if joins_full_stops and is_word(name) and name[-1] != ".")
+    stems = {word for word in words if f"{word}." in names}
+    listed = [
+        Category(name, (name, f"{name}.") if name in stems else ())
+        for name in names
+        if not (name.endswith(".") and name[:-1] in stems)
+    ]
     ranks = {key: rank for rank, key in enumerate(declared)}
-    found = sort_categories([*map(Category, names)])
+    found = sort_categories(listed)
     return tuple(sorted(found, key=lambda category: ranks.get(meaning(category.name), len(ranks))))
 
 

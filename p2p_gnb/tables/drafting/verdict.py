@@ -10,15 +10,11 @@ from p2p_gnb.federation.schema import MAX_CATEGORIES, MAX_MAGNITUDE, Column
 from p2p_gnb.tables.cells import TRUTHS, as_text, has_leading_zero
 from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
 from p2p_gnb.tables.drafting.signs import Signs
-from p2p_gnb.tables.spellings import code
+from p2p_gnb.tables.spellings import WORDS_FOR_MISSING, code
 from p2p_gnb.text import counted, listed, quoted
 
 LEAST_ROWS = 3  # for a value to be listed; the draft's own `min_count`
 
-_GAP_WORDS = (
-    r"[-–—*/]+|unk(nown)?|missing|refused|n[./ ]?[adkr]\.?|k\.a\."
-    r"|not (done|known|recorded|available|applicable|measured)"
-)
 _MONEY = r"([a-z]{0,3}[$€£¥₹]|usd|eur|gbp|chf)"
 _DIGITS = r"-?\d[\d.,' ]*"
 _AMOUNT = rf"-?{_MONEY} ?{_DIGITS}|{_DIGITS}(%|{_MONEY})"
@@ -75,7 +71,7 @@ def on(
     if personal or (signs.identifier(guessing) and not _has_units(profile)):
         return _identifier(profile, personal)
     has_codes = profile.rows and (profile.nominal or (guessing and signs.codes()))
-    if not has_codes and (found := as_numbers(profile, refuses_codes and guessing)):
+    if not has_codes and (found := as_numbers(profile, refuses_codes)):
         return found
     counts, kind = profile.values(), "code" if signs.codes() else "value"
     if len(counts) > MAX_CATEGORIES or signs.free_text() or are_too_long(counts):
@@ -92,7 +88,8 @@ def on(
             "too few to list; to use it, merge or empty those, or list its `categories` yourself"
         )
         return Verdict(None, Note(text, listed([*map(quoted, rare)], 4), warning=True))
-    return Verdict(Column(profile.name, categories=categories(counts, profile.declared)))
+    listing = categories(counts, profile.declared, joins_full_stops=guessing)
+    return Verdict(Column(profile.name, categories=listing))
 
 
 def are_too_long(texts: Iterable[str]) -> bool:
@@ -105,7 +102,8 @@ def _left_out(reason: str) -> Verdict:
 
 def _identifier(profile: Profile, is_personal: bool) -> Verdict:
     kind = "personal details" if is_personal else "an identifier"
-    if profile.rows < 5 * profile.rows_each or profile.rows_each < 1.1:
+    repeats = profile.rows_each >= 1.1 and profile.repeats_at_a_site
+    if profile.rows < 5 * profile.rows_each or not repeats:
         return _left_out(f"it looks like {kind}")
     text = (
         f"it looks like {kind}, and repeats. If it is a person's id, one person's rows are both "
@@ -140,14 +138,15 @@ def as_numbers(profile: Profile, refuses_codes: bool = False) -> Verdict | None:
         return _fault(profile, next(iter(words)), "its numbers have a unit; export them without")
     if words and not _are_strays(profile, words):
         return None
-    if strays := [key for key in words if not re.fullmatch(_GAP_WORDS, key)]:
+    if strays := [key for key in words if not re.fullmatch(WORDS_FOR_MISSING, key)]:
         text = "it holds numbers and other text; correct those cells, or list any that mark a gap"
         return _fault(profile, strays[0], f"{text} under `missing`")
     if profile.too_large:
         text = f"it holds a number that is infinite, or past the limit of {MAX_MAGNITUDE:g}"
         return Verdict(None, Note(text, profile.too_large, warning=True), fault=True)
-    remark = _remark(profile)
-    if refuses_codes and remark and numbers.likely_gaps():
+    codes = numbers.likely_gaps(doubts_nine=refuses_codes)
+    remark = _remark(profile, codes)
+    if refuses_codes and remark and codes:
         text = f"{remark.text}; either way, the schema must list the column for it to be used"
         return Verdict(None, remark._replace(text=text), fault=True)
     return Verdict(Column(profile.name, missing=(*sorted(words.values()),)), remark)
@@ -169,12 +168,13 @@ def _fault(profile: Profile, key: str, reason: str) -> Verdict:
     return Verdict(None, Note(reason, where + quoted(profile.words[key]), warning=True), True)
 
 
-def _remark(profile: Profile) -> Note | None:
+def _remark(profile: Profile, codes: list[float]) -> Note | None:
     numbers = profile.numbers
     if not numbers.rows:
         return Note("empty in this table")
-    if codes := numbers.likely_gaps():
-        common = [as_text(n) for n in codes if numbers.gap_codes[n] >= LEAST_ROWS]
+    if codes:
+        rows = numbers.gap_codes | numbers.counts
+        common = [as_text(n) for n in codes if rows[n] >= LEAST_ROWS]
         rare = [
             text for text in map(as_text, codes) if text not in common
         ]  # each may be a person's

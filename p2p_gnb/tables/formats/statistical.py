@@ -12,10 +12,11 @@ import numpy as np
 from p2p_gnb import events, extras, files
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import InputError
+from p2p_gnb.federation.schema import is_obvious_event
 from p2p_gnb.tables import cells, header
 from p2p_gnb.tables.formats import readstat
 from p2p_gnb.tables.grid import Chunk, Coded, Expected, ReadOptions, row_namer, tell_detected
-from p2p_gnb.tables.spellings import Lookup, code
+from p2p_gnb.tables.spellings import WORDS_FOR_MISSING, Lookup, code
 from p2p_gnb.tables.stored import Stored
 from p2p_gnb.tables.text import encodings
 from p2p_gnb.tables.values import unconfirmed
@@ -118,6 +119,8 @@ class StatisticalGrid:
                 sides = variable.labels.keys(), variable.labels.values()
                 by_code, by_label = (sum(find(text) is not None for text in s) for s in sides)
                 use_labels = by_label >= by_code
+                if not use_labels and columns[index].name in self._expected.assumed:
+                    self._refuse_reversed(place, variable.labels)
             elif not self._expected.drafting:
                 use_labels = False
         if self.found.guess and not "".join(missing).isascii():
@@ -132,6 +135,15 @@ class StatisticalGrid:
             if not label.isascii() and code(label) not in known:
                 where = f"{self._source.name}, value labels"
                 raise unconfirmed(where, self.header[place], label, self.found.guess)
+
+    def _refuse_reversed(self, place: int, labels: dict[str, str]) -> None:
+        zero, one = labels.get("0", ""), labels.get("1", "")
+        if is_obvious_event(one, zero):
+            raise InputError(
+                f"{self._source.name}, column {quoted(self.header[place])}: 1 is taken for the "
+                f"event, but this file labels it {quoted(one)}, and 0 {quoted(zero)}",
+                "in the schema, list those labels in place of the codes, or give a `reference`",
+            )
 
     def _values(self, place: int, column: Any) -> Floats | Coded:
         if isinstance(column, bytes):
@@ -179,12 +191,19 @@ class _Variable:
             self._swaps = {k: "" for k, label in self.labels.items() if code(label) in gaps}
 
     def draft(self, values: Floats | Coded) -> None:
-        """Take the column for categories if every value here has a label."""
+        """Take the column for categories if every value here has a label.
+
+        Otherwise show just the labels such as `Unknown`, so that their codes are not numbers.
+        """
         if self.labels:
             known = {*filter(str.strip, self._coded(values).cells)}
             if known and known <= self.labels.keys():
                 self._as_text = True
                 self.choose(True, self._gaps)
+                return
+        for key, label in self.labels.items():
+            if re.fullmatch(WORDS_FOR_MISSING, code(label)):
+                self._as_text, self._swaps[key] = True, label
 
     def add(self, values: Floats | Coded, chunk: Chunk, place: int) -> None:
         if isinstance(values, Coded) or self._as_text:

@@ -156,7 +156,10 @@ def _header_of_a_draft(rows: list[Row], expected: Expected) -> Layout | None:
             return Layout(best.cells, best.line, best.last_line + 1, fit)
     below = _below(named.header, [row for row in rows if row.line >= named.first_line])
     for place, cell in enumerate(named.header):
-        if lookup.find(cell) is not None and not names_or_values.is_among(cell, below, place):
+        if lookup.find(cell) is None:
+            continue
+        is_a_value = names_or_values.is_among(cell, below, place)
+        if not is_a_value or names_or_values.are_names(named.header, below, has_label=True):
             return named._replace(fit=(2, filled_width(named.header)))
     first = next((row for row in rows if not _is_a_title(row.cells, width)), rows[0])
     return Layout(first.cells, first.line, first.last_line + 1, (0, width))
@@ -216,5 +219,13 @@ def _without_header(
             return Layout([*columns], row.line, row.last_line + 1, fit)
         ragged = len(row.cells) != width and (knows_values or len(filled) <= width / 2)
         if is_data or not (ragged or len(filled) == 1 < width):
+            below = [other.cells for other in rows if other.line > row.line]
+            if fit[0] and below and names_or_values.are_names(row.cells, below):
+                raise InputError(
+                    f"{name}, line {row.line}: this looks like a header, with other names than "
+                    "--columns gives",
+                    "leave out --columns, or remove the line; if it is a row of the table, put a "
+                    "header line above it",
+                )
             return Layout([*columns], 0, row.line, fit)
     return Layout([*columns], 0, rows[0].line, (0, usual))

@@ -22,7 +22,6 @@ _SERIAL = (
     r"|pat\w*|subj\w*|part\w*|case|record|sample|obs|time|day|visit|rank|序号|编号|.)\W*"
 )
 _AS_R_WRITES = r'"[1-9][0-9.]*"("[^"]*"|[^"])*?[\t ,;|]-?[0-9]'  # a quoted number, then a bare one
-_AS_R_QUOTES = r'"[^"]*"("[^"]*"|[^"])*?[\t ,;|]-?[0-9]'  # the same, after any quoted name
 _MEASURE = r"(age|sex|gender|weight|height|bmi|income|score|dose)\b.*"
 
 
@@ -39,13 +38,11 @@ def are_present(
         return False
     # Under a name such as `id` the first cells are its own, unless the second would do too.
     is_own = bool(re.fullmatch(_SERIAL, normalise(header[0]))) and not _could_name(longer, 1)
-    rises = _rises(longer)
-    counts = rises and _begins_with_a_feature(header, expected)
+    counts = _rises(longer) and _begins_with_a_feature(header, expected)
     if any(row[-1].strip() for row in longer):
         # The cells after a stray delimiter would fit better shifted too, so that shows nothing.
-        # Nobody types a stray tab, though.
-        is_quoted = bool(re.match(_AS_R_QUOTES, line))
-        is_sure = not is_own and (counts or is_quoted or (rises and "\t" in line))
+        # But R quotes its row names, and nobody types a stray tab.
+        is_sure = not is_own and (counts or line.startswith('"') or "\t" in line)
         other = "some cell holds a delimiter"
     else:
         last = lookup_of(expected.columns).find(header[-1])

@@ -59,9 +59,8 @@ class _Sums:
         """For each row, add up a value of each event that it was at risk of, per unit of hazard."""
         steps = np.bincount(self._order.first, self._of_first * values, self._size + 1)
         steps += np.bincount(self._order.after, self._of_after * values, self._size + 1)
-        so_far = np.zeros(
-            self._size + 1
-        )  # one place late, so that a stretch finds what came before
+        # It is one place late, so that each stretch finds what came before.
+        so_far = np.zeros(self._size + 1)
         for (start, end), shrink in zip(self._stretches, [0, *self._shrinks], strict=True):
             so_far[start + 1 : end + 1] = np.cumsum(steps[start:end]) + shrink * so_far[start]
         return so_far[1:]

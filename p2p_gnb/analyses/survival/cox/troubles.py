@@ -43,5 +43,6 @@ def of_runaway(terms: Terms, runaway: Floats) -> None:
         raise Trouble.of(
             _RUNS_OFF,
             f"some events are predicted perfectly by {names}, so an estimate would be infinite",
-            "leave out or merge those terms, and look for a feature that follows from the outcome",
+            "leave out or merge those terms; look for a feature that follows from the outcome, and "
+            "with `p2p-gnb check` for a value that is millions of times the others",
         )

@@ -81,8 +81,8 @@ class KaplanMeier(Analysis):
         if cohort.has_repeats:
             raise FederationError(
                 "some people have several rows, and a curve would count each as another person",
-                "keep one row for each `id` with `where`, or use `kind: cox`, whose errors allow "
-                "for them",
+                "keep one row for each `id` with `where`, or use `kind: cox`; if the id is not a "
+                "person's, remove it (in a draft, --ignore)",
             )
         own = Counts.of_site(cohort, schema, agreed)
         if is_guarded:
