@@ -35,6 +35,7 @@ class Topic(StrEnum):
     BUSY = auto()
     MODEL = auto()
     METRICS = auto()
+    MOVED = auto()
     SIGNED = auto()
     DONE = auto()
     FAILED = auto()

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and failures that have a plain cause."""
 
 import errno
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,15 @@ def refusal(action: str, path: Path | str, error: OSError) -> InputError:
     if sys.platform == "win32" and error.errno == errno.EACCES:
         hint = "close it in any other program, such as Excel; or check the path and its permissions"
     return InputError(f"cannot {action} {path}: {error.strerror or error}", hint)
+
+
+def named(text: str) -> Path:
+    """Return the path for a name from a file. One that the locale cannot spell is kept in UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return Path(os.fsdecode(text.encode()))
+    return Path(text)
 
 
 def read(path: Path, limit_bytes: int) -> bytes:

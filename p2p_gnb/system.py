@@ -19,6 +19,9 @@ else:
     import fcntl
     import resource
 
+# How network shares and the like say that they have no such call.
+_CANNOT_SYNC = errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY, errno.ENOSYS
+
 
 def create_private(path: Path | str, flags: int) -> int:
     """An opener for `open(path, "xb")`: the new file is its owner's alone from the start."""
@@ -45,22 +48,26 @@ def sync(descriptor: int, times_too: bool = True) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
         except OSError as error:  # a network share has nothing better than fsync
-            if error.errno not in (errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, errno.ENOTTY):
+            if error.errno not in _CANNOT_SYNC:
                 raise
     (os.fsync if times_too else getattr(os, "fdatasync", os.fsync))(descriptor)
 
 
 def move(source: Path, target: Path) -> None:
-    """Rename a file over any other, durably."""
+    """Rename a file over any other; durably, unless its folder is one that cannot be synced."""
     if sys.platform == "win32":
         windows.move(str(source), str(target))
     else:
         source.replace(target)
-        folder = os.open(target.parent, os.O_RDONLY)
         try:
-            sync(folder)
-        finally:
-            os.close(folder)
+            folder = os.open(target.parent, os.O_RDONLY)
+            try:
+                sync(folder)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            if error.errno not in (*_CANNOT_SYNC, errno.EBADF, errno.EACCES):
+                raise
 
 
 def lock(descriptor: int) -> bool:
@@ -73,6 +80,18 @@ def lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def remove_lock(descriptor: int, path: Path) -> None:
+    """Close a locked file and remove it, so that nobody can come to hold one that others miss."""
+    if sys.platform == "win32":  # which removes no file that any process has open
+        os.close(descriptor)
+        path.unlink()
+    else:
+        try:
+            path.unlink()
+        finally:
+            os.close(descriptor)
 
 
 def allow_open_files(wanted: int) -> int:

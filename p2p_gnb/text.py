@@ -20,6 +20,14 @@ def trimmed(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def without_marks(text: str) -> str:
+    """Return text with each combining mark as a letter, so that `\\w` matches it.
+
+    Hindi, Thai and Yoruba, among others, have marks that no Unicode form joins to their letters.
+    """
+    return text[:1] + "".join("a" if unicodedata.category(c)[0] == "M" else c for c in text[1:])
+
+
 @lru_cache(maxsize=4096)  # the same header comes again in every file
 def normalise(text: str) -> str:
     """Reduce text to what is compared: without letter case, spacing or Unicode form."""

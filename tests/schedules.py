@@ -88,6 +88,25 @@ def plan_faults(ring, rng, healing):
         ring.after(min(horizon_s, rng.uniform(0, spread_s) + later()), partition)
 
 
+def plan_slow_work(ring, rng):
+    """Some sites read or compute for longer than the timeout, and some of those answer nothing."""
+    sites = [peer.name for peer in ring.federation.sites]
+    for name in rng.sample(sites, rng.randint(1, 2)):
+        stage = rng.choice(["reading", *range(ring.sums + 1)])
+        ring.slow[name, stage] = rng.uniform(1.1, 2.5) * TIMEOUT_S
+        if stage != "reading" and rng.random() < 0.3:
+            ring.blocking.add(name)
+
+
+def plan_only_slow_work(ring, rng):
+    """With no fault at all, every site must be in the result, whatever the quorum."""
+    ring.delay_s, ring.think_s = rng.choice([0.01, 0.2, 1]), rng.choice([0, 1, 3])
+    ring.duplication, spread_s = rng.choice([0, 0.2]), rng.choice([0, 5, TIMEOUT_S / 2])
+    for name in ring.names.values():
+        ring.after(rng.uniform(0, spread_s), ring.start, name)
+    plan_slow_work(ring, rng)
+
+
 def check_promises(ring):
     assert not ring.running, f"a hang: {[*ring.running]}"
     assert all(error is None or isinstance(error, P2PError) for error in ring.ended.values())
@@ -134,10 +153,15 @@ def run_schedule(seed, network=Network):
     with tempfile.TemporaryDirectory() as folder, unflushed(), sizes:
         ring = network(Path(folder), federation, seed)
         try:
-            plan_faults(ring, rng, healing)
+            if only_slow := seed % 10 == 5 + seed // 10 % 2:
+                plan_only_slow_work(ring, rng)
+            else:
+                plan_faults(ring, rng, healing)
+                if rng.random() < 0.25:
+                    plan_slow_work(ring, rng)
             ring.settle()
             check_promises(ring)
-            if healing and not federation.quorum:
+            if only_slow or (healing and not federation.quorum):
                 ring.assert_all_finished()
                 assert len({roster.run for roster, _, _ in ring.totals}) == 1, "not the same run"
         except Exception as error:
@@ -146,7 +170,8 @@ def run_schedule(seed, network=Network):
     ending = (
         "stopped" if not members else "all" if max(members) == len(federation.sites) else "quorum"
     )
-    return "healing" if healing else "lasting", ending
+    faults = "no fault" if only_slow else "healing" if healing else "lasting"
+    return f"{faults}, slow" if ring.slow else faults, ending
 
 
 if __name__ == "__main__":

@@ -55,12 +55,28 @@ class Process:
     def __init__(self, network, name):
         self.network, self.name = network, name
         self.journal = Journal(network.folder / name, float("inf"))
-        arguments = network.federation, identity_of(name), network.rows.get(name, b"")
-        self.machine = Machine(
-            *arguments, self.journal.saved, network.now, entropy=network.random.randbytes
-        )
+        entropy = network.random.randbytes
+        self.machine = Machine(network.federation, identity_of(name), network.now, entropy)
         self.dialled = None
         self.roster, self.totals = None, []
+        self.blocked_until = 0.0
+        if (reading_s := self.work_s("reading")) is None:
+            self.join()
+        else:
+            network.after(reading_s, self.join, True)
+
+    def work_s(self, stage):
+        """Return how long a stage takes, if it is slow. It is "reading", or a sum's number."""
+        network = self.network
+        if (work_s := network.slow.get((self.name, stage))) and self.name in network.blocking:
+            self.blocked_until = network.now + work_s
+        return work_s
+
+    def join(self, then_step=False):
+        network = self.network
+        self.machine.start(network.rows.get(self.name, b""), self.journal.saved, network.now)
+        if then_step:
+            network.step(self)
 
     def react(self, outcome):
         network = self.network
@@ -79,7 +95,8 @@ class Process:
             network.ended[self.name] = outcome.error
             network.kill(self.name)
         if isinstance(outcome, Roster | Summed):
-            network.after(network.random.uniform(0, network.think_s), self.contribute, self.roster)
+            work_s = self.work_s(len(self.totals)) or network.random.uniform(0, network.think_s)
+            network.after(work_s, self.contribute, self.roster)
 
     def contribute(self, roster):
         network, step = self.network, len(self.totals)
@@ -107,6 +124,10 @@ class Network:
         self.loss = self.duplication = self.think_s = self.lag_s = 0
         self.delay_s, self.sums = 0.01, 2
         self.cut_off = set()
+        self.slow = {}  # (name, stage) -> seconds
+        self.blocking = (
+            set()
+        )  # whose slow work holds the interpreter lock, and so stops the machine
         self.rows = {}
         self.running, self.ended, self.finished = {}, {}, {}
         self.totals, self.computed = [], {}
@@ -187,7 +208,7 @@ class Network:
 
     def step(self, process):
         name = process.name
-        if self.running.get(name) is not process:
+        if self.running.get(name) is not process or self.now < process.blocked_until:
             return
         writes, sends, outcomes, totals = process.machine.step(self.now)
         leaves = any(isinstance(outcome, Left) for outcome in outcomes)
@@ -254,7 +275,16 @@ class Network:
         return [data] if data[:32] in self.names else codec.decode(Message, data).records
 
     def _deliver(self, sender, receiver, link, data):
-        if link in self._links and (sender in self.cut_off) == (receiver.name in self.cut_off):
+        if self.now < receiver.blocked_until:
+            self.after(
+                receiver.blocked_until - self.now + 1e-6,
+                self._deliver,
+                sender,
+                receiver,
+                link,
+                data,
+            )
+        elif link in self._links and (sender in self.cut_off) == (receiver.name in self.cut_off):
             self.received[receiver.name].append(data)
             receiver.machine.receive(link, data, self.now)
             if self.lag_s:  # several messages may then be taken in one step

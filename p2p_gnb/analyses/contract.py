@@ -154,6 +154,7 @@ class Analysis(ABC):
     infers: ClassVar[bool] = False
     holds_rows: ClassVar[bool] = False
     only_counts: ClassVar[bool] = False
+    writes_table: ClassVar[bool] = False  # so that no input of that name is in its way
 
     schema: Schema
 

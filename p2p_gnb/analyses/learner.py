@@ -90,7 +90,8 @@ class Learner(Analysis):
         fit = self.with_threshold(self.fit(cohort))
         if fit.cut_short:
             cohort.keep(MODEL, predictor.dump(fit.model))
-            cohort.warn("the model is unfinished: it is the best point that the rounds had reached")
+            text = "the model is unfinished: it is the best point that the rounds had reached"
+            cohort.tell(Topic.MODEL, text)
             raise fit.cut_short
         for caution in fit.cautions:
             cohort.warn(caution)

@@ -143,12 +143,12 @@ def join(
     with running.folder(out) as folder, running.telling() as cautions:
         kept = None if state is None else Path(state)
         node = Node(federation, study, identity, None, None, folder, kept, proxy=proxy.chosen())
-        with custom.joined(node) as calls:
+        with custom.joined(node._replace(inputs=running.paths(config, key))) as calls:
             _warn_of(cautions)  # now, while they can still stop the first sum
             try:
                 yield Ring(calls)
             except custom.INTERRUPTIONS:
-                wait = duration(federation.timeout_s)
+                wait = duration(federation.silence_s)
                 events.info(Topic.RESUMED, f"the others wait {wait}: run this again to resume")
                 raise
         _warn_of(cautions)
@@ -180,6 +180,6 @@ def rehearse(
     with (
         running.folder(out) as folder,
         running.telling(),
-        rehearsal.staged(federation, study, (), folder) as nodes,
+        rehearsal.staged(federation, study, (), folder, ()) as nodes,
     ):
         return threads.run_all(take_part, nodes)

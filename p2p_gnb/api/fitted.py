@@ -66,7 +66,8 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         state = None if self.state is None else Path(self.state)
         consent = Consent(to_all=bool(self.allow_difference))
         with running.folder(self.out) as out, running.telling():
-            peer = node.Node(federation, study, identity, data, test, out, state)
+            inputs = running.paths(self.config, self.key)
+            peer = node.Node(federation, study, identity, data, test, out, state, inputs=inputs)
             results = node.run(peer._replace(consent=consent, proxy=proxy.chosen(), tests=tests))
         assert results
         return self._adopt_results(study, results, X, [y])

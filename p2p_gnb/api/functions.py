@@ -75,7 +75,8 @@ def simulate(
             labels.refuse_censoring(ys, is_timed)
         for (source,) in tables:
             scaling.refuse_if_scaled(source, planned.study.schema)
-        with rehearsal.staged(planned.federation, planned.study, planned.sites, folder) as nodes:
+        federation, inputs = planned.federation, running.paths(config)
+        with rehearsal.staged(federation, planned.study, planned.sites, folder, inputs) as nodes:
             results = next(filter(None, threads.run_all(node.run, nodes)))
         cautions += [note.shown for note in planned.notes]
     study = planned.study

@@ -30,13 +30,18 @@ PathLike = str | os.PathLike[str]
 Settings = PathLike | Mapping[str, Any]
 Labelled = tuple[Any, Any]
 
-_ABOUT_WAITING = (Topic.WAITING, Topic.RESUMED, Topic.RING)
+_PRINTED = (Topic.WAITING, Topic.RESUMED, Topic.RING, Topic.MOVED)
 
 
 def config_of(settings: Settings) -> Config:
     if isinstance(settings, Mapping):
         return Config(Element.of(dict(settings), "config", "config"))
     return Config.load(Path(settings))
+
+
+def paths(*given: Settings | None) -> list[Path]:
+    """Return those of the arguments that name files."""
+    return [Path(each) for each in given if each is not None and not isinstance(each, Mapping)]
 
 
 def identity(key: PathLike | None) -> Identity:
@@ -95,14 +100,14 @@ def folder(out: PathLike | None) -> Iterator[Path]:
 
 @contextmanager
 def telling() -> Iterator[list[str]]:
-    """Print what a wait is for as it happens. Yields the warnings, to be raised at the end."""
+    """Print waits and moved files as they happen. Yields the warnings, to be raised at the end."""
     cautions, logger = list[str](), logging.getLogger("p2p_gnb")
 
     def listen(event: Event | Progress) -> None:
         if isinstance(event, Event) and event.shown:
             if logger.handlers:  # the program has asked for this package's messages
                 logger.log(event.level, "%s", event.shown)
-            if event.topic in _ABOUT_WAITING:
+            if event.topic in _PRINTED:
                 print(f"p2p-gnb: {printable(event.shown)}", file=sys.stderr)
             elif event.level >= Level.WARNING:
                 cautions.append(event.shown)

@@ -7,6 +7,9 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() == "ascii":
+        # Python could then take no accent in an argument, a file's name or the output.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     # Batches run on our own threads. A BLAS pool would compete with them, and is slow to start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # reuses the pages NumPy frees

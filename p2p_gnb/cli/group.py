@@ -30,6 +30,12 @@ class _Commands(click.Group):
         gc.enable()
         return command
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except EOFError as error:  # Click would take it for Ctrl-C, though nothing here prompts
+            raise as_ours(error) from None
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="p2p-gnb")

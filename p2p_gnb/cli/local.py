@@ -98,6 +98,9 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
+    inputs = [config] if config else []
+    for found in (*tables, *tests):
+        inputs += sources.paths(found)
     if site and reading["convert"]:
         terminal.say("--convert applies to every --site here; a `node` converts its own table only")
     if kinds:
@@ -112,7 +115,7 @@ def command(
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
     choices = Choices(label, ignore, person, event, time)
-    done = launch(Request(settings, tables, tests, choices, split, peers, seed), out)
+    done = launch(Request(settings, tables, tests, choices, split, peers, seed), out, inputs)
     printed = next(iter(done.peers.values())).printed
     click.echo(f"{_spread(done)}\n\n{printed}\n" if done.explains else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")

@@ -16,7 +16,7 @@ from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.peers import Address
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.report import text
-from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT
+from p2p_gnb.results.earlier import PUBLIC_REPORT, REPORT
 from p2p_gnb.ring.transport.proxy import chosen
 from p2p_gnb.site import ending, node
 from p2p_gnb.site.entries import CUSTOM_HINT
@@ -74,8 +74,12 @@ def make_node(
     federation = federation._replace(timeout_s=timeout or federation.timeout_s)
     options = ReadOptions(**reading)
 
+    inputs = [key, config, *(Path(location) for location in (data, test) if location)]
+
     def table(location: str, options: ReadOptions, schema: Schema) -> Table:
-        return SourceTable(sources.find(location, options), schema)
+        found = sources.find(location, options)
+        inputs.extend(sources.paths(found))
+        return SourceTable(found, schema)
 
     open_table = table
     if dask and (held := [each.kind for each in study.analyses.values() if each.holds_rows]):
@@ -93,7 +97,17 @@ def make_node(
     tests = open_table(test, options._replace(query=None), study.schema) if test else None
     consent = Consent((*(code.strip("[] ").lower() for code in allow),), allow_difference)
     return node.Node(
-        federation, study, identity, rows, tests, out, state, bind, consent, chosen(proxy)
+        federation,
+        study,
+        identity,
+        rows,
+        tests,
+        out,
+        state,
+        bind,
+        consent,
+        chosen(proxy),
+        inputs=inputs,
     )
 
 
@@ -126,5 +140,5 @@ def _unattended(options: dict[str, Any]) -> Results | None:
             return node.run(make_node(**options))
         except P2PError as error:
             if Topic.START not in topics and not sys.stderr.isatty():
-                ending.log_a_failed_start(error, options["key"], options["out"], options["state"])
+                ending.log_a_failed_start(error, options["key"], options["out"])
             raise

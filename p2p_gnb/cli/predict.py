@@ -13,7 +13,8 @@ from p2p_gnb.evaluation.predictor import read_threshold
 from p2p_gnb.federation.element import Element
 from p2p_gnb.report import text
 from p2p_gnb.results import model_file, predictions
-from p2p_gnb.results.folder import RESERVED_NAMES, is_signed
+from p2p_gnb.results.earlier import RESERVED_NAMES
+from p2p_gnb.results.folder import is_signed
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -47,7 +48,7 @@ def command(
         event = model.schema.class_names[model.schema.event]
         terminal.say(f"predicting {quoted(event)} from probability {threshold} up")
     if out:
-        _refuse_to_replace(out, [model_path, *(Path(source.name) for source in found)])
+        _refuse_to_replace(out, [model_path, *sources.paths(found)])
     rows = SourceTable(found, model.schema, predicting=True)
     with files.output(out) as file:
         figures = predictions.write(model, rows, keep, file)

@@ -9,10 +9,14 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation.keys import format_key
 from p2p_gnb.federation.settings import SHARED
 from p2p_gnb.sodium import derive
+from p2p_gnb.text import trimmed, without_marks
 
 MIN_MEMBERS = 2
 MAX_PEERS = 256
+LONGEST_SILENCE_S = 600.0  # time enough to restart a node, or its machine
+WORKING_TIMEOUTS = 100  # for which a peer that keeps working is waited for
 
+_LINK_TIMEOUTS_S = 1.0, 15.0  # the least and the most
 
 _NAME = re.compile(r"\w(?:[\w .-]{0,62}\w)?")
 _RESERVED_NAMES = ("previous", "peers.yaml")  # these stand beside the folders
@@ -92,6 +96,22 @@ class Federation(NamedTuple):
         return [peer for peer in self.peers if not peer.relay]
 
     @property
+    def silence_s(self) -> float:
+        """How long a member may be silent before it is lost. The timeout is for arrivals."""
+        return min(self.timeout_s, LONGEST_SILENCE_S)
+
+    @property
+    def longest_wait_s(self) -> float:
+        """How long any one wait may last, however hard the others work."""
+        return WORKING_TIMEOUTS * self.timeout_s
+
+    @property
+    def link_timeout_s(self) -> float:
+        """How long a link outlasts the freezing of the process at its other end."""
+        least_s, most_s = _LINK_TIMEOUTS_S
+        return min(max(self.timeout_s / 2, least_s), most_s)
+
+    @property
     def losses_borne(self) -> int:
         """How often a run may start again without a member, which shows that member's totals."""
         shared = self.settings.get("privacy", {}).get("site_totals") == SHARED
@@ -124,7 +144,8 @@ class Federation(NamedTuple):
 
 def parse_name(text: str) -> str:
     """Check the name of a peer or an analysis, which also names a folder."""
-    if not _NAME.fullmatch(text):
+    text = trimmed(text)
+    if not _NAME.fullmatch(without_marks(text)):
         raise ValueError(
             "may hold up to 64 letters and digits, with spaces, dots and hyphens between them"
         )

@@ -1,23 +1,24 @@
 """The `local` command's work: plan, stage, run."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from p2p_gnb import events, files
 from p2p_gnb.errors import InputError, P2PError, error_for
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.yaml_text import to_yaml
 from p2p_gnb.local import plan, processes, rehearsal
 from p2p_gnb.local.plan import Plan, Request
-from p2p_gnb.local.processes import Scorecard
+from p2p_gnb.local.processes import PeerInputError, Scorecard
 from p2p_gnb.report import page
-from p2p_gnb.results.folder import PUBLIC_REPORT, REPORT, Folder
+from p2p_gnb.results import earlier
+from p2p_gnb.results.earlier import CONFIG, PUBLIC_REPORT, REPORT
+from p2p_gnb.results.folder import Folder
 from p2p_gnb.text import counted, listed, quoted
 
-_CONFIG = "peers.yaml"
-_PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone.\n"
-_CAUTION = "# A schema drafted here may list rare values. Draft one to share with `p2p-gnb init`.\n"
+_CAUTION = "# A schema drafted here may list rare values. Draft one to share with `p2p-gnb init`."
 
 
 class Rehearsed(NamedTuple):
@@ -40,17 +41,18 @@ class Rehearsed(NamedTuple):
         return error_for(status)(message, hint) if status else None
 
 
-def launch(request: Request, out: Path) -> Rehearsed:
+def launch(request: Request, out: Path, inputs: Sequence[Path]) -> Rehearsed:
+    """`inputs` are the files that the request was read from."""
     planned = _plan(request)
     try:
-        return _run(planned, out)
-    except InputError:
+        return _run(planned, out, inputs)
+    except PeerInputError:
         # Drafting from the first rows saves reading large tables twice, and is nearly always right.
         if not planned.provisional:
             raise
     text = "later rows do not fit the schema drafted from the first; drafting from all"
     events.info(Topic.NODE, text)
-    return _run(_plan(request, thorough=True), out)
+    return _run(_plan(request, thorough=True), out, inputs)
 
 
 def _plan(request: Request, thorough: bool = False) -> Plan:
@@ -68,16 +70,24 @@ def _plan(request: Request, thorough: bool = False) -> Plan:
     return planned
 
 
-def _run(planned: Plan, out: Path) -> Rehearsed:
-    folder, outcome = Folder(out), planned.study.main_outcome
+def _run(planned: Plan, out: Path, inputs: Sequence[Path]) -> Rehearsed:
+    if os.path.lexists(out / CONFIG) and not earlier.is_ours(out / CONFIG):
+        raise InputError(
+            f"{out / CONFIG} is yours, and would be replaced", "choose another --out folder"
+        )
     planned.study.prepare()  # once, for all the peers that are forked from here
-    with rehearsal.staged(planned.federation, planned.study, planned.sites, out) as nodes:
-        settings = planned.study.settings(to_run=True)
-        _write_config(nodes[0].federation._replace(settings=settings), folder)
+    with rehearsal.staged(planned.federation, planned.study, planned.sites, out, inputs) as nodes:
+        federation = nodes[0].federation._replace(settings=planned.study.settings(to_run=True))
+        text = "\n".join([earlier.REHEARSAL_PREFACE, _CAUTION, to_yaml(federation)])
+        Folder(out).write(CONFIG, text.encode())
         events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
-        peers = processes.run_all(nodes)
+        return _with_reports(planned, Folder(out), processes.run_all(nodes))
+
+
+def _with_reports(planned: Plan, folder: Folder, peers: dict[str, Scorecard]) -> Rehearsed:
+    out, outcome = folder.path, planned.study.main_outcome
     classes = [category.name for category in outcome.categories] if outcome else []
-    first = out / next(iter(peers))
+    first = out / files.named(next(iter(peers)))
     report, public = (
         files.read(first / n, files.MAX_RESULT_BYTES) for n in (REPORT, PUBLIC_REPORT)
     )
@@ -85,11 +95,3 @@ def _run(planned: Plan, out: Path) -> Rehearsed:
     spread = {name: peer.rows for name, peer in peers.items()}
     folder.write(REPORT, page.with_spread(report, classes, spread) if classes else report)
     return Rehearsed(planned.study.qualifier, classes, peers, out / REPORT)
-
-
-def _write_config(federation: Federation, folder: Folder) -> None:
-    path = folder.path / _CONFIG
-    if path.is_file() and not path.read_bytes().startswith(_PREFACE.encode()):
-        raise InputError(f"{path} is yours, and would be replaced", "choose another --out folder")
-    folder.set_aside([_CONFIG, REPORT, PUBLIC_REPORT])
-    folder.write(_CONFIG, (_PREFACE + _CAUTION + to_yaml(federation)).encode())

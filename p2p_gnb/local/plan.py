@@ -14,7 +14,7 @@ from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer, p
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.local.splits import Split
-from p2p_gnb.results.folder import RESERVED_NAMES
+from p2p_gnb.results.earlier import RESERVED_NAMES
 from p2p_gnb.site import drafting
 from p2p_gnb.site.drafting import Choices
 from p2p_gnb.site.entries import stated_schema
@@ -26,7 +26,7 @@ from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.tables.spellings import code
 from p2p_gnb.tables.table import MemoryTable, Table
 from p2p_gnb.tables.threads import cores
-from p2p_gnb.text import counted, normalise, quoted
+from p2p_gnb.text import counted, normalise, quoted, without_marks
 
 DEFAULT_PEERS = 3
 
@@ -172,10 +172,16 @@ def _deal(request: Request, split: Split, schema: Schema, names: list[str]) -> d
     return sites
 
 
+def _hyphenated(wish: str) -> str:
+    """Return the text with a hyphen for each run of characters that a name should not have."""
+    words = re.finditer(r"[\w.]+", without_marks(wish))
+    return "-".join(wish[word.start() : word.end()] for word in words).strip("-.")
+
+
 def _names(wishes: Sequence[str]) -> list[str]:
     """Name peers after their files or values if all of those will do, and otherwise by number."""
     try:
-        names = [parse_name(re.sub(r"[^\w.]+", "-", wish).strip("-.")) for wish in wishes]
+        names = [parse_name(_hyphenated(wish)) for wish in wishes]
         if len({*map(normalise, names)}) == len(names) and not {*names} & {*RESERVED_NAMES}:
             return names
     except ValueError:

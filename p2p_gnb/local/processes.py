@@ -24,8 +24,12 @@ START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 _AT_ONCE = 60  # Windows waits on no more than 63 pipes
 _CAUSE_S = 5  # how long to wait for the cause, when a peer reports only another's failure
-_ONE_PEERS_OWN = (Topic.START, Topic.DETECTED, Topic.READ, Topic.SIGNED, Topic.DONE)
+_ONE_PEERS_OWN = (Topic.START, Topic.DETECTED, Topic.READ, Topic.MOVED, Topic.SIGNED, Topic.DONE)
 _ABOUT_ONE_SITE = (Topic.SITE, Topic.TABLES)
+
+
+class PeerInputError(InputError):
+    """A peer that had started found something wrong with its input."""
 
 
 class Scorecard(NamedTuple):
@@ -108,7 +112,8 @@ def _supervise(children: dict[Connection, tuple[str, BaseProcess]]) -> dict[str,
                     scorecards |= {name: Scorecard(*scorecard)} if scorecard else {}
                 case ["error", status, message, hint, secondhand]:
                     running.remove(reader)
-                    error = error_for(status)(f"{name}: {message}", hint)
+                    kind = PeerInputError if status == InputError.status else error_for(status)
+                    error = kind(f"{name}: {message}", hint)
                     if not secondhand:
                         raise error
                     if failure is None:

@@ -1,16 +1,21 @@
 """Giving a planned federation throwaway keys, loopback ports and temporary state."""
 
+import re
 import socket
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from p2p_gnb import system
+from p2p_gnb import events, files, system
 from p2p_gnb.errors import InputError
+from p2p_gnb.events import Topic
 from p2p_gnb.federation.keys import Identity, link_key
 from p2p_gnb.federation.peers import Address, Federation
 from p2p_gnb.local.plan import Tables
+from p2p_gnb.results import earlier
+from p2p_gnb.results.earlier import LOG, PREVIOUS
+from p2p_gnb.results.folder import Folder
 from p2p_gnb.site.node import Node
 from p2p_gnb.site.study import Study
 
@@ -20,9 +25,16 @@ _FILES_PER_PEER = 32
 
 @contextmanager
 def staged(
-    federation: Federation, study: Study, tables: Iterable[Tables], out: Path
+    federation: Federation,
+    study: Study,
+    tables: Iterable[Tables],
+    out: Path,
+    inputs: Sequence[Path],
 ) -> Iterator[list[Node]]:
-    """Yield the nodes, ready to run. Their ports are already open, so none can be taken."""
+    """Yield the nodes, ready to run. Their ports are already open, so none can be taken.
+
+    `out` is held meanwhile, and has a folder for each peer. `inputs` are the files that were read.
+    """
     listed = federation.peers
     system.allow_open_files(256 + _FILES_PER_PEER * len(listed))
     # A file's dial-out peers stay so; a file without addresses gives no layout to keep.
@@ -42,10 +54,32 @@ def staged(
         nodes = []
         for peer, identity, port in zip(peers, identities, ports, strict=True):
             data, test = (None, None) if peer.relay else next(sites, (None, None))
-            folders = out / peer.name, state / peer.name
+            folders = out / files.named(peer.name), state / files.named(peer.name)
             node = Node(federation, study, identity, data, test, *folders, port=port)
-            nodes.append(node._replace(neighbours=len(federation.sites)))
+            nodes.append(node._replace(neighbours=len(federation.sites), inputs=inputs))
+        folder = Folder(out, [*inputs, *study.input_files])
+        stack.enter_context(folder.held())
+        _make_room(folder, nodes)
         yield nodes
+
+
+def _make_room(folder: Folder, nodes: Sequence[Node]) -> None:
+    """Move aside an earlier run's files, but for those that a peer finds in its own folder."""
+    returning = [node for node in nodes if node.out.exists()]
+    for node in returning:
+        own = node.results_folder()
+        own.refuse_if_held()
+        own.refuse_clashes(node.study.result_files)
+    logged = [
+        name for name in earlier.subfolders(folder.path) if (folder.path / name / LOG).exists()
+    ]
+    numbered = [name for name in logged if re.fullmatch(r"peer-\d+", name)]  # Python lists no peers
+    staying = {node.out.name for node in nodes}
+    found = dict.fromkeys([*numbered, LOG, *earlier.results_in(folder.path)])
+    folder.set_aside(name for name in found if name not in staying)
+    if staying.intersection(logged):
+        target = folder.path / "NAME" / PREVIOUS
+        events.info(Topic.MOVED, f"each peer moves its own earlier files to {target}")
 
 
 def _open_port() -> socket.socket:

@@ -10,7 +10,7 @@ from p2p_gnb.federation.peers import Federation
 from p2p_gnb.report import html
 from p2p_gnb.report.chapters import Chapter
 from p2p_gnb.report.markup import Markup, join, tag
-from p2p_gnb.results.folder import PUBLIC_REPORT
+from p2p_gnb.results.earlier import PUBLIC_REPORT
 from p2p_gnb.results.log import LogLine
 from p2p_gnb.results.receipt import Receipt
 from p2p_gnb.sections import Cell, Lines, Section, Table

@@ -1,88 +1,163 @@
-"""A result folder. An earlier run's files are moved aside, and only once there are new ones.
+"""A results folder, which belongs to one run at a time and holds one run's files.
 
-The receipt is written first, unsigned. It tells a restarted peer that the files are its own run's,
-and a later run which files to move.
+An earlier run's results are moved aside, and only once there are new ones. A file that the run
+reads is never moved or replaced: the run is refused before it joins.
 """
 
+import os
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
-from p2p_gnb import files, system
+from p2p_gnb import events, files, locks, system
+from p2p_gnb.analyses.contract import TABLE
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.predictor import METRICS, MODEL
-from p2p_gnb.results import receipt, settings_file
+from p2p_gnb.evaluation.predictor import MODEL
+from p2p_gnb.events import Topic
+from p2p_gnb.results import earlier, receipt, settings_file
+from p2p_gnb.results.earlier import LOCAL, LOG, PREVIOUS
 from p2p_gnb.results.receipt import MODEL_FILES, Receipt
 from p2p_gnb.sodium import sha256
 from p2p_gnb.text import listed
 
-REPORT, PUBLIC_REPORT = "report.html", "public-report.html"
-LOG = "node.log"
-
-_LOCAL = "local-"
-_OF_A_RUN = REPORT, PUBLIC_REPORT, settings_file.NAME, receipt.NAME
-RESERVED_NAMES = (*MODEL_FILES, _LOCAL + METRICS, LOG, *_OF_A_RUN)
+_LOCK = ".p2p-gnb.lock"
+_ANOTHER_FOLDER = "give this run a folder of its own with --out, or in Python with `out`"
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
+    """`inputs` are the files and folders that the run reads, wherever they are."""
+
+    def __init__(self, path: Path, inputs: Sequence[Path] = ()) -> None:
         self.path = path
+        self._inputs = inputs
         self._run: RunFiles | None = None
-        _create(path)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Create the folder, and keep other runs out of it."""
+        self._refuse_part_of_a_study()
+        _create(self.path)
+        with locks.held(self.path / _LOCK, _in_use(self.path), if_able=True):
+            yield
+
+    def refuse_if_held(self) -> None:
+        _refuse_if_held(self.path)
+
+    def refuse_clashes(self, planned: Sequence[str]) -> None:
+        """Raise InputError unless the `planned` files can take the place of an earlier run's."""
+        self._refuse_part_of_a_study()
+        leaving = earlier.results_in(self.path)
+        self._refuse_to_move([*leaving, *earlier.with_local(planned), LOG])
+        for name in {files.named(path).parent.name for path in planned} - {"", *leaving}:
+            inner = self.path / name
+            _refuse_if_held(inner)
+            if os.path.isfile(inner) or os.path.exists(inner / receipt.NAME):
+                what = "is a file" if os.path.isfile(inner) else "holds another run's results"
+                raise InputError(
+                    f"an analysis needs the folder {inner}, but that {what}",
+                    f"move it, or {_ANOTHER_FOLDER}",
+                )
+
+    def _refuse_part_of_a_study(self) -> None:
+        is_part = any(is_signed(self.path.absolute() / name) for name in (MODEL, TABLE))
+        if is_part and not os.path.exists(self.path / receipt.NAME):
+            raise InputError(f"{self.path} holds part of a study's results", _ANOTHER_FOLDER)
+
+    def _refuse_to_move(self, names: Iterable[str]) -> None:
+        for name in names:
+            _refuse_if_held(self.path / name)
+            if given := self._holding_inputs.get(_identity(self.path / name)):
+                raise InputError(
+                    f"this run reads {given}, which its results in {self.path} would displace",
+                    f"{_ANOTHER_FOLDER}; or read a copy that is kept elsewhere",
+                )
+
+    @cached_property
+    def _holding_inputs(self) -> dict[object, Path]:
+        """Map the identity of each input, and of each folder that it is in, to that input."""
+        places = {}
+        for given in self._inputs:
+            real = Path(os.path.realpath(given))
+            places.update(dict.fromkeys([real, *real.parents, *given.parents], given))
+        found = {_identity(place): given for place, given in places.items()}
+        return {identity: given for identity, given in found.items() if identity}
 
     def write(self, name: str, data: bytes) -> None:
-        _create((self.path / name).parent)
-        files.write(self.path / name, data)
-
-    def start_log(self, resuming: bool) -> Path:
-        if not resuming:
-            self.set_aside([LOG])
-        return self.path / LOG
+        path = self.path / files.named(name)
+        _create(path.parent)
+        files.write(path, data)
 
     def begin(self, run: bytes, members: Mapping[str, bytes]) -> "RunFiles":
         self._run = RunFiles(self, run, members)
         return self._run
 
-    def remark_after_failure(self) -> str:
+    def remark_after_failure(self, resuming: bool) -> str:
         """Say whose the results here are, since a person might take them for complete."""
-        if self._run and (kept := [str(self.path / name) for name in self._run.digests]):
+        if self._run and self._run.has_begun:
+            kept = [str(self.path / name) for name in self._run.digests]
             were, are = ("were", "are") if kept[1:] else ("was", "is")
-            return f"{listed(kept, 4)} {were} summed before this, and {are} kept"
+            return f"{listed(kept, 4)} {were} summed before this, and {are} kept" if kept else ""
+        whose = "an earlier start's" if resuming else "an earlier run's"
         if (self.path / MODEL).exists():
-            return f"{self.path / MODEL} is an earlier run's"
+            return f"{self.path / MODEL} is {whose}"
         if (self.path / receipt.NAME).exists():
-            return f"the results in {self.path} are an earlier run's"
+            return f"the results in {self.path} are {whose}"
         return ""
 
     def set_aside(self, names: Iterable[str]) -> None:
         """Move files to previous/TIME/, where TIME is when their run wrote its results."""
-        if not (present := [name for name in dict.fromkeys(names) if (self.path / name).exists()]):
+        if not (present := [name for name in names if os.path.lexists(self.path / name)]):
             return
+        self._refuse_to_move(present)
         with files.explained("move earlier results in", self.path):
-            dated = next(
-                p for n in (MODEL, receipt.NAME, *present) if (p := self.path / n).exists()
-            )
-            stamp = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime(dated.stat().st_mtime))
-            target, tries = self.path / "previous" / stamp, 1
-            while any((target / name).exists() for name in present):
-                target, tries = target.with_name(f"{stamp}-{tries + 1}"), tries + 1
-            for name in present:
+            target = self._place_for(present)
+        for name in present:
+            with files.explained("move the earlier", self.path / name):
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
-                with files.explained("move the earlier", self.path / name):
-                    system.move(self.path / name, target / name)
+                system.move(self.path / name, target / name)
         for emptied in {(self.path / name).parent for name in present} - {self.path}:
             with suppress(OSError):  # it holds a person's own files too
                 emptied.rmdir()
+        events.info(Topic.MOVED, f"moved the earlier {listed(present, 12)} to {target}")
+
+    def _place_for(self, names: Sequence[str]) -> Path:
+        paths = (self.path / name for name in (MODEL, receipt.NAME, *names))
+        written = next(path for path in paths if os.path.lexists(path)).lstat().st_mtime
+        stamp = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime(written))
+        target, tries = self.path / PREVIOUS / stamp, 1
+        while any(os.path.lexists(target / name) for name in names):
+            tries += 1
+            target = target.with_name(f"{stamp}-{tries}")
+        return target
 
 
 def is_signed(path: Path) -> bool:
     """Whether a receipt lists this file: one beside it, or that of its study."""
     for folder in path.parents[:2]:
         with suppress(InputError):
-            if path.relative_to(folder).as_posix() in Receipt.load(folder).digests:
+            if path in (folder / files.named(name) for name in Receipt.load(folder).digests):
                 return True
     return False
+
+
+def _identity(path: Path) -> object:
+    """Return what is the same for every spelling of a file's path and every link to it, if any."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+
+
+def _in_use(folder: Path) -> InputError:
+    return InputError(f"another run is using the results folder {folder}", _ANOTHER_FOLDER)
+
+
+def _refuse_if_held(folder: Path) -> None:
+    if locks.is_held(folder / _LOCK):
+        raise _in_use(folder)
 
 
 def _create(path: Path) -> None:
@@ -91,28 +166,40 @@ def _create(path: Path) -> None:
 
 
 class RunFiles:
-    """One run's files. Each named analysis has a folder of its own."""
+    """One run's files. Each named analysis has a folder of its own.
+
+    The receipt is written first, unsigned, and kept up to date. It tells a restarted peer that the
+    files are its own run's.
+    """
 
     def __init__(self, folder: Folder, run: bytes, members: Mapping[str, bytes]) -> None:
-        self.digests: dict[str, bytes] = {}
+        self.digests: dict[str, bytes] = {}  # of the files that have been written
+        self.has_begun = False
         self._folder, self._receipt = folder, Receipt(run, members, self.digests, {})
-        self._begun = False
         self._ours = [*MODEL_FILES, settings_file.NAME]  # the files that this run may overwrite
 
     def keep(self, analysis: str, name: str, data: bytes) -> str:
         """Write a file that every member signs, and return its digest."""
         path, digest = f"{analysis}/{name}" if analysis else name, sha256(data)
         self._begin()
-        self.digests[path] = bytes.fromhex(digest)
-        if path not in self._ours:
-            self._ours.append(path)
-            self._folder.set_aside(_with_local([path]))  # anything already there is someone else's
-            self._folder.write(receipt.NAME, self._receipt.dump())
+        is_new = path not in self._ours
+        if is_new and not self._is_written(path, data):  # anything else there is someone else's
+            self._folder.set_aside(earlier.with_local([path]))
         self._folder.write(path, data)
+        self.digests[path] = bytes.fromhex(digest)
+        if is_new:
+            self._ours.append(path)
+            self._folder.write(receipt.NAME, self._receipt.dump())
         return digest
 
+    def _is_written(self, name: str, data: bytes) -> bool:
+        """A peer may have been killed after writing a file, and before listing it."""
+        with suppress(InputError):
+            return files.read(self._folder.path / files.named(name), len(data)) == data
+        return False
+
     def keep_local(self, analysis: str, name: str, data: bytes) -> None:
-        self._folder.write(str(Path(analysis, _LOCAL + name)), data)
+        self._folder.write(str(Path(analysis, LOCAL + name)), data)
 
     def sign(self, signatures: Mapping[str, bytes]) -> Receipt:
         self._begin()
@@ -122,18 +209,14 @@ class RunFiles:
 
     def _begin(self) -> None:
         """Before the first file, move another run's aside."""
-        if self._begun:
+        if self.has_begun:
             return
-        self._begun, earlier = True, [*MODEL_FILES]
+        found = None
         with suppress(InputError):
             found = Receipt.load(self._folder.path)
-            if found.run == self._receipt.run:
-                self._ours += found.digests
-                return
-            earlier += found.digests
-        self._folder.set_aside([*_with_local(earlier), *_OF_A_RUN])
-        self._folder.write(receipt.NAME, self._receipt.dump())
-
-
-def _with_local(paths: Iterable[str]) -> list[str]:
-    return [str(p) for path in map(Path, paths) for p in (path, path.with_name(_LOCAL + path.name))]
+        if found and found.run == self._receipt.run:
+            self._ours += found.digests
+        else:
+            self._folder.set_aside(earlier.results_in(self._folder.path))
+            self._folder.write(receipt.NAME, self._receipt.dump())
+        self.has_begun = True

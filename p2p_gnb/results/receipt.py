@@ -17,7 +17,7 @@ from p2p_gnb.results import settings_file
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.records import Finish, members_digest
 from p2p_gnb.sodium import sha256
-from p2p_gnb.text import listed, printable
+from p2p_gnb.text import listed, printable, trimmed, without_marks
 
 FORMAT = 2  # format 1 signs a lone model's two files, and no settings
 NAME = "receipt.json"
@@ -74,7 +74,7 @@ class Receipt(NamedTuple):
             members_digest(members)  # a name that cannot be encoded fails here
             if len(members) != len(content["members"]) or not members:
                 raise ValueError
-            if not all(re.fullmatch(_PATH, name) for name in receipt.digests):
+            if not all(re.fullmatch(_PATH, without_marks(name)) for name in receipt.digests):
                 raise ValueError
         except (LookupError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder / NAME} is damaged", _HINT) from None
@@ -119,15 +119,16 @@ def verify(folder: Path, federation: Federation | None = None) -> Receipt:
 
 def _check_files(folder: Path, receipt: Receipt) -> None:
     for name, digest in receipt.digests.items():
-        if sha256(files.read(folder / name, files.MAX_RESULT_BYTES)) != digest.hex():
+        if sha256(files.read(folder / files.named(name), files.MAX_RESULT_BYTES)) != digest.hex():
             raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
     # An unsigned model here would pass for one of the run's, unless it has its own receipt.
     inner = [] if receipt.is_of_one_model else sorted(folder.glob("*/"))
-    theirs = {(folder / name).parent for name in receipt.digests}
+    signed = {folder / files.named(name) for name in receipt.digests}
+    theirs = {path.parent for path in signed}
     for place in (folder, *(each for each in inner if not (each / NAME).exists())):
         tables = [TABLE] if place in theirs - {folder} else []  # elsewhere it may be a person's own
         for path in (place / name for name in (*MODEL_FILES, *tables)):
-            if path.exists() and path.relative_to(folder).as_posix() not in receipt.digests:
+            if path.exists() and path not in signed:
                 raise VerificationError(f"{path} is not among the files that were signed", _HINT)
 
 
@@ -157,7 +158,9 @@ def _check_settings(folder: Path, federation: Federation) -> None:
 def _check_members(receipt: Receipt, federation: Federation) -> None:
     sites = {peer.name: peer.public_key for peer in federation.sites}
     hint = "check that this is the peers.yaml of that run"
-    if strangers := [name for name, key in receipt.members.items() if sites.get(name) != key]:
+    if strangers := [
+        name for name, key in receipt.members.items() if sites.get(trimmed(name)) != key
+    ]:
         names = printable(listed(strangers))
         raise VerificationError(f"peers.yaml does not list the key that signed as {names}", hint)
     if len(receipt.members) < (needed := federation.quorum or len(sites)):

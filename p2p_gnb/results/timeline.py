@@ -5,7 +5,7 @@ from pathlib import Path
 
 from p2p_gnb import events, files
 from p2p_gnb.events import Topic
-from p2p_gnb.results.folder import LOG
+from p2p_gnb.results.earlier import LOG
 from p2p_gnb.results.log import LogLine
 from p2p_gnb.text import printable
 

@@ -10,7 +10,7 @@ from p2p_gnb.ring.protocol.records import differences
 from p2p_gnb.ring.protocol.signer import patience_s
 from p2p_gnb.ring.transport.dial import Dial
 from p2p_gnb.ring.transport.links import Links
-from p2p_gnb.text import duration
+from p2p_gnb.text import duration, listed
 
 _QUIET_S = 1.0  # shorter waits are not worth a line
 _REPEAT_S = 60.0
@@ -23,13 +23,22 @@ def diagnose(links: Links, dial: Dial) -> tuple[str, str] | None:
     if dial.trouble:
         return dial.trouble.about(dial.peer, dial.proxy)
     answer = links.answers.get(name)
+    relay = links.peer.relay or dial.peer.relay
     if answer and (
-        differs := differences(links.greeting.sections, answer.protocol, answer.sections)
+        differs := differences(links.greeting.sections, answer.protocol, answer.sections, relay)
     ):
         return f"{name} {differs}", "every site needs the same peers.yaml and release"
     if answer and links.greeting.running and not answer.running:
         return f"{name} is running `check`", f"ask {name} to start `node`"
     return None
+
+
+def _in_words(waiting: Waiting) -> str:
+    parts = [f"waiting for {waiting.what}"]
+    for names, state in ((waiting.working, "working"), (waiting.silent, "silent")):
+        if names:
+            parts.append(f"{listed(names)} {'are' if len(names) > 1 else 'is'} {state}")
+    return "; ".join(parts)
 
 
 class Commentary:
@@ -56,11 +65,12 @@ class Commentary:
         self._look_at = now + _QUIET_S
         if waiting is None:
             return
-        if waiting.what != self._what or now >= self._repeat_at:
-            self._what, self._repeat_at = waiting.what, now + _REPEAT_S
-            left_s = max(1, round(waiting.deadline - now))
-            left = duration(left_s if left_s < 120 else 60 * round(left_s / 60))
-            events.info(Topic.WAITING, f"waiting for {waiting.what}; {left} left")
+        if (what := _in_words(waiting)) != self._what or now >= self._repeat_at:
+            self._what, self._repeat_at = what, now + _REPEAT_S
+            if waiting.silent or waiting.is_longest or not waiting.working:
+                left_s = max(1, round(waiting.deadline - now))
+                what += f"; {duration(left_s if left_s < 120 else 60 * round(left_s / 60))} left"
+            events.info(Topic.WAITING, what)
         lines = [(events.warn, remark) for remark in waiting.remarks[:_MAX_LINES]]
         lines += [
             (events.info, f"{seen}: {cure}")

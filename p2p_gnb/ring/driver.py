@@ -45,30 +45,49 @@ class Ring:
         port: socket.socket | None,
         proxy: Proxy | None,
         journal: Journal,
-        rows_digest: bytes,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._machine = Machine(federation, identity, rows_digest, journal.saved, clock())
+        self._machine, self._journal = Machine(federation, identity, clock()), journal
         self._links = links = Links(federation, identity, port, proxy)
         self._commentary = commentary = Commentary(links, federation)
         self._engine = Engine(self._machine, links, journal, commentary, cancelled)
-        self._members, self._left, self.replayable = 0, False, self._machine.replayable
-        self.has_resumed = self._machine.resumed
-        if self.has_resumed:
+        self._members, self._left, self.replayable = 0, False, 0
+        self.has_resumed = self.had_signed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def join(self, rows_digest: bytes = b"") -> Roster:
+        """Wait for a run on the rows with this digest. Until now, this peer counted as working."""
+        start = None if self._machine.has_started else partial(self._start, rows_digest)
+        roster = self._await(Roster, start)
+        self._members = len(roster.members)
+        return roster
+
+    def _start(self, rows_digest: bytes, now: float) -> None:
+        journal, saved = self._journal, self._journal.saved
+        self._machine.start(rows_digest, saved, now)
+        self.has_resumed, self.replayable = self._machine.resumed, self._machine.replayable
+        self.had_signed = self.has_resumed and saved.is_signed
+        if self.had_signed:
+            events.info(
+                Topic.RESUMED,
+                "resuming a run that this site has signed, to write its files; the next start "
+                f"begins a new run (to give this one up, delete {journal.path})",
+            )
+        elif self.has_resumed:
             events.info(Topic.RESUMED, "resuming the run in the journal")
+        elif saved.is_signed:
+            events.warn(
+                Topic.RING,
+                "the data or peers.yaml changed since the last run was signed, so this one is new; "
+                "for any report that the last one lacks, ask another member",
+            )
         elif journal.unfinished:
             events.info(
                 Topic.RING,
                 "the data or peers.yaml changed since the unfinished run, so this one is new",
             )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def join(self) -> Roster:
-        roster = self._await(Roster)
-        self._members = len(roster.members)
-        return roster
 
     def look_round(self) -> None:
         """Raise RunAbandoned now if a resumed run is over, and not once it has been replayed."""
@@ -98,11 +117,11 @@ class Ring:
 
     def relay(self) -> None:
         """Forward for the sites until they have finished a run."""
-        self._await(Finished)
+        self._await(Finished, partial(self._start, b""))
 
     def leave(self, error: P2PError | None) -> None:
         """End the run for good, and tell the others of any error."""
-        while not self._left:
+        while self._machine.has_started and not self._left:
             outcome = self._next_outcome(partial(self._machine.leave, error))
             if isinstance(outcome, KeyboardInterrupt):
                 raise outcome
@@ -131,7 +150,7 @@ class Ring:
         if isinstance(outcome, Left) and outcome.error:
             raise self._commentary.explained(outcome.error)
         if isinstance(outcome, Abandoned):
-            self.replayable = 0
+            self.replayable, self.had_signed = 0, False
             raise RunAbandoned(outcome.reason)
         assert isinstance(outcome, kind), outcome
         return outcome

@@ -51,7 +51,7 @@ class Engine:
         self._wheel, self._stopped = threading.Lock(), threading.Event()
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
-        self._away_since: float | None = None
+        self._away_since: float | None = time.monotonic()
         self._turned_at, self._is_over = 0.0, False
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._stand_in], name="ring", daemon=True
@@ -143,6 +143,7 @@ class Engine:
         writes, sends, outcomes, self._totals = self._machine.step(now := clock())
         if writes:
             self._journal.write(writes)
+        self._journal.touch(now)
         for link, data in sends:
             assert isinstance(link, Link)
             self._links.send(link, data)

@@ -15,6 +15,7 @@ import time
 import zlib
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from io import FileIO
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -37,6 +38,7 @@ _MAGIC_1 = b"p2p-gnb journal 1\n"
 _BEGIN, _SAID, _ACCEPTED, _TOTAL, _LABEL = b"B", b"S", b"A", b"T", b"L"
 _HEAD_BYTES = 13
 _LABEL_BYTES = 4096
+_TOUCH_S = 0.5
 
 
 class _Label(NamedTuple):
@@ -69,22 +71,25 @@ class _Totals(Sequence[bytes]):
 
 class Journal:
     def __init__(self, path: Path, expiry_s: float) -> None:
-        """A run last written to more than `expiry_s` ago is over: its members have given up."""
-        self._path, self._vector = path, path.with_name(f"{path.name}.vector")
+        """A run that was left more than `expiry_s` ago is over: its members have given up.
+
+        One that this peer had signed never expires, since it can be finished alone.
+        """
+        self.path, self._vector = path, path.with_name(f"{path.name}.vector")
         self.saved, self._size, self._open = Saved(), 0, dict[Path, FileIO]()
+        self._touched_at = float("inf")  # until this start has written to it
         if not path.exists():
             return
         try:
             with files.explained("read", path), path.open("rb") as file:
                 self.saved = Saved(_begin(file))
-                if self.unfinished and time.time() - path.stat().st_mtime > expiry_s:
-                    text = (
-                        "the unfinished run in the journal has expired, so this peer starts afresh"
-                    )
-                    events.info(Topic.RING, text)
-                elif self.unfinished:
-                    self.saved = self._read(file)
+                if not self.unfinished:
                     return
+                self.saved = self._read(file)._replace(age_s=time.time() - path.stat().st_mtime)
+            if self.saved.is_signed or self.saved.age_s <= expiry_s:
+                return
+            text = "the unfinished run in the journal has expired, so this peer starts afresh"
+            events.info(Topic.RING, text)
         except Malformed:
             events.warn(Topic.RING, f"the journal {path} is damaged, so this peer starts afresh")
         self.saved = Saved(Begin(self.saved.begin.number))
@@ -94,7 +99,7 @@ class Journal:
         return bool(self.saved.begin.secret)
 
     def _read(self, file: BinaryIO) -> Saved:
-        notes, totals, self._size = dict[bytes, Note](), _Totals(self._path), file.tell()
+        notes, totals, self._size = dict[bytes, Note](), _Totals(self.path), file.tell()
         for kind, data in _entries(file):
             if kind == _TOTAL:
                 totals.places.append(self._size)
@@ -138,6 +143,14 @@ class Journal:
             self._append(notes)
         if part:
             self._write_part(part)
+        self._touched_at = min(self._touched_at, time.time())
+
+    def touch(self, now: float) -> None:
+        """Keep the file's time recent, so that long work or a long wait does not expire the run."""
+        if now >= self._touched_at + _TOUCH_S:
+            self._touched_at = now
+            with suppress(OSError):
+                os.utime(self.path)
 
     def keep(self, totals: Sequence[bytes]) -> None:
         for total in totals:
@@ -151,16 +164,16 @@ class Journal:
                 self._vector.unlink(missing_ok=True)
                 with open(self._vector, "xb", opener=system.create_private) as file:
                     file.write(_framed(_LABEL, codec.encode(_Label(begin.number))))
-        files.write(self._path, data, private=True)
+        files.write(self.path, data, private=True)
         if not begin.secret:
             self._vector.unlink(missing_ok=True)
         self.saved, self._size = Saved(begin), len(data)
 
     def _append(self, *data: bytes) -> None:
-        if self._path not in self._open:  # it may end in an entry that was cut short
-            with files.explained("write", self._path):
-                os.truncate(self._path, self._size)
-        self._overwrite(self._path, (self._size, data))
+        if self.path not in self._open:  # it may end in an entry that was cut short
+            with files.explained("write", self.path):
+                os.truncate(self.path, self._size)
+        self._overwrite(self.path, (self._size, data))
         self._size += sum(map(len, data))
 
     def _write_part(self, part: Part) -> None:

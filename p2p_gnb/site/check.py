@@ -38,6 +38,14 @@ def of_files(node: Node) -> Iterator[Finding]:
             yield Finding(
                 f"cannot write in {folder}", f"choose another with {option}", InputError.status
             )
+    try:
+        results = node.results_folder()
+        if not state.is_locked(node.state_folder):  # or else it is this site's own node's
+            results.refuse_if_held()
+        if not peer.relay:
+            results.refuse_clashes(node.study.result_files)
+    except InputError as error:
+        yield Finding(error.message, error.hint, error.status)
 
 
 def _is_writable(folder: Path) -> bool:
@@ -137,7 +145,8 @@ def of_network(node: Node, longest_s: float) -> Iterator[Finding]:
     for found in probes:
         name = found.peer.name
         if found.fault is None:
-            yield Finding(f"{name} answers at {found.peer.address}; key and peers.yaml agree")
+            compared = "the list of peers" if node.peer.relay or found.peer.relay else "peers.yaml"
+            yield Finding(f"{name} answers at {found.peer.address}; key and {compared} agree")
         elif found.unreachable and found not in needed:
             yield Finding(
                 found.fault[0], f"this matters only if a nearer peer is absent; {found.fault[1]}"

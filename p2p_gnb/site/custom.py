@@ -11,6 +11,7 @@ from p2p_gnb.errors import FederationError, InputError, P2PError
 from p2p_gnb.events import Topic
 from p2p_gnb.json_text import to_json
 from p2p_gnb.privacy.ledger import Entry, Ledger
+from p2p_gnb.results.earlier import TOTALS
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.site import ending, sitting, state
@@ -21,7 +22,6 @@ from p2p_gnb.sodium import blake2b
 from p2p_gnb.stats.tally import Part, Tally
 
 FORMAT = 1
-TOTALS = "totals.json"
 MAX_CALLS = 1_000_000  # so that `verify` can read their digests
 INTERRUPTIONS = KeyboardInterrupt, SystemExit, MemoryError, OSError
 
@@ -69,7 +69,7 @@ def joined(node: Node) -> Iterator[Calls]:
 
     An interruption, or a lack of memory or disk, keeps the journal instead.
     """
-    with nodes.attending(node) as place, _saying_done(place), place.connect(b"") as ring:
+    with nodes.attending(node) as place, _saying_done(place), place.connect() as ring:
         roster = _join(ring, node)
         _record(place.ledger, Entry.without_rows(node.federation, roster.members, roster.run))
         calls = Calls(Members(ring, roster))
@@ -113,7 +113,8 @@ def _join(ring: Ring, node: Node) -> Roster:
     if not ring.has_resumed:
         return roster
     try:
-        ring.look_round()
+        if not ring.had_signed:  # a signed run needs nobody else
+            ring.look_round()
     except RunAbandoned as reason:
         events.info(Topic.RING, f"{reason}, so a new run begins")
         return nodes.join(ring, node.federation)

@@ -7,10 +7,9 @@ from pathlib import Path
 from p2p_gnb import events
 from p2p_gnb.errors import InputError, P2PError, as_ours
 from p2p_gnb.events import Event, Level, Topic
-from p2p_gnb.federation.keys import Identity
 from p2p_gnb.results import log
-from p2p_gnb.results.folder import LOG, Folder
-from p2p_gnb.site import state
+from p2p_gnb.results.earlier import LOG
+from p2p_gnb.results.folder import Folder
 from p2p_gnb.text import printable
 
 _LAST_WORDS = Topic.DONE, Topic.FAILED, Topic.INTERRUPTED
@@ -24,11 +23,11 @@ def log_failure(error: P2PError, preface: str = "") -> None:
 
 
 @contextmanager
-def logged(folder: Folder) -> Iterator[None]:
+def logged(folder: Folder, resuming: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if remark := isinstance(error, P2PError) and folder.remark_after_failure():
+        if remark := isinstance(error, P2PError) and folder.remark_after_failure(resuming):
             events.warn(Topic.NODE, remark)
         log_failure(as_ours(error))
         raise
@@ -46,12 +45,9 @@ def note_a_sudden_one(path: Path) -> None:
             events.emit(Event(Level.WARNING, Topic.INTERRUPTED, "", _SUDDEN))
 
 
-def log_a_failed_start(error: P2PError, key: Path | None, out: Path, kept: Path | None) -> None:
-    """For an error that came before the log was open. `kept` is any state folder that was given."""
-    with suppress(InputError), events.muting(Topic.NODE):
-        if key and state.is_locked(kept or state.default_folder(Identity.load(key).public_key)):
-            return  # the log is that of the node which is running
-    with suppress(InputError):
-        note_a_sudden_one(path := Folder(out).path / LOG)
-        with log.recording(printable(key.stem) if key else "node", path):
+def log_a_failed_start(error: P2PError, key: Path | None, out: Path) -> None:
+    """For an error that came before the log was open. A running node's log is left alone."""
+    with suppress(InputError), Folder(out).held():
+        note_a_sudden_one(out / LOG)
+        with log.recording(printable(key.stem) if key else "node", out / LOG):
             log_failure(error, "could not start: ")

@@ -7,6 +7,7 @@ from functools import partial, reduce
 from operator import and_
 from typing import Any
 
+from p2p_gnb import files
 from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.analyses.entry import Entry
@@ -17,8 +18,8 @@ from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.peers import parse_name
 from p2p_gnb.federation.schema import Column, Schema, Takes
 from p2p_gnb.federation.settings import Evaluation
-from p2p_gnb.results.folder import RESERVED_NAMES
-from p2p_gnb.text import listed, normalise, quoted, trimmed
+from p2p_gnb.results.earlier import RESERVED_NAMES
+from p2p_gnb.text import listed, normalise, quoted
 
 CUSTOM_HINT = (
     "with `model: {kind: custom}`, each site runs a program that calls p2p_gnb.join; "
@@ -132,7 +133,7 @@ def _parse_name(text: str) -> str:
         raise ValueError("is reserved")
     if len(text.encode()) > 255:
         raise ValueError("is too long for a folder's name")
-    return parse_name(trimmed(text))
+    return parse_name(text)
 
 
 def read(name: str, entry: Element, schema: Schema, config: Config) -> Analysis:
@@ -168,7 +169,7 @@ def _kind(entry: Element) -> type[Analysis]:
 def _model(config: Config, element: Element) -> tuple[Predictor, str]:
     from p2p_gnb.results import model_file
 
-    path = config.folder / element.text()
+    path = config.folder / files.named(element.text())
     try:
         return model_file.load(path), str(path.absolute())
     except InputError as error:

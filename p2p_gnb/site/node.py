@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 from p2p_gnb import events, files
 from p2p_gnb.errors import InputError
-from p2p_gnb.events import Topic
+from p2p_gnb.events import Event, Progress, Topic
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Address, Federation, Peer
 from p2p_gnb.privacy.guard import Guard
 from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.report import page
-from p2p_gnb.results.folder import LOG, PUBLIC_REPORT, REPORT, Folder
-from p2p_gnb.results.log import LogLine, recording
+from p2p_gnb.results import log
+from p2p_gnb.results.earlier import LOG, PUBLIC_REPORT, REPORT
+from p2p_gnb.results.folder import Folder
+from p2p_gnb.results.log import LogLine
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol.outcomes import Roster
@@ -63,6 +65,7 @@ class Node(NamedTuple):
     port: socket.socket | None = None
     cancelled: Callable[[], bool] = _never
     neighbours: int = 1  # the sites that share this machine's cores
+    inputs: Sequence[Path] = ()  # the files that all this was read from
 
     @property
     def peer(self) -> Peer:
@@ -71,6 +74,9 @@ class Node(NamedTuple):
     @property
     def state_folder(self) -> Path:
         return self.state or state.default_folder(self.identity.public_key)
+
+    def results_folder(self) -> Folder:
+        return Folder(self.out, [*self.inputs, *self.study.input_files, self.state_folder])
 
     def own_table(self) -> Table | None:
         """Return the site's table, or None for a relay."""
@@ -106,9 +112,9 @@ class Node(NamedTuple):
 
 
 class Place(NamedTuple):
-    """What a peer holds while it runs. `connect` is given a digest of its rows."""
+    """What a peer holds while it runs."""
 
-    connect: Callable[[bytes], Ring]
+    connect: Callable[[], Ring]
     resuming: bool
     ledger: Ledger
     folder: Folder
@@ -117,7 +123,7 @@ class Place(NamedTuple):
 
 @contextmanager
 def attending(node: Node) -> Iterator[Place]:
-    """Hold the state folder, the log and the port."""
+    """Hold the state folder, the results folder, the log and the port."""
     federation = node.federation
     with ExitStack() as stack:
         stack.enter_context(state.locked(node.state_folder))
@@ -125,10 +131,12 @@ def attending(node: Node) -> Iterator[Place]:
         if not ledger.path.exists():
             ledger.save()
         journal = Journal(node.state_folder / state.JOURNAL, 2 * federation.timeout_s)
-        folder = Folder(node.out)
-        ending.note_a_sudden_one(folder.path / LOG)
-        steps = stack.enter_context(recording(node.peer.name, folder.start_log(journal.unfinished)))
-        stack.enter_context(ending.logged(folder))
+        folder = node.results_folder()
+        stack.enter_context(folder.held())
+        if not node.peer.relay:
+            folder.refuse_clashes(node.study.result_files)
+        steps = stack.enter_context(_logging(folder, node.peer.name, journal.unfinished))
+        stack.enter_context(ending.logged(folder, journal.unfinished))
         _announce(node)
         if port := node.listen():  # first, since a port in use should not wait for a long read
             stack.callback(port.close)
@@ -137,17 +145,33 @@ def attending(node: Node) -> Iterator[Place]:
         yield Place(connect, journal.unfinished, ledger, folder, steps)
 
 
+@contextmanager
+def _logging(folder: Folder, name: str, resuming: bool) -> Iterator[list[LogLine]]:
+    """A resumed run goes on with its log. Any other moves the earlier one, and logs that it did."""
+    path = folder.path / LOG
+    last = log.last_line(path)
+    ending.note_a_sudden_one(path)
+    moves = list[Event | Progress]()
+    if not resuming or (last and last.topic == Topic.DONE):
+        with events.listening(moves.append, alone=True):
+            folder.set_aside([LOG])
+    with log.recording(name, path) as steps:
+        for move in moves:
+            events.emit(move)
+        yield steps
+
+
 def run(node: Node) -> Results | None:
     """Take part in one run. A relay has no results."""
     table = node.own_table()
     with attending(node) as (connect, resuming, ledger, folder, steps), pulse.beating(bool(table)):
         if table is None:
-            with connect(b"") as ring:
+            with connect() as ring:
                 ring.relay()
             events.info(Topic.DONE, "the sites have finished their run")
             return None
-        own = _read(node, table, resuming)
-        with connect(own.digest) as ring:
+        with connect() as ring:  # first, so that the others hear that this site is reading
+            own = _read(node, table, resuming)
             results = _take_part(ring, node, own, ledger, folder)
             whose = node.federation, node.peer.name, results.receipt
             about = page.Run(*whose, results.released, steps, results.eligibility)
@@ -158,8 +182,8 @@ def run(node: Node) -> Results | None:
         return results
 
 
-def join(ring: Ring, federation: Federation) -> Roster:
-    roster = ring.join()
+def join(ring: Ring, federation: Federation, rows_digest: bytes = b"") -> Roster:
+    roster = ring.join(rows_digest)
     run_id, names = roster.run.hex()[:8], [*roster.members]
     events.info(Topic.JOINED, f"run {run_id} has begun with {listed(names)}")
     if absent := [peer.name for peer in federation.sites if peer.name not in names]:
@@ -183,7 +207,7 @@ def _read(node: Node, table: Table, resuming: bool) -> SiteData:
 
 def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Folder) -> Results:
     while True:
-        roster = join(ring, node.federation)
+        roster = join(ring, node.federation, own.digest)
         try:
             members = Members(ring, roster)
             counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)

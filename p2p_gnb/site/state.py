@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from p2p_gnb import files, system
+from p2p_gnb import files, locks
 from p2p_gnb.errors import InputError
 from p2p_gnb.privacy.ledger import Ledger
 
 JOURNAL = "journal"
 LEDGER = "ledger.json"
 COINS = "coins"
+
+_LOCK = "lock"
 
 
 def default_folder(public_key: bytes) -> Path:
@@ -28,27 +30,15 @@ def ledger(folder: Path) -> Ledger:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder. The system lets go when the process ends, however it ends."""
     with files.explained("use the state folder", folder):
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        with files.explained("lock the state folder", folder):
-            if not system.lock(lock):
-                raise InputError(
-                    f"a node is already running with this key or state folder ({folder})",
-                    "let that one finish, or stop it",
-                )
+    refusal = InputError(
+        f"a node is already running with this key or state folder ({folder})",
+        "let that one finish, or stop it",
+    )
+    with locks.held(folder / _LOCK, refusal):
         yield
-    finally:
-        os.close(lock)
 
 
 def is_locked(folder: Path) -> bool:
-    if not (folder / "lock").exists():
-        return False
-    try:
-        with locked(folder):
-            return False
-    except InputError:
-        return True
+    return locks.is_held(folder / _LOCK)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2p_gnb.analyses import kinds
-from p2p_gnb.analyses.contract import Analysis
+from p2p_gnb.analyses.contract import TABLE, Analysis
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.peers import Federation
@@ -13,6 +14,8 @@ from p2p_gnb.federation.schema import Column, Schema, explained, in_a_formula
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.federation.settings import Evaluation, Privacy
 from p2p_gnb.privacy import budget, disclosure
+from p2p_gnb.results.earlier import TOTALS
+from p2p_gnb.results.receipt import MODEL_FILES
 from p2p_gnb.site import entries
 from p2p_gnb.site.size import Account
 from p2p_gnb.stats.release import Release, Side
@@ -69,6 +72,20 @@ class Study(NamedTuple):
     @property
     def is_one_model(self) -> bool:
         return "" in self.analyses
+
+    @property
+    def input_files(self) -> list[Path]:
+        """The model files that its analyses read."""
+        return [Path(path) for each in self.analyses.values() for path in each.paths().values()]
+
+    @property
+    def result_files(self) -> list[str]:
+        """The shared files that a run may write, as paths within its results folder."""
+        paths = [TOTALS] if self.is_custom else []
+        for name, analysis in self.analyses.items():
+            own = (*MODEL_FILES, TABLE) if analysis.writes_table else MODEL_FILES
+            paths += [f"{name}/{file}" if name else file for file in own]
+        return paths
 
     @property
     def schemas(self) -> list[Schema]:

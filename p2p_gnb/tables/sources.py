@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from p2p_gnb import events, files
@@ -28,6 +29,11 @@ def find(location: str, options: ReadOptions) -> list[Source]:
     """`location` is a file, a folder, a glob or a database's URL."""
     found = _located(location, options)
     return [Converting(source, options.convert) for source in found] if options.convert else found
+
+
+def paths(found: Iterable[Source]) -> list[Path]:
+    """Return the sources' names as paths. That of a source which is no file leads nowhere."""
+    return [Path(source.name) for source in found]
 
 
 def _located(location: str, options: ReadOptions) -> list[Source]:

@@ -300,11 +300,11 @@ def test_the_others_wait_past_the_timeout_for_a_member_that_is_catching_up(tmp_p
     ring.start()
     while len(ring.totals) < 2 * ring.sums:
         ring.settle(1)
-        assert not any((p.machine.waiting() or [0, 0, ()])[2] for p in ring.running.values())
+        assert not any(w.silent for p in ring.running.values() if (w := p.machine.waiting()))
     ring.kill("b")
     ring.after(1, ring.start, "b")
     ring.settle(2 * TIMEOUT_S)
-    assert ring.running["a"].machine.waiting().remarks == ("b is catching up after a restart",)
+    assert ring.running["a"].machine.waiting().working == ["b"]
     ring.settle()
     ring.assert_all_finished()
     assert len({roster.run for roster, _, _ in ring.totals}) == 1
@@ -329,4 +329,4 @@ def test_the_records_held_do_not_grow_with_a_peer_that_keeps_restarting(tmp_path
         ring.settle(1)
         ring.kill("b")
         (tmp_path / "b").unlink()
-    assert len(ring.running["a"].machine._gossip._stamps) == 2
+    assert len(ring.running["a"].machine._gossip._stamps) == 3  # two hellos and a heartbeat

@@ -9,7 +9,7 @@ import pytest
 from support import posix_only
 
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol.signer import Begin, Note, Part
+from p2p_gnb.ring.protocol.signer import Begin, Note, Part, Saved
 
 PATH, VECTOR = Path("journal"), Path("journal.vector")
 BEGIN, NOTES = Begin(7, b"s" * 32), [Note(b"one", False), Note(b"two", True)]
@@ -35,7 +35,7 @@ def test_it_reads_back_and_is_erased():
     assert saved.part[:4] == part(2)[:4] and np.array_equal(saved.part.pieces, part(2).pieces)
     if os.name == "posix":
         assert [path.stat().st_mode & 0o777 for path in (PATH, VECTOR)] == [0o600, 0o600]
-    assert Journal(PATH, -1).saved == (Begin(7), (), (), None)
+    assert Journal(PATH, -1).saved == Saved(Begin(7))
     assert written([Begin(8)]).begin == Begin(8) and not VECTOR.exists()
     assert b"s" * 32 not in PATH.read_bytes()
 

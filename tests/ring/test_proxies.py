@@ -114,15 +114,19 @@ def answering(answer):
         yield Address(*server.getsockname())
 
 
-def through(scheme, answer):
-    """Return what comes out of the tunnel, or the trouble."""
+def through(scheme, answer, login=None):
     with answering(answer) as address:
-        finder = tunnel.Tunnel(Address("127.0.0.1", 443), Proxy(scheme, address, None))
-        wait_until(lambda: finder.found)
-        if isinstance(finder.found, Trouble):
-            return finder.found
-        with socket.create_connection(finder.found[0]) as near, near.makefile("rb") as stream:
-            return stream.read()
+        return out_of_a_tunnel(Proxy(scheme, address, login))
+
+
+def out_of_a_tunnel(proxy):
+    """Return what comes out of the tunnel, or the trouble."""
+    finder = tunnel.Tunnel(Address("127.0.0.1", 443), proxy)
+    wait_until(lambda: finder.found)
+    if isinstance(finder.found, Trouble):
+        return finder.found
+    with socket.create_connection(finder.found[0]) as near, near.makefile("rb") as stream:
+        return stream.read()
 
 
 @pytest.mark.parametrize(
@@ -137,13 +141,44 @@ def through(scheme, answer):
         ("http", b"SSH-2.0-x\r\n", Trouble.NOT_A_PROXY),
         ("http", b"HTTP/1.1 2", Trouble.HUNG_UP),
         ("socks5", b"\5\0\5\2\0\1", Trouble.FORBIDDEN),
-        ("socks5", b"\5\xff", Trouble.SIGN_IN),
+        ("socks5", b"\5\xff", Trouble.NO_PASSWORD),
+        ("http", b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\n\r\nfirst", b"first"),
+        (
+            "http",
+            b"HTTP/1.1 102 A\r\n\r\nHTTP/1.1 103 B\r\nLink: x\r\n\r\nHTTP/1.0 200\n\nfirst",
+            b"first",
+        ),
+        ("http", b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 407 No\r\n\r\n", Trouble.NO_PASSWORD),
+        ("http", b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\nfirst", b"first"),
+        ("http", b"", Trouble.HUNG_UP),
         ("socks5", b"HTTP/1.1 400", Trouble.NOT_A_PROXY),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_each_answer_is_read_to_its_end_and_no_further(scheme, answer, outcome):
     assert through(scheme, answer) == outcome
+
+
+def test_a_socks_proxy_that_takes_neither_way_wants_another_sign_in():
+    assert through("socks5", b"\5\xff", (b"ana", b"secret")) == Trouble.SIGN_IN
+
+
+@pytest.mark.parametrize("login", [None, (b"ana", b"secret")])
+def test_a_socks_proxy_that_prefers_a_password_connects_with_one_or_none(login):
+    def serve():
+        with server.accept()[0] as caller, caller.makefile("rb") as asked:
+            if 2 in asked.read(asked.read(2)[1]):  # as Dante does, given both
+                caller.sendall(b"\5\2")
+                assert asked.read(12) == b"\1\3ana\6secret"
+                caller.sendall(b"\1\0")
+            else:
+                caller.sendall(b"\5\0")
+            asked.read(10)
+            caller.sendall(b"\5\0\0\1" + bytes(6) + b"first")
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=serve, daemon=True).start()
+        assert out_of_a_tunnel(Proxy("socks5", Address(*server.getsockname()), login)) == b"first"
 
 
 def test_urls():

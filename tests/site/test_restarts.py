@@ -1,6 +1,7 @@
 """Real processes that are killed, doubled, short of disk or sent rubbish."""
 
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -83,10 +84,11 @@ def test_one_key_started_twice(start):
     ana, first = start(*sites.node("ana")), start(*sites.node("ben"))
     wait_for_log("ben", "here: ana and ben")
     assert "already running" in run(*sites.node("ben"), status=2).stderr
-    second = start(*sites.node("ben", "--state", "elsewhere"))
+    second = start(*sites.node("ben", "--state", "elsewhere", "--out", "ben2"))
     assert "another process has joined with the key of ben" in finish(first, status=3)
     for node in (start(*sites.node("cleo")), second, ana):
         finish(node)
+    shutil.copytree("ben2", "ben", dirs_exist_ok=True)
     sites.assert_pooled()
 
 

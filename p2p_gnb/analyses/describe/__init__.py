@@ -37,6 +37,7 @@ Shapes = tuple[dict[int, Bars], dict[Key, list[float]]]
 class Describe(Analysis):
     kind, title = "describe", "Description"
     tabulates = True
+    writes_table = True
 
     by: str | None = None
 

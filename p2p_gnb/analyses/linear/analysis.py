@@ -14,6 +14,7 @@ class EffectsModel(Learner):
     """Its table and its model are fitted on every complete row, whatever is held out to test on."""
 
     infers = True
+    writes_table = True
 
     errors: str = field(default=MODEL_ERRORS, kw_only=True)
     tested: bool = field(default=True, kw_only=True)

@@ -32,6 +32,7 @@ MAX_COEFFICIENTS = 400_000
 @dataclass(frozen=True)
 class Logistic(Learner):
     kind, title = LogisticModel.kind, "Logistic regression"
+    writes_table = True
 
     C: float = 1.0
     averaging: str = "gradients"

@@ -3,10 +3,13 @@
 A peer confirms the highest proposal that can still succeed, and joins it once every member has
 confirmed. A confirmation names the proposal, so it shows that its author is alive now. A hello
 does not: it may be left over from an earlier start.
+
+A site that is working, as when it reads a large table, is waited for, even by a quorum.
 """
 
 from p2p_gnb.errors import FederationError, P2PError, PrivacyError
 from p2p_gnb.ring.protocol import peer_state
+from p2p_gnb.ring.protocol.heartbeats import Heartbeats
 from p2p_gnb.ring.protocol.outcomes import Waiting
 from p2p_gnb.ring.protocol.peer_state import has_ended, has_restarted, rank_confirmed, said
 from p2p_gnb.ring.protocol.records import (
@@ -20,7 +23,6 @@ from p2p_gnb.ring.protocol.records import (
     Seat,
     Stop,
     Total,
-    differences,
 )
 from p2p_gnb.ring.protocol.signer import Signer
 from p2p_gnb.sodium import derive, seal
@@ -42,13 +44,17 @@ def stopped_by(name: str, stop: Stop) -> P2PError:
 
 
 class Gathering:
-    def __init__(self, signer: Signer, now: float, awaiting_all: bool = True) -> None:
+    def __init__(
+        self, signer: Signer, heartbeats: Heartbeats, now: float, awaiting_all: bool = True
+    ) -> None:
         """Unless `awaiting_all`, a quorum goes ahead once the others have had time to answer."""
         federation = signer.federation
-        self._signer, self._gossip = signer, signer.gossip
+        self._signer, self._gossip, self._heartbeats = signer, signer.gossip, heartbeats
         self._sites = {peer.name: peer.public_key for peer in federation.sites}
         self._quorum = federation.quorum or len(self._sites)
+        self._began = now
         self.deadline = now + federation.timeout_s
+        self._held_until = now  # for a site that is working
         self._gather_until = self.deadline if awaiting_all else now + 3 * signer.patience_s
         self._awaiting_all = True
         self._renewals = self._arrivals = 0
@@ -63,6 +69,7 @@ class Gathering:
     def advance(self, now: float) -> Record[Proposal] | None:
         """Return the proposal to join, once there is one."""
         self._read_proposals()
+        self._hold_for_work(now)
         if (arrivals := len(self._gossip.held(Hello))) > self._arrivals:
             # Never give up in the moment that someone arrives: more may be right behind.
             self._arrivals = arrivals
@@ -81,6 +88,14 @@ class Gathering:
         if self._try_proposing(now):
             return self.advance(now)
         return None
+
+    def _hold_for_work(self, now: float) -> None:
+        """Wait on until work has ended or gone silent, and then for the hello that follows it."""
+        federation, patience_s = self._signer.federation, self._signer.patience_s
+        if now < self._heartbeats.work_heard_at() + federation.silence_s:
+            self._held_until = now + 3 * patience_s
+            self.deadline = max(self.deadline, self._held_until + patience_s)
+        self.deadline = min(self.deadline, self._began + federation.longest_wait_s)
 
     def _read_proposals(self) -> None:
         """Note each proposal's members. Stop if one has declined, or has run without this peer."""
@@ -157,12 +172,9 @@ class Gathering:
             if hello is None or hello.number < seat.number:
                 continue  # it is on its way
             changed = (hello.number, hello.body.run_key) != (seat.number, seat.run_key)
-            if changed or self._difference(hello.body):
+            if changed or signer.difference(hello):
                 return False
         return True
-
-    def _difference(self, hello: Hello) -> str:
-        return differences(self._signer.sections, hello.protocol, hello.sections)
 
     def _confirm(self, proposal: Record[Proposal], now: float) -> None:
         signer = self._signer
@@ -175,7 +187,7 @@ class Gathering:
     def _renew(self, now: float) -> None:
         if self._renewals < _MAX_RENEWALS:
             self._renewals += 1
-            self.deadline = now + self._signer.federation.timeout_s
+            self.deadline = max(self.deadline, now + self._signer.federation.silence_s)
 
     def _present(self) -> list[str]:
         gossip, hellos = self._gossip, self._gossip.held(Hello)
@@ -184,7 +196,7 @@ class Gathering:
             for name in self._sites
             if (hello := hellos.get(name))
             and not has_ended(gossip, name, hello.number)
-            and not self._difference(hello.body)
+            and not self._signer.difference(hello)
             and self._silent.get(name) != gossip.latest[name]
         ]
 
@@ -206,12 +218,13 @@ class Gathering:
 
     def _candidates(self, now: float) -> list[str]:
         """Return the members for a new proposal, or none if it is not the time for one."""
-        needed = len(self._sites) if self._awaiting_all else self._quorum
+        awaiting_all = self._awaiting_all or now < self._held_until
+        needed = len(self._sites) if awaiting_all else self._quorum
         if len(self._gossip.held(Hello)) < needed:
             return []
         if best := self._best:
             stalled = now >= self._confirmed_at + 3 * self._signer.patience_s
-            if self._awaiting_all or not stalled:
+            if awaiting_all or not stalled:
                 return []
             late = peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest)
             self._silent |= {name: self._gossip.latest.get(name, b"") for name in late}
@@ -242,22 +255,40 @@ class Gathering:
         return True
 
     def waiting(self) -> Waiting:
-        gossip = self._gossip
-        if best := self._best:
-            late = peer_state.unconfirmed(gossip, self._seats[best.digest], best.digest)
-            return Waiting(f"{listed(late)} to confirm the roster", self.deadline)
-        present = self._present()
+        signer, heartbeats, federation = self._signer, self._heartbeats, self._signer.federation
+        present = [name for name in self._present() if not heartbeats.is_silent(name)]
         absent = [name for name in self._sites if name not in present]
-        if not absent:
-            return Waiting(f"{present[0]} to propose the roster", self.deadline)
-        remarks, left = [], set()
-        for name in absent:
-            if hello := gossip.held(Hello).get(name):
-                if difference := self._difference(hello.body):
-                    remarks.append(f"{name} {difference}")
-                elif stop := said(gossip, Stop, name, hello.number):
-                    remarks.append(f"{name} was here and left: {printable(stop.reason)}")
-                    left.add(name)
-        awaited = [name for name in absent if name not in left] or absent
-        what = f"{listed(awaited)} (here: {listed(present)})"
-        return Waiting(what, self.deadline, tuple(remarks), self._signer.meets_other_file())
+        if best := self._best:
+            late = peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest)
+            what, absent = f"{listed(late)} to confirm the roster", late
+        elif absent:
+            what = f"{listed(absent)} (here: {listed(present)})"
+        else:
+            what = f"{present[0]} to propose the roster"
+        waiting = Waiting(
+            what,
+            max(self.deadline, heartbeats.work_heard_at() + federation.silence_s),
+            federation.timeout_s,
+            why_absent(signer, heartbeats, absent),
+            heartbeats.working(self._sites),
+            files_differ=signer.meets_other_file(),
+        )
+        return waiting.at_most(self._began, federation.longest_wait_s)
+
+
+def why_absent(signer: Signer, heartbeats: Heartbeats, names: list[str]) -> list[str]:
+    """Return a remark on each of these sites that has been here, if it is known what keeps it."""
+    remarks = []
+    for name in names:
+        hello = signer.gossip.held(Hello).get(name)
+        if heartbeats.working([name]):
+            continue
+        if hello and (difference := signer.difference(hello)):
+            remarks.append(f"{name} {difference}")
+        elif hello and (stop := said(signer.gossip, Stop, name, hello.number)):
+            remarks.append(f"{name} was here and left: {printable(stop.reason)}")
+        elif hello and said(signer.gossip, Finish, name, hello.number):
+            continue  # that was an earlier run
+        elif heartbeats.has_heard(name) and heartbeats.is_silent(name):
+            remarks.append(f"{name} was here, and has gone silent")
+    return remarks

@@ -20,6 +20,7 @@ from p2p_gnb.ring.protocol.records import (
     B,
     Body,
     Finish,
+    Heartbeat,
     Lap,
     Record,
     Stop,
@@ -30,6 +31,8 @@ LinkId = Hashable
 
 _MESSAGE_BYTES = 1 << 20  # a message is closed once it passes this
 _LEAVING_RETRY_S = 0.05
+_BLOCKED_ASKS = 3  # left unanswered in a row, which show that the far end is not reading
+_BACK_OFF_ASKS = 16  # past which they slow down, since a link drops once its queue is full
 _COSTLY_BYTES = 16 << 10  # of a total that is worth sending by one path only
 
 
@@ -61,6 +64,10 @@ class _Link:
         self.asked = self.answered = self.to_answer = 0
         self.ask_at, self.retry_s = 0.0, retry_s  # a new link is asked often at first
 
+    @property
+    def unanswered(self) -> int:
+        return self.asked - self.answered
+
 
 def _is_costly(record: Record[Body]) -> bool:
     return isinstance(record.body, Total) and len(record.raw) > _COSTLY_BYTES
@@ -69,9 +76,9 @@ def _is_costly(record: Record[Body]) -> bool:
 class Gossip:
     def __init__(self, federation: Federation, me: str, interval_s: float) -> None:
         self.names = {peer.public_key: peer.name for peer in federation.peers}
-        self.latest: dict[str, bytes] = {}  # author -> highest stamp in any slot
+        self.latest: dict[str, bytes] = {}  # author -> highest stamp, but for heartbeats
         self.arrivals = dict.fromkeys(KINDS, 0)
-        self.news = 0  # arrivals but for laps and totals
+        self.news = 0  # arrivals but for laps, totals and heartbeats
         self.sum_bytes = 0  # of the laps and totals sent
         self.shown_of_mine = list[bytes]()  # this peer's stamps in the latest inventory
         self._me = me
@@ -93,6 +100,11 @@ class Gossip:
     @property
     def neighbours(self) -> set[str]:
         return {link.peer for link in self._links.values()}
+
+    def blocked_neighbours(self) -> tuple[str, ...]:
+        """Return the peers that are linked, but have stopped answering on every link."""
+        answering = {link.peer for link in self._links.values() if link.unanswered < _BLOCKED_ASKS}
+        return tuple(sorted(self.neighbours - answering))
 
     def link_up(self, link_id: LinkId, peer: str) -> None:
         self._links[link_id] = _Link(peer, self._interval_s / 8)
@@ -148,8 +160,10 @@ class Gossip:
         self._stamps[slot] = stamp
         self.arrivals[kind := type(record.body)] += 1
         self._by_slot[slot] = self._by_kind[kind][record.author] = record
-        self.latest[record.author] = max(stamp, self.latest.get(record.author, b""))
         self._offer(slot)
+        if kind is Heartbeat:
+            return
+        self.latest[record.author] = max(stamp, self.latest.get(record.author, b""))
         if kind in OF_A_SUM:
             self._drop_summed_laps()
             return
@@ -194,7 +208,7 @@ class Gossip:
             message = Message(tuple(batch))
             if now >= link.ask_at:
                 link.asked += 1
-                link.ask_at = now + link.retry_s
+                link.ask_at = now + link.retry_s * max(1, link.unanswered / _BACK_OFF_ASKS)
                 link.retry_s = min(link.retry_s * 1.5, self._interval_s)
                 message = message._replace(ask=link.asked)
             if link.to_answer:
@@ -212,6 +226,8 @@ class Gossip:
             record = self._by_slot.get(slot)
             if record is None:
                 continue
+            if link.unanswered >= _BLOCKED_ASKS and isinstance(record.body, Heartbeat):
+                continue  # it would only fill the queue; the next answer makes it due again
             if type(record.body) in held_back:
                 link.due[slot] = None
                 continue

@@ -1,10 +1,11 @@
 """The protocol as a plain object: messages, requests and the time go in; actions come out.
 
-    Gathering --roster--> Run: sum, sum, ... finish --> leaving --> left
-        ^                  |                               ^
-        +---- abandoned ---+          any error or expiry -+
+    reading --start--> Gathering --roster--> Run: sum, sum, ... finish --> leaving --> left
+                           ^                  |                               ^
+                           +---- abandoned ---+          any error or expiry -+
 
-A relay has one phase of its own in place of the first two.
+While its site is reading, a peer only forwards, and says that it is working. A relay has one phase
+of its own in place of Gathering and Run.
 
 Inputs only change what is held. `step` then acts on it, so what a peer does next is a function
 of its records and the time, and never of the order in which they came.
@@ -15,10 +16,11 @@ from typing import NamedTuple
 
 from p2p_gnb.errors import FederationError, P2PError
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.federation.peers import Federation
+from p2p_gnb.federation.peers import WORKING_TIMEOUTS, Federation
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.gathering import Gathering
 from p2p_gnb.ring.protocol.gossip import LinkId, Send
+from p2p_gnb.ring.protocol.heartbeats import Heartbeats
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, Waiting
 from p2p_gnb.ring.protocol.records import Digest, Proposal, Record, Stop
 from p2p_gnb.ring.protocol.relay import Relay
@@ -26,7 +28,7 @@ from p2p_gnb.ring.protocol.run import Run
 from p2p_gnb.ring.protocol.signer import Begin, Entropy, Entry, Saved, Signer
 from p2p_gnb.ring.protocol.summing import Addend
 from p2p_gnb.sodium import derive
-from p2p_gnb.text import duration
+from p2p_gnb.text import duration, listed
 
 
 class Actions(NamedTuple):
@@ -44,45 +46,51 @@ class Actions(NamedTuple):
 
 class Machine:
     def __init__(
-        self,
-        federation: Federation,
-        identity: Identity,
-        rows_digest: bytes,
-        saved: Saved,
-        now: float,
-        entropy: Entropy = os.urandom,
+        self, federation: Federation, identity: Identity, now: float, entropy: Entropy = os.urandom
     ) -> None:
         """`now` is in seconds since 1970, and must never run backwards."""
         signer = self._signer = Signer(federation, identity, entropy)
-        self._gossip = signer.gossip
-        sections = (section.value for section in signer.sections)
-        protocol = records.PROTOCOL.to_bytes(4)  # a run is never resumed under another
-        self._inputs = derive("inputs", protocol, identity.public_key, rows_digest, *sections)
+        self._gossip, self._heartbeats = signer.gossip, Heartbeats(signer, now)
+        self._peer = federation.peer_with(identity.public_key)
+        self._inputs = b""
         self._outcomes: list[Outcome] = []
         self._error: P2PError | None = None
         self._leave_by: float | None = None
-        relay = federation.peer_with(identity.public_key).relay
-        self._phase: Gathering | Run | Relay | None
-        self._phase = Relay(signer, now) if relay else Gathering(signer, now)
+        self._phase: Gathering | Run | Relay | None = None
         self._last_number = 0
         self._losses_left = federation.losses_borne
+        self.has_started = self.resumed = self._is_alone = False
+
+    def start(self, rows_digest: bytes, saved: Saved, now: float) -> None:
+        """Say hello, or resume the run in the journal if that was on the same rows and settings."""
+        signer, heartbeats = self._signer, self._heartbeats
+        sections = (section.value for section in signer.sections)
+        protocol = records.PROTOCOL.to_bytes(4)  # a run is never resumed under another
+        self._inputs = derive("inputs", protocol, self._peer.public_key, rows_digest, *sections)
+        self._phase = (Relay if self._peer.relay else Gathering)(signer, heartbeats, now)
+        self.has_started = True
         self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs
         if self.resumed:
             self._resume(saved)
         else:
             signer.begin(saved.begin.number, self._inputs, now)
+        self._check_own_records(now)
 
     def _resume(self, saved: Saved) -> None:
         raws = [note.raw for note in saved.notes]
         raws += [saved.totals[-1]] if saved.totals else []  # nobody else may have it
         noted = [records.decode(raw, self._gossip.names) for raw in raws]
         self._signer.resume(saved.begin, noted, saved.part.sequence if saved.part else 0)
+        # By now the others have finished or given up, and a signed run needs nothing from them.
+        self._is_alone = saved.is_signed and saved.age_s > self._signer.federation.silence_s
         for note, record in zip(saved.notes, noted, strict=False):
             if note.accepted and isinstance(record.body, Proposal):
                 proposal = Record(
                     record.author, record.number, record.body, record.digest, note.raw
                 )
-                self._join(Run(self._signer, proposal, saved.totals, saved.part))
+                run = Run(self._signer, self._heartbeats, proposal, saved.totals, saved.part)
+                run.recall(noted, self._is_alone)
+                self._join(run)
 
     def link_up(self, link: LinkId, peer: str) -> None:
         self._gossip.link_up(link, peer)
@@ -91,15 +99,19 @@ class Machine:
         self._gossip.link_down(link)
 
     def receive(self, link: LinkId, data: bytes, now: float) -> None:
-        name, number = self._signer.name, self._signer.number
-        fresh = self._gossip.receive(link, data)
-        self._signer.check_memory(self._gossip.latest[name])
+        self._heartbeats.hear(self._gossip.receive(link, data), now)
+        if self._phase:
+            self._check_own_records(now)
+
+    def _check_own_records(self, now: float) -> None:
+        """Look for records under this peer's key that it does not know of."""
+        name, latest = self._signer.name, self._gossip.latest[self._signer.name]
+        self._signer.check_memory(latest)
         if self.resumed:  # a neighbour keeps the stamp of a lap that it has dropped
             self._signer.check_memory(*self._gossip.shown_of_mine)
-        twins = [record for record in fresh if record.author == name and record.number > number]
-        if twins and self._phase:
+        if (number := int.from_bytes(latest[:8])) > self._signer.number:
             # A newer process holds this key. Leave without signing anything more.
-            self._last_number = max(record.number for record in twins)
+            self._last_number = number
             self._error = FederationError(
                 f"another process has joined with the key of {name}, or this one's state was lost",
                 "run one node for each key; if there is no other, start this one again",
@@ -127,7 +139,7 @@ class Machine:
         if phase is None:
             return
         if error is None:
-            self._leave(now, 4 * patience_s)
+            self._leave(now, 0 if self._is_alone else 4 * patience_s)
             return
         run = phase.roster.run if isinstance(phase, Run) else b""
         self._signer.say(Stop(run, error.status, error.logged[:900]))
@@ -155,11 +167,19 @@ class Machine:
     def waiting(self) -> Waiting | None:
         return self._phase.waiting() if self._phase else None
 
+    def _is_working(self) -> bool:
+        if isinstance(self._phase, Run):
+            return self._phase.is_working
+        return not self.has_started and not self._peer.relay
+
     def step(self, now: float) -> Actions:
+        self._heartbeats.now = now
         try:
             self._advance(now)
         except P2PError as error:
             self.leave(error, now)
+        if self._phase or not self.has_started:
+            self._heartbeats.beat(self._is_working())
         sends = list(self._gossip.flush(now))
         if self._leave_by is not None and (now >= self._leave_by or self._gossip.is_handed_over()):
             self._leave_by = None
@@ -178,7 +198,7 @@ class Machine:
                 self._gather_again(now)
             elif proposal := phase.advance(now):
                 signer.accept(proposal)
-                self._join(Run(signer, proposal))
+                self._join(Run(signer, self._heartbeats, proposal))
         elif phase and (outcome := phase.advance(now)):
             self._outcomes.append(outcome)
             if isinstance(outcome, Abandoned):
@@ -186,18 +206,22 @@ class Machine:
             elif isinstance(outcome, Finished):
                 return
         phase = self._phase
-        if phase and now >= phase.deadline and (waiting := phase.waiting()):
-            expiry = _expiry(waiting, signer.federation)
-            if not (isinstance(phase, Run) and phase.can_spare_a_member and self._losses_left):
-                raise expiry
-            self._losses_left -= 1
-            self._outcomes.append(Abandoned(expiry.message))
-            self._gather_again(now, awaiting_all=False)
+        waiting = phase.waiting() if phase and now >= phase.deadline else None
+        if waiting is None or now < waiting.deadline:
+            return
+        expiry = _expiry(waiting, signer.federation, isinstance(phase, Run))
+        can_go_on = isinstance(phase, Run) and phase.can_spare_a_member and self._losses_left
+        if waiting.is_longest or not can_go_on:  # a member that is working is never left out
+            raise expiry
+        self._losses_left -= 1
+        self._outcomes.append(Abandoned(expiry.message))
+        self._gather_again(now, awaiting_all=False)
 
     def _gather_again(self, now: float, awaiting_all: bool = True) -> None:
+        self._is_alone = False
         self._gossip.drop_lap(self._signer.name)
         self._signer.begin(self._signer.number, self._inputs, now)
-        self._phase = Gathering(self._signer, now, awaiting_all)
+        self._phase = Gathering(self._signer, self._heartbeats, now, awaiting_all)
         self._advance(now)
 
     def _join(self, run: Run) -> None:
@@ -205,11 +229,19 @@ class Machine:
         self._outcomes.append(run.roster)
 
 
-def _expiry(waiting: Waiting, federation: Federation) -> FederationError:
-    message = f"gave up after waiting {duration(federation.timeout_s)} for {waiting.what}"
+def _expiry(waiting: Waiting, federation: Federation, is_in_run: bool) -> FederationError:
+    parts = [f"gave up after waiting {duration(waiting.limit_s)} for {waiting.what}"]
     hint = "agree on a time with them and start again, or wait longer with --timeout or `timeout`"
-    if waiting.files_differ:
+    if waiting.is_longest:
+        parts.append(f"no wait lasts more than {WORKING_TIMEOUTS} times the timeout, even for work")
+        hint = "ask them whether that work can end; if so, all start again with a longer `timeout`"
+    elif is_in_run:
+        if waiting.silent:
+            are = "are" if len(waiting.silent) > 1 else "is"
+            parts.append(f"{listed(waiting.silent)} {are} lost: stopped, frozen or cut off")
+        hint = "ask them what the end of their node.log says, and all start again"
+    elif waiting.files_differ:
         hint = "send one peers.yaml to every site, and start again"
     elif federation.quorum:
         hint += "; a quorum may also have gone ahead before this site came"
-    return FederationError("; ".join([message, *waiting.remarks[:8]]), hint)
+    return FederationError("; ".join([*parts, *waiting.remarks[:8]]), hint)

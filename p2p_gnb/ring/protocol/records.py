@@ -94,11 +94,10 @@ class Passed(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """I have come to that step: in `replaying` my journal, or else to await a slow lap."""
+    """I have come to that step, and await a slow lap."""
 
     run: bytes
     step: int
-    replaying: bool = False
 
 
 class Finish(NamedTuple):
@@ -117,7 +116,19 @@ class Stop(NamedTuple):
     reason: str
 
 
-Body = Hello | Proposal | Confirmation | Lap | Total | Passed | Finish | Stop | Reached
+class Heartbeat(NamedTuple):
+    """I am alive, and `working` or else waiting. I want everyone's heartbeats at this interval.
+
+    The `blocked` neighbours of mine are linked, but do not answer. A heartbeat belongs to no run:
+    its number is the clock in milliseconds, and it is never journalled.
+    """
+
+    working: bool
+    interval_ms: int
+    blocked: tuple[str, ...]
+
+
+Body = Hello | Proposal | Confirmation | Lap | Total | Passed | Finish | Stop | Reached | Heartbeat
 KINDS: tuple[type[Body], ...] = get_args(Body)  # a kind's byte is its place here
 OF_A_SUM = Lap, Total
 B = TypeVar("B", bound=Body, covariant=True)
@@ -145,6 +156,10 @@ class Record(NamedTuple, Generic[B]):
     @property
     def payload(self) -> memoryview:
         return memoryview(self.raw)[_PAYLOAD_AT : _body_at(self.raw)]
+
+
+def is_kind(raw: bytes, kind: type[Body]) -> bool:
+    return raw[32:SLOT_BYTES] == bytes([KINDS.index(kind)])
 
 
 def _body_at(raw: bytes) -> int:
@@ -196,10 +211,18 @@ def members_digest(members: Mapping[str, bytes]) -> bytes:
     return derive("members", *(x for name, key in members.items() for x in (name.encode(), key)))
 
 
-def differences(mine: tuple[Digest, ...], protocol: int, theirs: tuple[Digest, ...]) -> str:
-    """Say how another peer's release or `peers.yaml` differs from ours; empty if it does not."""
+def differences(
+    mine: tuple[Digest, ...], protocol: int, theirs: tuple[Digest, ...], relay: bool = False
+) -> str:
+    """Say how another peer's release or `peers.yaml` differs from ours; empty if it does not.
+
+    If either of the two is a `relay`, only the list of peers matters.
+    """
     if protocol != PROTOCOL:
         return f"speaks protocol {protocol}, not {PROTOCOL}: install one release at every site"
+    if relay:
+        mine = tuple(section for section in mine if section.name == "peers")
+        theirs = tuple(section for section in theirs if section.name == "peers")
     if theirs == mine:
         return ""
     sections = [section.name for section in mine if section not in theirs] or ["an unknown one"]

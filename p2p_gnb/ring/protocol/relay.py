@@ -1,16 +1,18 @@
 """A relay's part in a run. Gossip does the forwarding; this only decides when to leave."""
 
 from p2p_gnb.ring.protocol import peer_state
+from p2p_gnb.ring.protocol.gathering import why_absent
+from p2p_gnb.ring.protocol.heartbeats import Heartbeats
 from p2p_gnb.ring.protocol.outcomes import Finished, Waiting
 from p2p_gnb.ring.protocol.peer_state import has_ended, has_restarted, said
-from p2p_gnb.ring.protocol.records import Finish, Hello, Proposal, differences
+from p2p_gnb.ring.protocol.records import Finish, Hello, Proposal
 from p2p_gnb.ring.protocol.signer import Signer
 from p2p_gnb.text import listed
 
 
 class Relay:
-    def __init__(self, signer: Signer, now: float) -> None:
-        self._signer, self._gossip = signer, signer.gossip
+    def __init__(self, signer: Signer, heartbeats: Heartbeats, now: float) -> None:
+        self._signer, self._gossip, self._heartbeats = signer, signer.gossip, heartbeats
         self._sites = [peer.name for peer in signer.federation.sites]
         self._witnessed = False  # a run in progress; one that was already over does not count
         self._heard: list[bytes | None] = []
@@ -26,7 +28,8 @@ class Relay:
         serving = not gossip.neighbours.isdisjoint(active)
         heard = [gossip.latest.get(name) for name in self._sites]
         self._witnessed |= bool(active)
-        if active and (serving or heard != self._heard):
+        is_working = now < self._heartbeats.work_heard_at() + self._signer.federation.silence_s
+        if is_working or (active and (serving or heard != self._heard)):
             # Sites have deadlines of their own; outlast them, and the roster that may follow.
             self.deadline = now + self._signer.federation.timeout_s + 6 * self._signer.patience_s
         self._heard = heard
@@ -40,13 +43,19 @@ class Relay:
         return None
 
     def waiting(self) -> Waiting:
-        hellos, active = self._gossip.held(Hello), self._active()
-        absent = [name for name in self._sites if name not in hellos]
-        what = f"{listed(absent)} (here: {listed(active) or 'no site'})" if absent else ""
-        remarks = tuple(
-            f"{name} {difference}"
-            for name, hello in hellos.items()
-            if (difference := differences(self._signer.sections, *hello.body[:2]))
+        signer, heartbeats = self._signer, self._heartbeats
+        here = [name for name in self._active() if not heartbeats.is_silent(name)]
+        signed = self._gossip.held(Finish)
+        absent = [name for name in self._sites if name not in here and name not in signed]
+        if absent:
+            what = f"{listed(absent)} (here: {listed(here) or 'no site'})"
+        else:
+            what = f"{listed(here or self._sites)} to finish a run"
+        return Waiting(
+            what,
+            self.deadline,
+            signer.federation.timeout_s,
+            why_absent(signer, heartbeats, self._sites),
+            heartbeats.working(absent),
+            files_differ=signer.meets_other_file(),
         )
-        what = what or f"{listed(active or self._sites)} to finish a run"
-        return Waiting(what, self.deadline, remarks, self._signer.meets_other_file())

@@ -1,13 +1,15 @@
 """One run: its sums, who is awaited for each, and then the exchange of signatures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from p2p_gnb.errors import FederationError
 from p2p_gnb.ring.protocol import peer_state
 from p2p_gnb.ring.protocol.gathering import stopped_by
+from p2p_gnb.ring.protocol.heartbeats import Heartbeats
 from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Roster, Summed, Waiting
 from p2p_gnb.ring.protocol.peer_state import has_restarted, said
 from p2p_gnb.ring.protocol.records import (
+    Body,
     Digest,
     Finish,
     Hello,
@@ -24,15 +26,18 @@ from p2p_gnb.text import listed
 
 
 class Run:
+    """`deadline` is the earliest that the current wait can expire. `waiting` has the true one."""
+
     def __init__(
         self,
         signer: Signer,
+        heartbeats: Heartbeats,
         proposal: Record[Proposal],
         totals: Sequence[bytes] = (),
         part: Part | None = None,
     ) -> None:
         """`totals` and `part` are the journal's, if the run is being resumed."""
-        self._signer, self._gossip = signer, signer.gossip
+        self._signer, self._gossip, self._heartbeats = signer, signer.gossip, heartbeats
         self._members = peer_state.seated(signer.gossip, proposal.body)
         self._names, self._id = [*self._members], proposal.digest
         self._rank = peer_state.rank_confirmed(peer_state.confirmation_of(signer.gossip, proposal))
@@ -41,15 +46,20 @@ class Run:
         self.roster = Roster(self._id, members, self._names.index(signer.name))
         self._sums = Sums(signer, proposal, self.roster, totals, part)
         self._finish: Finish | None = None
+        self._signatures: dict[str, Record[Body]] = {}
         self._news = 0  # the gossip's, at the last look
-        self._replays: dict[str, Record[Reached]] = {}  # the last that each member told of
-        self._catching_up: dict[str, int] = {}  # how far each has come during this wait
-        self._passed = 0  # members who have said so during this wait
-        self._is_looking = False
-        self._slow_at = self.deadline = float("inf")
-        self._replay_told_at = 0.0
-        if totals:
-            signer.say(Reached(self._id, 0, replaying=True))
+        self._is_looking = self._is_finished = self._is_alone = False
+        self._since = self._slow_at = self._moved_on_at = self.deadline = float("inf")
+
+    def recall(self, noted: Iterable[Record[Body]], is_alone: bool) -> None:
+        """Take the signatures in the journal. A member that `is_alone` waits for no more."""
+        self._note_signatures(noted)
+        self._is_alone = is_alone
+
+    @property
+    def is_working(self) -> bool:
+        """Whether this member still owes the others something, and is not waiting for them."""
+        return not (self._sums.name or self._is_looking or self._finish or self._is_finished)
 
     @property
     def replayable(self) -> int:
@@ -72,15 +82,13 @@ class Run:
     def finish(self, files: tuple[Digest, ...], now: float) -> None:
         self._finish = Finish(self._id, members_digest(self.roster.members), files)
         self._say_once(self._finish)
+        self._moved_on_at = now
         self._begin_wait(now)
 
     def _begin_wait(self, now: float) -> None:
-        self._passed, self._catching_up = 0, {}
-        self._slow_at = now + self._signer.patience_s
-        self._renew(now)
-
-    def _renew(self, now: float) -> None:
-        self.deadline = now + self._signer.federation.timeout_s
+        self._since, self.deadline = now, now + self._signer.federation.silence_s
+        # The others are already waiting for a member that has had to say that it is working.
+        self._slow_at = now if self._heartbeats.has_said_working else now + self._signer.patience_s
 
     def _say_once(self, body: Finish | Passed | Reached) -> None:
         if said(self._gossip, type(body), self._signer.name, self._signer.number) != body:
@@ -92,31 +100,24 @@ class Run:
             return self._advance_sum(now)
         if self._is_looking:
             return self._advance_look(now)
-        if not self._finish:
-            return None
-        self._wait_for_replays(now)
-        return self._advance_finish(now)
+        return self._advance_finish(now) if self._finish else None
 
     def _advance_look(self, now: float) -> Roster | Abandoned | None:
         if lost := self._look_for_losses():
             return lost
-        if self._unheard() and now < self.deadline:
+        if self._unheard() and now < self._wait().deadline:
             return None
         self._is_looking, self.deadline = False, float("inf")
         return self.roster
 
     def _unheard(self) -> list[str]:
-        return [name for name in self._unsigned() if name not in self._gossip.held(Hello)]
+        return [name for name in self._names if name not in self._gossip.held(Hello)]
 
     def _advance_sum(self, now: float) -> Summed | Abandoned | None:
-        sums, step, replays = self._sums, self._sums.step, self.replayable
+        sums, step = self._sums, self._sums.step
         if self._signer.has_forgotten or sums.has_fallen_behind():
             return Abandoned("this peer's journal has lost the end of the run")
-        pieces = sums.advance()
-        if replays and now >= self._replay_told_at + self._signer.patience_s:
-            self._replay_told_at = now
-            self._signer.say(Reached(self._id, sums.step, replaying=True))
-        if pieces:
+        if pieces := sums.advance():
             self.deadline = float("inf")
             return Summed(pieces)
         if sums.step > step:
@@ -126,20 +127,17 @@ class Run:
         if self._news == self._gossip.news:
             return None
         self._news = self._gossip.news
-        self._wait_for_replays(now)
-        if (passed := len(self._at(sums.step, Passed))) > self._passed:
-            self._passed = passed
-            self._renew(now)
         return self._look_for_losses()
 
-    def _awaited(self) -> list[str]:
-        sums = self._sums
-        return sums.awaited(self._at(sums.step, Passed) + [self._signer.name] * sums.has_passed)
+    def _passed(self) -> list[str]:
+        """Return the members that are known to have added to the current sum."""
+        passed = self._at(self._sums.step, Passed)
+        return [*passed, self._signer.name] if self._sums.has_passed else passed
 
     def _look_for_losses(self) -> Abandoned | None:
         for name, number in self._members.items():
             if has_restarted(self._gossip, name, number):
-                first, awaited = self._first_to_restart(), self._awaited()
+                first, awaited = self._first_to_restart(), self._sums.awaited(self._passed())
                 when = f" while the run waited for {listed(awaited)}" * (awaited != [first])
                 return Abandoned(f"{first} has started afresh{when}")
             if peer_state.has_confirmed_higher(self._gossip, name, number, self._rank):
@@ -160,57 +158,80 @@ class Run:
         found = {record.author for record in records if record.body in bodies}
         return [name for name in self._names if name in found]
 
-    def _wait_for_replays(self, now: float) -> None:
-        """A program that is run again repeats its work, which may take longer than the timeout."""
-        for name, record in self._gossip.held(Reached).items():
-            run, step, replaying = record.body
-            if not replaying or run != self._id or self._replays.get(name) is record:
-                continue
-            self._replays[name] = record
-            if name != self._signer.name and step > self._catching_up.get(name, -1):
-                self._catching_up[name] = step
-                self._renew(now)
-
     def _advance_finish(self, now: float) -> Finished | None:
-        held = self._gossip.held(Finish)
-        unsigned = self._unsigned()
+        self._note_signatures(self._gossip.held(Finish).values())
         if ahead := self._at(self._sums.step, Passed, Reached):
             raise FederationError(
                 f"{self._signer.name} has finished, but there are more sums at {listed(ahead)}",
                 "every member must make the same sums, in the same order",
             )
-        if unsigned and all(self._has_moved_on(name) for name in unsigned):
-            # A signature made before moving on may still be on its way.
-            self.deadline = min(self.deadline, now + self._signer.patience_s)
-        if unsigned and now < self.deadline:
+        unsigned = self._unsigned()
+        if not all(self._has_moved_on(name) for name in unsigned):
+            self._moved_on_at = now
+        # A signature made before moving on may still be on its way.
+        may_come = not self._is_alone and now < self._moved_on_at + self._signer.patience_s
+        if unsigned and may_come and (now < self.deadline or now < self._wait().deadline):
             return None
-        signed = {name: held[name] for name in self._names if name not in unsigned}
+        signed = {name: self._signatures[name] for name in self._names if name not in unsigned}
         if others := [name for name, record in signed.items() if record.body != self._finish]:
             raise FederationError(
                 f"{listed(others)} wrote results that differ from this site's",
                 "use neither; install one release at every site, and all start again",
             )
-        self._finish = None
+        self._finish, self._is_finished = None, True
         for record in signed.values():  # or a restart from here on would wait for them again
             self._signer.accept(record)
         return Finished({name: record.raw for name, record in signed.items()})
 
+    def _note_signatures(self, records: Iterable[Record[Body]]) -> None:
+        """They are kept here, since gossip replaces one if its author signs a later run."""
+        for record in records:
+            if isinstance(record.body, Finish) and record.body.run == self._id:
+                self._signatures[record.author] = record
+
     def _unsigned(self) -> list[str]:
-        held = self._gossip.held(Finish)
-        return [name for name in self._names if name not in held or held[name].body.run != self._id]
+        return [name for name in self._names if name not in self._signatures]
 
     def _has_moved_on(self, name: str) -> bool:
         seat = name, self._members[name]
         return has_restarted(self._gossip, *seat) or bool(said(self._gossip, Stop, *seat))
 
     def waiting(self) -> Waiting | None:
-        remarks = tuple(f"{name} is catching up after a restart" for name in self._catching_up)
+        return self._wait() if self._sums.name or self._is_looking or self._finish else None
+
+    def _wait(self) -> Waiting:
+        """A wait expires once no member has done anything for a while."""
+        heartbeats, federation = self._heartbeats, self._signer.federation
+        others = [name for name in self._unsigned() if name != self._signer.name]
+        # To a member that has restarted, those that it has yet to hear from are arrivals.
+        has_heard_all = all(heartbeats.has_heard(name) for name in others)
+        limit_s = federation.silence_s if has_heard_all or self._finish else federation.timeout_s
+        deadline = max(self._since, heartbeats.active_at(others)) + limit_s
+        waiting = Waiting("", deadline, limit_s, working=heartbeats.working(others))
         if self._sums.name:
-            what = f"{listed(self._awaited())} to add to the sum of {self._sums.name}"
-            return Waiting(what, self.deadline, remarks)
-        if self._is_looking:
-            return Waiting(f"{listed(self._unheard())} to come back to the run", self.deadline)
-        if self._finish:
-            what = f"{listed(self._unsigned())} to sign the receipt (the results are written)"
-            return Waiting(what, self.deadline, remarks)
-        return None
+            waiting = self._wait_for_sum(waiting, others)
+        elif self._is_looking:
+            waiting = waiting._replace(what=f"{listed(self._unheard())} to come back to the run")
+        else:
+            what = f"{listed(others)} to sign the receipt (the results are written)"
+            waiting = waiting._replace(what=what)
+        return waiting.at_most(self._since, federation.longest_wait_s)
+
+    def _wait_for_sum(self, waiting: Waiting, others: list[str]) -> Waiting:
+        """One member's work does not extend the wait for another that has gone silent."""
+        heartbeats, passed = self._heartbeats, self._passed()
+        # Until then, the members have not had time to say how far they are.
+        is_early = heartbeats.now < self._since + 1.5 * self._signer.patience_s
+        deadline, silent = waiting.deadline, []
+        for name in (name for name in others if name not in passed):
+            lost_at = max(self._since, heartbeats.heard_at(name)) + waiting.limit_s
+            deadline = min(deadline, lost_at)
+            if heartbeats.now >= lost_at or (heartbeats.is_silent(name) and not is_early):
+                silent.append(name)
+        working = [name for name in waiting.working if name not in silent]
+        if is_early and len(others) > 1 and not working:
+            awaited = "the others"
+        else:
+            awaited = listed(silent or working or self._sums.awaited(passed))
+        what = f"{awaited} to add to the sum of {self._sums.name}"
+        return waiting._replace(what=what, deadline=deadline, working=working, silent=silent)

@@ -1,7 +1,8 @@
 """The records that this peer signs, with its run secret and its hello number.
 
 Whatever is signed here is queued for the journal first, and the driver writes before it sends. A
-lap is the exception: it follows from a `Part`, which is written in its place.
+lap is one exception: it follows from a `Part`, which is written in its place. A heartbeat is the
+other, since it commits its author to nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,17 @@ from p2p_gnb.federation.peers import Federation
 from p2p_gnb.ring.protocol import records
 from p2p_gnb.ring.protocol.gossip import Gossip
 from p2p_gnb.ring.protocol.masks import RunSecret
-from p2p_gnb.ring.protocol.records import PROTOCOL, Body, Digest, Hello, Lap, Record, Total
+from p2p_gnb.ring.protocol.records import (
+    PROTOCOL,
+    Body,
+    Digest,
+    Finish,
+    Heartbeat,
+    Hello,
+    Lap,
+    Record,
+    Total,
+)
 from p2p_gnb.sodium import Buffer
 
 Entropy = Callable[[int], bytes]
@@ -54,12 +65,21 @@ Entry = Begin | Note | Part
 
 
 class Saved(NamedTuple):
-    """The contents of the journal. `totals` are signed records, by step, read when asked for."""
+    """The contents of the journal. `totals` are signed records, by step, read when asked for.
+
+    `age_s` is the time since the peer that wrote it was last running.
+    """
 
     begin: Begin = Begin(0)
     notes: Sequence[Note] = ()
     totals: Sequence[bytes] = ()
     part: Part | None = None
+    age_s: float = 0.0
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether this peer had signed the run's results, and so holds every total."""
+        return any(not note.accepted and records.is_kind(note.raw, Finish) for note in self.notes)
 
 
 def sections_of(federation: Federation) -> tuple[Digest, ...]:
@@ -86,6 +106,7 @@ class Signer:
         self.writes: list[Entry] = []
         self.totals: list[bytes] = []  # to be journalled, though no send need wait for that
         self._identity = identity
+        self._relays = {peer.name for peer in federation.peers if peer.relay}
         self._sequence = 0
 
     def begin(self, last_number: int, inputs: bytes, now: float) -> None:
@@ -119,6 +140,12 @@ class Signer:
         self.gossip.publish(record)
         return record
 
+    def say_heartbeat(self, body: Heartbeat, now: float) -> None:
+        """Neighbours hand back an earlier start's last one, in case the clock has been set back."""
+        last = self.gossip.held(Heartbeat).get(self.name)
+        number = max(int(now * 1000), last.number + 1 if last else 0)
+        self.gossip.publish(records.sign(self._identity, self.name, number, 0, body))
+
     def reserve(self, count: int) -> int:
         """Keep some sequence numbers for laps, and return the last."""
         self._sequence += count
@@ -135,10 +162,15 @@ class Signer:
             if sequence > self._sequence or sequence in self._skipped:
                 self.has_forgotten |= stamp[:8] == self.number.to_bytes(8)
 
+    def difference(self, hello: Record[Hello]) -> str:
+        """Say what in a peer's release or peers.yaml keeps it from running with this one."""
+        relay = self.name in self._relays or hello.author in self._relays
+        return records.differences(self.sections, hello.body.protocol, hello.body.sections, relay)
+
     def meets_other_file(self) -> bool:
         """Whether a peer of this protocol has said hello with another peers.yaml."""
-        hellos = (record.body for record in self.gossip.held(Hello).values())
-        return any(h.protocol == PROTOCOL and h.sections != self.sections for h in hellos)
+        hellos = self.gossip.held(Hello).values()
+        return any(hello.body.protocol == PROTOCOL and self.difference(hello) for hello in hellos)
 
     def accept(self, record: Record[Body]) -> None:
         self.writes.append(Note(record.raw, accepted=True))

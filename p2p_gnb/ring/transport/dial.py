@@ -28,7 +28,12 @@ _monitor_ids = itertools.count()
 
 class Dial:
     def __init__(
-        self, peer: Peer, proxy: Proxy | None, identity: Identity, context: Context
+        self,
+        peer: Peer,
+        proxy: Proxy | None,
+        identity: Identity,
+        context: Context,
+        timeout_s: float,
     ) -> None:
         assert peer.address
         self.peer, self.proxy = peer, proxy
@@ -38,6 +43,7 @@ class Dial:
         self.due = 0.0  # when the next attempt starts, or the current one is given up
         self.began: float | None = None  # the latest attempt
         self._address, self._identity, self._context = peer.address, identity, context
+        self._timeout_s = timeout_s
         self._places: list[Address] = []
         self._troubles: list[Trouble] = []
         self._finder: Finder | None = None
@@ -123,7 +129,8 @@ class Dial:
         self._connected, self._answered, self._finder = False, False, None
         self.due = now + CONNECT_S
         try:
-            self.socket = made = sockets.secured(self._context, zmq.DEALER, self._identity)
+            made = sockets.secured(self._context, zmq.DEALER, self._identity, self._timeout_s)
+            self.socket = made
             self.monitor = made.get_monitor_socket(_EVENTS, f"inproc://dial-{next(_monitor_ids)}")
             made.setsockopt(zmq.CURVE_SERVERKEY, link_key(self.peer.public_key))
             # In effect never. With -1, ZeroMQ discards what came just before the other end hung up.

@@ -75,8 +75,9 @@ class Links:
         self.callers: dict[str, Greeting] = {}
         self.dials: list[Dial] = []
         self.bytes_sent = 0
-        self._identity, self._proxy = identity, proxy
-        self._order = federation.dial_order(federation.peer_with(identity.public_key))
+        self._identity, self._proxy, self._timeout_s = identity, proxy, federation.link_timeout_s
+        self.peer = federation.peer_with(identity.public_key)
+        self._order = federation.dial_order(self.peer)
         spare = _SPARE_FILES + len(federation.peers) * bool(port)  # any of them may dial in
         allowed = system.allow_open_files(spare + _FILES_PER_DIAL * len(self._order))
         self._most_open = max(2, (allowed - spare) // _FILES_PER_DIAL)
@@ -195,7 +196,9 @@ class Links:
 
     def _dial_more(self, count: int) -> None:
         for peer in self._order[len(self.dials) :][:count]:
-            self.dials.append(Dial(peer, self._proxy, self._identity, self._context))
+            self.dials.append(
+                Dial(peer, self._proxy, self._identity, self._context, self._timeout_s)
+            )
 
     def _drop(self, source: bytes | Dial) -> None:
         if link := self._links.pop(source, None):

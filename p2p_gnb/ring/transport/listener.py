@@ -25,7 +25,7 @@ class Listener:
         # Bound first: a CURVE server without this handler admits every key.
         self.authenticator = context.socket(zmq.REP)
         self.authenticator.bind("inproc://zeromq.zap.01")
-        self.router = sockets.secured(context, zmq.ROUTER, identity)
+        self.router = sockets.secured(context, zmq.ROUTER, identity, federation.link_timeout_s)
         self.router.setsockopt(zmq.CURVE_SERVER, 1)
         self.router.setsockopt(zmq.ROUTER_MANDATORY, 1)
         port.setblocking(False)

@@ -16,12 +16,12 @@ Context = zmq.Context[Socket]
 # As plain integers: arithmetic on pyzmq's flags is slow enough to show in a profile.
 POLLIN, AT_ONCE, MORE = int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 CONNECT_S, HANDSHAKE_S = 5, 20
-_HEARTBEAT_S = 2
-_SILENCE_S = 15
+_PINGS = 8  # within a link's timeout
 _QUEUE_FRAMES = (128 << 20) // FRAME_BYTES  # a relay queues many members' laps for the last
 
 
-def secured(context: Context, kind: int, identity: Identity) -> Socket:
+def secured(context: Context, kind: int, identity: Identity, timeout_s: float) -> Socket:
+    """Return a socket whose connections drop once the other end has been silent for `timeout_s`."""
     made = context.socket(kind)
     made.setsockopt(zmq.CURVE_SECRETKEY, identity.link_secret())
     made.setsockopt(zmq.CURVE_PUBLICKEY, link_key(identity.public_key))
@@ -31,8 +31,8 @@ def secured(context: Context, kind: int, identity: Identity) -> Socket:
         (zmq.SNDHWM, _QUEUE_FRAMES),
         (zmq.RCVHWM, _QUEUE_FRAMES),
         (zmq.HANDSHAKE_IVL, HANDSHAKE_S * 1000),
-        (zmq.HEARTBEAT_IVL, _HEARTBEAT_S * 1000),
-        (zmq.HEARTBEAT_TIMEOUT, _SILENCE_S * 1000),
+        (zmq.HEARTBEAT_IVL, int(timeout_s * 1000 / _PINGS)),
+        (zmq.HEARTBEAT_TIMEOUT, int(timeout_s * 1000)),
     ):
         made.setsockopt(option, value)
     return made

@@ -2,14 +2,15 @@
 
 ZeroMQ has no CONNECT, and does not say why SOCKS failed. So it dials a port on loopback, from which
 its bytes, still encrypted from end to end, are carried through the proxy. Not a byte past the
-proxy's answer may be read, since a ZeroMQ listener speaks first; the usual libraries read ahead.
+proxy's answer may be read, since a ZeroMQ listener speaks first.
 """
 
 import base64
-import re
 import socket
 import threading
 from contextlib import suppress
+
+import h11
 
 from p2p_gnb.federation.peers import Address
 from p2p_gnb.ring.transport.finder import Finder
@@ -103,30 +104,34 @@ def _copy(source: socket.socket, target: socket.socket, ending: int) -> None:
 
 def _ask_http(far: socket.socket, proxy: Proxy, target: Address) -> Trouble | None:
     place = str(Address(target.to_resolve[0].decode(), target.port))
-    lines = [f"CONNECT {place} HTTP/1.1", f"Host: {place}", "User-Agent: p2p-gnb"]
+    headers = [("Host", place), ("User-Agent", "p2p-gnb")]
     if proxy.login:
         login = base64.b64encode(b":".join(proxy.login)).decode()
-        lines.append(f"Proxy-Authorization: Basic {login}")
-    far.sendall("\r\n".join([*lines, "", ""]).encode())
-    head = _read(far, 1)
-    while not head.endswith((b"\n\r\n", b"\n\n")):
-        if not b"HTTP/".startswith(head[:5]) or len(head) > _MAX_HEAD_BYTES:
-            return Trouble.NOT_A_PROXY
-        head += _read(far, 1)
-    if not (status := re.match(rb"HTTP/\S+ +(\d{3})", head)):
+        headers.append(("Proxy-Authorization", f"Basic {login}"))
+    http = h11.Connection(h11.CLIENT, _MAX_HEAD_BYTES)
+    far.sendall(http.send(h11.Request(method="CONNECT", target=place, headers=headers)))
+    if far.recv(1, socket.MSG_PEEK) not in b"H":  # h11 would wait for a blank line
         return Trouble.NOT_A_PROXY
-    if status[1] in (b"401", b"407"):
-        ways = b" ".join(re.findall(rb"(?m)^proxy-authenticate:(.*)", head.lower()))
-        if ways and b"basic" not in ways:
+    try:
+        while not isinstance(reply := http.next_event(), h11.Response):  # past any 1xx
+            if reply is h11.NEED_DATA:
+                http.receive_data(_read(far, 1))
+    except h11.RemoteProtocolError:
+        return Trouble.NOT_A_PROXY
+    if reply.status_code in (401, 407):
+        ways = b" ".join(way for name, way in reply.headers if name == b"proxy-authenticate")
+        if ways and b"basic" not in ways.lower():
             return Trouble.SIGN_IN
         return Trouble.WRONG_PASSWORD if proxy.login else Trouble.NO_PASSWORD
-    if status[1] in (b"400", b"405", b"501"):  # as a web server answers
+    if reply.status_code in (400, 405, 501):  # as a web server answers
         return Trouble.NOT_A_PROXY
-    return {b"2": None, b"5": Trouble.ABSENT}.get(status[1][:1], Trouble.FORBIDDEN)
+    return {2: None, 5: Trouble.ABSENT}.get(reply.status_code // 100, Trouble.FORBIDDEN)
 
 
 def _ask_socks(far: socket.socket, proxy: Proxy, target: Address) -> Trouble | None:
-    far.sendall(b"\5" + _sized(bytes([_OPEN, _BY_PASSWORD])))
+    # A proxy may choose any way that is offered, even if it would have taken another.
+    ways = [_OPEN, _BY_PASSWORD] if proxy.login else [_OPEN]
+    far.sendall(b"\5" + _sized(bytes(ways)))
     far.settimeout(CONNECT_S)
     try:
         version, way = _read(far, 2)
@@ -135,14 +140,12 @@ def _ask_socks(far: socket.socket, proxy: Proxy, target: Address) -> Trouble | N
     far.settimeout(HANDSHAKE_S)
     if version != 5:
         return Trouble.NOT_A_PROXY
-    if way == _BY_PASSWORD:
-        if not proxy.login:
-            return Trouble.NO_PASSWORD
+    if way not in ways:
+        return Trouble.SIGN_IN if proxy.login else Trouble.NO_PASSWORD
+    if proxy.login and way == _BY_PASSWORD:
         far.sendall(b"\1" + b"".join(map(_sized, proxy.login)))
         if _read(far, 2)[1]:
             return Trouble.WRONG_PASSWORD
-    elif way != _OPEN:
-        return Trouble.SIGN_IN
     if ip := target.ip:
         host = (b"\1" if ip.version == 4 else b"\4") + ip.packed
     else:  # the proxy resolves it, since this network may not

@@ -33,7 +33,7 @@ from p2p_gnb.text import listed, quoted
 _SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
 _FOR_FOLDS = "min_count holds in each fold, so with `evaluation: {holdout: 0}` it may change less"
 _IN_A_SENTENCE = 8
-WARNED = "gave a warning, which is in the report"  # for the log, since a warning may name a cell
+WARNED = "gave a warning, whose words are not logged since they may quote a cell"
 
 Joined = dict[Column | None, dict[Column, Column]]  # for each label's table, its columns as shown
 

@@ -20,7 +20,7 @@ _READ = {
     PARQUET: rb"PAR1\x15",
     WORKBOOK: rb"PK\x03\x04|\xd0\xcf\x11\xe0",
     "sav": rb"\$FL[23].{60}([\x02\x03]\0\0\0|\0\0\0[\x02\x03])",
-    "dta": rb"<stata_dta><header>|[\x66-\x73][\x01\x02]\x01\0",
+    "dta": rb"<stata_dta><header>|[\x66-\x73][\x01\x02]\x01[^\0]{0,88}\0",  # a zero ends its label
     "sas7bdat": rb"\0{12}(\xc2\xea\x81\x60.{12}|\0{16})\x18\x1f\x10\x11",
     "xport": rb"HEADER RECORD\*{7}LIB(RARY|V8  ) HEADER RECORD!{7}",
 }

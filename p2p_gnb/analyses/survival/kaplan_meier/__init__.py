@@ -36,6 +36,7 @@ class KaplanMeier(Analysis):
 
     kind, title = "kaplan-meier", "Kaplan-Meier curves"
     tabulates, only_counts = True, True
+    writes_table = True
 
     time: str
     event: str

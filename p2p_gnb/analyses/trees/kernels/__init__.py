@@ -22,7 +22,7 @@ loaded = list[str]()
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
-    given = False
+    given = has_warned = False
 
     def on_start(self, _: object) -> None:
         if not _Notice.given:
@@ -37,15 +37,8 @@ def kernel(signature: str) -> Callable[[F], F]:
     """Compile on import, or load what an earlier run compiled, so that no member waits for it."""
 
     def compiled(function: F) -> F:
-        made = numba.njit(function, nogil=True, error_model="numpy")
-        try:
-            made.enable_caching()
-        except RuntimeError:
-            text = "no folder can keep the compiled code: set NUMBA_CACHE_DIR to one that can"
-            if not _Notice.given:
-                events.warn(Topic.NODE, text)
         with event.install_listener("numba:compile", _Notice()):
-            made.compile(signature)
+            made = _compiled(function, signature)
         made.disable_compile()
         loaded.append(function.__name__)
         if _Notice.given:
@@ -53,6 +46,33 @@ def kernel(signature: str) -> Callable[[F], F]:
         return made  # type: ignore[no-any-return]
 
     return compiled
+
+
+def _compiled(function: Callable[..., Any], signature: str) -> Any:
+    """Numba lets any fault in its cache through, though the code can always be compiled again."""
+    made = _dispatcher(function)
+    try:
+        made.enable_caching()
+        try:
+            made.compile(signature)
+        except OSError:
+            raise
+        except Exception:  # a file that a power cut left empty or short can raise almost anything
+            made.recompile()  # which empties the index
+            made.compile(signature)
+    except (OSError, RuntimeError):
+        if not _Notice.has_warned:
+            text = "no folder can keep the compiled code: set NUMBA_CACHE_DIR to one that can"
+            events.warn(Topic.NODE, text)
+        _Notice.has_warned = True
+        if not made.signatures:  # or else only the saving failed
+            made = _dispatcher(function)
+            made.compile(signature)
+    return made
+
+
+def _dispatcher(function: Callable[..., Any]) -> Any:
+    return numba.njit(function, nogil=True, error_model="numpy")
 
 
 def inlined(function: F) -> F:

@@ -1,0 +1,93 @@
+"""The names in a results folder, and which of the files there an earlier run wrote.
+
+A receipt lists its run's files. It may have been removed, so results are also known by how they
+begin. Anything else in the folder is a person's own.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from p2p_gnb import files
+from p2p_gnb.analyses.contract import TABLE
+from p2p_gnb.errors import InputError
+from p2p_gnb.evaluation.predictor import METRICS, MODEL
+from p2p_gnb.federation.config import Config
+from p2p_gnb.results import receipt, settings_file
+from p2p_gnb.results.receipt import Receipt
+
+REPORT, PUBLIC_REPORT = "report.html", "public-report.html"
+LOG, TOTALS, PREVIOUS = "node.log", "totals.json", "previous"
+LOCAL = "local-"
+CONFIG = "peers.yaml"
+REHEARSAL_PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone."
+
+OF_A_MODEL = MODEL, METRICS, LOCAL + METRICS
+OF_A_RUN = REPORT, PUBLIC_REPORT, settings_file.NAME, receipt.NAME
+RESERVED_NAMES = (*OF_A_MODEL, LOG, *OF_A_RUN)
+
+_JSON = rb'\{\s*"format": \d'
+_BEGINNINGS = {
+    **dict.fromkeys((*OF_A_MODEL, TOTALS), _JSON),
+    TABLE: rb"term,estimate,|column,category,group,rows,|group,time,at_risk,events,",
+    CONFIG: re.escape(REHEARSAL_PREFACE.encode()),
+}
+
+
+def results_in(folder: Path) -> list[str]:
+    """Return the paths of an earlier run's results within the folder, with the receipt last.
+
+    Those of a rehearsal include each peer's folder. The log is not among them.
+    """
+    names = [*OF_A_MODEL, *(name for name in (TABLE, TOTALS) if is_ours(folder / name))]
+    with suppress(InputError):
+        names += with_local(Receipt.load(folder).digests)
+    inner = subfolders(folder)
+    for name in inner:
+        names += [f"{name}/{file}" for file in _of_an_analysis(folder / name)]
+    if is_ours(folder / CONFIG):
+        names += [*_of_rehearsed_peers(folder, inner), CONFIG]
+    names += OF_A_RUN
+    return [name for name in dict.fromkeys(names) if os.path.lexists(folder / name)]
+
+
+def with_local(paths: Iterable[str]) -> list[str]:
+    """Return these shared files' paths, each followed by that of the site's own version."""
+    both = []
+    for path in map(files.named, paths):
+        both += [path.as_posix(), path.with_name(LOCAL + path.name).as_posix()]
+    return both
+
+
+def subfolders(folder: Path) -> list[str]:
+    if not os.path.isdir(folder):
+        return []
+    with files.explained("read", folder), os.scandir(folder) as entries:
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return sorted(name for name in names if name != PREVIOUS and not name.startswith("."))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether a file begins as the result of that name does."""
+    if not os.path.isfile(path):
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return re.match(_BEGINNINGS[path.name], file.read(200)) is not None
+    return False
+
+
+def _of_an_analysis(folder: Path) -> list[str]:
+    if os.path.exists(folder / receipt.NAME):  # another run's own folder
+        return []
+    found = [name for name in (*OF_A_MODEL, TABLE) if is_ours(folder / name)]
+    return [] if found == [MODEL] else found  # a model by itself is a copy that someone keeps
+
+
+def _of_rehearsed_peers(folder: Path, inner: list[str]) -> list[str]:
+    with suppress(InputError):
+        peers = Config.load(folder / CONFIG).peers(rehearsal=True)
+        names = [str(files.named(peer.name)) for peer in peers]
+        return [name for name in names if name in inner]
+    return []
