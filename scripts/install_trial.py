@@ -2,11 +2,12 @@
 
     .venv/bin/python scripts/install_trial.py
 
-From a wheel and from a git URL, it runs iris and asks for each extra. From the wheel, it then runs
-each install command that it was given. It needs a package index.
+From a wheel, from a git URL and with `uv tool install`, it runs iris and asks for each extra. But
+for the git URL, it then runs each install command that it was given. It needs a package index.
 """
 
 import contextlib
+import os
 import re
 import shlex
 import sqlite3
@@ -51,10 +52,22 @@ def write_inputs(program: Path) -> None:
     Path("peers.yaml").write_text("".join([SCHEMA, "peers:\n", *entries]))
 
 
-def trial(source: object, follows_hints: bool) -> None:
+def with_pip(source: object) -> Path:
     run(sys.executable, "-m", "venv", "env")
-    program = Path("env/bin/p2p-gnb").absolute()
     run("env/bin/pip", "install", source)
+    return Path("env/bin/p2p-gnb").absolute()
+
+
+def with_uv(source: object) -> Path:
+    """Its environments have no pip."""
+    programs = with_pip("uv").parent
+    os.environ["PATH"] = f"{programs}{os.pathsep}{os.environ['PATH']}"
+    os.environ |= {"UV_TOOL_DIR": str(Path("tools").absolute()), "UV_TOOL_BIN_DIR": str(programs)}
+    run("uv", "tool", "install", "--python", sys.executable, source)
+    return programs / "p2p-gnb"
+
+
+def trial(program: Path, follows_hints: bool) -> None:
     if "44 of 45" not in run(program, "local", "--dataset", "iris"):
         sys.exit("the iris run gave another result")
     print(f"  {run(program, '--version').strip()}: 44 of 45 on iris", flush=True)
@@ -62,7 +75,7 @@ def trial(source: object, follows_hints: bool) -> None:
     hints = {}
     for extra, arguments in NEEDS.items():
         said = run(program, *shlex.split(arguments), status=2)
-        if not (hint := re.search(rf'run: (.* install "p2p-gnb\[{extra}\]")', said)):
+        if not (hint := re.search(rf'run: (.* install .*"p2p-gnb\[{extra}\]")', said)):
             sys.exit(f"no install command for {extra}:\n{said}")
         hints[extra] = hint[1]
     print(f"  an install command for {', '.join(hints)}", flush=True)
@@ -75,13 +88,17 @@ def trial(source: object, follows_hints: bool) -> None:
 
 
 def main() -> None:
-    for name in ("a wheel", "a git URL"):
+    for name, install in (
+        ("a wheel", with_pip),
+        ("a git URL", with_pip),
+        ("a wheel, by uv", with_uv),
+    ):
         print(f"from {name}:", flush=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            if name == "a wheel":
+            if name != "a git URL":
                 run(sys.executable, "-m", "pip", "wheel", "--no-deps", URL)
             wheel = next(Path().glob("*.whl"), None)
-            trial(wheel or URL, follows_hints=bool(wheel))
+            trial(install(wheel or URL), follows_hints=bool(wheel))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
 """Is this site ready for a run? Nothing here writes a file or sends a statistic."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from p2p_gnb import events
 from p2p_gnb.errors import FederationError, InputError, PrivacyError
+from p2p_gnb.events import Topic
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.guard import Doubt, Guard
 from p2p_gnb.privacy.ledger import ROWS, SITE
 from p2p_gnb.privacy.thin import Limit, is_thin
+from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import custom, state
 from p2p_gnb.site.node import Node
@@ -38,14 +42,25 @@ def of_files(node: Node) -> Iterator[Finding]:
             yield Finding(
                 f"cannot write in {folder}", f"choose another with {option}", InputError.status
             )
+    if not state.is_locked(node.state_folder):  # or else this site's own node has its folders
+        yield from _of_folders(node)
+
+
+def _of_folders(node: Node) -> Iterator[Finding]:
     try:
         results = node.results_folder()
-        if not state.is_locked(node.state_folder):  # or else it is this site's own node's
-            results.refuse_if_held()
-        if not peer.relay:
+        results.refuse_if_held()
+        if not node.peer.relay:
             results.refuse_clashes(node.study.result_files)
     except InputError as error:
         yield Finding(error.message, error.hint, error.status)
+    with events.muting(Topic.RING):
+        journal = Journal(node.state_folder / state.JOURNAL, math.inf)
+    if journal.saved.is_signed:
+        yield Finding(
+            "this site has signed a run, and was stopped before it had written all its files",
+            "run that command again first, on the same table and peers.yaml; it needs no peer",
+        )
 
 
 def _is_writable(folder: Path) -> bool:

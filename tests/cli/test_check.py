@@ -83,6 +83,22 @@ def test_each_fault_has_one_diagnosis_in_check_and_in_node(start, fault, diagnos
     wait_for_log("ana", diagnosis)
 
 
+def test_a_relay_needs_only_the_same_peers(start):
+    sites = Sites("ana", "ben", "hub", relays=["hub"], dial_out=["ana", "ben"])
+    write("older.yaml", sites.text.replace(", x3", "").replace("holdout: 0", "folds: 2"))
+    hub = start(*sites.node("hub", "--config", "older.yaml"))
+    wait_for_log("hub", "start:")
+    assert "the list of peers agree" in check(sites, "ana", "--network").stdout
+    write("renamed.yaml", sites.text.replace("name: ben", "name: bo"))
+    printed = check(sites, "ana", "--network", "--config", "renamed.yaml", status=3).stdout
+    assert "hub has a peers.yaml that differs in section: peers" in printed
+    ana = start(*sites.node("ana"))
+    wait_for_log("ana", "waiting for ben")
+    wait_for_log("hub", "waiting for ben")
+    for node in (start(*sites.node("ben")), ana, hub):
+        assert "differs" not in finish(node)
+
+
 def test_a_port_that_never_answers():
     sites = Sites("ana", "ben")
     with socket.create_server(("127.0.0.1", sites.ports["ben"])):

@@ -1,10 +1,12 @@
 """A member that dies in the middle of the rounds, and never comes back."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from follow_up import at_hospitals, followed
 from hospitals import BOUNDED, hospitals
 from sklearn.metrics import log_loss
 from support import ALL_TRAIN, dying_in, finish, read_json, run
@@ -16,9 +18,10 @@ ROUND = "stats.linear.optimisers:Gradients.contribute"
 DIES = dying_in(ROUND, 3)
 
 
-def lose(start, lost, settings, status, dies=DIES, schema=BOUNDED):
-    sites = hospitals("abcd")
-    sites.schema = schema
+def lose(start, lost, settings, status, dies=DIES, sites=None):
+    if sites is None:
+        sites = hospitals("abcd")
+        sites.schema = BOUNDED
     rest = [name for name in sites.agree(settings) if name != lost]
     start("node", *sites.options(lost), command=dies)
     said = [finish(node, status) for node in [start("node", *sites.options(n)) for n in rest]]
@@ -38,6 +41,7 @@ def test_with_site_totals_shared_the_rest_start_again(start, lost):
 def test_otherwise_the_best_point_so_far_is_kept_and_marked(start):
     sites, rest, said = lose(start, "a", SETTINGS, 3)
     assert all("the model is unfinished" in text and "for a to add" in text for text in said)
+    assert "the model is unfinished" in Path("b/node.log").read_text()
     assert len({Path(name, "model.json").read_bytes() for name in rest}) == 1
     stored, rows = read_json("b/model.json"), pd.concat(sites.tables.values())
     assert (stored["rounds"], stored["stopped_by"]) == (3, "unfinished")
@@ -54,9 +58,16 @@ def test_so_is_a_private_model_whose_budget_is_spent(start):
     assert read_json("b/model.json")["stopped_by"] == "unfinished" and load_model("b").coef_.any()
 
 
-def test_a_regression_keeps_nothing_since_half_way_estimates_would_pass_for_results(start):
-    settings, dies = SETTINGS.replace("logistic", "regression"), dying_in(ROUND, 2)
-    schema = BOUNDED.replace("label: y", "label: {name: y, reference: ill}")
-    _, _, said = lose(start, "a", settings, 3, dies, schema)
+@pytest.mark.parametrize("kind", ["regression", "cox, time: days"])
+def test_a_table_of_effects_keeps_nothing_and_promises_nothing(start, kind):
+    """Half-way estimates would pass for results. A column in another unit draws a warning."""
+    frame = followed(sites=4)
+    frame.loc[frame.site == 1, "dose"] *= 1000
+    settings = SETTINGS.replace("logistic", kind)
+    _, rest, said = lose(start, "a", settings, 3, dying_in(ROUND, 2), at_hospitals(frame))
     assert all("round 2: loss" in text and "for a to add" in text for text in said)
-    assert not [*Path().glob("*/model.json"), *Path().glob("*/table.csv")]
+    assert all([path.name for path in Path(name).iterdir()] == ["node.log"] for name in rest)
+    logs = "".join(Path(name, "node.log").read_text() for name in rest)
+    assert "gave a warning" in logs and not re.search(
+        "report|kept|best point", logs + "".join(said)
+    )

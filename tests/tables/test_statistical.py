@@ -87,6 +87,12 @@ def test_a_file_read_in_pieces_gives_the_rows_of_its_csv_export(kind, monkeypatc
     assert_as_csv(saved(kind, ROWS))
 
 
+@pytest.mark.parametrize("unused", [b"\1", b" ", b"\xff"])
+def test_the_fourth_byte_of_an_older_stata_file_may_be_anything(unused):
+    data = saved("dta 113", ROWS).read_bytes()
+    assert_as_csv(write("table", data[:3] + unused + data[4:]))
+
+
 def test_a_packed_file_is_read_by_a_child_process(monkeypatch):
     monkeypatch.setattr(readstat, "isolated", ISOLATED)
     packed = write("packed", gzip.compress(saved("zsav", ROWS).read_bytes()))
