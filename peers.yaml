@@ -19,7 +19,7 @@ peers:
     address: 127.0.0.1:5555
 
 quorum: all     # or how many sites may go ahead once the timeout has passed
-timeout: 10m    # how long to wait for the others, at each wait
+timeout: 10m    # how long to wait for the others to arrive
 
 # Columns are matched by name, and any others are ignored.
 schema:

@@ -42,7 +42,7 @@ node_options = together(
     click.option("--state", type=PATH, metavar="DIR", help="Where the journal and ledger live."),
     click.option("--bind", type=ADDRESS, help="Where to listen, if not on the listed port."),
     click.option("--proxy", metavar="URL", help="Dial through http://HOST:PORT or socks5://..."),
-    click.option("--timeout", type=DURATION, help="How long to wait for others, such as 30m."),
+    click.option("--timeout", type=DURATION, help="How long to wait for arrivals, such as 2h."),
     click.option(
         "--allow", multiple=True, metavar="CODE", help="Consent to the objection with this code."
     ),

@@ -21,7 +21,7 @@ _TAIL = """
 privacy:
   min_count: 3    # no total may describe fewer of the other sites' people than this
 
-timeout: 10m      # how long to wait for the others, at each wait
+timeout: 10m      # how long to wait for the others to arrive
 
 # Each site runs `p2p-gnb keygen NAME --address HOST:PORT` and sends the entry that it prints.
 # Paste the entries below. Their order is the ring.
