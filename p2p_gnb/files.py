@@ -45,7 +45,7 @@ def named(text: str) -> Path:
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
-        return Path(os.fsdecode(text.encode()))
+        return Path(os.fsdecode(text.encode(errors="surrogateescape")))
     return Path(text)
 
 

@@ -16,18 +16,10 @@ def held(path: Path, refusal: InputError, if_able: bool = False) -> Iterator[Non
 
     Some network shares have no locks. There, `if_able` goes on without one.
     """
-    while True:
-        with files.explained("write in", path.parent):
-            descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
-        try:
-            if not _take(descriptor, path, if_able):
-                raise refusal
-        except BaseException:
-            os.close(descriptor)
-            raise
-        if os.fstat(descriptor).st_nlink:
-            break
-        os.close(descriptor)  # its last holder removed it just now
+    descriptor = _locked(path, refusal, if_able)
+    if not _is_at(descriptor, path):  # its last holder removed it just now
+        os.close(descriptor)
+        descriptor = _locked(path, refusal, if_able)
     try:
         yield
     finally:
@@ -35,14 +27,26 @@ def held(path: Path, refusal: InputError, if_able: bool = False) -> Iterator[Non
             system.remove_lock(descriptor, path)
 
 
-def _take(descriptor: int, path: Path, if_able: bool) -> bool:
+def _locked(path: Path, refusal: InputError, if_able: bool) -> int:
+    with files.explained("write", path):
+        descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
     try:
-        return system.lock(descriptor)
+        if system.lock(descriptor):
+            return descriptor
     except OSError as error:
-        if not if_able:
-            raise files.refusal("lock", path.parent, error) from None
-    events.warn(Topic.NODE, f"{path.parent} cannot be locked, so let no other run use it meanwhile")
-    return True
+        if if_able:
+            text = f"{path.parent} cannot be locked, so let no other run use it meanwhile"
+            events.warn(Topic.NODE, text)
+            return descriptor
+        refusal = files.refusal("lock", path.parent, error)
+    os.close(descriptor)
+    raise refusal
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
 
 
 def is_held(path: Path) -> bool:

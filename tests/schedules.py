@@ -88,13 +88,16 @@ def plan_faults(ring, rng, healing):
         ring.after(min(horizon_s, rng.uniform(0, spread_s) + later()), partition)
 
 
-def plan_slow_work(ring, rng):
-    """Some sites read or compute for longer than the timeout, and some of those answer nothing."""
+def plan_slow_work(ring, rng, may_block=True):
+    """Some sites read or compute for longer than the timeout, and some of those answer nothing.
+
+    Such a site can make no new link meanwhile, so a fault that breaks one would not heal.
+    """
     sites = [peer.name for peer in ring.federation.sites]
     for name in rng.sample(sites, rng.randint(1, 2)):
         stage = rng.choice(["reading", *range(ring.sums + 1)])
         ring.slow[name, stage] = rng.uniform(1.1, 2.5) * TIMEOUT_S
-        if stage != "reading" and rng.random() < 0.3:
+        if may_block and stage != "reading" and rng.random() < 0.3:
             ring.blocking.add(name)
 
 
@@ -158,7 +161,7 @@ def run_schedule(seed, network=Network):
             else:
                 plan_faults(ring, rng, healing)
                 if rng.random() < 0.25:
-                    plan_slow_work(ring, rng)
+                    plan_slow_work(ring, rng, may_block=not healing)
             ring.settle()
             check_promises(ring)
             if only_slow or (healing and not federation.quorum):

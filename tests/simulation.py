@@ -180,7 +180,13 @@ class Network:
             self.after(TICK_S, self._tick)
 
     def _reaches(self, one, other):
-        return other in self.running and (one in self.cut_off) == (other in self.cut_off)
+        if other not in self.running or (one in self.cut_off) != (other in self.cut_off):
+            return False
+        ends = self.running[one], self.running[other]
+        is_linked = self._links.get(ends[0].dialled) == ends
+        return is_linked or all(
+            self.now >= end.blocked_until for end in ends
+        )  # a greeting needs both
 
     def _redial(self):
         for name, process in [*self.running.items()]:

@@ -1,6 +1,5 @@
 """Giving a planned federation throwaway keys, loopback ports and temporary state."""
 
-import re
 import socket
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -70,14 +69,9 @@ def _make_room(folder: Folder, nodes: Sequence[Node]) -> None:
         own = node.results_folder()
         own.refuse_if_held()
         own.refuse_clashes(node.study.result_files)
-    logged = [
-        name for name in earlier.subfolders(folder.path) if (folder.path / name / LOG).exists()
-    ]
-    numbered = [name for name in logged if re.fullmatch(r"peer-\d+", name)]  # Python lists no peers
-    staying = {node.out.name for node in nodes}
-    found = dict.fromkeys([*numbered, LOG, *earlier.results_in(folder.path)])
-    folder.set_aside(name for name in found if name not in staying)
-    if staying.intersection(logged):
+    staying = [node.out.name for node in nodes]
+    folder.set_aside([LOG, *earlier.results_in(folder.path, staying)])
+    if any((node.out / LOG).exists() for node in returning):
         target = folder.path / "NAME" / PREVIOUS
         events.info(Topic.MOVED, f"each peer moves its own earlier files to {target}")
 

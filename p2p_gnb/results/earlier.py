@@ -6,7 +6,7 @@ begin. Anything else in the folder is a person's own.
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,32 +36,37 @@ _BEGINNINGS = {
 }
 
 
-def results_in(folder: Path) -> list[str]:
+def results_in(folder: Path, staying: Collection[str] = ()) -> list[str]:
     """Return the paths of an earlier run's results within the folder, with the receipt last.
 
-    Those of a rehearsal include each peer's folder. The log is not among them.
+    The log is not among them. A rehearsal's include all that its peers wrote, but for the peers
+    whose folders are `staying`.
     """
     names = [*OF_A_MODEL, *(name for name in (TABLE, TOTALS) if is_ours(folder / name))]
     with suppress(InputError):
         names += with_local(Receipt.load(folder).digests)
-    inner = subfolders(folder)
+    inner = [name for name in _subfolders(folder) if name not in staying]
     for name in inner:
         names += [f"{name}/{file}" for file in _of_an_analysis(folder / name)]
+    for name in _rehearsed_peers(folder, inner):
+        names += [f"{name}/{file}" for file in (LOG, PREVIOUS, *results_in(folder / name))]
     if is_ours(folder / CONFIG):
-        names += [*_of_rehearsed_peers(folder, inner), CONFIG]
+        names.append(CONFIG)
     names += OF_A_RUN
     return [name for name in dict.fromkeys(names) if os.path.lexists(folder / name)]
 
 
 def with_local(paths: Iterable[str]) -> list[str]:
-    """Return these shared files' paths, each followed by that of the site's own version."""
+    """Return these shared files' paths, and that of the site's own version where there is one."""
     both = []
     for path in map(files.named, paths):
-        both += [path.as_posix(), path.with_name(LOCAL + path.name).as_posix()]
+        both.append(path.as_posix())
+        if path.name not in (MODEL, TABLE):
+            both.append(path.with_name(LOCAL + path.name).as_posix())
     return both
 
 
-def subfolders(folder: Path) -> list[str]:
+def _subfolders(folder: Path) -> list[str]:
     if not os.path.isdir(folder):
         return []
     with files.explained("read", folder), os.scandir(folder) as entries:
@@ -85,9 +90,12 @@ def _of_an_analysis(folder: Path) -> list[str]:
     return [] if found == [MODEL] else found  # a model by itself is a copy that someone keeps
 
 
-def _of_rehearsed_peers(folder: Path, inner: list[str]) -> list[str]:
-    with suppress(InputError):
-        peers = Config.load(folder / CONFIG).peers(rehearsal=True)
-        names = [str(files.named(peer.name)) for peer in peers]
-        return [name for name in names if name in inner]
-    return []
+def _rehearsed_peers(folder: Path, inner: list[str]) -> list[str]:
+    """`local` lists its peers in the folder. Python lists none, but numbers them."""
+    logged = [name for name in inner if os.path.exists(folder / name / LOG)]
+    listed = []
+    if logged and is_ours(folder / CONFIG):
+        with suppress(InputError):
+            peers = Config.load(folder / CONFIG).peers(rehearsal=True)
+            listed = [str(files.named(peer.name)) for peer in peers]
+    return [name for name in logged if name in listed or re.fullmatch(r"peer-\d+", name)]

@@ -50,15 +50,20 @@ class Folder:
         self._refuse_part_of_a_study()
         leaving = earlier.results_in(self.path)
         self._refuse_to_move([*leaving, *earlier.with_local(planned), LOG])
-        for name in {files.named(path).parent.name for path in planned} - {"", *leaving}:
-            inner = self.path / name
-            _refuse_if_held(inner)
-            if os.path.isfile(inner) or os.path.exists(inner / receipt.NAME):
-                what = "is a file" if os.path.isfile(inner) else "holds another run's results"
-                raise InputError(
-                    f"an analysis needs the folder {inner}, but that {what}",
-                    f"move it, or {_ANOTHER_FOLDER}",
-                )
+        for name in {Path(path).parent.name for path in earlier.with_local(planned)} - {""}:
+            if f"{name}/{receipt.NAME}" not in leaving:
+                self.refuse_unless_free(name)
+
+    def refuse_unless_free(self, analysis: str) -> None:
+        """Raise InputError if the folder for an analysis is anything else's."""
+        inner = self.path / files.named(analysis)
+        _refuse_if_held(inner)
+        if os.path.isfile(inner) or os.path.exists(inner / receipt.NAME):
+            what = "is a file" if os.path.isfile(inner) else "holds another run's results"
+            raise InputError(
+                f"an analysis needs the folder {inner}, but that {what}",
+                f"move it, or {_ANOTHER_FOLDER}",
+            )
 
     def _refuse_part_of_a_study(self) -> None:
         is_part = any(is_signed(self.path.absolute() / name) for name in (MODEL, TABLE))
@@ -67,7 +72,8 @@ class Folder:
 
     def _refuse_to_move(self, names: Iterable[str]) -> None:
         for name in names:
-            _refuse_if_held(self.path / name)
+            if "/" in name:
+                _refuse_if_held(self.path / name.partition("/")[0])
             if given := self._holding_inputs.get(_identity(self.path / name)):
                 raise InputError(
                     f"this run reads {given}, which its results in {self.path} would displace",
@@ -117,9 +123,10 @@ class Folder:
             with files.explained("move the earlier", self.path / name):
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 system.move(self.path / name, target / name)
-        for emptied in {(self.path / name).parent for name in present} - {self.path}:
+        emptied = {parent for name in present for parent in Path(name).parents[:-1]}
+        for inner in sorted(emptied, reverse=True):
             with suppress(OSError):  # it holds a person's own files too
-                emptied.rmdir()
+                (self.path / inner).rmdir()
         events.info(Topic.MOVED, f"moved the earlier {listed(present, 12)} to {target}")
 
     def _place_for(self, names: Sequence[str]) -> Path:
@@ -182,6 +189,8 @@ class RunFiles:
         """Write a file that every member signs, and return its digest."""
         path, digest = f"{analysis}/{name}" if analysis else name, sha256(data)
         self._begin()
+        if analysis:  # again, since another run may have taken it during the wait
+            self._folder.refuse_unless_free(analysis)
         is_new = path not in self._ours
         if is_new and not self._is_written(path, data):  # anything else there is someone else's
             self._folder.set_aside(earlier.with_local([path]))

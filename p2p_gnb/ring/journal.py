@@ -77,7 +77,7 @@ class Journal:
         """
         self.path, self._vector = path, path.with_name(f"{path.name}.vector")
         self.saved, self._size, self._open = Saved(), 0, dict[Path, FileIO]()
-        self._touched_at = float("inf")  # until this start has written to it
+        self._touched_at = float("inf")  # until it is known to be this start's
         if not path.exists():
             return
         try:
@@ -86,7 +86,10 @@ class Journal:
                 if not self.unfinished:
                     return
                 self.saved = self._read(file)._replace(age_s=time.time() - path.stat().st_mtime)
-            if self.saved.is_signed or self.saved.age_s <= expiry_s:
+            if self.saved.is_signed:  # its age is kept, to tell whether anyone may still wait
+                return
+            if self.saved.age_s <= expiry_s:
+                self._touched_at = time.time()
                 return
             text = "the unfinished run in the journal has expired, so this peer starts afresh"
             events.info(Topic.RING, text)

@@ -9,7 +9,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import cached_property, reduce
 from operator import add, itemgetter
 from typing import Any
 
@@ -44,8 +44,7 @@ class Cluster:
         """`location` is looked up on the workers, which must all see the same files."""
         if sources.is_url(location):
             raise InputError("--dask reads files, not a database", "leave out --dask")
-        found = self.result(self.submit(sources.find, os.path.abspath(location), options))
-        return _Files(self, location, schema, found)
+        return _Files(self, location, schema, options)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self._explained():
@@ -118,9 +117,15 @@ class _Call:
 
 
 class _Files(Table):
-    def __init__(self, cluster: Cluster, name: str, schema: Schema, found: list[Source]) -> None:
+    def __init__(self, cluster: Cluster, name: str, schema: Schema, options: ReadOptions) -> None:
         super().__init__(name, schema)
-        self._cluster, self._sources = cluster, found
+        self._cluster, self._location, self._options = cluster, os.path.abspath(name), options
+
+    @cached_property
+    def _sources(self) -> list[Source]:
+        """Found only as they are read, so that the others hear of any wait for a worker."""
+        finding = self._cluster.submit(sources.find, self._location, self._options)
+        return list(self._cluster.result(finding))
 
     def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "_Kept"]:
         cluster = self._cluster

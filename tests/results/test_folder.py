@@ -107,12 +107,12 @@ def test_a_model_is_not_validated_into_the_folder_that_it_is_in(start):
     [
         ["--dataset", "iris", "--config", "out/peers.yaml"],
         ["--dataset", "iris", "--config", "validate.yaml"],
-        ["--data", "out/peer-5/rows.csv", "--label", "y"],
+        ["--data", "out/peer-5/previous/rows.csv", "--label", "y"],
     ],
 )
 def test_a_rehearsal_moves_none_of_its_inputs(iris, options):
     write("validate.yaml", "model: {kind: validate, model: out/peer-1/model.json}")
-    write_rows("out/peer-5/rows.csv", IRIS_X, IRIS_Y)
+    write_rows("out/peer-5/previous/rows.csv", IRIS_X, IRIS_Y)
     before = contents(iris)
     assert "would displace" in run("local", *options, "--out", iris, status=2).stderr
     assert contents(iris) == before
@@ -159,7 +159,10 @@ def test_a_table_without_its_receipt_does_not_stay_beside_another_model(start):
 
 
 def test_a_rehearsal_and_a_run_take_each_others_place(start, iris):
+    key = write(iris / "peer-5/mine.key", "mine")
     run("local", "--dataset", "iris", "--out", iris)
+    assert [*key.parent.iterdir()] == [key]
+    shutil.rmtree(key.parent)
     assert sorted(path.name for path in iris.glob("peer-*")) == ["peer-1", "peer-2", "peer-3"]
     run_both(start, Sites("ana", "ben"), "--out", iris)
     assert not [name for name in contents(iris) if name.startswith("peer")]
@@ -186,6 +189,20 @@ def test_one_runs_folder_is_not_an_analysis_of_another():
     assert contents("study") == before
     shutil.copytree("study", "ana/logistic")
     assert "holds another run's results" in run(*sites.node("ana"), status=2).stderr
+
+
+def test_nor_if_it_came_to_be_while_the_study_waited(start):
+    sites = Sites("ana", "ben", settings=OTHER)
+    ana = start(*sites.node("ana"))
+    wait_for_log("ana", "read:")
+    before = contents(shutil.copytree(ROOT / "tests/samples/2/regression", "ana/other"))
+    write("ana/other/receipt.json", "{}")
+    ben = start(*sites.node("ben"))
+    assert "holds another run's results" in finish(ana, status=2)
+    assert contents("ana/other") == before | {"receipt.json": b"{}"}
+    os.rename("ana/other", "elsewhere")  # as the hint says
+    run(*sites.node("ana"))
+    finish(ben)
 
 
 FULL_AT = """

@@ -96,6 +96,37 @@ def test_one_members_work_does_not_extend_the_wait_for_another(tmp_path, fate, l
     assert f"for {lost} to add to the sum of sum 1; {lost} is lost" in ring.ended["a"].message
 
 
+def test_a_blocked_member_does_not_hide_the_death_of_one_that_was_heard_past_it(tmp_path):
+    ring = Network(tmp_path, federation_of("abcd"))
+    ring.slow, ring.blocking = {("b", 1): 20 * TIMEOUT_S}, {"b"}
+    ring.start()
+    ring.settle(TIMEOUT_S)
+    ring.kill("d")
+    assert seconds_until_ended(ring, "a") < TIMEOUT_S + LITTLE_S
+    assert "d is lost" in ring.ended["a"].message
+
+
+def test_slow_links_do_not_extend_the_wait_for_a_member_that_died(tmp_path):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.slow["c", 1] = 1e9
+    ring.start()
+    ring.settle(LITTLE_S)
+    ring.delay_s, ring.random.uniform = 8, lambda low, high: high
+    ring.kill("c")
+    assert seconds_until_ended(ring, "a") < TIMEOUT_S + 3 * LITTLE_S
+
+
+def test_a_member_that_was_paused_itself_blames_nobody(tmp_path):
+    ring = Network(tmp_path, federation_of("abcd"))
+    ring.slow["c", 1] = 4 * TIMEOUT_S
+    ring.start()
+    ring.settle(LITTLE_S)
+    ring.cut_off, ring.running["a"].blocked_until = {"a"}, ring.now + 1.5 * TIMEOUT_S
+    ring.after(1.5 * TIMEOUT_S + 2, setattr, ring, "cut_off", set())
+    ring.settle()
+    ring.assert_all_finished()
+
+
 def test_those_who_start_again_without_a_lost_member_keep_the_slow_one(tmp_path):
     ring = Network(tmp_path, with_a_quorum("abcde"))
     ring.slow["b", 1] = 5 * TIMEOUT_S

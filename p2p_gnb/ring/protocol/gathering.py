@@ -92,7 +92,7 @@ class Gathering:
     def _hold_for_work(self, now: float) -> None:
         """Wait on until work has ended or gone silent, and then for the hello that follows it."""
         federation, patience_s = self._signer.federation, self._signer.patience_s
-        if now < self._heartbeats.work_heard_at() + federation.silence_s:
+        if now < self._heartbeats.unfinished_work_at() + federation.silence_s:
             self._held_until = now + 3 * patience_s
             self.deadline = max(self.deadline, self._held_until + patience_s)
         self.deadline = min(self.deadline, self._began + federation.longest_wait_s)
@@ -267,7 +267,7 @@ class Gathering:
             what = f"{present[0]} to propose the roster"
         waiting = Waiting(
             what,
-            max(self.deadline, heartbeats.work_heard_at() + federation.silence_s),
+            max(self.deadline, heartbeats.unfinished_work_at() + federation.silence_s),
             federation.timeout_s,
             why_absent(signer, heartbeats, absent),
             heartbeats.working(self._sites),

@@ -63,10 +63,7 @@ class _Link:
         self.is_spare = False  # whether the far end had the last total by another path
         self.asked = self.answered = self.to_answer = 0
         self.ask_at, self.retry_s = 0.0, retry_s  # a new link is asked often at first
-
-    @property
-    def unanswered(self) -> int:
-        return self.asked - self.answered
+        self.unanswered = 0  # asks since anything at all came, so that a slow link counts none
 
 
 def _is_costly(record: Record[Body]) -> bool:
@@ -123,7 +120,7 @@ class Gossip:
             return []
         if link is None:
             return []
-        fresh = []
+        link.unanswered, fresh = 0, []
         for raw in message.records:
             slot, stamp = raw[:SLOT_BYTES], raw[SLOT_BYTES:HEADER_BYTES]
             if stamp > self._stamps.get(slot, b""):
@@ -208,6 +205,7 @@ class Gossip:
             message = Message(tuple(batch))
             if now >= link.ask_at:
                 link.asked += 1
+                link.unanswered += 1
                 link.ask_at = now + link.retry_s * max(1, link.unanswered / _BACK_OFF_ASKS)
                 link.retry_s = min(link.retry_s * 1.5, self._interval_s)
                 message = message._replace(ask=link.asked)

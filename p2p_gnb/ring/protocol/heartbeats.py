@@ -10,34 +10,43 @@ process that is frozen or dead. So a peer's heartbeat also lists its neighbours 
 still linked, but not answering.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from p2p_gnb.ring.protocol.records import OF_A_SUM, Body, Heartbeat, Record, Stop, Total
 from p2p_gnb.ring.protocol.signer import Signer
 
 _MISSED = 4  # heartbeats in a row, after which a screen calls a peer silent
 _LEAST_SILENCE_S = 1.0
+_RELINKING = 6  # times the patience, for a peer that was itself paused to hear the others again
 _NEVER = float("-inf")
 
 
-class Heartbeats:
-    """Says this peer's heartbeats, and keeps the time at which each other peer was last heard.
+@dataclass
+class _Peer:
+    """What has been heard of another peer. The times are by this peer's own clock."""
 
-    `now` is the time of the latest step. `blocked_at` is the latest time at which some blocked
-    peer is known to have been running. Records may pass through that peer, so nobody's silence
-    counts before then.
-    """
+    heard_at: float = _NEVER  # its latest record
+    active_at: float = _NEVER  # its latest record that showed more than waiting
+    says_working: bool = False
+    excused_at: float = _NEVER  # the latest report of a block that explains its silence
+    blocked_since: float | None = None  # the first report that it is blocked itself
+    blocked_at: float = _NEVER  # and the latest
+
+
+class Heartbeats:
+    """Says this peer's heartbeats, and knows which other peers are alive and which are working."""
 
     def __init__(self, signer: Signer, now: float) -> None:
         self._signer, self._gossip = signer, signer.gossip
-        self.now, self.blocked_at = now, _NEVER
-        self._said_at, self.has_said_working = now, False
-        self._totals, self._total_at = 0, _NEVER
-        self._heard_at: dict[str, float] = {}
-        self._active_at: dict[str, float] = {}
-        self._working: set[str] = set()  # by their latest heartbeats
+        self._link_timeout_s = signer.federation.link_timeout_s
+        self._now = self._said_at = now
+        self._peers = defaultdict[str, _Peer](_Peer)
+        self._totals = 0
+        self._all_alive_at = _NEVER  # by the latest total, or by this peer's own pause
         self._shorter_intervals: dict[str, float] = {}  # of peers with a shorter timeout
-        self._blocked: dict[str, tuple[float, float]] = {}  # first and last report of each spell
+        self.has_said_working = False
 
     def hear(self, records: Iterable[Record[Body]], now: float) -> None:
         """Take note of records that have just arrived for the first time."""
@@ -45,28 +54,31 @@ class Heartbeats:
             name, body = record.author, record.body
             if name == self._signer.name or isinstance(body, OF_A_SUM):
                 continue
-            self._heard_at[name] = now
+            peer = self._peers[name]
+            peer.heard_at = now
+            if not isinstance(body, Heartbeat) or body.working or peer.says_working:
+                peer.active_at = now
             if isinstance(body, Stop):
-                self._working.discard(name)
-            if not isinstance(body, Heartbeat):
-                self._active_at[name] = now
-                continue
-            if body.working or name in self._working:
-                self._active_at[name] = now
-            if body.working:
-                self._working.add(name)
-            else:
-                self._working.discard(name)
-            if body.interval_ms < self._interval_ms:
-                self._shorter_intervals[name] = body.interval_ms / 1000
-            self._note_blocked(body.blocked, now)
+                peer.says_working = False
+            elif isinstance(body, Heartbeat):
+                peer.says_working, peer.blocked_since = body.working, None
+                if body.interval_ms < self._interval_ms:
+                    self._shorter_intervals[name] = body.interval_ms / 1000
+                self._note_blocked(body.blocked, now)
+
+    def tick(self, now: float) -> None:
+        """Move the clock on. If this peer was paused itself, the others' silence is not theirs."""
+        signer, before, self._now = self._signer, self._now, now
+        if now > before + 2 * self._silent_after_s:
+            excused_at = now + _RELINKING * signer.patience_s - signer.federation.silence_s
+            self._all_alive_at = max(self._all_alive_at, excused_at)
 
     def beat(self, working: bool) -> None:
         """Say a heartbeat if one is due. The end of work that was announced is said at once."""
-        now = self.now
-        if self._gossip.arrivals[Total] != self._totals:  # which shows that every member is alive
+        now = self._now
+        if self._gossip.arrivals[Total] != self._totals:
             self._totals = self._gossip.arrivals[Total]
-            self._total_at = self._said_at = now
+            self._all_alive_at = self._said_at = now
         has_stopped_working = self.has_said_working and not working
         if now < self._said_at + self._interval_s() and not has_stopped_working:
             return
@@ -79,6 +91,10 @@ class Heartbeats:
     def _interval_ms(self) -> int:
         return int(1000 * self._signer.patience_s)
 
+    @property
+    def _silent_after_s(self) -> float:
+        return max(_MISSED * self._signer.patience_s, _LEAST_SILENCE_S)
+
     def _interval_s(self) -> float:
         """Sites' timeouts may differ, so all keep to the shortest interval of any that is here."""
         interval_s = self._signer.patience_s
@@ -88,42 +104,55 @@ class Heartbeats:
         return interval_s
 
     def _note_blocked(self, names: Iterable[str], now: float) -> None:
+        """A block also excuses each peer that has not been heard since, as it may lie beyond."""
         for name in names:
-            if name != self._signer.name:
-                first, last = self._blocked.get(name, (now, now))
-                self._blocked[name] = first if self._is_recent(last) else now, now
-                # The link to a peer that has frozen takes this long to drop.
-                self.blocked_at = now - self._signer.federation.link_timeout_s
+            if name == self._signer.name:
+                continue
+            blocked = self._peers[name]
+            if blocked.blocked_since is None:
+                blocked.blocked_since = now
+            blocked.blocked_at = blocked.excused_at = now
+            for peer in self._peers.values():
+                if peer.heard_at < blocked.blocked_since + self._signer.patience_s:
+                    peer.excused_at = now
 
     def has_heard(self, name: str) -> bool:
-        return name in self._heard_at
+        return self._peers[name].heard_at > _NEVER
 
-    def heard_at(self, name: str) -> float:
-        """Return the time of the peer's latest sign of life."""
-        return max(self._heard_at.get(name, _NEVER), self._total_at, self.blocked_at)
+    def alive_at(self, name: str) -> float:
+        """Return the latest time at which the peer is taken to have been alive."""
+        peer = self._peers[name]
+        # The link to a peer that has frozen takes a while to drop, so a block proves less.
+        return max(peer.heard_at, peer.excused_at - self._link_timeout_s, self._all_alive_at)
 
     def active_at(self, names: Iterable[str]) -> float:
-        """Return the latest time at which any of these peers did more than wait."""
-        return max([self.blocked_at, *(self._active_at.get(name, _NEVER) for name in names)])
+        """Return the latest time at which one of these did more than wait, or any was blocked."""
+        own = (self._peers[name].active_at for name in names)
+        return max(self._all_alive_at, self._last_block(), *own)
+
+    def unfinished_work_at(self) -> float:
+        """Return the latest sign of any peer's work that has not been said to be over."""
+        said = (peer.heard_at for peer in self._peers.values() if peer.says_working)
+        return max([self._last_block(), *said])
+
+    def _last_block(self) -> float:
+        reported_at = max((peer.blocked_at for peer in self._peers.values()), default=_NEVER)
+        return reported_at - self._link_timeout_s
 
     def is_silent(self, name: str) -> bool:
-        if name == self._signer.name or self._is_recent(self.heard_at(name)):
-            return False
-        return not any(self._is_recent(last) for _, last in self._blocked.values())
+        latest = max(self.alive_at(name), self._peers[name].excused_at)
+        return name != self._signer.name and not self._is_recent(latest)
 
     def working(self, names: Iterable[str]) -> list[str]:
         """Return those of the peers that are known to be working at this moment."""
-        return [name for name in names if self._is_working(name)]
+        return [name for name in names if self._is_working(self._peers[name])]
 
-    def _is_working(self, name: str) -> bool:
-        if name in self._working and self._is_recent(self._heard_at[name]):
+    def _is_working(self, peer: _Peer) -> bool:
+        if peer.says_working and self._is_recent(peer.heard_at):
             return True
-        first, last = self._blocked.get(name, (_NEVER, _NEVER))
-        return self._is_recent(last) and last > first + self._signer.federation.link_timeout_s
-
-    def work_heard_at(self) -> float:
-        """Return the time of the latest sign of work that has not been said to be over."""
-        return max([self.blocked_at, *(self._heard_at[name] for name in self._working)])
+        if peer.blocked_since is None or not self._is_recent(peer.blocked_at):
+            return False
+        return peer.blocked_at > peer.blocked_since + self._link_timeout_s
 
     def _is_recent(self, moment: float) -> bool:
-        return self.now < moment + max(_MISSED * self._signer.patience_s, _LEAST_SILENCE_S)
+        return self._now < moment + self._silent_after_s

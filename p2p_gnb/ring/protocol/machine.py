@@ -173,7 +173,7 @@ class Machine:
         return not self.has_started and not self._peer.relay
 
     def step(self, now: float) -> Actions:
-        self._heartbeats.now = now
+        self._heartbeats.tick(now)
         try:
             self._advance(now)
         except P2PError as error:

@@ -28,7 +28,7 @@ class Relay:
         serving = not gossip.neighbours.isdisjoint(active)
         heard = [gossip.latest.get(name) for name in self._sites]
         self._witnessed |= bool(active)
-        is_working = now < self._heartbeats.work_heard_at() + self._signer.federation.silence_s
+        is_working = now < self._heartbeats.unfinished_work_at() + self._signer.federation.silence_s
         if is_working or (active and (serving or heard != self._heard)):
             # Sites have deadlines of their own; outlast them, and the roster that may follow.
             self.deadline = now + self._signer.federation.timeout_s + 6 * self._signer.patience_s

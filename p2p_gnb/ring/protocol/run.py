@@ -47,6 +47,7 @@ class Run:
         self._sums = Sums(signer, proposal, self.roster, totals, part)
         self._finish: Finish | None = None
         self._signatures: dict[str, Record[Body]] = {}
+        self._now = 0.0  # of the latest step
         self._news = 0  # the gossip's, at the last look
         self._is_looking = self._is_finished = self._is_alone = False
         self._since = self._slow_at = self._moved_on_at = self.deadline = float("inf")
@@ -95,6 +96,7 @@ class Run:
             self._signer.say(body)
 
     def advance(self, now: float) -> Roster | Summed | Abandoned | Finished | None:
+        self._now = now
         # Only a wait for a total can abandon the run. A peer that has every total goes on to sign.
         if self._sums.name:
             return self._advance_sum(now)
@@ -200,38 +202,39 @@ class Run:
         return self._wait() if self._sums.name or self._is_looking or self._finish else None
 
     def _wait(self) -> Waiting:
-        """A wait expires once no member has done anything for a while."""
+        """A wait expires once no member has done anything for a while, or one is silent so long."""
         heartbeats, federation = self._heartbeats, self._signer.federation
         others = [name for name in self._unsigned() if name != self._signer.name]
         # To a member that has restarted, those that it has yet to hear from are arrivals.
         has_heard_all = all(heartbeats.has_heard(name) for name in others)
         limit_s = federation.silence_s if has_heard_all or self._finish else federation.timeout_s
         deadline = max(self._since, heartbeats.active_at(others)) + limit_s
-        waiting = Waiting("", deadline, limit_s, working=heartbeats.working(others))
+
+        passed, silent = self._passed(), []
+        needed = [name for name in others if name not in passed] if self._sums.name else []
+        for name in needed:
+            lost_at = max(self._since, heartbeats.alive_at(name)) + limit_s
+            deadline = min(deadline, lost_at)
+            if self._now >= lost_at or (heartbeats.is_silent(name) and not self._is_early):
+                silent.append(name)
+        working = [name for name in heartbeats.working(others) if name not in silent]
+
         if self._sums.name:
-            waiting = self._wait_for_sum(waiting, others)
+            awaited = listed(silent or working) or self._in_turn()
+            what = f"{awaited} to add to the sum of {self._sums.name}"
         elif self._is_looking:
-            waiting = waiting._replace(what=f"{listed(self._unheard())} to come back to the run")
+            what = f"{listed(self._unheard())} to come back to the run"
         else:
             what = f"{listed(others)} to sign the receipt (the results are written)"
-            waiting = waiting._replace(what=what)
+        waiting = Waiting(what, deadline, limit_s, working=working, silent=silent)
         return waiting.at_most(self._since, federation.longest_wait_s)
 
-    def _wait_for_sum(self, waiting: Waiting, others: list[str]) -> Waiting:
-        """One member's work does not extend the wait for another that has gone silent."""
-        heartbeats, passed = self._heartbeats, self._passed()
-        # Until then, the members have not had time to say how far they are.
-        is_early = heartbeats.now < self._since + 1.5 * self._signer.patience_s
-        deadline, silent = waiting.deadline, []
-        for name in (name for name in others if name not in passed):
-            lost_at = max(self._since, heartbeats.heard_at(name)) + waiting.limit_s
-            deadline = min(deadline, lost_at)
-            if heartbeats.now >= lost_at or (heartbeats.is_silent(name) and not is_early):
-                silent.append(name)
-        working = [name for name in waiting.working if name not in silent]
-        if is_early and len(others) > 1 and not working:
-            awaited = "the others"
-        else:
-            awaited = listed(silent or working or self._sums.awaited(passed))
-        what = f"{awaited} to add to the sum of {self._sums.name}"
-        return waiting._replace(what=what, deadline=deadline, working=working, silent=silent)
+    @property
+    def _is_early(self) -> bool:
+        """Whether the members have yet to have time to say how far they are with this sum."""
+        return self._now < self._since + 1.5 * self._signer.patience_s
+
+    def _in_turn(self) -> str:
+        if self._is_early and len(self._names) > 2:
+            return "the others"
+        return listed(self._sums.awaited(self._passed()))
