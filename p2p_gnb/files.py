@@ -18,6 +18,8 @@ _HINTS = {
     errno.ENOENT: "check the path",
     errno.ENOSPC: "free some disk space, then run the same command again",
     errno.EDQUOT: "free some disk space, then run the same command again",
+    errno.EFBIG: "raise `ulimit -f`, or use another disk, then run the same command again",
+    errno.ENOLCK: "give --state a folder on a local disk",
     errno.EISDIR: "give a file, not a folder",
 }
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -54,13 +55,18 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         federation, study = agreed(config)
         running.require_folder(study, self.out)
         schema, name = study.schema, running.first_model(study, self._takes)
-        source = running.source("X", (X, y), study, name)
-        scaling.refuse_if_scaled(source, schema)
-        data = SourceTable([source], schema)
+
+        def training_rows() -> frames.ArraySource:
+            source = running.source("X", (X, y), study, name)
+            scaling.refuse_if_scaled(source, schema)
+            return source
+
+        data = SourceTable([running.Deferred("X", training_rows)], schema)
         test: Table | None = None
         tests = eval_set is not None or config.has("evaluation") or study.evaluation.cross_validates
         if eval_set is not None:
-            test = SourceTable([running.source("eval_set", eval_set, study, name)], schema)
+            test_rows = partial(running.source, "eval_set", eval_set, study, name)
+            test = SourceTable([running.Deferred("eval_set", test_rows)], schema)
         elif not tests:
             test = MemoryTable("", schema, Batch.empty(schema))
         state = None if self.state is None else Path(self.state)

@@ -5,8 +5,9 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.tables.formats.frames import ArraySource
+from p2p_gnb.tables.grid import Expected
 from p2p_gnb.text import printable
 
 PathLike = str | os.PathLike[str]
@@ -90,6 +92,16 @@ def source(name: str, rows: Labelled, study: Study | None, model: str) -> ArrayS
     used |= {name for c in filter(None, study.outcomes) for name in c.needs}
     unused = [c for c in (schema.label, *schema.outcomes) if c and c.name not in used]
     return frames.labelled(name, rows, schema._replace(label=outcome), unused)
+
+
+class Deferred:
+    """A source that is made only as it is read, when the others know that this site is working."""
+
+    def __init__(self, name: str, make: Callable[[], ArraySource]) -> None:
+        self.name, self._make = name, cache(make)
+
+    def open(self, expected: Expected) -> ArraySource:
+        return self._make()
 
 
 @contextmanager

@@ -57,8 +57,10 @@ def scaled_columns(source: ArraySource, schema: Schema) -> list[str]:
     numeric = lookup_of(list(dict.fromkeys(c for c in schema.read if not c.categories)))
     candidates: dict[str, _Moments] = {}
     for name, column in zip(source.header, source.columns, strict=True):
+        if numeric.find(name) is None:
+            continue
         values = _numbers(column)
-        if numeric.find(name) is None or len(values) < 3 or values.std() == 0:
+        if len(values) < 3 or values.std() == 0:
             continue
         moments = _Moments.of(values)
         is_near = moments.z < 5 or moments.sd_error < _ROUNDING_64

@@ -66,6 +66,13 @@ class Ring:
 
     def _start(self, rows_digest: bytes, now: float) -> None:
         journal, saved = self._journal, self._journal.saved
+        if saved.is_signed and saved.begin.inputs != self._machine.inputs_for(rows_digest):
+            raise InputError(
+                "this site was stopped after signing a run, and a new one would lose its reports; "
+                "but the table or peers.yaml is no longer that run's",
+                "finish it with the earlier table and peers.yaml, which needs no other site; "
+                f"or to give it up, delete {journal.path}",
+            )
         self._machine.start(rows_digest, saved, now)
         self.has_resumed, self.replayable = self._machine.resumed, self._machine.replayable
         self.had_signed = self.has_resumed and saved.is_signed
@@ -77,12 +84,6 @@ class Ring:
             )
         elif self.has_resumed:
             events.info(Topic.RESUMED, "resuming the run in the journal")
-        elif saved.is_signed:
-            events.warn(
-                Topic.RING,
-                "the data or peers.yaml changed since the last run was signed, so this one is new; "
-                "for any report that the last one lacks, ask another member",
-            )
         elif journal.unfinished:
             events.info(
                 Topic.RING,

@@ -58,7 +58,7 @@ def _of_folders(node: Node) -> Iterator[Finding]:
         journal = Journal(node.state_folder / state.JOURNAL, math.inf)
     if journal.saved.is_signed:
         yield Finding(
-            "this site has signed a run, and was stopped before it had written all its files",
+            "this site has signed a run, and was stopped before it had finished",
             "run that command again first, on the same table and peers.yaml; it needs no peer",
         )
 

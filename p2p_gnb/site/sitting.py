@@ -123,7 +123,7 @@ def sign(
     receipt = files.sign(ring.finish(files.digests))
     if receipt.unsigned:
         late = listed(receipt.unsigned)
-        events.warn(Topic.NODE, f"the receipt is incomplete: {late} stopped, or signed too late")
+        events.warn(Topic.NODE, f"the receipt is incomplete: no signature came from {late}")
     else:
         events.info(Topic.SIGNED, "every member has signed the receipt")
     return receipt

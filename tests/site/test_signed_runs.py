@@ -1,6 +1,7 @@
 """A run that a site has signed is finished by the same command, alone and however late."""
 
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from support import Sites, dying_in, finish, read_json, run, wait_for_log, wait_until, write
 
 from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.protocol.records import KINDS, Finish
 
 STUDY = "study: [{kind: naive-bayes}, {kind: logistic, max_rounds: 3}]\n"
 BOUNDS = ", ".join(f"{{name: x{i}, bounds: [0, 9]}}" for i in range(4))
@@ -58,15 +60,30 @@ def test_the_reports_are_written_a_week_later_with_no_peer(start, method, privat
 
 
 def test_a_site_that_lacks_the_others_signatures_does_not_wait_for_them(start):
-    sites = Sites("ana", "ben")
-    ana = start(*sites.node("ana", *STATE))
+    sites = Sites("ana", "ben", "cleo", settings="timeout: 20s\n")
+    ana, _ = start(*sites.node("ana", *STATE)), start(*sites.node("cleo"))
     finish(start(*sites.node("ben"), command=dying_in("ring.driver:Ring.finish", 0)), status=9)
-    wait_for_log("ana", "to sign the receipt")
+    wait_for_log("ana", "waiting for ben to sign the receipt")
+    cleos = sites.identities["cleo"].public_key + bytes([KINDS.index(Finish)])
+    wait_until(lambda: cleos in Path("ana.state/journal").read_bytes())
     ana.kill()
     ana.wait()
     a_week_passes()
-    assert "the receipt is incomplete: ben" in run(*sites.node("ana", *STATE)).stderr
-    assert "ben did not sign" in Path("ana/report.html").read_text()
+    said = run(*sites.node("ana", *STATE)).stderr
+    assert "no signature came from ben\n" in said and "waiting" not in said
+    assert "incomplete: ben did not sign" in Path("ana/report.html").read_text()
+
+
+def test_a_start_on_other_rows_does_not_lose_it(start):
+    sites = Sites("ana", "ben")
+    killed_in(start, sites, "report:page.render")
+    wrong = sites.node("ana", *STATE, "--data", "ben.csv", "--timeout", "0.1s")
+    assert "would lose its reports" in run(*wrong, status=2).stderr
+    shutil.copytree("ana.state", "copy")
+    run(*sites.node("ana", *STATE))  # as the hint says
+    assert Path("ana/report.html").exists()
+    os.remove("copy/journal")  # or as it also says
+    assert "gave up after waiting" in run(*wrong, "--state", "copy", status=3).stderr
 
 
 def test_it_finishes_while_the_others_wait_for_the_next_run(start):

@@ -2,10 +2,17 @@
 
 import os
 import signal
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
 
+import pandas as pd
 import pytest
 from slow_sites import assert_waited_for, freeze
-from support import ALL_TRAIN, Sites, finish, posix_only, run, wait_for_log, write
+from support import ALL_TRAIN, IRIS_X, IRIS_Y, Sites, finish, posix_only, run, wait_for_log, write
+
+from p2p_gnb import FederatedClassifier
 
 pytestmark = posix_only
 
@@ -42,6 +49,38 @@ def test_a_peer_that_says_hello_and_leaves_is_awaited_again(start, leaving):
         os.kill(ben.pid, leaving)
     said = finish(ana, status=3)
     assert "gave up after waiting 6s for ben and cleo (here: ana); ben was here" in said
+
+
+def test_a_site_that_is_slow_to_hand_over_its_frame_is_waited_for_in_fit(start):
+    sites = Sites(*"abcd", settings=ALL_TRAIN + "quorum: 3\ntimeout: 2s\n")
+    nodes = []
+
+    class Slow:
+        def __array__(self, dtype=None, copy=None):
+            if not nodes:
+                nodes.extend(start(*sites.node(name)) for name in "bcd")
+                wait_for_log("b", "a is working")
+                time.sleep(3)
+            return IRIS_X[sites.rows("a")]
+
+    FederatedClassifier(key="a.key", out="a").fit(Slow(), IRIS_Y[sites.rows("a")])
+    for node in nodes:
+        finish(node)
+    sites.assert_pooled()
+
+
+def test_a_query_without_end_is_work_and_can_be_interrupted(start):
+    sites = Sites("ana", "ben")
+    with closing(sqlite3.connect("ana.db")) as database:
+        pd.read_csv("ana.csv").to_sql("t", database)
+    query = "WITH RECURSIVE c(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM c) "
+    query += "SELECT * FROM t WHERE (SELECT count(*) FROM c) > 0"
+    ana = start(*sites.node("ana", "--data", "sqlite:///ana.db", "--query", query))
+    start(*sites.node("ben", "--timeout", "5s"))
+    wait_for_log("ben", "ana is working")
+    ana.terminate()
+    finish(ana, status=130)
+    assert "interrupted by SIGTERM" in Path("ana/node.log").read_text()
 
 
 def test_a_bad_table_stops_its_own_site_and_no_other(start):

@@ -290,5 +290,5 @@ def why_absent(signer: Signer, heartbeats: Heartbeats, names: list[str]) -> list
         elif hello and said(signer.gossip, Finish, name, hello.number):
             continue  # that was an earlier run
         elif heartbeats.has_heard(name) and heartbeats.is_silent(name):
-            remarks.append(f"{name} was here, and has gone silent")
+            remarks.append(f"{name} was here, and has stopped or been cut off")
     return remarks

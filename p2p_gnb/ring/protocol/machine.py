@@ -61,12 +61,16 @@ class Machine:
         self._losses_left = federation.losses_borne
         self.has_started = self.resumed = self._is_alone = False
 
+    def inputs_for(self, rows_digest: bytes) -> bytes:
+        """Return the digest of all that must be unchanged for a run to be resumed."""
+        sections = (section.value for section in self._signer.sections)
+        protocol = records.PROTOCOL.to_bytes(4)
+        return derive("inputs", protocol, self._peer.public_key, rows_digest, *sections)
+
     def start(self, rows_digest: bytes, saved: Saved, now: float) -> None:
         """Say hello, or resume the run in the journal if that was on the same rows and settings."""
         signer, heartbeats = self._signer, self._heartbeats
-        sections = (section.value for section in signer.sections)
-        protocol = records.PROTOCOL.to_bytes(4)  # a run is never resumed under another
-        self._inputs = derive("inputs", protocol, self._peer.public_key, rows_digest, *sections)
+        self._inputs = self.inputs_for(rows_digest)
         self._phase = (Relay if self._peer.relay else Gathering)(signer, heartbeats, now)
         self.has_started = True
         self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs

@@ -162,6 +162,11 @@ def is_kind(raw: bytes, kind: type[Body]) -> bool:
     return raw[32:SLOT_BYTES] == bytes([KINDS.index(kind)])
 
 
+def body_of(raw: bytes, kind: type[B]) -> B:
+    """Return what a record says, without checking its signature."""
+    return codec.decode(kind, memoryview(raw)[_body_at(raw) : -SIGNATURE_BYTES])
+
+
 def _body_at(raw: bytes) -> int:
     if KINDS[raw[32]] not in OF_A_SUM:
         return HEADER_BYTES
@@ -202,8 +207,7 @@ def decode(raw: bytes, names: Mapping[bytes, str], sender: str = "") -> Record[B
         digest = derive_joined("record", signed)
         if not is_signed(key, digest, raw[-SIGNATURE_BYTES:]):
             raise Malformed("its signature is wrong")
-    body = codec.decode(kind, signed[_body_at(raw) :])
-    return Record(names[key], number, body, digest, raw)
+    return Record(names[key], number, body_of(raw, kind), digest, raw)
 
 
 def members_digest(members: Mapping[str, bytes]) -> bytes:

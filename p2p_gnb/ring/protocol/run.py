@@ -47,6 +47,7 @@ class Run:
         self._sums = Sums(signer, proposal, self.roster, totals, part)
         self._finish: Finish | None = None
         self._signatures: dict[str, Record[Body]] = {}
+        self._journalled: set[str] = set()  # whose signatures
         self._now = 0.0  # of the latest step
         self._news = 0  # the gossip's, at the last look
         self._is_looking = self._is_finished = self._is_alone = False
@@ -172,7 +173,10 @@ class Run:
             self._moved_on_at = now
         # A signature made before moving on may still be on its way.
         may_come = not self._is_alone and now < self._moved_on_at + self._signer.patience_s
-        if unsigned and may_come and (now < self.deadline or now < self._wait().deadline):
+        is_in_time = now < self.deadline or now < self._wait().deadline
+        if unsigned and may_come and is_in_time:
+            if now >= self._slow_at:
+                self._journal_signatures()
             return None
         signed = {name: self._signatures[name] for name in self._names if name not in unsigned}
         if others := [name for name, record in signed.items() if record.body != self._finish]:
@@ -181,9 +185,15 @@ class Run:
                 "use neither; install one release at every site, and all start again",
             )
         self._finish, self._is_finished = None, True
-        for record in signed.values():  # or a restart from here on would wait for them again
-            self._signer.accept(record)
+        self._journal_signatures()
         return Finished({name: record.raw for name, record in signed.items()})
+
+    def _journal_signatures(self) -> None:
+        """After a restart, those who signed may no longer be there to ask."""
+        for name, record in self._signatures.items():
+            if name not in self._journalled:
+                self._journalled.add(name)
+                self._signer.accept(record)
 
     def _note_signatures(self, records: Iterable[Record[Body]]) -> None:
         """They are kept here, since gossip replaces one if its author signs a later run."""

@@ -78,8 +78,12 @@ class Saved(NamedTuple):
 
     @property
     def is_signed(self) -> bool:
-        """Whether this peer had signed the run's results, and so holds every total."""
-        return any(not note.accepted and records.is_kind(note.raw, Finish) for note in self.notes)
+        """Whether this peer had signed the results under this protocol, and so can finish alone."""
+        own = [note.raw for note in self.notes if not note.accepted]
+        if not any(records.is_kind(raw, Finish) for raw in own):
+            return False
+        hello = next(raw for raw in own if records.is_kind(raw, Hello))
+        return records.body_of(hello, Hello).protocol == PROTOCOL
 
 
 def sections_of(federation: Federation) -> tuple[Digest, ...]:

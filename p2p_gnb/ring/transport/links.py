@@ -240,4 +240,4 @@ class Links:
                 if GOODBYE in [*dial.frames(now, _FRAMES_PER_TURN)]:
                     break
             dial.close()
-        self._context.term()
+        self._context.destroy(0)  # unlike `term`, past a socket that Ctrl-C left half made

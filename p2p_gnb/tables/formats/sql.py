@@ -3,9 +3,9 @@
 import importlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.tables import cells
 from p2p_gnb.tables.formats.arrow import to_chunk
 from p2p_gnb.tables.grid import Chunk, Expected, ReadOptions, row_namer, tell_detected
+from p2p_gnb.tables.threads import interruptibly
 
 _POSTGRESQL = re.compile(r"postgres(?:ql)?://(?:[^@/?#:]*(?::([^@/?#]*))?@)?([^@?]*)(?:\?([^@]*))?")
 _SQLITE = "sqlite:///"
@@ -69,8 +70,8 @@ class _Query(ABC):
         self.decimal = options.decimal or cells.PROBABLY_POINT
 
     def open(self, expected: Expected) -> "_Query":
-        with self.reading(f"SELECT * FROM {self.rows} LIMIT 0") as reader:
-            self.fields, self.header = reader.schema, reader.schema.names
+        self.fields, *_ = interruptibly(self._fetch(f"SELECT * FROM {self.rows} LIMIT 0"))
+        self.header = self.fields.names
         tell_detected(self.name, [f"a query with {len(self.header)} columns"])
         return self
 
@@ -79,8 +80,11 @@ class _Query(ABC):
         self, numbers: Sequence[int], texts: Sequence[int]
     ) -> Iterator[Callable[[], Chunk]]: ...
 
-    @contextmanager
-    def reading(self, sql: str) -> Iterator[Any]:
+    def batches(self, sql: str) -> Iterator[Any]:
+        return islice(interruptibly(self._fetch(sql)), 1, None)
+
+    def _fetch(self, sql: str) -> Generator[Any, None, None]:
+        """Yield the result's fields, and then its rows in batches."""
         import adbc_driver_manager as adbc
 
         try:
@@ -95,7 +99,8 @@ class _Query(ABC):
                 statement.set_options(**self.batching)
                 statement.set_sql_query(sql)
                 with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
-                    yield reader
+                    yield reader.schema
+                    yield from reader
         except (adbc.Error, pa.ArrowException, OSError) as error:
             said = re.split(r"\n+(?:LINE|Query was|query:)", str(error), flags=re.IGNORECASE)[0]
             for secret in filter(None, self.secrets):
@@ -129,12 +134,11 @@ class _Postgresql(_Query):
     def chunks(self, numbers: Sequence[int], texts: Sequence[int]) -> Iterator[Callable[[], Chunk]]:
         columns = [self._selected(self.fields[i], True) for i in numbers]
         columns += [self._selected(self.fields[i], False) for i in texts]
-        with self.reading(f"SELECT {', '.join(columns)} FROM {self.rows}") as reader:
-            done = 0
-            for batch in reader:
-                place = row_namer(self.name, done)
-                yield partial(to_chunk, batch, [*numbers, *texts], numbers, place, self.decimal)
-                done += batch.num_rows
+        done = 0
+        for batch in self.batches(f"SELECT {', '.join(columns)} FROM {self.rows}"):
+            place = row_namer(self.name, done)
+            yield partial(to_chunk, batch, [*numbers, *texts], numbers, place, self.decimal)
+            done += batch.num_rows
 
     @staticmethod
     def _selected(field: Any, as_number: bool) -> str:
@@ -166,8 +170,8 @@ class _Sqlite(_Query):
         Such a name is the column's own only if the query, or a table that it names, spells it out.
         """
         super().open(expected)
-        with self.reading("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL") as reader:
-            tables = reader.read_all().to_pylist()
+        found = self.batches("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL")
+        tables = [table for batch in found for table in batch.to_pylist()]
         named = [table["sql"] for table in tables if _mentions(self.rows, table["name"])]
         written = "\n".join([self.rows, *named])
         for place, name in enumerate(self.header):
@@ -191,14 +195,11 @@ class _Sqlite(_Query):
         text += [f"CAST({name} AS TEXT)" for name in names[len(numbers) :]]
         types = ", ".join(["0.5"] * len(real) + ["''"] * len(text))
         sql = f"SELECT {types} UNION ALL SELECT {', '.join(real + text)} FROM {self.rows}"
-        with self.reading(sql) as reader:
-            done = -1
-            for batch in reader:
-                rows, place = (
-                    batch.slice(1) if done < 0 else batch,
-                    row_namer(self.name, max(done, 0)),
-                )
-                yield partial(
-                    to_chunk, rows, [*numbers, *numbers, *texts], numbers, place, self.decimal
-                )
-                done += batch.num_rows
+        done = -1
+        for batch in self.batches(sql):
+            rows = batch.slice(1) if done < 0 else batch
+            place = row_namer(self.name, max(done, 0))
+            yield partial(
+                to_chunk, rows, [*numbers, *numbers, *texts], numbers, place, self.decimal
+            )
+            done += batch.num_rows
