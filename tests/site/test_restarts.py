@@ -92,6 +92,23 @@ def test_one_key_started_twice(start):
     sites.assert_pooled()
 
 
+def test_a_socket_that_an_interruption_left_open_does_not_keep_a_node_from_ending():
+    script = """
+from p2p_gnb import cli
+from p2p_gnb.ring.transport import sockets
+def interrupted(context, kind, *_):
+    half_made = context.socket(kind)
+    raise KeyboardInterrupt
+sockets.secured = interrupted
+cli.main()
+"""
+    sites = Sites("ana", "ben", dial_out=["ana"])
+    assert (
+        "interrupted"
+        in run(*sites.node("ana"), command=[sys.executable, "-c", script], status=130).stderr
+    )
+
+
 def test_a_port_in_use():
     sites = Sites("ana", "ben")
     with socket.create_server(("127.0.0.1", sites.ports["ana"])):

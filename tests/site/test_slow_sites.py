@@ -48,7 +48,7 @@ def test_a_peer_that_says_hello_and_leaves_is_awaited_again(start, leaving):
         wait_for_log("ana", "here: ana and ben")
         os.kill(ben.pid, leaving)
     said = finish(ana, status=3)
-    assert "gave up after waiting 6s for ben and cleo (here: ana); ben was here" in said
+    assert "gave up after waiting 6s for cleo and ben (here: ana); ben was here" in said
 
 
 def test_a_site_that_is_slow_to_hand_over_its_frame_is_waited_for_in_fit(start):

@@ -258,6 +258,7 @@ class Gathering:
         signer, heartbeats, federation = self._signer, self._heartbeats, self._signer.federation
         present = [name for name in self._present() if not heartbeats.is_silent(name)]
         absent = [name for name in self._sites if name not in present]
+        absent.sort(key=heartbeats.has_heard)  # any that left may have given up on the rest
         if best := self._best:
             late = peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest)
             what, absent = f"{listed(late)} to confirm the roster", late

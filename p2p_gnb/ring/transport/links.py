@@ -6,6 +6,7 @@ and it hangs up on those as soon as a nearer one answers.
 
 import math
 import socket
+import threading
 import time
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class Links:
         self.answers: dict[str, Greeting] = {}  # from the peers dialled
         self.callers: dict[str, Greeting] = {}
         self.dials: list[Dial] = []
-        self.bytes_sent = 0
+        self.bytes_sent, self._is_closed = 0, False
         self._identity, self._proxy, self._timeout_s = identity, proxy, federation.link_timeout_s
         self.peer = federation.peer_with(identity.public_key)
         self._order = federation.dial_order(self.peer)
@@ -224,8 +225,9 @@ class Links:
 
     def close(self) -> None:
         """Say goodbye, and give what was sent a moment to leave."""
-        if self._context.closed:
+        if self._is_closed:
             return
+        self._is_closed = True
         for link in [*self._links.values()]:
             self._put(link, GOODBYE)
         if self._listener:
@@ -240,4 +242,7 @@ class Links:
                 if GOODBYE in [*dial.frames(now, _FRAMES_PER_TURN)]:
                     break
             dial.close()
-        self._context.destroy(0)  # unlike `term`, past a socket that Ctrl-C left half made
+        # This waits for every socket, so for ever if Ctrl-C has left one half made.
+        ending = threading.Thread(target=self._context.term, daemon=True)
+        ending.start()
+        ending.join(2 * _LINGER_S)
