@@ -98,9 +98,7 @@ def command(
     tables: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in given]
     tests: list[Sources] = [sources.find(location, ReadOptions(**reading)) for location in test]
     settings = Config.load(config) if config else Config()
-    inputs = [config] if config else []
-    for found in (*tables, *tests):
-        inputs += sources.paths(found)
+    inputs = sources.files_at([*given, *test]) + ([config] if config else [])
     if site and reading["convert"]:
         terminal.say("--convert applies to every --site here; a `node` converts its own table only")
     if kinds:

@@ -74,12 +74,10 @@ def make_node(
     federation = federation._replace(timeout_s=timeout or federation.timeout_s)
     options = ReadOptions(**reading)
 
-    inputs = [key, config, *(Path(location) for location in (data, test) if location)]
+    inputs = [key, config, *sources.files_at(filter(None, [data, test]))]
 
     def table(location: str, options: ReadOptions, schema: Schema) -> Table:
-        found = sources.find(location, options)
-        inputs.extend(sources.paths(found))
-        return SourceTable(found, schema)
+        return SourceTable(sources.find(location, options), schema)
 
     open_table = table
     if dask and (held := [each.kind for each in study.analyses.values() if each.holds_rows]):

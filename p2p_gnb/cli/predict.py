@@ -48,7 +48,7 @@ def command(
         event = model.schema.class_names[model.schema.event]
         terminal.say(f"predicting {quoted(event)} from probability {threshold} up")
     if out:
-        _refuse_to_replace(out, [model_path, *sources.paths(found)])
+        _refuse_to_replace(out, [model_path, *sources.files_at([table])])
     rows = SourceTable(found, model.schema, predicting=True)
     with files.output(out) as file:
         figures = predictions.write(model, rows, keep, file)

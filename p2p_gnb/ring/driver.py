@@ -52,7 +52,20 @@ class Ring:
         self._commentary = commentary = Commentary(links, federation)
         self._engine = Engine(self._machine, links, journal, commentary, cancelled)
         self._members, self._left, self.replayable = 0, False, 0
-        self.has_resumed = self.had_signed = False
+        self.has_resumed = False
+
+    @property
+    def had_signed(self) -> bool:
+        """Whether the run is one that this peer had signed before it was restarted."""
+        return self._machine.had_signed
+
+    @property
+    def how_to_finish(self) -> str:
+        """The hint for a start that cannot finish such a run."""
+        return (
+            "finish it just as it was started, which needs no other site; "
+            f"or to give it up, delete {self._journal.path}"
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -70,12 +83,10 @@ class Ring:
             raise InputError(
                 "this site was stopped after signing a run, and a new one would lose its reports; "
                 "but the table or peers.yaml is no longer that run's",
-                "finish it with the earlier table and peers.yaml, which needs no other site; "
-                f"or to give it up, delete {journal.path}",
+                self.how_to_finish,
             )
         self._machine.start(rows_digest, saved, now)
         self.has_resumed, self.replayable = self._machine.resumed, self._machine.replayable
-        self.had_signed = self.has_resumed and saved.is_signed
         if self.had_signed:
             events.info(
                 Topic.RESUMED,
@@ -149,9 +160,11 @@ class Ring:
         if isinstance(outcome, BaseException):
             raise outcome
         if isinstance(outcome, Left) and outcome.error:
+            if self.had_signed:
+                raise type(outcome.error)(outcome.error.message, self.how_to_finish)
             raise self._commentary.explained(outcome.error)
         if isinstance(outcome, Abandoned):
-            self.replayable, self.had_signed = 0, False
+            self.replayable = 0
             raise RunAbandoned(outcome.reason)
         assert isinstance(outcome, kind), outcome
         return outcome

@@ -79,7 +79,8 @@ def joined(node: Node) -> Iterator[Calls]:
                 raise calls.failure
             if ring.replayable:
                 problem = "the program has made fewer sums than before it was restarted"
-                raise FederationError(problem, "the program has changed, so all start again")
+                hint = "the program has changed, so all start again"
+                raise FederationError(problem, ring.how_to_finish if ring.had_signed else hint)
         except Restarted:
             ring.suspend()
             raise

@@ -23,6 +23,7 @@ from p2p_gnb.results.log import LogLine
 from p2p_gnb.ring.driver import Ring, RunAbandoned
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol.outcomes import Roster
+from p2p_gnb.ring.protocol.signer import Saved
 from p2p_gnb.ring.transport import sockets
 from p2p_gnb.ring.transport.proxy import Proxy
 from p2p_gnb.site import ending, pulse, sitting, state
@@ -115,7 +116,7 @@ class Place(NamedTuple):
     """What a peer holds while it runs."""
 
     connect: Callable[[], Ring]
-    resuming: bool
+    saved: Saved
     ledger: Ledger
     folder: Folder
     steps: list[LogLine]
@@ -142,7 +143,7 @@ def attending(node: Node) -> Iterator[Place]:
             stack.callback(port.close)
         reached = federation, node.identity, port, node.proxy
         connect = partial(Ring, *reached, journal, cancelled=node.cancelled)
-        yield Place(connect, journal.unfinished, ledger, folder, steps)
+        yield Place(connect, journal.saved, ledger, folder, steps)
 
 
 @contextmanager
@@ -164,14 +165,14 @@ def _logging(folder: Folder, name: str, resuming: bool) -> Iterator[list[LogLine
 def run(node: Node) -> Results | None:
     """Take part in one run. A relay has no results."""
     table = node.own_table()
-    with attending(node) as (connect, resuming, ledger, folder, steps), pulse.beating(bool(table)):
+    with attending(node) as (connect, saved, ledger, folder, steps), pulse.beating(bool(table)):
         if table is None:
             with connect() as ring:
                 ring.relay()
             events.info(Topic.DONE, "the sites have finished their run")
             return None
         with connect() as ring:  # first, so that the others hear that this site is reading
-            own = _read(node, table, resuming)
+            own = _read(node, table, saved)
             results = _take_part(ring, node, own, ledger, folder)
             whose = node.federation, node.peer.name, results.receipt
             about = page.Run(*whose, results.released, steps, results.eligibility)
@@ -191,14 +192,15 @@ def join(ring: Ring, federation: Federation, rows_digest: bytes = b"") -> Roster
     return roster
 
 
-def _read(node: Node, table: Table, resuming: bool) -> SiteData:
+def _read(node: Node, table: Table, saved: Saved) -> SiteData:
     """A private run draws its holdout by coins, which are kept so that it can be resumed."""
     if not node.study.privacy.epsilon:
         return node.read(table)
     path = node.state_folder / state.COINS
-    if resuming and path.exists():
+    if saved.begin.secret and path.exists():
         kept = files.read(path, 64)
-        if (own := node.read(table, kept[:32])).digest == kept[32:]:
+        own = node.read(table, kept[:32])
+        if own.digest == kept[32:] or saved.is_signed:  # other rows are then refused
             return own
     own = node.read(table, coins := os.urandom(32))
     files.write(path, coins + own.digest, private=True)

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from p2p_gnb import events, files
@@ -31,9 +32,13 @@ def find(location: str, options: ReadOptions) -> list[Source]:
     return [Converting(source, options.convert) for source in found] if options.convert else found
 
 
-def paths(found: Iterable[Source]) -> list[Path]:
-    """Return the sources' names as paths. That of a source which is no file leads nowhere."""
-    return [Path(source.name) for source in found]
+def files_at(locations: Iterable[str]) -> list[Path]:
+    """Return the files on this machine that these locations name. `find` reports any fault."""
+    paths = []
+    for location in locations:
+        with suppress(InputError), events.muting(Topic.TABLES):
+            paths += [] if is_url(location) else _paths(location)
+    return paths
 
 
 def _located(location: str, options: ReadOptions) -> list[Source]:
@@ -43,6 +48,12 @@ def _located(location: str, options: ReadOptions) -> list[Source]:
         return [sql.source(location, options)]
     if options.query:
         raise InputError("--query needs a database", "give its URL as --data")
+    # A link beside its target is the same rows.
+    once = {path.resolve(): path for path in _paths(location)}
+    return [_file(path, options) for path in once.values()]
+
+
+def _paths(location: str) -> list[Path]:
     if not os.path.exists(location):
         location = os.path.expanduser(location)  # which neither quotes nor cmd.exe do
     if os.path.isdir(location):
@@ -54,8 +65,7 @@ def _located(location: str, options: ReadOptions) -> list[Source]:
     paths.sort(key=lambda path: path.parts)  # as on every system: the holdout follows the order
     if not paths:
         raise InputError(f"there is no CSV or Parquet file in {location}", "check the path")
-    once = {path.resolve(): path for path in paths}  # a link beside its target is the same rows
-    return [_file(path, options) for path in once.values()]
+    return paths
 
 
 def _tables_in(folder: Path) -> list[Path]:

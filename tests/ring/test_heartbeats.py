@@ -50,6 +50,38 @@ def test_a_quorum_goes_without_an_absent_site_once_the_slow_one_has_read(tmp_pat
     ring.assert_all_finished("abcd")
 
 
+@pytest.mark.parametrize("names", ["abcd", "abcde"])
+@pytest.mark.parametrize("cut_off", "ad")
+def test_nobody_confirms_a_roster_from_one_that_could_not_hear_the_reader(tmp_path, names, cut_off):
+    ring = Network(tmp_path, with_a_quorum(names))
+    ring.slow["c", "reading"] = 5 * TIMEOUT_S
+    ring.start(*"abcd")
+    ring.after(LITTLE_S, setattr, ring, "cut_off", {cut_off})
+    ring.after(LITTLE_S + 100, setattr, ring, "cut_off", set())
+    ring.settle()
+    ring.assert_all_finished("abcd")
+
+
+def test_a_site_that_was_paused_still_waits_for_the_reader(tmp_path):
+    ring = Network(tmp_path, federation_of("abc"))
+    ring.slow["c", "reading"] = 5 * TIMEOUT_S
+    ring.start()
+    ring.settle(LITTLE_S)
+    ring.cut_off, ring.running["a"].blocked_until = {"a"}, ring.now + 1.5 * TIMEOUT_S
+    ring.after(1.5 * TIMEOUT_S + 2, setattr, ring, "cut_off", set())
+    ring.settle()
+    ring.assert_all_finished()
+
+
+def test_a_reader_that_comes_just_in_time_is_waited_for(tmp_path):
+    ring = Network(tmp_path, with_a_quorum("abcd"))
+    ring.slow["c", "reading"] = 2 * TIMEOUT_S
+    ring.start(*"abd")
+    ring.after(TIMEOUT_S - 2, ring.start, "c")
+    ring.settle()
+    ring.assert_all_finished()
+
+
 def test_a_relay_outlasts_sites_that_are_all_reading(tmp_path):
     ring = Network(tmp_path, federation_of("rabc", relays="r", dial_out="abc"))
     ring.slow = {(name, "reading"): 5 * TIMEOUT_S for name in "abc"}
@@ -104,6 +136,16 @@ def test_a_blocked_member_does_not_hide_the_death_of_one_that_was_heard_past_it(
     ring.kill("d")
     assert seconds_until_ended(ring, "a") < TIMEOUT_S + LITTLE_S
     assert "d is lost" in ring.ended["a"].message
+
+
+def test_nor_that_of_one_that_was_silent_before_the_block(tmp_path):
+    ring = Network(tmp_path, federation_of("abcd"))
+    ring.slow = {("b", 1): 1e9, ("d", 1): 1e9}
+    ring.start()
+    ring.settle(LITTLE_S)
+    ring.kill("d")
+    ring.after(40, setattr, ring.running["b"], "blocked_until", ring.now + 50 * TIMEOUT_S)
+    assert seconds_until_ended(ring, "a") < TIMEOUT_S + LITTLE_S
 
 
 def test_slow_links_do_not_extend_the_wait_for_a_member_that_died(tmp_path):

@@ -74,8 +74,10 @@ def test_a_site_that_lacks_the_others_signatures_does_not_wait_for_them(start):
     assert "incomplete: ben did not sign" in Path("ana/report.html").read_text()
 
 
-def test_a_start_on_other_rows_does_not_lose_it(start):
-    sites = Sites("ana", "ben")
+@pytest.mark.parametrize("privacy", ["", "privacy: {epsilon: 9}"])
+def test_a_start_on_other_rows_does_not_lose_it(start, privacy):
+    sites = Sites("ana", "ben", settings=privacy)
+    write("peers.yaml", sites.text.replace("x0, x1, x2, x3", BOUNDS))
     killed_in(start, sites, "report:page.render")
     wrong = sites.node("ana", *STATE, "--data", "ben.csv", "--timeout", "0.1s")
     assert "would lose its reports" in run(*wrong, status=2).stderr
@@ -126,5 +128,9 @@ def test_a_custom_run_is_finished_too(start):
     finish(start("ana", "dies", command=command), status=9)
     finish(other)
     a_week_passes()
+    for wrong in ("ring.sum([1, 2])", "1", "{}[0]"):
+        program = [sys.executable, "-c", PROGRAM.replace("ring.sum(len(name))", wrong)]
+        said = start("ana", "", command=program).communicate()[1]
+        assert "KeyError" in said or "finish it just as it was started" in said
     assert run("ana", "", command=command).stdout == "5\n"
     run("verify", "ana", "--config", "peers.yaml")

@@ -332,3 +332,10 @@ def test_a_file_that_dask_reads_again_must_have_the_same_rows(cluster, changed):
 def test_a_cluster_without_workers_is_not_awaited_for_ever(cluster):
     arguments = Sites("ana", "ben").node("ana", "--dask", cluster[0], "--timeout", "1s")
     assert "had no worker for 1s" in run(*arguments, status=2).stderr
+
+
+def test_a_table_that_a_cluster_reads_is_not_displaced_either(cluster):
+    sites = Sites("ana", "ben", settings="model: {kind: describe}\n")
+    write("d/table.csv", Path("ana.csv").read_bytes())
+    arguments = sites.node("ana", "--dask", cluster[0], "--data", "d", "--out", "d")
+    assert "would displace" in run(*arguments, status=2).stderr

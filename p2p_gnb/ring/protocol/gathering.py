@@ -7,6 +7,8 @@ does not: it may be left over from an earlier start.
 A site that is working, as when it reads a large table, is waited for, even by a quorum.
 """
 
+import math
+
 from p2p_gnb.errors import FederationError, P2PError, PrivacyError
 from p2p_gnb.ring.protocol import peer_state
 from p2p_gnb.ring.protocol.heartbeats import Heartbeats
@@ -55,13 +57,14 @@ class Gathering:
         self._began = now
         self.deadline = now + federation.timeout_s
         self._held_until = now  # for a site that is working
+        self._slow: set[str] = set()  # the sites that have been heard working
         self._gather_until = self.deadline if awaiting_all else now + 3 * signer.patience_s
         self._awaiting_all = True
         self._renewals = self._arrivals = 0
         self._confirmed_at = now
         self._may_propose_since: float | None = None
         self._best: Record[Proposal] | None = None
-        self._silent: dict[str, bytes] = {}  # failed to confirm -> the last stamp heard then
+        self._failed_at: dict[str, float] = {}  # when each was last found not to have confirmed
         self._seats: dict[bytes, dict[str, int]] = {}  # proposal id -> members
         self._fitting = b"", 0  # a proposal that fits the hellos, and how many had come by then
         self._last_left_out = b""  # the newest proposal that left this peer out
@@ -74,7 +77,7 @@ class Gathering:
             # Never give up in the moment that someone arrives: more may be right behind.
             self._arrivals = arrivals
             self.deadline = max(self.deadline, now + 3 * self._signer.patience_s)
-        best = self._best = self._highest_viable()
+        best = self._best = self._highest_viable(now)
         if best:
             self._confirm(best, now)
             if not peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest):
@@ -94,6 +97,7 @@ class Gathering:
         federation, patience_s = self._signer.federation, self._signer.patience_s
         if now < self._heartbeats.unfinished_work_at() + federation.silence_s:
             self._held_until = now + 3 * patience_s
+            self._slow.update(self._heartbeats.working(self._sites))
             self.deadline = max(self.deadline, self._held_until + patience_s)
         self.deadline = min(self.deadline, self._began + federation.longest_wait_s)
 
@@ -138,9 +142,23 @@ class Gathering:
                 "ask one of them for the model, or agree on a time for another run",
             )
 
-    def _highest_viable(self) -> Record[Proposal] | None:
-        viable = [p for p in self._gossip.held(Proposal).values() if self._is_viable(p)]
+    def _highest_viable(self, now: float) -> Record[Proposal] | None:
+        proposals = self._gossip.held(Proposal).values()
+        viable = [p for p in proposals if self._is_viable(p) and not self._is_too_soon(p, now)]
         return max(viable, key=self._rank, default=None)
+
+    def _is_too_soon(self, proposal: Record[Proposal], now: float) -> bool:
+        """Whether it leaves out a site that is or was working, as a proposer that was cut off may.
+
+        Once every member has confirmed it, some may already have joined, so it stands.
+        """
+        members = self._seats[proposal.digest]
+        if len(members) == len(self._sites):
+            return False
+        if not peer_state.unconfirmed(self._gossip, members, proposal.digest):
+            return False
+        left_out = self._slow.intersection(self._present()).difference(members)
+        return now < self._held_until or not all(map(self._heartbeats.is_silent, left_out))
 
     def _rank(self, proposal: Record[Proposal]) -> tuple[int, int]:
         return rank_confirmed(peer_state.confirmation_of(self._gossip, proposal))
@@ -197,7 +215,7 @@ class Gathering:
             if (hello := hellos.get(name))
             and not has_ended(gossip, name, hello.number)
             and not self._signer.difference(hello)
-            and self._silent.get(name) != gossip.latest[name]
+            and self._heartbeats.alive_at(name) >= self._failed_at.get(name, -math.inf)
         ]
 
     def _try_proposing(self, now: float) -> bool:
@@ -227,7 +245,7 @@ class Gathering:
             if awaiting_all or not stalled:
                 return []
             late = peer_state.unconfirmed(self._gossip, self._seats[best.digest], best.digest)
-            self._silent |= {name: self._gossip.latest.get(name, b"") for name in late}
+            self._failed_at |= dict.fromkeys(late, now)
         present = self._present()
         return present if len(present) >= needed and self._signer.name in present else []
 

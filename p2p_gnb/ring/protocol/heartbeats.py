@@ -73,14 +73,20 @@ class Heartbeats:
             excused_at = now + _RELINKING * signer.patience_s - signer.federation.silence_s
             self._all_alive_at = max(self._all_alive_at, excused_at)
 
-    def beat(self, working: bool) -> None:
-        """Say a heartbeat if one is due. The end of work that was announced is said at once."""
+    def beat(self, working: bool, is_reading: bool) -> None:
+        """Say a heartbeat if one is due. The end of work that was announced is said at once.
+
+        A reader's first is early, since it may have come just before the others' timeout.
+        """
         now = self._now
         if self._gossip.arrivals[Total] != self._totals:
             self._totals = self._gossip.arrivals[Total]
             self._all_alive_at = self._said_at = now
         has_stopped_working = self.has_said_working and not working
-        if now < self._said_at + self._interval_s() and not has_stopped_working:
+        interval_s = self._interval_s()
+        if is_reading and not self.has_said_working:
+            interval_s /= 8
+        if now < self._said_at + interval_s and not has_stopped_working:
             return
         blocked = self._gossip.blocked_neighbours()
         self._note_blocked(blocked, now)
@@ -104,7 +110,7 @@ class Heartbeats:
         return interval_s
 
     def _note_blocked(self, names: Iterable[str], now: float) -> None:
-        """A block also excuses each peer that has not been heard since, as it may lie beyond."""
+        """A block also excuses each peer that fell silent when it began, as that may lie beyond."""
         for name in names:
             if name == self._signer.name:
                 continue
@@ -112,8 +118,10 @@ class Heartbeats:
             if blocked.blocked_since is None:
                 blocked.blocked_since = now
             blocked.blocked_at = blocked.excused_at = now
-            for peer in self._peers.values():
-                if peer.heard_at < blocked.blocked_since + self._signer.patience_s:
+            earliest = blocked.blocked_since - 2 * self._silent_after_s
+            latest = blocked.blocked_since + self._signer.patience_s
+            for other, peer in self._peers.items():
+                if self.alive_at(other) > earliest and peer.heard_at < latest:
                     peer.excused_at = now
 
     def has_heard(self, name: str) -> bool:
@@ -132,8 +140,8 @@ class Heartbeats:
 
     def unfinished_work_at(self) -> float:
         """Return the latest sign of any peer's work that has not been said to be over."""
-        said = (peer.heard_at for peer in self._peers.values() if peer.says_working)
-        return max([self._last_block(), *said])
+        said = [peer.heard_at for peer in self._peers.values() if peer.says_working]
+        return max(self._last_block(), self._all_alive_at, *said) if said else self._last_block()
 
     def _last_block(self) -> float:
         reported_at = max((peer.blocked_at for peer in self._peers.values()), default=_NEVER)

@@ -59,7 +59,7 @@ class Machine:
         self._phase: Gathering | Run | Relay | None = None
         self._last_number = 0
         self._losses_left = federation.losses_borne
-        self.has_started = self.resumed = self._is_alone = False
+        self.has_started = self.resumed = self.had_signed = self._is_alone = False
 
     def inputs_for(self, rows_digest: bytes) -> bytes:
         """Return the digest of all that must be unchanged for a run to be resumed."""
@@ -86,7 +86,8 @@ class Machine:
         noted = [records.decode(raw, self._gossip.names) for raw in raws]
         self._signer.resume(saved.begin, noted, saved.part.sequence if saved.part else 0)
         # By now the others have finished or given up, and a signed run needs nothing from them.
-        self._is_alone = saved.is_signed and saved.age_s > self._signer.federation.silence_s
+        self.had_signed = saved.is_signed
+        self._is_alone = self.had_signed and saved.age_s > self._signer.federation.silence_s
         for note, record in zip(saved.notes, noted, strict=False):
             if note.accepted and isinstance(record.body, Proposal):
                 proposal = Record(
@@ -145,6 +146,10 @@ class Machine:
         if error is None:
             self._leave(now, 0 if self._is_alone else 4 * patience_s)
             return
+        if self.had_signed:  # as when another program replays it; the right one still can
+            self._error = error
+            self._leave(now, 0)
+            return
         run = phase.roster.run if isinstance(phase, Run) else b""
         self._signer.say(Stop(run, error.status, error.logged[:900]))
         self._error = error
@@ -154,7 +159,7 @@ class Machine:
     def _leave(self, now: float, linger_s: float) -> None:
         self._phase, self._leave_by = None, now + linger_s
         self._gossip.start_leaving()
-        if self._error:
+        if self._error and not self.had_signed:
             self._erase()
 
     def _erase(self) -> None:
@@ -183,7 +188,7 @@ class Machine:
         except P2PError as error:
             self.leave(error, now)
         if self._phase or not self.has_started:
-            self._heartbeats.beat(self._is_working())
+            self._heartbeats.beat(self._is_working(), is_reading=not self.has_started)
         sends = list(self._gossip.flush(now))
         if self._leave_by is not None and (now >= self._leave_by or self._gossip.is_handed_over()):
             self._leave_by = None
@@ -222,7 +227,7 @@ class Machine:
         self._gather_again(now, awaiting_all=False)
 
     def _gather_again(self, now: float, awaiting_all: bool = True) -> None:
-        self._is_alone = False
+        self.had_signed = self._is_alone = False
         self._gossip.drop_lap(self._signer.name)
         self._signer.begin(self._signer.number, self._inputs, now)
         self._phase = Gathering(self._signer, self._heartbeats, now, awaiting_all)
