@@ -52,7 +52,10 @@ class Ring:
         self._commentary = commentary = Commentary(links, federation)
         self._engine = Engine(self._machine, links, journal, commentary, cancelled)
         self._members, self._left, self.replayable = 0, False, 0
-        self.has_resumed = False
+
+    @property
+    def has_resumed(self) -> bool:
+        return self._machine.resumed
 
     @property
     def had_signed(self) -> bool:
@@ -86,7 +89,7 @@ class Ring:
                 self.how_to_finish,
             )
         self._machine.start(rows_digest, saved, now)
-        self.has_resumed, self.replayable = self._machine.resumed, self._machine.replayable
+        self.replayable = self._machine.replayable
         if self.had_signed:
             events.info(
                 Topic.RESUMED,

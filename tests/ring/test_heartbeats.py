@@ -62,17 +62,6 @@ def test_nobody_confirms_a_roster_from_one_that_could_not_hear_the_reader(tmp_pa
     ring.assert_all_finished("abcd")
 
 
-def test_a_site_that_was_paused_still_waits_for_the_reader(tmp_path):
-    ring = Network(tmp_path, federation_of("abc"))
-    ring.slow["c", "reading"] = 5 * TIMEOUT_S
-    ring.start()
-    ring.settle(LITTLE_S)
-    ring.cut_off, ring.running["a"].blocked_until = {"a"}, ring.now + 1.5 * TIMEOUT_S
-    ring.after(1.5 * TIMEOUT_S + 2, setattr, ring, "cut_off", set())
-    ring.settle()
-    ring.assert_all_finished()
-
-
 def test_a_reader_that_comes_just_in_time_is_waited_for(tmp_path):
     ring = Network(tmp_path, with_a_quorum("abcd"))
     ring.slow["c", "reading"] = 2 * TIMEOUT_S
@@ -158,9 +147,10 @@ def test_slow_links_do_not_extend_the_wait_for_a_member_that_died(tmp_path):
     assert seconds_until_ended(ring, "a") < TIMEOUT_S + 3 * LITTLE_S
 
 
-def test_a_member_that_was_paused_itself_blames_nobody(tmp_path):
+@pytest.mark.parametrize("stage", ["reading", 1])
+def test_a_member_that_was_paused_itself_blames_nobody(tmp_path, stage):
     ring = Network(tmp_path, federation_of("abcd"))
-    ring.slow["c", 1] = 4 * TIMEOUT_S
+    ring.slow["c", stage] = 4 * TIMEOUT_S
     ring.start()
     ring.settle(LITTLE_S)
     ring.cut_off, ring.running["a"].blocked_until = {"a"}, ring.now + 1.5 * TIMEOUT_S

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from support import Sites, dying_in, finish, read_json, run, wait_for_log, wait_until, write
 
+from p2p_gnb.federation.keys import Identity
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol.records import KINDS, Finish
+from p2p_gnb.ring.protocol.records import KINDS, PROTOCOL, Finish, Hello, sign
+from p2p_gnb.ring.protocol.signer import Begin, Note
 
 STUDY = "study: [{kind: naive-bayes}, {kind: logistic, max_rounds: 3}]\n"
 BOUNDS = ", ".join(f"{{name: x{i}, bounds: [0, 9]}}" for i in range(4))
@@ -112,6 +114,16 @@ def test_a_run_that_was_not_signed_still_expires(start):
     finish(start(*sites.node("ana", *STATE), command=dying_in("ring.driver:Ring.finish", 0)), 9)
     a_week_passes()
     assert not Journal(Path("ana.state/journal"), 1200).unfinished
+
+
+@pytest.mark.parametrize("protocol", [PROTOCOL, PROTOCOL - 1])
+def test_only_a_run_of_this_protocol_is_kept_to_be_finished(protocol):
+    bodies = Hello(protocol, (), bytes(32)), Finish(b"run", b"members", ())
+    raws = [sign(Identity.generate(), "ana", 1, 1, body).raw for body in bodies]
+    journal = Journal(Path("journal"), 60)
+    journal.write([Begin(1, bytes(32), b"inputs"), *(Note(raw, accepted=False) for raw in raws)])
+    journal.close()
+    assert Journal(Path("journal"), -1).unfinished == (protocol == PROTOCOL)
 
 
 def test_a_long_wait_does_not_age_the_journal(start):
