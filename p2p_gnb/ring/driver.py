@@ -35,7 +35,8 @@ class Ring:
     """Join, sum any number of times, finish; all inside a `with` block.
 
     Leaving the block normally, or with an error of the federation's, ends the run. Anything else,
-    such as Ctrl-C or a full disk, keeps the journal so that the run can be resumed.
+    such as Ctrl-C or a full disk, keeps the journal so that the run can be resumed. So does any
+    error in resuming a run that this peer had signed.
     """
 
     def __init__(
