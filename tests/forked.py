@@ -19,7 +19,7 @@ _CONTEXT = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
 PRELOADED = [
     *("p2p_gnb.cli.check", "p2p_gnb.cli.local", "ruamel.yaml"),
     *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
-    *("p2p_gnb.analyses.regression", "p2p_gnb.evaluation.classes"),
+    *("p2p_gnb.analyses.regression",),
     "p2p_gnb.api.custom",
 ]
 if CAN_FORK:

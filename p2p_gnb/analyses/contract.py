@@ -6,17 +6,18 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
+from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.batch import Array, Floats, Ints, Rows
+from p2p_gnb.analyses.outcomes.base import Outcome
+from p2p_gnb.batch import Array, Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element, Fields
-from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
-from p2p_gnb.text import quoted
 
 T = TypeVar("T")
 
@@ -36,6 +37,10 @@ class Cohort(Protocol):
     @property
     def sites(self) -> Sequence[str]:
         """Each fold's site, if the folds are the sites; otherwise none."""
+
+    @property
+    def compares_alone(self) -> bool:
+        """Whether each site is to set a model against the one that its own rows would give."""
 
     @property
     def guarantee(self) -> dict[str, float] | None:
@@ -77,8 +82,8 @@ class Cohort(Protocol):
     def rows(self, name: str) -> Rows:
         """This site's rows for that release, to keep in a form of the analysis's own."""
 
-    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
-        """Have one member work out `size` floats, and give all the same bits.
+    def agree(self, blank: T, compute: Callable[[], T]) -> T:
+        """Have one member work out a record of floats like `blank`, and give all the same bits.
 
         It may follow a sum once, if that declares an `update`. `compute` must use totals alone.
         """
@@ -112,7 +117,7 @@ class Cohort(Protocol):
 
 
 class Result(ABC):
-    """All but `files` are called once the receipt is signed, so that nobody waits for them."""
+    """Plain data. Its methods only write or draw it: they read no rows, and fit nothing."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
@@ -139,17 +144,16 @@ class Analysis(ABC):
     """A subclass's fields are its keys in `peers.yaml`.
 
     `schema` has just the columns that it uses, and its statistics are given rows of that schema.
-    If it `explains` an outcome, that is the schema's label, and rows without it are left out.
+    If it explains an outcome, that is the schema's label, and rows without it are left out.
     If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
     another, but joins thin ones under both names. If it `infers` effects, a term must mean one
     thing in all its rows: `min_count` recodes its columns at every site, or refuses it. If it
     `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster. If it
-    `only_counts` people, by its `outcomes`, it is compared only with analyses that tell of those.
+    `only_counts` people, by their times, it is compared only with analyses that tell of those.
     """
 
     kind: ClassVar[str]
     title: ClassVar[str]
-    explains: ClassVar[bool] = False
     tabulates: ClassVar[bool] = False
     infers: ClassVar[bool] = False
     holds_rows: ClassVar[bool] = False
@@ -159,26 +163,23 @@ class Analysis(ABC):
     schema: Schema
 
     @classmethod
-    def keys(cls) -> list[str]:
-        own = [field.name for field in dataclasses.fields(cls) if field.name != "schema"]
-        return ["features", *["outcome"] * cls.explains, *own]
+    def outcome_types(cls, entry: Element | None) -> Sequence[Outcome]:
+        """Return the types of outcome that it can explain, given its entry in `peers.yaml`."""
+        return ()
 
     @classmethod
-    def takes(cls, entry: Element | None) -> Takes:
-        """What it can explain, given its entry in `peers.yaml`. A draft asks this too."""
-        return Takes.CLASSES
+    def keys(cls) -> list[str]:
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "schema"]
+        of_outcome = [key for each in cls.outcome_types(None) for key in each.keys]
+        return list(dict.fromkeys(["features", *of_outcome, *own]))
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
         """Choose its columns from the whole schema, and `parse` its other keys."""
-        whole = entry.schema
-        label = entry.outcome(cls.takes(entry.element)) if cls.explains else None
-        features = entry.features(whole.features)
-        for feature in features:
-            if label and feature.formula and feature.uses(label):
-                problem = f"uses {quoted(label.name)}, the very outcome that is to be explained"
-                raise feature.formula.error(problem, "leave it out of the analysis's `features`")
-        return cls.parse(entry.fields, Schema(label, features, whole.missing))
+        if types := cls.outcome_types(entry.element):
+            return cls.parse(entry.fields, outcomes.read(entry, types))
+        features = entry.features(entry.schema.features)
+        return cls.parse(entry.fields, Schema(None, features, entry.schema.missing))
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         """The keys that would choose its columns."""
@@ -228,3 +229,10 @@ class Analysis(ABC):
     @abstractmethod
     def run(self, cohort: Cohort) -> Result:
         """Raise FederationError if the totals allow no result."""
+
+    def with_own_figures(self, result: Result, alone: Cohort) -> Result:
+        """Add to a result what this site's rows alone give.
+
+        It is called once the receipt is signed, so that nobody waits for it.
+        """
+        return result

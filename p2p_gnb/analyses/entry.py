@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.element import Element, Fields, suggest
-from p2p_gnb.federation.flow import flow
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Schema, Takes, in_a_formula
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.text import quoted, trimmed
 
 MAX_GROUPS = 100
@@ -59,32 +58,18 @@ class Entry(NamedTuple):
             )
         return by
 
-    def outcome(self, takes: Takes, named_by: str = "outcome") -> Column:
-        schema, outcome = self.schema, self.schema.label
-        if given := self.fields.get(named_by):
-            outcome = _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
-        if outcome is None:
+    def label(self, key: str) -> Column:
+        """The label or outcome that `key` names; by default, the schema's label."""
+        schema = self.schema
+        if given := self.fields.get(key):
+            return _named(given, _by_name([schema.label, *schema.outcomes]), "label or outcomes")
+        if schema.label is None:
             raise self.element.error(
                 "the schema has no label to predict",
-                "add `label` and `classes` to the schema, or name one of its `outcomes` as "
-                f"`{named_by}`",
+                f"add `label` and `classes` to the schema, or name one of its `outcomes` as "
+                f"`{key}`",
             )
-        where, name, count = given or self.element, quoted(outcome.name), len(outcome.categories)
-        key = "classes" if outcome == schema.label else "categories"
-        if count and Takes.CLASSES not in takes:
-            is_last = f"{in_a_formula(outcome.name)} == {outcome.category_names[-1]!r}"
-            raise where.error(
-                f"this model's outcome must be a number, and {name} has {key}",
-                f"if it holds numbers, remove its `{key}` from the schema; or else add an outcome "
-                f"with `formula: {flow(is_last)}`",
-            )
-        if (count or Takes.NUMBER not in takes) and not 2 <= count <= MAX_CLASSES:
-            raise where.error(
-                f"a classifier's outcome needs from 2 to {MAX_CLASSES} {key}, and {name} has "
-                f"{count or 'none'}",
-                f"list its `{key}` in the schema, or choose another outcome",
-            )
-        return outcome
+        return schema.label
 
 
 def _by_name(columns: Iterable[Column | None]) -> dict[str, Column]:

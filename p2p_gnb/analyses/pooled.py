@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.outcomes import time_to_event
 from p2p_gnb.errors import FederationError
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.moments import Moments
@@ -22,6 +23,8 @@ def moments_of(schema: Schema) -> Moments:
 
 def release(schema: Schema) -> Release:
     reveals = ["the number of rows in each class"]
+    if schema.outcomes:
+        reveals = [f"how many had the event ({time_to_event.in_words(schema)})"]
     reveals += ["each class's count, mean and variance of each number"] * bool(schema.numeric)
     reveals += ["how often each category occurs in each class"] * bool(schema.categorical)
     if schema.has_numeric_label:

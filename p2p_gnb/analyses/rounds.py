@@ -1,29 +1,36 @@
-"""Iterative training: each round sums the members' parts at a point, and moves the point.
+"""Iterative fitting: each round sums the members' parts at a point, and moves the point.
 
-Floating point differs between CPUs, so one member makes each move, and decides when to stop.
+Several fits, such as those of the folds, share each round. Floating point differs between CPUs, so
+one member makes each move, and decides when to stop.
 """
 
 import math
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.sections import Axis, Chart, Charts, Medium, Section, Series
-from p2p_gnb.stats.linear.optimisers import Optimiser
-from p2p_gnb.stats.reals import Reals
+from p2p_gnb.stats import draws
+from p2p_gnb.stats.linear.likelihood import Likelihood
+from p2p_gnb.stats.linear.optimisers import Contribution, Gradients, Optimiser
+from p2p_gnb.stats.reals import FINE_BYTES, Reals, symmetric, upper_half
+from p2p_gnb.stats.release import Release
 from p2p_gnb.text import counted
 
-NAME = "round"
+PRODUCTS, NAME, OF_FOLDS = "products", "round", "fold round"
+MAX_INPUTS = 700  # whose products are summed: half that matrix is 6 MB
 FIXED = "epsilon"  # what ends a private fit, whose budget pays for so many rounds and no loss
-UNFINISHED = "unfinished"
+UNFINISHED, UNBOUNDED, MAX_ROUNDS = "unfinished", "unbounded", "max_rounds"
 
-_REASONS = ("", "tol", "max_rounds", "max_time")
+_REASONS = ("", "tol", UNBOUNDED, MAX_ROUNDS, "max_time")
+_ALL_SHOWN = 20  # after so many rounds, only every tenth is shown
 
 
 class History(NamedTuple):
@@ -53,43 +60,157 @@ class History(NamedTuple):
         return Section("rounds", "Training", lead, [Charts([chart])])
 
 
-def minimise(
-    cohort: Cohort,
-    optimiser: Optimiser,
-    penalty: Floats,
-    max_rounds: int,
-    max_time_s: float | None = None,
-    name: str = NAME,
-) -> tuple[Floats, History]:
-    """Return the best parameters. The analysis must declare a release of that `name`.
+class Solution(NamedTuple):
+    parameters: Floats
+    history: History
 
-    At a limit, the last round's step is taken untested, unless that round found the loss rising.
+
+class Limits(NamedTuple):
+    rounds: int
+    seconds: float = math.inf
+
+
+class _Move(NamedTuple):
+    """What the first member decides for one fit. `reason` is a place in `_REASONS`."""
+
+    reason: float
+    point: Floats
+
+
+class _Update(NamedTuple):
+    elapsed_s: float  # which a restart must keep
+    moves: list[_Move]
+
+
+def releases(parameters: int, rounds: int, vector: str = "gradient") -> list[Release]:
+    """Declare the rounds of a fit with up to so many parameters, and those of its folds."""
+    reveals = f"each round's loss and {vector}", "how long the first member has spent on the rounds"
+    of_one = Release(NAME, reveals, 1 + parameters, rounds, update=3 + parameters)
+    return [of_one, of_one._replace(name=OF_FOLDS, reveals=(), for_each_fold=True)]
+
+
+def release_of_products(inputs: int) -> Release:
+    reveals = "the sum of the product of each two terms"
+    return Release(PRODUCTS, (reveals,), inputs * (inputs + 1) // 2)
+
+
+def products(cohort: Cohort, likelihood: Likelihood, inputs: int, size: float) -> Floats:
+    """Sum the one matrix that comes before the rounds, to precondition them. It is a mean."""
+
+    def own(rows: Rows) -> Floats:
+        return upper_half(likelihood.products(rows, None)) / size
+
+    blank = upper_half(np.zeros((inputs, inputs)))
+    return symmetric(cohort.total(PRODUCTS, Reals(blank, own, FINE_BYTES)))
+
+
+def nudge(fold: int, parameters: int, rows: float) -> Floats:
+    """Return a move of about a standard error, to add to the start of a fold's fit.
+
+    Two sets of rows are then never summed at one point, where their difference would be the total
+    of the rows between them. It need not be secret.
     """
-    point, losses, elapsed_s, reason = optimiser.start, list[float](), 0.0, ""
+    return (2 * draws.seeded(fold, np.arange(parameters)) - 1) / math.sqrt(rows)
 
-    def move(total: Floats, began: float) -> Floats:
-        """Return the reason to stop, the time so far (which a restart must keep) and the point."""
-        following, so_far_s = optimiser.improve(point, losses[-1], total), time.monotonic() - began
-        ends = following is None, len(losses) >= max_rounds, so_far_s >= (max_time_s or math.inf)
-        stop = 1 + ends.index(True) if any(ends) else 0
-        rising = losses[-1] > min(losses) and optimiser.best.any()
-        chosen = optimiser.best if following is None or (stop and rising) else following
-        return np.concatenate([[stop, so_far_s], chosen, np.zeros(len(point) - len(chosen))])
 
-    best = point[: len(penalty)]  # only the first member's optimiser follows the rounds
+class _Fit:
+    """One fit, as every member follows it. Only the first member's optimiser is told the totals."""
+
+    def __init__(self, optimiser: Optimiser, rows: Rows) -> None:
+        self.optimiser, self.rows, self.point = optimiser, rows, optimiser.start
+        self.size = len(optimiser.best)
+        self.best, self.losses, self.reason = self.point[: self.size], list[float](), ""
+
+    def record(self, total: Contribution) -> None:
+        tried = self.point[: self.size]
+        self.losses.append(self.optimiser.objective.penalised(total.loss, tried))
+        if self.losses[-1] == min(self.losses):
+            self.best = tried
+
+    def move(self, total: Contribution, limit: str) -> _Move:
+        """At a `limit`, the step is taken untested, unless this round found the loss rising."""
+        optimiser = self.optimiser
+        following = optimiser.improve(self.point, self.losses[-1], total.vector)
+        reason = limit
+        if following is None:
+            is_unbounded = isinstance(optimiser, Gradients) and optimiser.is_unbounded
+            reason = UNBOUNDED if is_unbounded else "tol"
+        is_rising = self.losses[-1] > min(self.losses) and optimiser.best.any()
+        if following is None or (limit and is_rising):
+            following = np.append(optimiser.best, self.point[self.size :])
+        return _Move(_REASONS.index(reason), following)
+
+    @property
+    def solution(self) -> Solution:
+        history = History(len(self.losses), self.losses, self.reason)
+        return Solution(self.point[: self.size], history)
+
+
+def minimise(cohort: Cohort, optimiser: Optimiser, limits: Limits, name: str = NAME) -> Solution:
+    """If the run is lost after a step has been taken, return the best point so far."""
+    fit, elapsed_s = _Fit(optimiser, cohort.rows(name)), 0.0
     try:
-        while not reason:
-            began, tried = time.monotonic() - elapsed_s, point[: len(penalty)]
-            total = cohort.total(name, Reals(partial(optimiser.contribute, point)))
-            losses.append(float(total[0]) + math.fsum(penalty * np.square(tried)) / 2)
-            best = tried if losses[-1] == min(losses) else best
-            loss, done = f"loss {losses[-1]:.10f}", len(losses) / max_rounds
-            cohort.tell(Topic.ROUND, f"{name} {len(losses)}", loss, done)
-            moved = cohort.agree(2 + len(point), partial(move, total, began))
-            reason, elapsed_s, point = _REASONS[int(moved[0])], moved[1], moved[2:]
+        while not fit.reason:
+            elapsed_s = _round(cohort, name, [fit], limits, elapsed_s)
+            number = len(fit.losses)
+            if number <= _ALL_SHOWN or number % 10 == 0:
+                loss = f"loss {fit.losses[-1]:.10f}"
+                cohort.tell(Topic.ROUND, f"{name} {number}", loss, _share_done(number))
     except RunLost as error:
-        if not best.any():
+        if np.array_equal(fit.best, optimiser.start[: fit.size]):
             raise
-        return best, History(len(losses), losses, UNFINISHED, error)
-    cohort.tell(Topic.MODEL, f"stopped at {reason} after {counted(len(losses), name)}", done=1)
-    return point[: len(penalty)], History(len(losses), losses, reason)
+        return Solution(fit.best, History(len(fit.losses), fit.losses, UNFINISHED, error))
+    rounds = counted(len(fit.losses), name)
+    cohort.tell(Topic.MODEL, f"stopped at {fit.reason} after {rounds}", done=1)
+    return fit.solution
+
+
+def minimise_folds(
+    cohort: Cohort, folds: Sequence[Cohort], optimisers: Sequence[Optimiser], limits: Limits
+) -> list[Solution]:
+    """Fit on the rows of each of these views of the cohort, with one sum a round for them all."""
+    fits = [_Fit(each, fold.rows(OF_FOLDS)) for each, fold in zip(optimisers, folds, strict=True)]
+    limits, elapsed_s = limits._replace(seconds=limits.seconds * len(fits)), 0.0
+    while going := [fit for fit in fits if not fit.reason]:
+        elapsed_s = _round(cohort, OF_FOLDS, going, limits, elapsed_s)
+        cohort.progress("cross-validating", _share_done(len(going[0].losses)))
+    cohort.progress("cross-validating", 1)
+    rounds = counted(max(len(fit.losses) for fit in fits), "round")
+    cohort.tell(Topic.MODEL, f"fitted {counted(len(fits), 'model')} to test, in {rounds}")
+    return [fit.solution for fit in fits]
+
+
+def _share_done(rounds: int) -> float:
+    """A guess, for a bar: most fits take ten to forty rounds."""
+    return rounds / (rounds + 10)
+
+
+def _round(
+    cohort: Cohort, name: str, fits: Sequence[_Fit], limits: Limits, elapsed_s: float
+) -> float:
+    """Sum each fit's contribution, and move its point. Return the time that all rounds took."""
+    began = time.monotonic() - elapsed_s
+
+    def own(_: Rows) -> list[Contribution]:
+        return [fit.optimiser.contribute(fit.point, fit.rows) for fit in fits]
+
+    totals = cohort.total(name, Reals([Contribution(0.0, np.zeros(f.size)) for f in fits], own))
+    for fit, total in zip(fits, totals, strict=True):
+        fit.record(total)
+    blank = _Update(0.0, [_Move(0, fit.point) for fit in fits])
+    update = cohort.agree(blank, partial(_moved, fits, totals, limits, began))
+    for fit, move in zip(fits, update.moves, strict=True):
+        fit.reason, fit.point = _REASONS[int(move.reason)], move.point
+    return update.elapsed_s
+
+
+def _moved(
+    fits: Sequence[_Fit], totals: Sequence[Contribution], limits: Limits, began: float
+) -> _Update:
+    elapsed_s, limit = time.monotonic() - began, ""
+    if len(fits[0].losses) >= limits.rounds:
+        limit = MAX_ROUNDS
+    elif elapsed_s >= limits.seconds:
+        limit = "max_time"
+    moves = [fit.move(total, limit) for fit, total in zip(fits, totals, strict=True)]
+    return _Update(elapsed_s, moves)

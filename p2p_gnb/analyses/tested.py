@@ -1,71 +1,96 @@
 """Testing a predictor on the members' rows, wherever it was fitted."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, reduce
+from dataclasses import dataclass, replace
+from functools import reduce
 from operator import add
+from typing import Self
 
+from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.contract import Cohort, Result
+from p2p_gnb.analyses.outcomes.base import Outcome, Test
+from p2p_gnb.evaluation import figures, joining
+from p2p_gnb.evaluation.figures import Part
 from p2p_gnb.evaluation.joining import Gain
 from p2p_gnb.evaluation.metrics import Metrics, without_intervals
 from p2p_gnb.evaluation.predictor import METRICS, Predictor
-from p2p_gnb.evaluation.yardstick import Yardstick, yardstick_of
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.json_text import to_json
-from p2p_gnb.sections import Medium, Section
+from p2p_gnb.sections import Cards, Content, Medium, Section, figure
 from p2p_gnb.stats.release import Release, Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
 
 NAME = "test counts"
 
-_OWN = Section("own", "At this site", "", local=True)
 _NO_INTERVALS = "The test's figures have no intervals, since people have several rows."
+_UNTESTED = "There are no figures on test rows, so nothing here says how good the model is."
 
 
-def release(kind: type[Yardstick], schema: Schema, budget: float, side: Side) -> Release:
-    budget *= kind.takes_noise
-    return Release(NAME, (kind.reveals,), kind.size(schema), budget=budget, side=side)
+def release(schema: Schema, budget: float, side: Side) -> Release:
+    outcome = outcomes.of(schema)
+    budget = budget if outcome.takes_noise else 0
+    return Release(NAME, (outcome.reveals,), outcome.size(schema), budget=budget, side=side)
 
 
 def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor] = ()) -> "Tested":
     """Score each fold with its own predictor. With none, `model` scores the rows as one fold."""
-    yardstick = yardstick_of(model)(model, folds, cohort.sites if folds[1:] else ())
-    totals = cohort.totals_by_fold(NAME, yardstick.statistics)
-    result = Tested(yardstick, yardstick.metrics(totals, cohort.guarantee), cohort.alone())
-    if result.metrics["rows"]:
+    outcome = outcomes.of(model.schema)
+    test = Test(model, folds or [model], cohort.sites if len(folds) > 1 else ())
+    statistics = outcome.statistics(test)
+    metrics = outcome.metrics(test, cohort.totals_by_fold(NAME, statistics), cohort.guarantee)
+    if metrics["rows"]:
         cohort.tell(Topic.METRICS, "tested the model")
-    for caution in yardstick.cautions(result.metrics):
-        cohort.warn(caution)
-    return result
+    metrics = without_intervals(metrics) if cohort.has_repeats else metrics
+    return Tested(outcome, test, statistics, metrics, cohort.has_repeats)
 
 
+@dataclass(frozen=True)
 class Tested(Result):
-    """A predictor, with its metrics on all members' test rows and on this site's."""
+    """A predictor, with its metrics on all members' test rows and on this site's.
 
-    def __init__(self, yardstick: Yardstick, metrics: Metrics, alone: Cohort) -> None:
-        self.model, self.yardstick, self._alone = yardstick.model, yardstick, alone
-        self.metrics = without_intervals(metrics) if alone.has_repeats else metrics
+    `training_rows` are None if this run trained nothing. Its `findings` are shown before the
+    metrics, and its `training` after them. `gain` is over a model of this site's rows alone.
+    """
 
-    @cached_property
-    def _own(self) -> list[Tally]:
-        return self._alone.totals_by_fold(NAME, self.yardstick.statistics)
+    outcome: Outcome
+    test: Test
+    statistics: Sequence[Statistic[Tally]]
+    metrics: Metrics
+    has_repeats: bool
+    training_rows: float | None = None
+    findings: Sequence[Section] = ()
+    training: Sequence[Section] = ()
+    local_metrics: Metrics | None = None
+    gain: Gain | None = None
 
-    @cached_property
-    def local_metrics(self) -> Metrics:
-        found = self.yardstick.metrics(self._own, None)
+    @property
+    def model(self) -> Predictor:
+        return self.test.model
+
+    def warnings(self) -> Iterable[str]:
+        return self.outcome.warnings(self.model.schema, self.metrics)
+
+    def with_own_metrics(self, alone: Cohort) -> Self:
+        found = self.outcome.metrics(self.test, alone.totals_by_fold(NAME, self.statistics), None)
         if found["sites"]:  # the others' folds are empty here
             found["sites"] = {name: site for name, site in found["sites"].items() if site["rows"]}
-        return without_intervals(found) if self._alone.has_repeats else found
+        return replace(self, local_metrics=without_intervals(found) if self.has_repeats else found)
 
-    def against(self, rivals: Sequence[Predictor]) -> Gain:
+    def against(self, alone: Cohort, rivals: Sequence[Predictor]) -> Self:
         """Compare with another predictor for each fold, on this site's rows. Nothing is sent."""
 
         def total(statistics: Sequence[Statistic[Tally]]) -> Tally:
-            return reduce(add, self._alone.totals_by_fold(NAME, statistics))
+            return reduce(add, alone.totals_by_fold(NAME, statistics))
 
-        gain = self.yardstick.gain(rivals, reduce(add, self._own), total)
-        return gain.without_intervals() if self._alone.has_repeats else gain
+        gain = self.outcome.gain(self.test, rivals, total(self.statistics), total)
+        return replace(self, gain=gain.without_intervals() if self.has_repeats else gain)
+
+    @property
+    def own_rows(self) -> int:
+        """How many test rows this site has."""
+        return self.local_metrics["rows"] if self.local_metrics else 0
 
     def files(self) -> dict[str, bytes]:
         return {METRICS: to_json(self.metrics)}
@@ -73,23 +98,76 @@ class Tested(Result):
     def local_files(self) -> dict[str, bytes]:
         return {METRICS: to_json(self.local_metrics)}
 
-    def shared_sections(
-        self, training_rows: float | None = None, of_fit: Iterable[Section] = ()
-    ) -> Iterator[Section]:
-        """Without `training_rows`, they speak of no training."""
-        yield from self.yardstick.page(self.metrics, training_rows)
-        if self._alone.has_repeats and self.metrics["rows"] and "intervals" in self.metrics:
-            yield Section("no-intervals", "", "", [_NO_INTERVALS], Medium.BOTH)
-        yield from of_fit
-        withheld = bool(self.local_metrics["rows"])
-        yield from self.yardstick.brief(self.metrics, withheld, training_rows is not None)
-
-    def sections(self) -> Iterator[Section]:
-        yield from self.shared_sections()
-        yield from self.yardstick.own(self.local_metrics, _OWN)
-
     def figures(self) -> dict[str, str]:
-        return self.yardstick.figures(self.metrics)
+        if not self.metrics["rows"]:
+            return {}
+        shown = {found.title: found.text(figure) for found in self.outcome.summary(self.metrics)}
+        return {"Test rows": f"{self.metrics['rows']:,}", **shown}
 
     def local_figures(self) -> dict[str, str]:
-        return {self.yardstick.headline: self.yardstick.main_figure(self.local_metrics)}
+        if not (self.local_metrics and self.own_rows):
+            return {}
+        main = self.outcome.figures(self.local_metrics)[0]
+        title = main.title.removeprefix("ROC ")
+        if not self.gain:
+            return {title: main.text(figure)}
+        return {
+            f"{title} alone": self.outcome.figures(self.gain.alone)[0].text(figure),
+            "together": main.text(figure),
+            "verdict": joining.in_a_word(self.gain),
+        }
+
+    def sections(self) -> Iterator[Section]:
+        yield from self.findings
+        if self.metrics["rows"]:
+            yield from self._of_all_sites()
+        elif not self.findings:
+            yield from self._without_metrics()
+        if self.gain:
+            yield from joining.sections(self.gain, self.has_repeats)
+        elif self.local_metrics and self.own_rows:
+            own = self._part("This site", self.local_metrics)
+            yield Section("own", "At this site", "", [figures.table("Site", [own])], local=True)
+            line = figures.in_a_line(own.figures[:3], own.rows, "this site's ")
+            yield Section("own-figures", "", line, medium=Medium.TERMINAL, local=True)
+
+    def _without_metrics(self) -> Iterator[Section]:
+        reason, printed = _UNTESTED, "No test rows, so no metrics."
+        if self.own_rows or self.metrics.get("privacy"):
+            printed = "No global metrics were released."
+        if self.metrics.get("privacy"):
+            reason = "This private run released no figures on test rows."
+        sizes = Cards(list(figures.sizes(self.metrics, self.training_rows)))
+        yield Section("headline", "", "", [sizes, reason])
+        yield from self.training
+        yield Section("metrics", "", printed, medium=Medium.TERMINAL)
+
+    def _of_all_sites(self) -> Iterator[Section]:
+        outcome, metrics, trained = self.outcome, self.metrics, self.training_rows is not None
+        yield Section("headline", "", "", outcome.headline(metrics, self.training_rows))
+        by_site: list[Content] = []
+        lead = "The same model was tested at each site."
+        if trained:
+            lead = (
+                "Each site was tested with a model trained on the others. The final one uses all."
+            )
+        if metrics["sites"]:
+            parts = [self._part(name, site) for name, site in metrics["sites"].items()]
+            parts.append(self._part("All sites", metrics))
+            by_site = [figures.table("Site", parts), *outcome.about_sites(metrics)]
+            yield Section("sites", "Site by site", lead, [figures.forest(parts), *by_site])
+        yield from outcome.details(metrics)
+        if metrics["folds"] and trained:
+            parts = [self._part(str(i), fold) for i, fold in enumerate(metrics["folds"], 1)]
+            about = "Each fold was tested with a model trained on the others. "
+            about += "The final model uses every row."
+            yield Section("folds", "Cross-validation", about, [figures.table("Fold", parts)])
+        if self.has_repeats and "intervals" in metrics:
+            yield Section("no-intervals", "", "", [_NO_INTERVALS], Medium.BOTH)
+        yield from self.training
+        yield Section("metrics", "", "", outcome.printed(metrics), Medium.TERMINAL)
+        if by_site:
+            yield Section("site-figures", "", lead, by_site, Medium.TERMINAL)
+
+    def _part(self, name: str, metrics: Metrics) -> Part:
+        return Part(name, metrics["rows"], self.outcome.figures(metrics))

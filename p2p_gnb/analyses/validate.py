@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from p2p_gnb.analyses import tested
-from p2p_gnb.analyses.contract import Analysis, Cohort
+from p2p_gnb.analyses.contract import Analysis, Cohort, Result
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import MODEL, Predictor, read_threshold
-from p2p_gnb.evaluation.yardstick import yardstick_of
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, Schema, recoding
 from p2p_gnb.federation.schema_section import plain_column
@@ -79,13 +78,20 @@ class Validate(Analysis):
         return self.model
 
     def releases(self) -> list[Release]:
-        return [tested.release(yardstick_of(self.model), self.schema, 1, Side.VALIDATION)]
+        return [tested.release(self.schema, 1, Side.VALIDATION)]
 
     def run(self, cohort: Cohort) -> tested.Tested:
         cohort.keep(MODEL, predictor.dump(self.model))  # so the receipt says what was tested
         if self.strangers:
             cohort.warn(f"the model does not know {listed(self.strangers)}: any count as gaps")
-        return tested.run(cohort, self.model, [self.model] * len(cohort.sites))
+        result = tested.run(cohort, self.model, [self.model] * len(cohort.sites))
+        for warning in result.warnings():
+            cohort.warn(warning)
+        return result
+
+    def with_own_figures(self, result: Result, alone: Cohort) -> tested.Tested:
+        assert isinstance(result, tested.Tested)
+        return result.with_own_metrics(alone)
 
 
 def _counterpart(entry: Entry, of_model: Schema, theirs: Column) -> Column:

@@ -8,7 +8,6 @@ from sklearn.base import ClassifierMixin
 from p2p_gnb.api.fitted import Federated
 from p2p_gnb.batch import NO_LABEL, Array, Floats, Ints
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import Takes
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.tables.formats import frames
 
@@ -22,7 +21,7 @@ class FederatedClassifier(ClassifierMixin, Federated):  # type: ignore[misc]
     """
 
     __module__ = "p2p_gnb.estimator"  # pickles name it, so it must stay when the code moves
-    _takes = Takes.CLASSES
+    _predicts_classes = True
 
     def predict(self, X: Any) -> Array:
         scores, _ = self._scores(X)  # first, since it tells if there is no model yet

@@ -16,7 +16,6 @@ from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.batch import Array, Batch, Floats, Ints
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
-from p2p_gnb.federation.schema import Takes
 from p2p_gnb.results import model_file
 from p2p_gnb.ring.transport import proxy
 from p2p_gnb.site import node
@@ -29,7 +28,7 @@ from p2p_gnb.tables.table import MemoryTable, Table
 
 
 class Federated(BaseEstimator):  # type: ignore[misc]
-    _takes: ClassVar[Takes]  # it stands for the first model of a study that has such an outcome
+    _predicts_classes: ClassVar[bool]  # it stands for a study's first such model
     _given_names: Sequence[str] = ()  # the features of `fit`, of which a model may use only some
     _fitted_on_arrays: bool | None = None  # a model file does not say
     _class_order: Ints | None = None  # see `Classes`; an earlier release's pickle has none
@@ -54,7 +53,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         identity, config = running.identity(self.key), running.config_of(self.config)
         federation, study = agreed(config)
         running.require_folder(study, self.out)
-        schema, name = study.schema, running.first_model(study, self._takes)
+        schema, name = study.schema, running.first_model(study, self._predicts_classes)
 
         def training_rows() -> frames.ArraySource:
             source = running.source("X", (X, y), study, name)
@@ -79,7 +78,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         return self._adopt_results(study, results, X, [y])
 
     def _adopt_results(self, study: Study, results: Results, X: Any, ys: Sequence[Any]) -> Self:
-        tested = running.tested(results, running.first_model(study, self._takes))
+        tested = running.tested(results, running.first_model(study, self._predicts_classes))
         self._adopt(tested.model, ys)
         self.metrics_, self.local_metrics_ = tested.metrics, tested.local_metrics
         self._given_names = [feature.name for feature in study.schema.features]

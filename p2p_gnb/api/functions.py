@@ -13,12 +13,12 @@ from p2p_gnb.api.regressor import FederatedRegressor
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.local import plan, rehearsal, threads
 from p2p_gnb.results import model_file
 from p2p_gnb.site import node
-from p2p_gnb.site.drafting import Choices
-from p2p_gnb.site.entries import explains, infers, stated_schema, takes
+from p2p_gnb.site.drafting import Choices, label_rule
+from p2p_gnb.site.entries import explains, infers, stated_schema
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.formats import frames
 
@@ -61,7 +61,7 @@ def simulate(
         for name, given in (("sites", data), ("eval_sets", tests))
     )
     ys = [y for _, y in data + tests]
-    if study is None and explains(settings) and Takes.NUMBER not in takes(settings):
+    if study is None and explains(settings) and not label_rule(settings).may_be_a_number:
         labels.require_classes(ys, [source.columns[-1] for (source,) in tables + test_tables])
     label = None if study else frames.LABEL
     request = plan.Request(settings, tables, test_tables, Choices(label), in_memory=True)
@@ -69,7 +69,7 @@ def simulate(
         planned = plan.make(request, thorough=True)
         running.require_folder(planned.study, out)
         if planned.drafted and explains(settings):
-            labels.check_draft(ys, planned.study.schema, takes(settings))
+            labels.check_draft(ys, planned.study.schema, label_rule(settings))
         if planned.drafted and infers(settings) and planned.study.schema.class_names:
             is_timed = any(part.outcomes for part in planned.study.schemas)
             labels.refuse_censoring(ys, is_timed)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses.event import may_mark_censoring
+from p2p_gnb.analyses.outcomes.event import may_mark_censoring
 from p2p_gnb.batch import NO_LABEL, Array, Ints
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_CLASSES, Category, Schema, Takes, as_integers
+from p2p_gnb.federation.schema import MAX_CLASSES, Category, Schema, as_integers
 from p2p_gnb.site.drafting import RECODE_Y
 from p2p_gnb.tables.cells import to_number
+from p2p_gnb.tables.drafting.classes import LabelRule
 from p2p_gnb.tables.formats import frames
 from p2p_gnb.tables.spellings import meaning
 from p2p_gnb.text import quoted
@@ -152,7 +153,7 @@ def refuse_censoring(ys: Sequence[Any], is_timed: bool) -> None:
             )
 
 
-def check_draft(ys: Sequence[Any], schema: Schema, takes: Takes) -> None:
+def check_draft(ys: Sequence[Any], schema: Schema, rule: LabelRule) -> None:
     """Refuse text that a draft, which reads it as a file's, has not taken for a class."""
     for y in ys:
         values = _values(y)
@@ -165,7 +166,7 @@ def check_draft(ys: Sequence[Any], schema: Schema, takes: Takes) -> None:
                     "missing value",
                     "if it is missing, replace it with None; if it is a class, rename it",
                 )
-        elif Takes.CODES in takes and (is_text.any() or _is_categorical(y)):
+        elif rule.most_classes > 2 and (is_text.any() or _is_categorical(y)):
             raise InputError(
                 "it is not clear whether y, which has numbers as text or as a Categorical, holds "
                 "classes or amounts",

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from p2p_gnb import events
-from p2p_gnb.analyses.learner import Learner, Trained
+from p2p_gnb.analyses.learner import Learner
 from p2p_gnb.analyses.tested import Tested
 from p2p_gnb.errors import InputError
 from p2p_gnb.events import Event, Level, Progress, Topic
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
-from p2p_gnb.federation.schema import Takes
 from p2p_gnb.site.entries import CUSTOM_HINT
 from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
@@ -52,17 +51,17 @@ def identity(key: PathLike | None) -> Identity:
     return Identity.load(Path(key))
 
 
-def first_model(study: Study, takes: Takes = Takes.EITHER) -> str:
+def first_model(study: Study, predicts_classes: bool | None = None) -> str:
     """The analysis that Python returns. In a study, the others are left in the result folder."""
     models = {name: each for name, each in study.analyses.items() if isinstance(each, Learner)}
     for name, model in models.items():
-        if (Takes.CLASSES if model.schema.predicts_classes else Takes.NUMBER) in takes:
+        if predicts_classes in (None, model.schema.predicts_classes):
             return name
     if study.is_custom:
         raise InputError("the model is custom, and an estimator fits a built-in one", CUSTOM_HINT)
     if not models:
         raise InputError("no analysis here fits a model", "run this file with `p2p-gnb node`")
-    if takes == Takes.NUMBER:
+    if not predicts_classes:
         raise InputError("this file's outcome has classes", "use FederatedClassifier")
     raise InputError("this file's outcome is a number", "use FederatedRegressor")
 
@@ -79,8 +78,8 @@ def tested(results: Results, name: str) -> Tested:
     if name in results.failed:
         raise results.failed[name]
     found = results.finished[name]
-    assert isinstance(found, Trained)
-    return found.tested
+    assert isinstance(found, Tested)
+    return found
 
 
 def source(name: str, rows: Labelled, study: Study | None, model: str) -> ArraySource:

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from p2p_gnb.analyses.event import UnclearEvent
 from p2p_gnb.analyses.kinds import DEFAULT, KINDS
+from p2p_gnb.analyses.outcomes.event import UnclearEvent
 from p2p_gnb.cli import terminal
 from p2p_gnb.cli.options import (
     analysis_option,

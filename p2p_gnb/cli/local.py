@@ -65,6 +65,7 @@ _MAX_PEERS_SHOWN = 12
 @click.option(
     "--seed", type=click.IntRange(0, MAX_SEED), metavar="N", help="For split and holdout."
 )
+@click.option("--alone", is_flag=True, help="Compare each peer with training on its rows alone.")
 @read_options
 def command(
     site: tuple[str, ...],
@@ -82,6 +83,7 @@ def command(
     config: Path | None,
     out: Path,
     seed: int | None,
+    alone: bool,
     **reading: Any,
 ) -> None:
     """Run a whole federation on this machine.
@@ -113,7 +115,7 @@ def command(
         label = label or datasets.LABELS[dataset]
     split = None if site else split or Split()
     choices = Choices(label, ignore, person, event, time)
-    done = launch(Request(settings, tables, tests, choices, split, peers, seed), out, inputs)
+    done = launch(Request(settings, tables, tests, choices, split, peers, seed, alone), out, inputs)
     printed = next(iter(done.peers.values())).printed
     click.echo(f"{_spread(done)}\n\n{printed}\n" if done.explains else f"{printed}\n")
     click.echo(f"Report: {done.report}\nEach peer's results and log: {out / 'NAME'}")

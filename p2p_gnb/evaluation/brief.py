@@ -1,36 +1,21 @@
-"""A predictor's metrics in brief: for the terminal, and for setting beside others'."""
+"""A classifier's metrics, for the terminal."""
 
 from collections.abc import Iterator
 
 from p2p_gnb.evaluation.metrics import Metrics, average_precision, interval, rare_class, right
-from p2p_gnb.sections import (
-    MAX_TERMINAL_COLUMNS,
-    Content,
-    Lines,
-    Medium,
-    Section,
-    Table,
-    figure,
-    span,
-)
+from p2p_gnb.sections import MAX_TERMINAL_COLUMNS, Content, Lines, Table, figure, span
 from p2p_gnb.text import quoted
 
 _SHARES = ("precision", "recall", "f1")
 _COUNTS = ("support", "tp", "fp", "tn", "fn")
 
 
-def classification_report(metrics: Metrics, withheld: bool = False) -> Section:
+def classification_report(metrics: Metrics) -> list[Content]:
     """As scikit-learn prints it. A rare class goes first, since accuracy would hide it."""
-    content: list[Content] = [no_metrics(withheld or bool(metrics.get("privacy")))]
-    if metrics["rows"]:
-        content = [_per_class(metrics), *_confusion(metrics), Lines([*_overall(metrics)])]
-        if rare := rare_class(metrics):
-            content.insert(0, _rare(metrics, rare))
-    return Section("classification", "", "", content, Medium.TERMINAL)
-
-
-def no_metrics(withheld: bool) -> str:
-    return "No global metrics were released." if withheld else "No test rows, so no metrics."
+    content: list[Content] = [_per_class(metrics), *_confusion(metrics)]
+    if rare := rare_class(metrics):
+        content.insert(0, _rare(metrics, rare))
+    return [*content, Lines(list(_overall(metrics)))]
 
 
 def _per_class(metrics: Metrics) -> Table:
@@ -88,13 +73,3 @@ def _overall(metrics: Metrics) -> Iterator[str]:
         )
     if privacy := metrics["privacy"]:
         yield f"These figures include noise, for privacy (epsilon {privacy['epsilon']:g})."
-
-
-def main_figures(metrics: Metrics) -> dict[str, str]:
-    keys = {"Accuracy": "accuracy", "ROC AUC": "roc_auc", "Log loss": "log_loss", "Brier": "brier"}
-    figures = {title: figure(metrics[key]) for title, key in keys.items()}
-    if rare := rare_class(metrics):
-        del figures["Accuracy"], figures["Brier"]
-        figures["Avg precision"] = figure(average_precision(metrics, rare))
-        figures[f"Recall of {quoted(rare, 20)}"] = figure(metrics["per_class"][rare]["recall"])
-    return {"Test rows": f"{metrics['rows']:,}", **figures}

@@ -1,14 +1,14 @@
-"""Warnings about a tested model. They come from the totals, so all members give the same."""
+"""Warnings about a tested classifier. They come from the totals, so all members give the same."""
 
 from collections.abc import Iterator
 
-from p2p_gnb.evaluation import sites
 from p2p_gnb.evaluation.metrics import Metrics, interval, rare_class, right, supports
 from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.text import listed, quoted
 
 _LEAST_THRESHOLD = 1e-6
+_MUCH_LOWER = 0.05  # than the pooled AUC
 
 
 def cautions(metrics: Metrics, schema: Schema) -> Iterator[str]:
@@ -38,8 +38,39 @@ def cautions(metrics: Metrics, schema: Schema) -> Iterator[str]:
             f"always answering {quoted(commonest)} ({support[commonest] / rows:.1%}): "
             f"{_advice(metrics)}"
         )
-    if worse := sites.worse(metrics, surely=True):
+    if worse := _worse(metrics, surely=True):
         yield f"the pooled AUC of {metrics['roc_auc']:.3f} hides a much lower one at {worse}"
+
+
+def about_sites(metrics: Metrics) -> list[str]:
+    """Return what to say under the table of each site's figures."""
+    sure, unsure, said = _worse(metrics, surely=True), _worse(metrics, surely=False), []
+    if sure:
+        said.append(f"The pooled AUC of {metrics['roc_auc']:.3f} hides a much lower one at {sure}.")
+    if unsure:
+        why = "that may be noise" if metrics["privacy"] else "with those rows it may be chance"
+        said.append(f"The AUC is {'also ' if sure else ''}much lower at {unsure}, but {why}.")
+    if metrics["privacy"]:
+        said.append("The figures include noise.")
+    elif metrics["intervals"]:
+        said.append("AUCs have 95% intervals.")
+    if metrics["calibration_fit"]:
+        said.append(
+            "A calibration slope below 1 means that the probabilities are too extreme. O/E is the "
+            f"rows of {quoted(metrics['event'])} observed, over those that the model expected."
+        )
+    return [" ".join(said)] if said else []
+
+
+def _worse(metrics: Metrics, surely: bool) -> str:
+    """List the sites with a much lower AUC. It is `surely` so if the whole interval is lower."""
+    pooled, found = metrics["roc_auc"], []
+    for name, site in (metrics["sites"] or {}).items():
+        area, ends = site["roc_auc"], interval(site, "roc_auc")
+        is_lower = None not in (pooled, area) and area <= pooled - _MUCH_LOWER
+        if is_lower and bool(ends and ends[1] < pooled) == surely:
+            found.append((area, name))
+    return listed([f"{name} ({area:.3f})" for area, name in sorted(found)], 4)
 
 
 def _advice(metrics: Metrics) -> str:

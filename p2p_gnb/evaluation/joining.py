@@ -9,9 +9,8 @@ from p2p_gnb.sections import Lines, Medium, Section, Table, decimal, figure, spa
 from p2p_gnb.text import counted, listed
 
 _SECTION = Section("comparison", "Was joining worth it?", "", local=True)
-HELD_OUT = _SECTION._replace(  # a site is then tested on all its rows, and has none to train on
-    lead="With by_site there is no model of this site's own to compare with: use `folds` for that. "
-    "This is how the other sites' model does here, without having seen any of these rows."
+IMPOSSIBLE = _SECTION._replace(
+    lead="A site needs both training and test rows of its own to tell.", medium=Medium.BOTH
 )
 _REPEATS = " People have several rows, so the differences have no intervals."
 _WORDS = {1: "better", 0: "cannot tell", -1: "worse"}
@@ -77,10 +76,7 @@ def _signed(value: float) -> str:
     return f"{value:+.3f}" if abs(value) >= 0.001 or not value else f"{value:+.1g}"
 
 
-def sections(found: Gain | None, has_repeats: bool = False) -> Iterator[Section]:
-    if found is None:
-        yield _SECTION._replace(lead="A site needs both training and test rows of its own to tell.")
-        return
+def sections(found: Gain, has_repeats: bool) -> Iterator[Section]:
     rows, lines, drawn, printed = [], [], found.shown or decimal, found.shown or figure
     for measure in found.measures:
         title, _, together, alone, (value, interval), _ = measure
@@ -99,10 +95,8 @@ def sections(found: Gain | None, has_repeats: bool = False) -> Iterator[Section]
     yield Section("own-figures", "", told, content, Medium.TERMINAL, local=True)
 
 
-def in_a_word(found: Gain | None) -> str:
+def in_a_word(found: Gain) -> str:
     """For a table of all the peers of a rehearsal."""
-    if found is None:
-        return "-"
     better, worse = found.by(1), found.by(-1)
     verdict = "mixed" if better and worse else _WORDS[bool(better) - bool(worse)]
     return f"{verdict} {sure[0]}" if len(sure := better + worse) == 1 else verdict

@@ -150,8 +150,8 @@ def without_intervals(metrics: Metrics) -> Metrics:
 
 
 def interval(metrics: Metrics, key: str) -> Any:
-    """A private run has none."""
-    return (metrics["intervals"] or {}).get(key)
+    """A fold has none, nor has a private run."""
+    return (metrics.get("intervals") or {}).get(key)
 
 
 def average_precision(metrics: Metrics, name: str) -> float | None:

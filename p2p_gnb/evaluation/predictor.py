@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.text import counted
-
-if TYPE_CHECKING:
-    from p2p_gnb.evaluation.yardstick import Yardstick
 
 FORMAT = 3
 MODEL, METRICS = "model.json", "metrics.json"  # a predictor's signed files
@@ -40,7 +37,6 @@ class Predictor(ABC):
     schema: Schema
     class_prior: Floats
     threshold: float | None = None  # the probability from which the event is predicted
-    judged_by: ClassVar["type[Yardstick] | None"] = None  # unless as classes or numbers are
 
     @abstractmethod
     def scores(self, values: Floats) -> Floats:
@@ -48,6 +44,10 @@ class Predictor(ABC):
 
         Unless the schema `predicts_classes`, return (1, rows) predictions.
         """
+
+    def ranking(self, values: Floats) -> Floats:
+        """Return a number for each row that is in the order of its prediction, ties included."""
+        return np.asarray(self.scores(values)[0])
 
     @abstractmethod
     def sums(self) -> Sums:

@@ -1,9 +1,8 @@
-"""The report's sections on how good a predictor is."""
+"""The report's sections on how good a classifier is."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from p2p_gnb.evaluation import sites
+from p2p_gnb.evaluation.figures import sizes
 from p2p_gnb.evaluation.metrics import (
     Metrics,
     average_precision,
@@ -22,6 +21,7 @@ from p2p_gnb.sections import (
     Cell,
     Chart,
     Charts,
+    Content,
     Section,
     Series,
     Table,
@@ -31,23 +31,10 @@ from p2p_gnb.sections import (
 )
 from p2p_gnb.text import quoted
 
-UNTESTED = "There are no figures on test rows, so nothing here says how good the model is."
-FOLDS = Section(
-    "folds",
-    "Cross-validation",
-    "Each fold was tested with a model trained on the others. The final model uses every row.",
-)
-
 _MAX_MATRIX_CLASSES = 16
 
 
-def quality(metrics: Metrics, training_rows: float | None) -> Iterator[Section]:
-    """`training_rows` are None if this run trained nothing."""
-    yield _headline(metrics, training_rows)
-    if not metrics["rows"]:
-        return
-    if metrics["sites"]:
-        yield sites.section(metrics, held_out=training_rows is not None)
+def details(metrics: Metrics) -> Iterator[Section]:
     yield Section(
         "classes",
         "Where it is right and wrong",
@@ -57,15 +44,13 @@ def quality(metrics: Metrics, training_rows: float | None) -> Iterator[Section]:
         [_confusion(metrics), _per_class(metrics)],
     )
     yield _curves(metrics)
-    if metrics["folds"] and training_rows is not None:
-        yield _folds(metrics["folds"])
 
 
 def _within(ends: list[float] | None, shown: Callable[[float], str] = percent) -> str:
     return f"95% interval: {span(ends, shown)}" if ends else ""
 
 
-def _headline(metrics: Metrics, training_rows: float | None) -> Section:
+def headline(metrics: Metrics, training_rows: float | None) -> list[Content]:
     rows, rare = metrics["rows"], rare_class(metrics)
     note = _within(interval(metrics, "roc_auc"), decimal) or "0.5 is chance, 1 is perfect"
     auc = Card("auc", "ROC AUC", decimal(metrics["roc_auc"]), note)
@@ -77,25 +62,16 @@ def _headline(metrics: Metrics, training_rows: float | None) -> Section:
     else:
         note = _within(interval(metrics, "accuracy"))
         accuracy = Card("accuracy", "Accuracy", percent(metrics["accuracy"]), note)
-        cards, sentences = [accuracy, auc, *sizes(metrics, training_rows)], [_of_all(metrics)]
-    if rows and (threshold := metrics["threshold"]) is not None:
+        cards = [accuracy, auc, *sizes(metrics, training_rows)]
+        sentences = [f"The model was right for {right(metrics):,} of {rows:,} test rows."]
+        sentences.append(_always(metrics))
+    if (threshold := metrics["threshold"]) is not None:
         sentences += [
             f"It predicts {quoted(metrics['event'])} from a probability of {threshold} up."
         ]
-    if rows and metrics["privacy"]:
+    if metrics["privacy"]:
         sentences += ["These figures include noise, added for privacy."]
-    return Section("headline", "", "", [Cards(cards), " ".join(sentences)])
-
-
-def sizes(metrics: Metrics, training_rows: float | None) -> Iterator[Card]:
-    tested = everywhere = "at all sites together"
-    if training_rows is not None and metrics["folds"]:
-        tested = f"in {len(metrics['folds'])} folds"
-    elif training_rows is not None and metrics["sites"]:
-        tested = "each site held out in turn"
-    yield Card("tested", "Test rows", f"{metrics['rows']:,}", tested)
-    if training_rows is not None:
-        yield Card("trained", "Training rows", f"{training_rows:,.0f}", everywhere)
+    return [Cards(cards), " ".join(sentences)]
 
 
 def _rare_cards(metrics: Metrics, name: str) -> list[Card]:
@@ -118,14 +94,6 @@ def _rare_cards(metrics: Metrics, name: str) -> list[Card]:
 def _always(metrics: Metrics) -> str:
     share = percent(max(supports(metrics).values()) / metrics["rows"])
     return f"Always answering with the commonest class would have been right for {share}."
-
-
-def _of_all(metrics: Metrics) -> str:
-    if rows := metrics["rows"]:
-        return (
-            f"The model was right for {right(metrics):,} of {rows:,} test rows. {_always(metrics)}"
-        )
-    return "This private run released no figures on test rows." if metrics["privacy"] else UNTESTED
 
 
 def _of_rare(metrics: Metrics, name: str) -> str:
@@ -223,17 +191,3 @@ def _fit(metrics: Metrics) -> Iterator[str]:
             "means that the probabilities are too extreme. Observed over expected is "
             f"{decimal(fit['observed_expected'])}; above 1, the model expects too few."
         )
-
-
-def _folds(folds: list[dict[str, Any]]) -> Section:
-    rows = [
-        [
-            str(number),
-            f"{fold['rows']:,}",
-            percent(fold["accuracy"]),
-            *map(decimal, (fold["macro"]["f1"], fold["roc_auc"], fold["log_loss"])),
-        ]
-        for number, fold in enumerate(folds, 1)
-    ]
-    header = ["Fold", "Rows", "Accuracy", "Macro F1", "ROC AUC", "Log loss"]
-    return FOLDS._replace(content=[Table(header, rows)])

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
+from p2p_gnb.analyses import outcomes
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.sums import Leaf, Levels, Line, Node, Parabola, Rate, Split, Sum, Term
-from p2p_gnb.evaluation.yardstick import yardstick_of
 from p2p_gnb.export.formulas import Features, exp, product
 from p2p_gnb.export.query import TOO_LARGE, Query, among, case, number, real, text
 from p2p_gnb.stats.precision import first_alike
@@ -33,7 +33,7 @@ def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
     if refusals := scorer.refusals():
         refused = query.let(case([(condition, "1") for condition in refusals]))
         results = [case([(f"{refused} IS NULL", each)]) for each in results]
-    header = yardstick_of(model)(model).header()
+    header = outcomes.of(model.schema).header(model.schema)
     return query.select([*kept, *zip(header, results, strict=True)])
 
 

@@ -112,8 +112,8 @@ class Config:
     def with_section(self, name: str, section: Element) -> "Config":
         return Config(self.root._replace(value=self._fields | {name: section}), self.folder)
 
-    def with_evaluation(self, evaluation: Evaluation) -> "Config":
-        section = Element.of(evaluation.plain(), "evaluation", self.root.where)
+    def with_evaluation(self, evaluation: Evaluation, origin: str = "") -> "Config":
+        section = Element.of(evaluation.plain(), "evaluation", origin or self.root.where)
         return self.with_section("evaluation", section)
 
     def with_kinds(self, kinds: Sequence[str]) -> "Config":

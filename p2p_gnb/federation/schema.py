@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from p2p_gnb.text import counted, normalise, quoted
@@ -108,15 +107,6 @@ class Column(NamedTuple):
         """Names a label's rows in a message, where two analyses of one column may differ."""
         rows = f" (complete in {counted(len(self.needs), 'column')})" if self.needs else ""
         return quoted(self.name) + rows
-
-
-class Takes(Flag):
-    """What a model's outcome may be."""
-
-    CLASSES = auto()
-    NUMBER = auto()
-    EITHER = CLASSES | NUMBER
-    CODES = auto()  # with EITHER: a draft takes 0, 1, 2 and so on for classes
 
 
 class Floor(NamedTuple):

@@ -10,19 +10,25 @@ HIDDEN, SHARED = "hidden", "shared"
 
 
 class Evaluation(NamedTuple):
-    """With `folds`, nothing is held out. With `by_site`, a run makes a fold of each member."""
+    """With `folds`, nothing is held out. With `by_site`, a run makes a fold of each member.
+
+    With `alone`, each site also fits on its own rows, to compare.
+    """
 
     holdout: float = 0.3
     seed: int = 0
     folds: int | None = None
     by_site: bool = False
+    alone: bool = False
 
     @property
     def cross_validates(self) -> bool:
         return bool(self.folds or self.by_site)
 
     def plain(self) -> dict[str, Any]:
-        return given(self._asdict() | {"by_site": self.by_site or None})
+        return given(
+            self._asdict() | {"by_site": self.by_site or None, "alone": self.alone or None}
+        )
 
 
 class Privacy(NamedTuple):
@@ -73,6 +79,11 @@ def read_evaluation(element: Element, default: Evaluation) -> Evaluation:
             problem = "by_site takes the place of folds and of a holdout"
             raise fields["by_site"].error(problem, "keep one")
         evaluation = Evaluation(0.0, evaluation.seed, by_site=True)
+    if "alone" in fields and fields["alone"].flag():
+        if evaluation.by_site:
+            problem = "by_site tests on all of a site's rows, which leaves none to train on alone"
+            raise fields["alone"].error(problem, "use `folds` in place of by_site")
+        evaluation = evaluation._replace(alone=True)
     return evaluation
 
 

@@ -43,6 +43,7 @@ class Request(NamedTuple):
     split: Split | None = None
     peers: int | None = None
     seed: int | None = None
+    alone: bool = False
     in_memory: bool = False  # from Python, where every row trains unless `evaluation` is set
 
     @property
@@ -112,6 +113,8 @@ def _study(request: Request, schema: Schema, is_drafted: bool) -> Study:
     config = request.config
     if request.tests and config.has("study") and not config.has("evaluation"):
         config = config.with_evaluation(Evaluation())  # the default folds would not use them
+    if request.alone:
+        config = config.with_evaluation(config.evaluation()._replace(alone=True), "--alone")
     if is_drafted:
         study = drafting.read_study(config, schema, request.use)
     else:

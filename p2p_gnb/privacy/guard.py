@@ -194,7 +194,7 @@ class Guard:
 def _state(entry: Entry) -> object:
     """Whose rows an entry has, which ones, and how they are divided."""
     rows = entry.sets[ALL]
-    return sorted(entry.members), entry.columns, rows.digests, entry.settings["evaluation"]
+    return sorted(entry.members), entry.columns, rows.digests, entry.split
 
 
 def _apart(new: Mapping[str, str], old: Mapping[str, str]) -> tuple[list[str], list[str]] | None:

@@ -94,10 +94,13 @@ class Entry(NamedTuple):
         listed = (*schema.get("features", ()), *schema.get("outcomes", ()), schema.get("label"))
         return {(c["name"], c["formula"]) for c in listed if isinstance(c, dict) and "formula" in c}
 
+    @property
+    def split(self) -> dict[str, Any]:
+        """The settings that divide the rows. Training alone sends nothing, and is not one."""
+        return {key: value for key, value in self.settings["evaluation"].items() if key != "alone"}
+
     def splits_as(self, other: "Entry") -> bool:
-        mine, theirs = (
-            (e.settings["evaluation"], e.settings["schema"].get("id")) for e in (self, other)
-        )
+        mine, theirs = ((e.split, e.settings["schema"].get("id")) for e in (self, other))
         return bool(mine == theirs)
 
     @classmethod

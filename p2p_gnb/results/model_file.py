@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from p2p_gnb import events, files
-from p2p_gnb.analyses import kinds
+from p2p_gnb.analyses import kinds, outcomes
 from p2p_gnb.analyses.learner import Learner
 from p2p_gnb.analyses.rounds import UNFINISHED
 from p2p_gnb.errors import InputError
@@ -42,8 +42,9 @@ def parse(data: bytes, path: str) -> Predictor:
         events.warn(Topic.MODEL, f"{path} is unfinished: its run was lost during the training")
     try:
         schema = read_schema(Element.of(content["schema"], "schema", path))
-        has_outcomes = schema.label and len(schema.outcomes) == kind.more_outcomes
-        if not has_outcomes or content.get("classes") != schema.classes:
+        outcome = type(outcomes.of(schema))
+        suits = schema.label and any(isinstance(t, outcome) for t in kind.outcome_types(None))
+        if not suits or content.get("classes") != schema.classes:
             raise ValueError("classes does not match the schema")
         given = (
             Element.of(content["threshold"], "threshold", path) if "threshold" in content else None

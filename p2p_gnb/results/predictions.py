@@ -6,15 +6,15 @@ from typing import IO
 import numpy as np
 
 from p2p_gnb import events
+from p2p_gnb.analyses import outcomes
 from p2p_gnb.batch import NO_LABEL, Batch
 from p2p_gnb.csv_text import cell, lines
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.drift import drifts, warn_of
 from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
-from p2p_gnb.evaluation.yardstick import yardstick_of
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.sections import Section
+from p2p_gnb.sections import Medium, Section
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.tables.reader import SourceTable
 from p2p_gnb.text import quoted
@@ -27,8 +27,8 @@ def write(
 
     Warn if the table is far from the model's training rows.
     """
-    yardstick, nothing = yardstick_of(model)(model), Batch.empty(model.schema)
-    header = [*keep, *yardstick.header()]
+    outcome, nothing = outcomes.of(model.schema), Batch.empty(model.schema)
+    header = [*keep, *outcome.header(model.schema)]
     if repeated := [name for name in keep if header.count(name) > 1]:
         raise InputError(
             f"the output would have two columns named {quoted(repeated[0])}",
@@ -36,19 +36,21 @@ def write(
         )
     pending = lines([map(cell, header)])  # held back until the table has been opened
     moments = Moments(Schema(None, model.schema.features))
-    total = yardstick.share(model.scores(nothing.values), nothing)
+    total = outcome.of_scored(model, model.scores(nothing.values), nothing)
     summed, incomplete = moments.tally(nothing), 0
     for batch, kept in table.batches_with(keep):
         scores, lacking = model.scores(batch.values), model.lacks(batch.values)
         columns = [coded._replace(cells=[*map(cell, coded.cells)]).texts() for coded in kept]
-        out.write(pending + lines(zip(*columns, *yardstick.columns(scores), strict=True)))
+        out.write(pending + lines(zip(*columns, *outcome.columns(model, scores), strict=True)))
         pending, incomplete = b"", incomplete + int(lacking.sum())
         summed += moments.tally(batch._replace(labels=np.zeros(batch.rows, np.int64)))
         if (tested := (batch.labels != NO_LABEL) & ~lacking).any():
-            total += yardstick.share(scores[:, tested], batch.take(tested))
+            total += outcome.of_scored(model, scores[:, tested], batch.take(tested))
     out.write(pending)
     if incomplete:
         events.warn(Topic.MODEL, gaps_warning(incomplete))
     warn_of(Topic.MODEL, drifts(model, moments.read(summed, 0)))
-    metrics = yardstick.of_shares(total)
-    return [*yardstick.brief(metrics, withheld=False, trained=False)] if metrics["rows"] else []
+    metrics = outcome.of_parts(model, total)
+    if not metrics["rows"]:
+        return []
+    return [Section("metrics", "", "", outcome.printed(metrics), Medium.TERMINAL)]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Self, TypeVar
 
 from p2p_gnb import events
-from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Array, Batch, Ints, Rows
 from p2p_gnb.events import Progress, Topic
 from p2p_gnb.federation.schema import MAX_FEATURES
 from p2p_gnb.federation.settings import Evaluation
@@ -55,6 +55,7 @@ class SiteCohort:
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
         self.cores = cores
         self.folds = 1 if self._holdout_is_a_fold else evaluation.folds or 0
+        self.compares_alone = evaluation.alone
         self.guarantee = study.privacy.guarantee
         self.sites = members.names if evaluation.by_site else []
         self._limit = Limit.of(study.privacy) or Limit(1)
@@ -117,11 +118,14 @@ class SiteCohort:
         is_by_fold = release.side == Side.TRAINING and not self._holdout_is_a_fold
         return self._without if is_by_fold else None
 
-    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
-        return self._gate.agree(size, compute) if self._gate else compute()
+    def agree(self, blank: T, compute: Callable[[], T]) -> T:
+        return self._gate.agree(blank, compute) if self._gate else compute()
 
     def _declared(self, name: str, statistics: Statistics) -> Release:
-        if (release := self._releases.get(name)) is None:
+        release = self._releases.get(name)
+        if release is None and self._gate is None:  # nothing is sent, so nothing need be declared
+            release = Release(name, (), 0, side=Side.TRAINING)
+        if release is None:
             raise undeclared(f"a sum of {name}")
         if release.statistic and any(each != release.statistic for each in statistics):
             raise undeclared(f"another statistic as {name}")

@@ -4,12 +4,14 @@ import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from p2p_gnb.analyses.event import UnclearEvent, question
+from p2p_gnb.analyses import outcomes
+from p2p_gnb.analyses.outcomes.event import UnclearEvent, question
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.site import entries
 from p2p_gnb.site.study import Study
+from p2p_gnb.tables.drafting.classes import LabelRule
 from p2p_gnb.tables.drafting.draft import Draft, draft
 from p2p_gnb.tables.drafting.verdict import Use
 from p2p_gnb.tables.grid import Source
@@ -58,6 +60,15 @@ def check_against(schema: Schema, choices: Choices) -> None:
         )
 
 
+def label_rule(config: Config) -> LabelRule:
+    """What a label must be to suit them all. If nothing would, the analysis says so later."""
+    of_all = (kind.outcome_types(entry) for kind, entry in entries.kinds_in(config))
+    each = [types for types in of_all if types]
+    if not each or not all(outcomes.NUMBER in types for types in each):
+        return LabelRule()
+    return LabelRule(min(max(t.most_classes for t in types) for types in each), True)
+
+
 def drafted(
     config: Config, sites: Sequence[Sequence[Source]], choices: Choices, use: Use, thorough: bool
 ) -> tuple[Draft, Config]:
@@ -72,7 +83,6 @@ def drafted(
         raise InputError("which column is to be predicted?", "give --label COLUMN")
     # A predictor's metrics are true whatever its features hold, but a published figure is not.
     publishes = any(kind.infers or kind.tabulates for kind, _ in entries.kinds_in(config))
-    takes = entries.takes(config)
     found = draft(
         sites,
         label,
@@ -80,7 +90,7 @@ def drafted(
         ignore,
         thorough,
         person,
-        takes,
+        label_rule(config),
         event=event,
         time=time,
         publishes=publishes,

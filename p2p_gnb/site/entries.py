@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial, reduce
-from operator import and_
+from functools import partial
 from typing import Any
 
 from p2p_gnb import files
@@ -16,7 +15,7 @@ from p2p_gnb.evaluation.predictor import MODEL, Predictor
 from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.element import Element, suggest
 from p2p_gnb.federation.peers import parse_name
-from p2p_gnb.federation.schema import Column, Schema, Takes
+from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.results.earlier import RESERVED_NAMES
 from p2p_gnb.text import listed, normalise, quoted
@@ -59,12 +58,12 @@ def kinds_in(config: Config) -> list[tuple[type[Analysis], Element]]:
 
 def explains(config: Config) -> bool:
     """Whether any analysis is fitted to an outcome."""
-    return any(kind.explains for kind, _ in kinds_in(config))
+    return any(kind.outcome_types(None) for kind, _ in kinds_in(config))
 
 
 def predicts(config: Config) -> bool:
     """Whether any model is there to predict, and not for its table of effects."""
-    return any(kind.explains and not kind.infers for kind, _ in kinds_in(config))
+    return any(kind.outcome_types(None) and not kind.infers for kind, _ in kinds_in(config))
 
 
 def infers(config: Config) -> bool:
@@ -98,12 +97,6 @@ def with_keys(config: Config, keys: Mapping[str, Any], origin: str) -> Config:
         return config.with_section("study", study._replace(value=entries))
     model = config.section("model")
     return config.with_section("model", filled(model)) if model else config
-
-
-def takes(config: Config) -> Takes:
-    """What a label must be to suit them all. If nothing would, the analysis says so later."""
-    each = [kind.takes(entry) for kind, entry in kinds_in(config) if kind.explains]
-    return reduce(and_, each or [Takes.CLASSES]) or Takes.CLASSES
 
 
 def listed_in(config: Config) -> Iterator[tuple[str, Element]]:

@@ -19,6 +19,7 @@ from p2p_gnb.privacy.noise import Noise
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
+from p2p_gnb.stats.reals import Record, flattened, shaped_like
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Binned, Joinable, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts
@@ -76,6 +77,9 @@ class Gate:
         if all(release.name != each.name for each in self._releases):
             # The study withholds it (`budget.released`), so it reads as if there were no rows.
             return Totals(statistics, self._blank(statistics))
+        if release.for_each_fold:
+            folds = self._study.evaluation.folds or 1
+            release = release._replace(size=release.size * folds, update=release.update * folds)
         name = self._next_name(release, without)
         self._latest, self._may_agree = name, release.update
         tallier = partial(_within, release, tallier)
@@ -197,17 +201,20 @@ class Gate:
         own, blank = lambda: noise.added_to(tallier(forms)), partial(self._blank, forms)
         return Totals(forms, self._sum(name, own, blank), noise.in_total)
 
-    def agree(self, size: int, compute: Callable[[], Floats]) -> Floats:
+    def agree(self, empty: Record, compute: Callable[[], Record]) -> Record:
         """The first member adds the bits of its floats, and the others add zero."""
-        most, self._may_agree = self._may_agree, 0
+        size, most, self._may_agree = flattened(empty).size, self._may_agree, 0
         if not 0 < size <= most:
             raise undeclared(f"an update of {counted(size, 'number')}")
         blank = partial(_as_bits, np.zeros(size))
-        own = (lambda: _as_bits(compute().reshape(size))) if self._members.leads else blank
+
+        def own() -> Tally:
+            return _as_bits(flattened(compute()).reshape(size)) if self._members.leads else blank()
+
         name = f"the update after {self._latest}"
         # Computed even after a restart, since an optimiser keeps state from one to the next.
         total = self._members.sum(name, self._premise, own, blank, even_if_replayed=True)
-        return total["x"].astype(np.int64).view(float)
+        return shaped_like(empty, total["x"].astype(np.int64).view(float))
 
 
 def _within(release: Release, tallier: Tallier, statistics: Statistics) -> Tally:

@@ -99,8 +99,10 @@ def run(
     receipt = sign(ring, files, federation, guarded)
 
     chapters = {name: _chapter(study, name, cohort) for name, cohort in cohorts.items()}
-    for name, result in [*finished.items()]:
+    for name in list(finished):
         with going_on_after(name):
+            result = study.analyses[name].with_own_figures(finished[name], cohorts[name].alone())
+            finished[name] = result
             for file, content in result.local_files().items():
                 files.keep_local(name, file, content)
             described = chapters[name]._replace(figures=result.figures())

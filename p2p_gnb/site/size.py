@@ -62,7 +62,7 @@ class Account:
         if self._evaluation.by_site:
             fewer = "by_site makes a fold of each site: use a holdout, or fewer"
         width = len(schema.numeric) + sum(len(each.categories) for each in schema.features) / 10
-        cells = schema.strata * width * (folds if analysis.explains else 1)
+        cells = schema.strata * width * (folds if analysis.outcome_types(None) else 1)
         yield (
             "classes times features times folds is {}",
             cells,

@@ -1,28 +1,21 @@
 """How badly a row's scores fit its outcome. A loss knows nothing of the model that gave them."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from p2p_gnb.batch import Array, Batch, Floats, Ints
-
-
-class Derivatives(NamedTuple):
-    """Each row's loss, its `slopes` in (scores, rows), and its `curvature` in any two scores."""
-
-    losses: Floats
-    slopes: Floats
-    curvature: Callable[[int, int], Floats]
+from p2p_gnb.batch import Batch, Floats, Ints
 
 
 class Loss(Protocol):
-    @property
-    def width(self) -> int:
-        """How many scores a row has."""
+    """`scores` are (scores of a row, rows). All but a multinomial model have one score a row."""
 
-    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives: ...
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+        """Return the rows' total loss, and its derivative in each score."""
+
+    def curvatures(self, scores: Floats, batch: Batch) -> Floats:
+        """Return each row's second derivative, in a model with one score."""
 
 
 def log_probabilities(scores: Floats) -> Floats:
@@ -38,31 +31,25 @@ class LogLoss(NamedTuple):
 
     @property
     def free(self) -> Ints:
+        """The classes that have a score."""
         return self.seen[1:] if len(self.seen) <= 2 else self.seen
 
-    @property
-    def width(self) -> int:
-        return len(self.free)
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+        if len(scores) == 0:
+            return 0.0, scores
+        if len(scores) > 1:
+            is_true, logs = self.seen[:, None] == batch.labels, log_probabilities(scores)
+            return -float((logs * is_true).sum()), np.exp(logs) - is_true
+        # From the odds against each row's own class, so that no probability rounds to 1.
+        sign = 1.0 - 2.0 * (batch.labels == self.seen[1])
+        against = sign * scores
+        odds = np.exp(np.minimum(against, 700))
+        loss = np.maximum(np.log1p(odds), against).sum()
+        return float(loss), sign * odds / (1 + odds)
 
-    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
-        fixed, is_true = len(self.seen) - self.width, self.seen[:, None] == batch.labels
-        if self.width == 1:
-            return _of_two_classes(scores[0], is_true[1])
-        log_p = log_probabilities(np.vstack([np.zeros((fixed, batch.rows)), scores]))
-        p, losses = np.exp(log_p[fixed:]), -(log_p * is_true).sum(axis=0)
-        return Derivatives(losses, p - is_true[fixed:], lambda j, k: p[j] * ((j == k) - p[k]))
-
-
-def _of_two_classes(log_odds: Floats, is_second: Array) -> Derivatives:
-    """The same in a third of the time, and without a probability that rounds to 1."""
-    sign = 1.0 - 2.0 * is_second
-    against, odds = sign * log_odds, np.exp(-np.abs(log_odds))
-    likelier = 1 / (1 + odds)
-    losses, wrong = (
-        np.log1p(odds) + np.maximum(against, 0),
-        np.where(against > 0, 1, odds) * likelier,
-    )
-    return Derivatives(losses, (sign * wrong)[None], lambda j, k: odds * likelier * likelier)
+    def curvatures(self, scores: Floats, batch: Batch) -> Floats:
+        odds = np.exp(-np.abs(scores))
+        return np.asarray(odds / np.square(1 + odds))
 
 
 class SquaredLoss(NamedTuple):
@@ -70,11 +57,13 @@ class SquaredLoss(NamedTuple):
 
     centre: float
     scale: float
-    width: int = 1
 
-    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
         errors = scores - (batch.values[-1] - self.centre) / self.scale
-        return Derivatives(np.square(errors[0]) / 2, errors, lambda j, k: np.ones(batch.rows))
+        return float(np.square(errors).sum()) / 2, errors
+
+    def curvatures(self, scores: Floats, batch: Batch) -> Floats:
+        return np.ones_like(scores)
 
 
 class PoissonLoss(NamedTuple):
@@ -87,15 +76,19 @@ class PoissonLoss(NamedTuple):
     rows: float
     exposure: int | None = None
     mean_exposure: float = 1.0
-    width: int = 1
 
-    def derivatives(self, scores: Floats, batch: Batch) -> Derivatives:
-        counts = batch.values[-1] / self.mean
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+        counts, logs = batch.values[-1] / self.mean, self._log_expected(scores, batch)
+        slopes = np.exp(logs) - counts
+        losses = counts * (np.log(counts + (counts == 0)) - logs) + slopes
+        return float(losses.sum()), slopes
+
+    def curvatures(self, scores: Floats, batch: Batch) -> Floats:
+        return np.exp(self._log_expected(scores, batch))
+
+    def _log_expected(self, scores: Floats, batch: Batch) -> Floats:
         if self.exposure is not None:
             scores = scores + np.log(batch.values[self.exposure] / self.mean_exposure)
         # A step that expects far more of one row than all of them have will be taken back. Until
         # then, its loss must not overflow the sum.
-        scores = np.minimum(scores[0], math.log(self.rows) + 8)
-        expected, logs = np.exp(scores), np.log(np.where(counts > 0, counts, 1))
-        slopes = expected - counts
-        return Derivatives(counts * (logs - scores) + slopes, slopes[None], lambda j, k: expected)
+        return np.minimum(scores, math.log(self.rows) + 8)

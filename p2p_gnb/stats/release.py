@@ -28,6 +28,7 @@ class Release(NamedTuple):
     update: int = 0  # the most floats that `agree` may pass on after each sum
     budget: float = 0.0  # its weight among the analysis's releases; with none, epsilon is refused
     side: Side = Side.ALL
+    for_each_fold: bool = False  # if so, one sum holds `size` and `update` numbers for each fold
     # What its totals show of people, in sentences of their own: without min_count, and with it.
     shows: tuple[str, str] | None = None
     # If it is known beforehand and adds up over batches, it is tallied as the tables are read.

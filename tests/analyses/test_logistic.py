@@ -27,7 +27,7 @@ from support import (
 )
 
 from p2p_gnb import InputError, load_model, simulate
-from p2p_gnb.stats.linear import optimisers
+from p2p_gnb.analyses import rounds
 
 pytestmark = pytest.mark.filterwarnings("ignore:with two", "ignore:The inner solver")
 
@@ -60,8 +60,8 @@ def test_sites_split_by_class_reach_the_pooled_optimum(name):
     assert model.n_iter_ <= 15
 
 
-def test_without_the_hessian_it_reaches_the_same_optimum(monkeypatch):
-    monkeypatch.setattr(optimisers, "MAX_NEWTON_PARAMETERS", 0)
+def test_too_wide_for_its_products_it_reaches_the_same_optimum(monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_INPUTS", 0)
     x, y = datasets.load_wine(return_X_y=True)
     model, z = logistic(by_class(x, y), C=5), standardised(x)
     np.testing.assert_allclose(
@@ -205,6 +205,8 @@ from p2p_gnb.stats.linear import optimisers
 def nudged(method):
     def call(*arguments):
         result = method(*arguments)
+        if isinstance(result, tuple):
+            return result._make(np.nextafter(part, np.inf) for part in result)
         return result if result is None else np.nextafter(result, np.inf)
     return call
 for name in ("contribute", "improve"):

@@ -25,7 +25,7 @@ from p2p_gnb.site.study import Study
 from p2p_gnb.stats.bounded import ONE
 from p2p_gnb.stats.linear.clipped import ClippedGradient
 from p2p_gnb.stats.linear.design import Design
-from p2p_gnb.stats.linear.objective import Objective
+from p2p_gnb.stats.linear.likelihood import RowByRow
 from p2p_gnb.stats.losses import LogLoss
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -72,8 +72,8 @@ def test_a_long_gradient_reaches_the_sensitivity_and_a_short_one_is_the_exact_on
     row = Batch(np.array([[0.6], [1], [math.nan]]), np.array([1]), np.array([0]))
     cut, whole = (gradient_at_random(0, classes, length) for length in (0.01, 10))
     assert math.hypot(*cut.tally(row)["gradient"].flat) == pytest.approx(ONE, rel=1e-4)
-    objective = Objective(whole.design, LogLoss(np.arange(classes)), 1)
-    exact = objective.part(whole.weights, False, row)[1:]
+    likelihood = RowByRow(whole.design, LogLoss(np.arange(classes)))
+    exact = likelihood.loss_and_gradient(row, whole.weights)[1].ravel()
     np.testing.assert_allclose(whole.read(whole.tally(row), 0).total.ravel(), exact, atol=1e-4)
 
 

@@ -15,7 +15,7 @@ from support import DATA, HOSPITALS, each, needs_data, read_json, run, write
 from visits import OUTCOMES, TERMS, complete, config, dealt, fit, inputs, pooled, table_in, visits
 
 from p2p_gnb import FederationError, simulate
-from p2p_gnb.analyses.regression import information
+from p2p_gnb.analyses.linear import inference
 
 HEADER = "term,estimate,std_error,lower,upper,p_value,ratio,ratio_lower,ratio_upper"
 
@@ -76,7 +76,7 @@ def test_the_figures_of_fit(family):
 
 
 def test_a_site_with_more_people_than_it_holds_at_once(monkeypatch):
-    monkeypatch.setattr(information, "_CLUSTER_CELLS", 200)
+    monkeypatch.setattr(inference, "_CLUSTER_CELLS", 200)
     monkeypatch.setattr("p2p_gnb.stats.linear.design._SLICE_CELLS", 1)  # which splits each person
     frame = visits()
     sites = [frame[frame.person % 2 == i] for i in range(2)]

@@ -7,8 +7,8 @@ from support import read_table, run, write
 from writers import cells_of, clinic, xlsx
 
 from p2p_gnb import InputError
-from p2p_gnb.federation.schema import Takes
 from p2p_gnb.tables import sources
+from p2p_gnb.tables.drafting.classes import LabelRule
 from p2p_gnb.tables.drafting.draft import draft
 from p2p_gnb.tables.drafting.verdict import Use
 from p2p_gnb.tables.grid import ReadOptions
@@ -16,12 +16,13 @@ from p2p_gnb.tables.grid import ReadOptions
 ROWS = clinic().assign(surname=[f"{a}{b}ova" for a in "BCDFGH" for b in "aeiouylr"])
 NAMES = ["age", "bmi", "smoker", "outcome"]
 # What a description, a classifier and a regression ask of a draft.
-ANALYSES = [(None, Takes.CLASSES), ("outcome", Takes.CLASSES), ("outcome", Takes.EITHER)]
+CLASSES, EITHER = LabelRule(), LabelRule(2, may_be_a_number=True)
+ANALYSES = [(None, CLASSES), ("outcome", CLASSES), ("outcome", EITHER)]
 
 
-def drafted(path, label=None, takes=Takes.CLASSES, **options):
+def drafted(path, label=None, rule=CLASSES, **options):
     found = sources.find(str(path), ReadOptions(**options))
-    return draft([found], label, Use.SHARING, takes=takes).schema
+    return draft([found], label, Use.SHARING, rule=rule).schema
 
 
 def text(frame=ROWS, above="", **options):
@@ -48,10 +49,10 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize(("label", "takes"), ANALYSES)
+@pytest.mark.parametrize(("label", "rule"), ANALYSES)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_analysis_finds_the_same_header(shape, label, takes):
-    schema = drafted(path := SHAPES[shape](), label, takes)
+def test_every_analysis_finds_the_same_header(shape, label, rule):
+    schema = drafted(path := SHAPES[shape](), label, rule)
     assert [column.name for column in schema.with_label] == NAMES
     np.testing.assert_array_equal(read_table(path, schema).values[0, 1:], ROWS.age[1:])
 

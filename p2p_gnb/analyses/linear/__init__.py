@@ -1,1 +1,5 @@
-"""What the unpenalised regressions share: their terms, their troubles and their table."""
+"""The engine behind every table of effects.
+
+A `Family` supplies a likelihood. Fitting it, checking it, its errors and its table are written
+here, once. `analysis.py` has the steps in order.
+"""

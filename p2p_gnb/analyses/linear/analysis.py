@@ -1,12 +1,43 @@
-"""The keys that every table of effects takes, and their defaults."""
+"""A table of effects, step by step.
 
+A fit sums the moments, the products of the terms, rounds of losses and gradients, and last the
+information at the estimate. Each total is checked before the next is sent. The folds then share
+rounds of their own, and sum no matrix.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from p2p_gnb.analyses import effects, pooled, rounds
+from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.learner import Learner
+from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.linear import basis, checks, inference
+from p2p_gnb.analyses.linear.basis import Basis
+from p2p_gnb.analyses.linear.estimates import Estimates
+from p2p_gnb.analyses.linear.family import Family
+from p2p_gnb.analyses.linear.terms import Terms
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.sections import Section
+from p2p_gnb.stats.linear.design import Design, inputs_of
+from p2p_gnb.stats.linear.optimisers import Gradients, Objective
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
 
+MAX_ROUNDS = 500
 MODEL_ERRORS, ROBUST_ERRORS = "model", "robust"
+
+
+class _Learnt(NamedTuple):
+    """What the folds take from the final fit. None of it depends on its estimates."""
+
+    design: Design
+    products: Floats
 
 
 @dataclass(frozen=True)
@@ -15,6 +46,10 @@ class EffectsModel(Learner):
 
     infers = True
     writes_table = True
+    if_unconverged = (
+        "some terms separated the training rows, so a few predictions are extreme, which hurts the "
+        "metrics but not the table: use fewer folds, or merge rare categories"
+    )
 
     errors: str = field(default=MODEL_ERRORS, kw_only=True)
     tested: bool = field(default=True, kw_only=True)
@@ -41,3 +76,108 @@ class EffectsModel(Learner):
         if self.tested:  # left out, so that results signed without the key still verify
             del settings["tested"]
         return settings
+
+    @property
+    @abstractmethod
+    def family_type(self) -> type[Family]: ...
+
+    @property
+    def offset(self) -> str | None:
+        """The feature that is part of the likelihood, and so is not a term."""
+        return None
+
+    @abstractmethod
+    def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> Predictor:
+        """Return the model that has these estimates, which are by input."""
+
+    @abstractmethod
+    def conclude(self, cohort: Cohort, found: Estimates) -> tuple[Predictor, list[Section]]:
+        """Return the final model with the figures of its fit, and the sections that show it."""
+
+    def fit_releases(self) -> list[Release]:
+        inputs, first = inputs_of(self.schema), pooled.release(self.schema)
+        return [
+            first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
+            rounds.release_of_products(inputs),
+            basis.release_of_residuals(inputs),
+            *rounds.releases(inputs, MAX_ROUNDS),
+            *inference.releases(inputs, self.errors == ROBUST_ERRORS),
+        ]
+
+    def fit(self, cohort: Cohort) -> Fit:
+        summary = pooled.summary(cohort, self.schema)
+        terms, family = self._prepared(summary, None)
+        checks.of_categories(terms, family, summary)
+
+        products = rounds.products(cohort, family.likelihood, terms.design.size, family.size)
+        combinations = Basis.of(terms, products)
+        terms = basis.without_aliases(cohort, terms, family, combinations)
+        checks.of_terms(terms)
+
+        optimiser = _optimiser(family, combinations, np.zeros(len(combinations.rows)))
+        point, history = rounds.minimise(cohort, optimiser, rounds.Limits(MAX_ROUNDS))
+        if history.cut_short:  # half-way estimates would pass for results
+            raise history.cut_short
+
+        weights, is_robust = optimiser.objective.weights(point), self.errors == ROBUST_ERRORS
+        information = inference.information(cohort, family, optimiser.objective, point)
+        at_the_point = combinations.rows, weights, information
+        inferred = inference.infer(cohort, terms, family, *at_the_point, is_robust)
+        checks.of_estimates(terms, family, inferred.runaway, history)
+
+        null_loss = history.losses[0]  # the rounds start from the intercept alone
+        found = Estimates(terms, family, summary, *at_the_point, inferred, null_loss, is_robust)
+        model, findings = self.conclude(cohort, found)
+        return Fit(
+            model,
+            family.rows,
+            found.warnings(cohort.has_repeats),
+            table=effects.to_table(found.effects),
+            findings=findings,
+            learnt=_Learnt(terms.design, products),
+        )
+
+    def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
+        """A model that only has to predict can put up with separation, as R's does.
+
+        It does not start from the final estimates. Some terms may be collinear without the rows
+        that test it, and it would then keep what the final fit had learnt from those rows.
+        """
+        design, products = final.learnt
+        summaries = [pooled.summary(view, self.schema) for view in views]
+        try:
+            prepared = [self._prepared(summary, design) for summary in summaries]
+        except checks.Unfit as error:
+            raise error.in_a_fold() from None
+        optimisers = []
+        for fold, (terms, family) in enumerate(prepared):
+            combinations = Basis.of(terms, products)
+            nudge = rounds.nudge(fold, len(combinations.rows), family.size)
+            optimisers.append(_optimiser(family, combinations, nudge))
+        solutions = rounds.minimise_folds(cohort, views, optimisers, rounds.Limits(MAX_ROUNDS))
+
+        fits = []
+        for fold, (terms, family) in enumerate(prepared):
+            point, history = solutions[fold]
+            (weights,) = optimisers[fold].objective.weights(point)
+            estimates = inference.in_own_units(terms, family, weights, np.zeros(len(weights)))
+            model = self.model_of(terms, summaries[fold], estimates)
+            fits.append(Fit(model, family.rows, converged=history.converged))
+        return fits
+
+    def _prepared(self, summary: Summary, like: Design | None) -> tuple[Terms, Family]:
+        """The terms are centred and scaled `like` another design's, if one is given."""
+        terms = Terms.of(self.schema, summary, self.offset, self.family_type.has_intercept)
+        if like:
+            terms = terms._replace(design=like._replace(schema=terms.schema))
+        checks.of_rows(terms, summary)
+        return terms, self.family_type(terms, summary)
+
+
+def _optimiser(family: Family, combinations: Basis, nudge: Floats) -> Gradients:
+    """The combinations are uncorrelated, so all that a preconditioner need do is to scale."""
+    no_penalty, start = np.zeros((1, len(nudge))), nudge.copy()
+    start[:1] += family.start
+    objective = Objective(family.likelihood, family.size, no_penalty, combinations.rows)
+    tol = combinations.tol
+    return Gradients(objective, start, lambda slope: slope / family.curvature, tol, 1e5 * tol)

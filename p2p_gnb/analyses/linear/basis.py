@@ -7,31 +7,25 @@ QR, done twice. Every member works it out, so it uses only `+ - * /` and square 
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.linear.checks import Unfit, chief, named
+from p2p_gnb.analyses.linear.family import Family
 from p2p_gnb.analyses.linear.terms import ROUNDING, Term, Terms
-from p2p_gnb.analyses.linear.troubles import Trouble, chief, named
-from p2p_gnb.batch import Batch, Floats, Rows
-from p2p_gnb.stats.linear.design import Design
-from p2p_gnb.stats.linear.objective import symmetric, upper_half
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.reals import FINE_BYTES, Reals
 from p2p_gnb.stats.release import Release
 from p2p_gnb.text import quoted
 
-NAME, _RESIDUALS = "products", "residuals of collinear terms"
+_RESIDUALS = "residuals of collinear terms"
 
 # What is left of a combination of terms, over the squared size of its parts. Below the first, the
 # products cannot tell it from nothing. Below the second, it is nothing but rounding.
 _COLLINEAR, _ALIASED = 1e-12, 1e-18
-
-Squares = Callable[[Floats, Rows], Floats]
-"""Gives a site's part of the mean square of each of some (combinations, inputs)."""
 
 
 class Basis(NamedTuple):
@@ -45,50 +39,37 @@ class Basis(NamedTuple):
     aliases: list[tuple[Term, Floats]]
     sizes: Floats
 
+    @classmethod
+    def of(cls, terms: Terms, products: Floats) -> "Basis":
+        """`products` are the mean products of the inputs, under any weights."""
+        used, sizes = terms.used, products.diagonal()
+        least = _negligible(terms, sizes, _COLLINEAR)
+        places = [term.place for term in used]
+        # Elimination leaves, beside each term's products, the combination that they are now of.
+        work = np.hstack([products[np.ix_(places, places)], np.eye(len(products))[places]])
+        kept, aliases = [], []
+        for i, term in enumerate(used):
+            line, left = work[i], work[i, i]
+            if left <= total(np.square(line[len(used) :]) * least):
+                aliases.append((term, line[len(used) :]))
+                continue
+            line /= math.sqrt(left)
+            work[i + 1 :] -= line[i + 1 : len(used), None] * line
+            kept.append(i)
+        return cls(work[kept, len(used) :], aliases, sizes)
+
     @property
     def tol(self) -> float:
         """As small a gradient as rounding allows, which is larger if terms are nearly collinear."""
         return 1e-12 + 1e-14 * float(np.abs(self.rows).max(initial=0))
 
 
-def release(inputs: int) -> Release:
-    return Release(NAME, ("the sum of the product of each two terms",), inputs * (inputs + 1) // 2)
-
-
 def release_of_residuals(inputs: int) -> Release:
     return Release(_RESIDUALS, ("whether any collinear terms are exactly so",), inputs)
 
 
-def find(cohort: Cohort, terms: Terms, rows: float) -> Basis:
-    def own(held: Rows) -> Floats:
-        return held.reduce(partial(_products, terms.design, rows))
-
-    return of_products(terms, symmetric(cohort.total(NAME, Reals(own))))
-
-
-def of_products(terms: Terms, products: Floats) -> Basis:
-    """`products` are the mean products of the inputs, under any weights."""
-    used, sizes = terms.used, products.diagonal()
-    least = _negligible(terms, sizes, _COLLINEAR)
-    places = [term.place for term in used]
-    # Elimination leaves, beside each term's products, the combination that they are now of.
-    work = np.hstack([products[np.ix_(places, places)], np.eye(len(products))[places]])
-    kept, aliases = [], []
-    for i, term in enumerate(used):
-        line, left = work[i], work[i, i]
-        if left <= total(np.square(line[len(used) :]) * least):
-            aliases.append((term, line[len(used) :]))
-            continue
-        line /= math.sqrt(left)
-        work[i + 1 :] -= line[i + 1 : len(used), None] * line
-        kept.append(i)
-    return Basis(work[kept, len(used) :], aliases, sizes)
-
-
-def without_aliases(
-    cohort: Cohort, terms: Terms, basis: Basis, squares: Squares, where: str = ""
-) -> Terms:
-    """Drop each term that follows from earlier ones, as R does. `where` qualifies the reason.
+def without_aliases(cohort: Cohort, terms: Terms, family: Family, basis: Basis) -> Terms:
+    """Drop each term that follows from earlier ones, as R does.
 
     A term that only nearly follows has an estimate, which would be lost by dropping it and cannot
     be computed here, so it is refused. The products cannot tell the two apart; the rows can.
@@ -96,12 +77,17 @@ def without_aliases(
     if not basis.aliases:
         return terms
     combinations = np.array([combination for _, combination in basis.aliases])
-    left = cohort.total(_RESIDUALS, Reals(partial(squares, combinations), FINE_BYTES))
+
+    def own(rows: Rows) -> Floats:
+        return family.likelihood.products(rows, combinations).diagonal() / family.size
+
+    left = cohort.total(_RESIDUALS, Reals(np.zeros(len(combinations)), own, FINE_BYTES))
+    where = family.aliased
     least, dropped = _negligible(terms, basis.sizes, _ALIASED), dict(terms.dropped)
     for (term, combination), square in zip(basis.aliases, left, strict=True):
         others = named(name for name in chief(terms, combination, 1e-3) if name != term.name)
         if square > total(np.square(combination) * least):
-            raise Trouble.of(
+            raise Unfit.of(
                 "nearly collinear terms",
                 f"{quoted(term.name)} all but follows from {others or 'the intercept'}{where}",
                 "leave one of those out of `features`; to fit high powers, first centre the "
@@ -111,26 +97,7 @@ def without_aliases(
     return terms._replace(dropped=dropped)
 
 
-def mean_squares(design: Design, rows: float, combinations: Floats, held: Rows) -> Floats:
-    """These are the `Squares` of a model in which every row has the same weight."""
-    return held.reduce(partial(_squares, design, rows, combinations))
-
-
 def _negligible(terms: Terms, sizes: Floats, share: float) -> Floats:
     """Return, by input, a share of its mean square plus the rounding of its values."""
     centre, scale = terms.by_input()
     return np.asarray(share * sizes + np.square(ROUNDING * (1 + np.abs(centre / scale))))
-
-
-def _products(design: Design, rows: float, batch: Batch) -> Floats:
-    found = np.zeros((design.size,) * 2)
-    for _, x in design.slices(batch.values):
-        found += x @ x.T
-    return upper_half(found) / rows
-
-
-def _squares(design: Design, rows: float, combinations: Floats, batch: Batch) -> Floats:
-    found = np.zeros(len(combinations))
-    for _, x in design.slices(batch.values):
-        found += np.square(combinations @ x).sum(axis=1) / rows
-    return found

@@ -1,13 +1,19 @@
 """A regression's estimates as a reader meets them: the table, the plot, and what to beware of."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from p2p_gnb.analyses import effects
 from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect
+from p2p_gnb.analyses.linear.family import Family
+from p2p_gnb.analyses.linear.inference import Inferred, Information
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.batch import Floats
 from p2p_gnb.sections import Content, Medium, Section
+from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, listed, quoted
 
 _LEAST_EVENTS = 5  # for each term
@@ -16,30 +22,35 @@ _LEAST_FOR_ROBUST = 10  # rows of a category
 
 
 class Estimates(NamedTuple):
-    """`figures` are the estimates, errors and p-values, by input. An interval is `reach` errors.
-
-    `ratio` is the title of an estimate's exponential, if that means anything.
-    """
+    """A finished fit. The `information` is in the `basis`, and at the `weights`."""
 
     terms: Terms
-    figures: Sequence[Floats]
-    reach: float
-    ratio: str
+    family: Family
+    summary: Summary
+    basis: Floats
+    weights: Floats
+    information: Information
+    inferred: Inferred
+    null_loss: float
     robust: bool
-    clusters: int
+
+    @property
+    def clusters(self) -> int:
+        return int(self.inferred.clusters)
 
     @property
     def effects(self) -> list[Effect]:
-        lines = [*zip(*(each.tolist() for each in self.figures), strict=True)]
+        found, is_log = self.inferred, bool(self.family.ratio)
+        lines = np.column_stack([found.estimates, found.errors, found.p_values]).tolist()
         return [
             Effect(term.name)
             if term in self.terms.dropped
-            else Effect.of(term.name, lines[term.place], self.reach, bool(self.ratio))
+            else Effect.of(term.name, lines[term.place], found.reach, is_log)
             for term in self.terms.each
         ]
 
-    def cautions(self, events: float, has_repeats: bool) -> Iterator[str]:
-        used = self.terms.used
+    def warnings(self, has_repeats: bool) -> Iterator[str]:
+        used, events = self.terms.used, self.family.events
         if dropped := self._dropped():
             yield f"the table has no estimate for {listed(dropped)}"
         if events < _LEAST_EVENTS * (slopes := sum(bool(term.feature) for term in used)):
@@ -64,18 +75,22 @@ class Estimates(NamedTuple):
                 f"fewer than {_LEAST_FOR_ROBUST} rows have {listed(few)}, so the robust errors of "
                 "comparisons with them are too small"
             )
+        yield from self.family.warnings(self.inferred.loss, len(used), self.robust)
 
-    def sections(self, lead: str, fit: str, robust: str, law: str) -> Iterator[Section]:
-        """`fit` has the model's own figures. `robust` names such errors, and `law` the tests'."""
-        table, notes = self.effects, " ".join([fit, *self._notes(robust, law)])
-        content: list[Content] = [effects.shown(table, self.ratio), notes]
+    def sections(self, fit: str, left_out: int) -> Iterator[Section]:
+        """`fit` has the model's own figures, in words."""
+        table, ratio, rows = self.effects, self.family.ratio, int(self.family.rows)
+        lead = f"{self.family.subject}, fitted on {counted(rows, 'complete row')}. "
+        lead += f"Rows left out for a gap in the outcome or a feature: {left_out:,}."
+        content: list[Content] = [effects.shown(table, ratio), " ".join([fit, *self._notes()])]
         yield Section("estimates", "Estimates", lead, content, Medium.BOTH)
         if plotted := [e for e in table if e.estimate is not None and e.term != INTERCEPT]:
             lead = "Each is for one unit of a number, or for a category against its reference, "
             lead += "with the other terms held equal. A line is a 95% interval."
-            lead += f" These are the first {MAX_PLOTTED} terms." * (len(plotted) > MAX_PLOTTED)
-            title = f"{self.ratio}s" if self.ratio else "Effects"
-            yield Section("forest", title, lead, [effects.forest(plotted, self.ratio)])
+            if len(plotted) > MAX_PLOTTED:
+                lead += f" These are the first {MAX_PLOTTED} terms."
+            title = f"{ratio}s" if ratio else "Effects"
+            yield Section("forest", title, lead, [effects.forest(plotted, ratio)])
 
     def _dropped(self) -> list[str]:
         """Name each term or feature that has no estimate, with the reason."""
@@ -85,19 +100,15 @@ class Estimates(NamedTuple):
                 reasons[feature.name] = "it has only one category"
         return [f"{quoted(name)} ({reason})" for name, reason in reasons.items()]
 
-    def _notes(self, robust: str, law: str) -> Iterable[str]:
+    def _notes(self) -> Iterable[str]:
         if dropped := self._dropped():
             yield f"Dropped from the model: {listed(dropped, len(dropped))}."
         columns = [column for column in self.terms.schema.features if column.categories]
         if references := [f"{c.name}={c.category_names[c.reference_place]}" for c in columns]:
             yield f"Reference categories: {listed(references, len(references))}."
-        errors = f"robust ({robust})" if self.robust else "the model's own"
+        errors = f"robust ({self.family.robust_errors})" if self.robust else "the model's own"
         if self.clusters:
             errors = f"robust, clustered by id ({counted(self.clusters, 'cluster')})"
+        degrees = self.family.degrees(len(self.basis), self.clusters)
+        law = "the normal" if math.isinf(degrees) else f"t with {degrees:,.0f} degrees of freedom"
         yield f"Errors are {errors}. Intervals and p-values are Wald's, from {law}."
-
-
-def on_which_rows(rows: float, left_out: int) -> str:
-    """Follows the model's name."""
-    text = f"fitted on {counted(int(rows), 'complete row')}."
-    return text + f" Rows left out for a gap in the outcome or a feature: {left_out:,}."

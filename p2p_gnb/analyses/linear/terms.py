@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.effects import INTERCEPT
+from p2p_gnb.analyses.rounds import MAX_INPUTS
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.linear.design import Design, inputs_of, terms_of
-from p2p_gnb.stats.linear.optimisers import MAX_NEWTON_PARAMETERS
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
 
@@ -26,10 +26,10 @@ class Term(NamedTuple):
 
 
 def refuse_unwieldy(entry: Element, schema: Schema) -> None:
-    if (count := inputs_of(schema)) > MAX_NEWTON_PARAMETERS:
+    if (count := inputs_of(schema)) > MAX_INPUTS:
         raise entry.error(
             f"this regression has {count - 1:,} numbers and categories, and the limit is "
-            f"{MAX_NEWTON_PARAMETERS - 1}",
+            f"{MAX_INPUTS - 1}",
             "list fewer `features`, or merge categories",
         )
     names = Counter([INTERCEPT, *terms_of(schema)])
@@ -75,7 +75,7 @@ class Terms(NamedTuple):
     people: dict[str, int]
 
     @classmethod
-    def of(cls, schema: Schema, summary: Summary, exposure: str | None) -> "Terms":
+    def of(cls, schema: Schema, summary: Summary, exposure: str | None, intercept: bool) -> "Terms":
         """A reference that no row has gives way to the first category that some have, as in R."""
         features, numbers = [*schema.features], slice(len(schema.numeric))
         people = [counts.sum(axis=0) for counts in summary.categories]
@@ -97,7 +97,9 @@ class Terms(NamedTuple):
             for term in each
             if not varies[term.place]
         }
-        return cls(design, exposure, [Term(INTERCEPT, design.size - 1), *each], dropped, named)
+        if intercept:
+            each.insert(0, Term(INTERCEPT, design.size - 1))
+        return cls(design, exposure, each, dropped, named)
 
     @property
     def schema(self) -> Schema:

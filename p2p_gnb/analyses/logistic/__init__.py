@@ -1,25 +1,23 @@
 """Logistic regression with scikit-learn's L2 penalty, by summed gradients or averaged models."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from typing import NamedTuple, Self
 
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.logistic import shortfall
+from p2p_gnb.analyses.logistic import optimality
 from p2p_gnb.analyses.logistic.model import LogisticModel
+from p2p_gnb.analyses.logistic.optimality import Distance
+from p2p_gnb.analyses.logistic.problem import Preconditioner, Problem
 from p2p_gnb.analyses.logistic.sections import sections, table
-from p2p_gnb.analyses.logistic.shortfall import Shortfall
+from p2p_gnb.batch import Floats
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear import optimisers
-from p2p_gnb.stats.linear.design import Design, inputs_of
-from p2p_gnb.stats.linear.objective import Objective
-from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.linear.design import inputs_of
+from p2p_gnb.stats.linear.optimisers import Gradients, Models, Optimiser, Pair
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
@@ -27,6 +25,17 @@ from p2p_gnb.text import parse_duration
 
 MAX_ROUNDS = 10_000
 MAX_COEFFICIENTS = 400_000
+
+_MOST_REMEMBERED = 0.01  # of a standardised coefficient
+
+
+class _Learnt(NamedTuple):
+    """What the folds may take from the final fit."""
+
+    problem: Problem
+    products: Floats | None
+    point: Floats
+    optimiser: Optimiser
 
 
 @dataclass(frozen=True)
@@ -72,47 +81,94 @@ class Logistic(Learner):
         return NoisyLogistic(**vars(self) | fixed)
 
     def fit_releases(self) -> list[Release]:
-        parameters = len(self.schema.class_names) * inputs_of(self.schema)
-        reveals = (
-            "each round's loss, and its gradient and curvature or averaged model",
-            "how long the first member has spent on the rounds",
-        )
-        size = optimisers.largest_contribution(parameters)
-        each = Release(rounds.NAME, reveals, size, self.max_rounds, update=parameters + 3)
-        checks = [shortfall.release(each)] if self.averaging == "models" else []
-        return [pooled.release(self.schema), each, *checks]
+        inputs = inputs_of(self.schema)
+        parameters = len(self.schema.class_names) * inputs
+        vector = "averaged model" if self._averages else "gradient"
+        releases = [pooled.release(self.schema)]
+        if inputs <= rounds.MAX_INPUTS:
+            releases.append(rounds.release_of_products(inputs))
+        releases += rounds.releases(parameters, self.max_rounds, vector)
+        return [*releases, optimality.release(parameters)] if self._averages else releases
+
+    @property
+    def _averages(self) -> bool:
+        return self.averaging == "models"
+
+    @property
+    def _limits(self) -> rounds.Limits:
+        return rounds.Limits(self.max_rounds, self.max_time or math.inf)
 
     def fit(self, cohort: Cohort) -> Fit:
-        return self._fit(cohort, checked=self.averaging == "models")
-
-    def refit(self, cohort: Cohort) -> Fit:
-        return self._fit(cohort, checked=False)
-
-    def _fit(self, cohort: Cohort, checked: bool) -> Fit:
-        summary = pooled.summary(cohort, self.schema)
-        design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
-        loss = LogLoss(np.flatnonzero(summary.rows))
-        objective = Objective(design, loss, rows, self.C)
-        optimiser: optimisers.Optimiser = optimisers.Gradients(objective, self.tol)
-        if self.averaging == "models":
-            own = cohort.alone().total(pooled.NAME, Moments(self.schema))
-            optimiser = optimisers.Models(objective, self.tol, math.fsum(own.rows) / rows)
-        best, history = rounds.minimise(
-            cohort, optimiser, objective.penalty, self.max_rounds, self.max_time
+        problem = Problem.of(self.schema, pooled.summary(cohort, self.schema), self.C)
+        products = None
+        if problem.design.size <= rounds.MAX_INPUTS:
+            likelihood, rows, *_ = problem.objective
+            products = rounds.products(cohort, likelihood, problem.design.size, rows)
+        optimiser = self._optimiser(cohort, problem, products, problem.null_point())
+        best, history = rounds.minimise(cohort, optimiser, self._limits)
+        distance = None
+        if self._averages and not history.cut_short:
+            distance = optimality.measure(cohort, problem, products, best, self._limits.seconds)
+            if lost := distance.cut_short:
+                history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=lost)
+        model = problem.model(best, history)
+        return Fit(
+            model,
+            problem.objective.size,
+            _warnings(model, problem.summary, distance),
+            sections(model, distance),
+            history.converged,
+            history.cut_short,
+            table(model),
+            learnt=_Learnt(problem, products, best, optimiser),
         )
-        short = None
-        if checked and not history.cut_short:
-            short = shortfall.measure(cohort, objective, best, self.max_time)
-            if short.cut_short:
-                history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=short.cut_short)
-        weights = np.zeros((len(summary.rows), design.size))
-        weights[loss.free] = objective.weights(best)
-        model = LogisticModel(design, summary.rows, weights, history)
-        cautions, shown = _cautions(model, summary, short), sections(model, short)
-        return Fit(model, rows, cautions, shown, history.converged, history.cut_short, table(model))
+
+    def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
+        """Each is standardised by its own rows, as in a pipeline of scikit-learn's."""
+        learnt: _Learnt | None = final.learnt
+        problems, optimisers = [], []
+        for fold, view in enumerate(views):
+            problem = Problem.of(self.schema, pooled.summary(view, self.schema), self.C)
+            start, pairs = problem.null_point(), list[Pair]()
+            if learnt and final.converged and self._may_start_from(learnt, problem):
+                assert isinstance(learnt.optimiser, Gradients)
+                start, pairs = learnt.point, learnt.optimiser.pairs
+            start = start + problem.confined(rounds.nudge(fold, len(start), problem.objective.size))
+            products = learnt.products if learnt else None
+            problems.append(problem)
+            optimisers.append(self._optimiser(view, problem, products, start, pairs, len(views)))
+        solutions = rounds.minimise_folds(cohort, views, optimisers, self._limits)
+        return [
+            Fit(problem.model(point, history), problem.objective.size, converged=history.converged)
+            for problem, (point, history) in zip(problems, solutions, strict=True)
+        ]
+
+    def _may_start_from(self, learnt: _Learnt, problem: Problem) -> bool:
+        """The final estimates have seen the test rows, so a fold's fit must forget its start.
+
+        It does, to within `tol` over the penalty, even in a direction that its rows leave open.
+        """
+        is_forgotten = self.tol * self.C * problem.objective.size <= _MOST_REMEMBERED
+        return is_forgotten and not self._averages and problem.is_like(learnt.problem)
+
+    def _optimiser(
+        self,
+        cohort: Cohort,
+        problem: Problem,
+        products: Floats | None,
+        start: Floats,
+        pairs: Sequence[Pair] = (),
+        fits: int = 1,
+    ) -> Optimiser:
+        objective = problem.objective
+        if self._averages:
+            own = cohort.alone().total(pooled.NAME, Moments(self.schema))
+            return Models(objective, self.tol, math.fsum(own.rows) / objective.size)
+        precondition = Preconditioner(problem, products)
+        return Gradients(objective, start, precondition, self.tol, pairs=pairs, fits=fits)
 
 
-def _cautions(model: LogisticModel, summary: Summary, short: Shortfall | None) -> Iterator[str]:
+def _warnings(model: LogisticModel, summary: Summary, distance: Distance | None) -> Iterator[str]:
     yield from pooled.cautions(model.schema, summary)
     if not model.history.converged:
         limit = model.history.stopped_by
@@ -120,5 +176,5 @@ def _cautions(model: LogisticModel, summary: Summary, short: Shortfall | None) -
             f"training stopped at {limit} before it had converged: "
             f"raise its `{limit}` in peers.yaml, or lower its `C`"
         )
-    if short and short.is_large:
-        yield f"averaging models ended {short}: use `averaging: gradients` to reach it"
+    if distance and distance.is_large:
+        yield f"averaging models ended {distance}: use `averaging: gradients` to reach it"

@@ -4,7 +4,7 @@ Every member takes each step itself, so all that follows a total is `+ - * /` an
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,16 @@ import numpy as np
 
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.learner import Fit
+from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.logistic import Logistic
-from p2p_gnb.analyses.logistic.model import LogisticModel
+from p2p_gnb.analyses.logistic.problem import Problem
 from p2p_gnb.analyses.logistic.sections import sections, table
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic
-from p2p_gnb.stats import portable
 from p2p_gnb.stats.linear.clipped import ClippedGradient
-from p2p_gnb.stats.linear.design import Design, inputs_of
-from p2p_gnb.stats.linear.objective import Objective
-from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
 
 ROUNDS = 60
@@ -51,51 +47,50 @@ class NoisyLogistic(Logistic):
         budget = _ROUNDS_BUDGET * statistics.budget
         return [statistics, Release(rounds.NAME, (reveals,), size, self.round_count, budget=budget)]
 
-    def refit(self, cohort: Cohort) -> Fit:
-        return self.fit(cohort) if cohort.guarantee else super().refit(cohort)  # a site alone
+    def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
+        """A site alone needs no noise."""
+        fitter = Learner if cohort.guarantee else Logistic
+        return fitter.refit(self, cohort, views, final)
 
     def fit(self, cohort: Cohort) -> Fit:
         summary = pooled.summary(cohort, self.schema)
-        design, rows = Design.of(self.schema, summary), math.fsum(summary.rows)
-        loss = LogLoss(np.arange(len(summary.rows)))
-        objective = Objective(design, loss, rows, self.C)
-        weights = np.zeros((len(summary.rows), design.size))
-        history = rounds.History(0, [], rounds.FIXED)
+        problem, history = (
+            Problem.of(self.schema, summary, self.C),
+            rounds.History(0, [], rounds.FIXED),
+        )
+        point = problem.null_point()
         try:
-            for so_far in _descend(cohort, objective, summary, self.round_count):
-                weights[loss.free], history = so_far, history._replace(rounds=history.rounds + 1)
+            for so_far in _descend(cohort, problem, self.round_count):
+                point, history = so_far, history._replace(rounds=history.rounds + 1)
         except RunLost as error:
             if not history.rounds:
                 raise
             history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=error)
-        model = LogisticModel(design, summary.rows, weights, history)
-        cautions = pooled.cautions(self.schema, summary)
+        model = problem.model(point, history)
+        rows, cautions = problem.objective.size, pooled.cautions(self.schema, summary)
         return Fit(
             model, rows, cautions, sections(model), cut_short=history.cut_short, table=table(model)
         )
 
 
-def _descend(
-    cohort: Cohort, objective: Objective, summary: Summary, count: int
-) -> Iterator[Floats]:
+def _descend(cohort: Cohort, problem: Problem, count: int) -> Iterator[Floats]:
     """Yield the model after each round of Polyak's heavy ball.
 
     The later half of its points are averaged, which cancels much noise.
     """
-    squared_size = len(objective.design.schema.features) + 1  # of a row's inputs, on average
-    length = math.sqrt(squared_size) * _allowance(summary.noise_rows / objective.rows)
+    design, rows, penalty = problem.design, problem.objective.size, problem.objective.penalty
+    squared_size = len(design.schema.features) + 1  # of a row's inputs, on average
+    length = math.sqrt(squared_size) * _allowance(problem.summary.noise_rows / rows)
     # With such inputs the loss bends no more than this in any direction, and the ball is stable
     # with any step below 2 (1 + momentum) over it.
-    curvature = squared_size / (4 if objective.shape[0] == 1 else 2)
-    penalty = objective.penalty.reshape(objective.shape)
-    point, late = np.zeros((2, *objective.shape))
+    curvature = squared_size / (4 if len(penalty) == 1 else 2)
     # From zero, the ball would overshoot a rare class's intercept, and come back too slowly.
-    point[:, -1] = _log_odds(summary.rows)
-    previous = point
+    previous = point = problem.null_point().reshape(penalty.shape)
+    late = np.zeros(penalty.shape)
     for number in range(1, count + 1):
-        gradient = cohort.total(rounds.NAME, ClippedGradient(objective.design, point, length))
+        gradient = cohort.total(rounds.NAME, ClippedGradient(design, point, length))
         cohort.tell(Topic.ROUND, f"round {number} of {count}", done=number / count)
-        slope, noise = gradient.total / objective.rows, gradient.noise / objective.rows
+        slope, noise = gradient.total / rows, gradient.noise / rows
         # How far all the rounds' noise would carry a weight with steps of 1. Keep that below 1.
         drift = noise * math.sqrt(count) / (1 - _MOMENTUM)
         step = 1 / (curvature / 3 + drift)
@@ -111,12 +106,6 @@ def _carried(move: Floats, slope: Floats, noise: float) -> Floats:
     """What momentum keeps of a move: nothing, if it leads more uphill than noise can explain."""
     rise, size = math.fsum((move * slope).flat), math.sqrt(math.fsum((move * move).flat))
     return move * (0 if rise > 3 * noise * size else _MOMENTUM)
-
-
-def _log_odds(rows: Floats) -> Floats:
-    """The intercepts that give the priors."""
-    logs = portable.log(rows)
-    return logs[1:] - logs[0] if len(logs) == 2 else logs - math.fsum(logs) / len(logs)
 
 
 def _allowance(noisiness: float) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from p2p_gnb.analyses import effects
 from p2p_gnb.analyses.effects import INTERCEPT, Effect
 from p2p_gnb.analyses.logistic.model import LogisticModel
-from p2p_gnb.analyses.logistic.shortfall import Shortfall
+from p2p_gnb.analyses.logistic.optimality import Distance
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.sections import MAX_TERMINAL_COLUMNS, Medium, Section, Table
 from p2p_gnb.text import quoted
@@ -34,11 +34,11 @@ def _sign(model: LogisticModel, seen: Ints) -> int:
     return -1 if len(seen) == len(model.class_count) == 2 and not model.schema.event else 1
 
 
-def sections(model: LogisticModel, short: Shortfall | None = None) -> Iterator[Section]:
-    yield model.history.section("stopped improving" if short else "converged")
-    if short:
-        lead = f"Averaging models ended {short}."
-        yield Section("shortfall", "Distance from the optimum", lead, medium=Medium.BOTH)
+def sections(model: LogisticModel, distance: Distance | None = None) -> Iterator[Section]:
+    yield model.history.section("stopped improving" if distance else "converged")
+    if distance:
+        lead = f"Averaging models ended {distance}."
+        yield Section("optimality", "Distance from the optimum", lead, medium=Medium.BOTH)
     if len(seen := np.flatnonzero(model.class_count)) > 1:
         yield _coefficients(model, seen)
 

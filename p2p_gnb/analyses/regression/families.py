@@ -1,100 +1,122 @@
-"""What differs between binomial, Gaussian and Poisson regression.
-
-Each is fitted in standard units, so that one tolerance and one fixed point suit any outcome. The
-linear predictor is `centre + scale * score`. All members sign the figures, hence `portable`.
-"""
+"""The generalised linear models: binomial, Gaussian and Poisson."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.fitting import LAST_STEP
-from p2p_gnb.analyses.linear.terms import Terms, rounded
-from p2p_gnb.batch import Batch
+from p2p_gnb.analyses import outcomes
+from p2p_gnb.analyses.linear.checks import Unfit
+from p2p_gnb.analyses.linear.family import Family
+from p2p_gnb.analyses.linear.terms import Terms, rounded, varying
+from p2p_gnb.analyses.outcomes.base import Outcome
+from p2p_gnb.batch import Batch, Floats, Rows
+from p2p_gnb.sections import significant
 from p2p_gnb.stats import portable
+from p2p_gnb.stats.linear.likelihood import RowByRow
 from p2p_gnb.stats.losses import LogLoss, Loss, PoissonLoss, SquaredLoss
 from p2p_gnb.stats.summary import Summary
-from p2p_gnb.text import quoted
+from p2p_gnb.text import counted, quoted
 
 BINOMIAL, GAUSSIAN, POISSON = "binomial", "gaussian", "poisson"
+
+_OVERDISPERSED = 2  # the deviance, over its degrees of freedom
+_PERFECT = 1e-24  # of the variance: residuals that are no more than rounding
 
 
 def _log(value: float) -> float:
     return float(portable.log(np.array(value)))
 
 
-class Family(ABC):
-    """`start` is the score that fits the intercept alone. A row's deviance is its loss times twice
-    `unit`, and `events` is how many there are of what is counted."""
+class GLM(Family):
+    """Each row has a loss of its own, and its deviance is that loss times twice `unit`."""
 
-    name: ClassVar[str]
-    ratio: ClassVar[str] = ""  # the title of an estimate's exponential, if that means anything
-    is_linear: ClassVar[bool] = False  # if so, its dispersion is estimated, and it cannot separate
+    outcome: ClassVar[Outcome] = outcomes.NUMBER
+    estimator: ClassVar[str] = ""  # scikit-learn's like it; without one, it cannot be exported
 
-    loss: Loss
-    subject: str
-    start, centre, scale, unit, events = 0.0, 0.0, 1.0, 1.0, math.inf
+    unit = 1.0
 
-    def __init__(self, terms: Terms, summary: Summary) -> None:
-        assert terms.schema.label
-        self.rows, self.outcome = math.fsum(summary.rows), quoted(terms.schema.label.name)
-        self._prepare(terms, summary)
+    def prepare(self, terms: Terms, summary: Summary) -> None:
+        schema = terms.schema
+        assert schema.label
+        self.label = quoted(schema.label.name)
+        numbers = (column.name for column in schema.columns if not column.categories)
+        steady = {
+            name for name, varies in zip(numbers, varying(summary), strict=True) if not varies
+        }
+        has_rates = terms.exposure and terms.exposure not in steady and summary.overall_mean[-1]
+        if not summary.rows.all() or (schema.label.name in steady and not has_rates):
+            detail = f"{self.label} is the same in all {counted(int(self.rows), 'complete row')}"
+            raise Unfit.of("a constant outcome", detail, "check its coding, `where` and `features`")
+        self.likelihood = RowByRow(terms.design, self.loss(terms, summary))
 
     @abstractmethod
-    def _prepare(self, terms: Terms, summary: Summary) -> None: ...
-
-    @property
-    def last_step(self) -> float:
-        """So short a step of Newton's moves no row's score by 0.0003, and leaves its square."""
-        return LAST_STEP / math.sqrt(self.rows)
-
-    def dispersion(self, loss: float, count: int) -> float:
-        """What turns the inverse of the summed Hessian into the covariance of `count` terms."""
-        return 1 / self.unit
+    def loss(self, terms: Terms, summary: Summary) -> Loss:
+        """Return a row's loss, having set the attributes that go with it."""
 
     @staticmethod
-    def saturated(batch: Batch) -> float:
-        """The log-likelihood of these rows, if each were fitted exactly."""
-        return 0.0
+    def log_odds(linear: Floats) -> Floats:
+        """For an outcome of two classes, return the event's from the linear predictor."""
+        return linear
+
+    def predicted_perfectly(self) -> str:
+        return f"some rows' {self.label} is predicted perfectly"
+
+    def dispersion(self, loss: float, count: int) -> float:
+        return 1 / self.unit
+
+    def cluster_correction(self, count: int, clusters: int) -> float:
+        """Stata's, which statsmodels makes too."""
+        return clusters / (clusters - 1) * (self.rows - 1) / (self.rows - count)
 
     def figures(self, loss: float, null: float, saturated: float, count: int) -> dict[str, float]:
-        """The first three are means over the rows."""
+        """The first three arguments are means over the rows."""
         deviance, null_deviance = (2 * self.unit * self.rows * each for each in (loss, null))
         aic = deviance - 2 * self.rows * saturated + 2 * count
         return {"deviance": deviance, "null_deviance": null_deviance, "aic": aic}
 
+    def in_words(self, figures: dict[str, float]) -> str:
+        text = "Deviance {deviance:,.2f}, with the intercept alone {null_deviance:,.2f}, "
+        return (text + "AIC {aic:,.2f}.").format_map(figures)
 
-class Binomial(Family):
-    name, ratio = BINOMIAL, "Odds ratio"
 
-    def _prepare(self, terms: Terms, summary: Summary) -> None:
+class Binomial(GLM):
+    outcome, ratio, estimator = outcomes.EVENT, "Odds ratio", "LogisticRegression"
+    title = "Logistic regression for the odds"
+
+    def loss(self, terms: Terms, summary: Summary) -> Loss:
         order = [1 - terms.schema.event, terms.schema.event]
         other, event = (quoted(terms.schema.class_names[i]) for i in order)
         others, events = summary.rows[order].tolist()
-        self.loss, self.start = LogLoss(np.array(order)), _log(events / others)
+        self.start, self.curvature = _log(events / others), events * others / self.rows**2
         self.events = min(events, others)
-        self.subject = f"Logistic regression for the odds that {self.outcome} is {event}"
-        self.subject += f" ({events:,.0f} rows) and not {other} ({others:,.0f})"
+        self.subject = f"{self.title} that {self.label} is {event} ({events:,.0f} rows) "
+        self.subject += f"and not {other} ({others:,.0f})"
+        return LogLoss(np.array(order))
+
+    def one_sided(self, rows: Floats) -> str:
+        if rows.all():
+            return ""
+        return "all the rows with {} have one outcome, so an odds ratio would be 0 or infinite"
 
 
-class Gaussian(Family):
-    name, is_linear = GAUSSIAN, True
+class Gaussian(GLM):
+    estimator = "LinearRegression"
 
-    def _prepare(self, terms: Terms, summary: Summary) -> None:
+    def loss(self, terms: Terms, summary: Summary) -> Loss:
         mean = summary.overall_mean[-1]
         self.centre, self.scale = map(float, rounded(mean, summary.overall_variance[-1]))
-        self.loss, self.unit = SquaredLoss(self.centre, self.scale), self.scale * self.scale
         self.start = float(mean - self.centre) / self.scale
-        self.subject = f"Linear regression for the mean of {self.outcome}"
-
-    @property
-    def last_step(self) -> float:
-        return math.inf  # the first is exact
+        self.subject = f"Linear regression for the mean of {self.label}"
+        return SquaredLoss(self.centre, self.scale)
 
     def dispersion(self, loss: float, count: int) -> float:
         return 2 * loss * self.rows / (self.rows - count)
+
+    def degrees(self, count: int, clusters: int) -> float:
+        return clusters - 1 if clusters else self.rows - count
 
     def figures(self, loss: float, null: float, saturated: float, count: int) -> dict[str, float]:
         return {
@@ -103,28 +125,47 @@ class Gaussian(Family):
             "residual_sd": self.scale * math.sqrt(self.dispersion(loss, count)),
         }
 
+    def in_words(self, figures: dict[str, float]) -> str:
+        text = "R² {}, adjusted R² {}, residual standard deviation {}."
+        return text.format(*map(significant, figures.values()))
 
-class Poisson(Family):
-    name, ratio = POISSON, "Rate ratio"
+    def warnings(self, loss: float, count: int, is_robust: bool) -> Iterator[str]:
+        if loss < _PERFECT:
+            yield "the terms fit the outcome perfectly, so errors and p-values are only rounding"
 
-    def _prepare(self, terms: Terms, summary: Summary) -> None:
+
+class Poisson(GLM):
+    ratio, estimator = "Rate ratio", "PoissonRegressor"
+
+    def loss(self, terms: Terms, summary: Summary) -> Loss:
         self.unit, place, exposure = float(summary.overall_mean[-1]), terms.exposure_place, 1.0
-        self.subject = f"Poisson regression for the rate of {self.outcome}"
+        self.subject = f"Poisson regression for the rate of {self.label}"
         if place is not None:
             exposure = float(summary.overall_mean[terms.schema.numeric.index(place)])
             self.subject += f" for each unit of {quoted(str(terms.exposure))}"
-        self.loss = PoissonLoss(self.unit, self.rows, place, exposure)
         self.centre, self.events = _log(self.unit / exposure), self.unit * self.rows
         self.subject += f" ({self.events:,.0f} in all)"
+        return PoissonLoss(self.unit, self.rows, place, exposure)
 
-    @staticmethod
-    def saturated(batch: Batch) -> float:
-        counts, rows = np.unique(batch.values[-1], return_counts=True)
-        each = [y * math.log(y) - y - math.lgamma(y + 1) if y else 0.0 for y in counts.tolist()]
-        # Those terms cancel for a large count, for which Stirling's series has all the digits.
-        large = np.maximum(counts, 1e5)
-        stirling = -np.log(2 * np.pi * large) / 2 - 1 / (12 * large)
-        return float(rows @ np.where(counts > 1e5, stirling, each))
+    def saturated(self, rows: Rows) -> float:
+        return rows.reduce(_saturated)
+
+    def warnings(self, loss: float, count: int, is_robust: bool) -> Iterator[str]:
+        spread = 2 * self.events * loss / (self.rows - count)
+        if spread > _OVERDISPERSED and not is_robust:
+            yield (
+                f"the counts vary about {significant(spread)} times as much as a Poisson model "
+                "allows, so its errors are too small: set `errors: robust`"
+            )
 
 
-FAMILIES: dict[str, type[Family]] = {each.name: each for each in (Binomial, Gaussian, Poisson)}
+def _saturated(batch: Batch) -> float:
+    counts, rows = np.unique(batch.values[-1], return_counts=True)
+    each = [y * math.log(y) - y - math.lgamma(y + 1) if y else 0.0 for y in counts.tolist()]
+    # Those terms cancel for a large count, for which Stirling's series has all the digits.
+    large = np.maximum(counts, 1e5)
+    stirling = -np.log(2 * np.pi * large) / 2 - 1 / (12 * large)
+    return float(rows @ np.where(counts > 1e5, stirling, each))
+
+
+FAMILIES: dict[str, type[GLM]] = {BINOMIAL: Binomial, GAUSSIAN: Gaussian, POISSON: Poisson}

@@ -1,6 +1,6 @@
 """A fitted regression, in the columns' own units."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,19 +8,14 @@ import numpy as np
 
 from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
 from p2p_gnb.analyses.linear.terms import Terms
-from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, POISSON, Family
+from p2p_gnb.analyses.regression.families import FAMILIES, POISSON
 from p2p_gnb.batch import Floats
+from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters
 from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear
 from p2p_gnb.federation.schema import Floor, Schema
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
-
-_ESTIMATORS = {
-    BINOMIAL: "LogisticRegression",
-    GAUSSIAN: "LinearRegression",
-    POISSON: "PoissonRegressor",
-}
 
 
 def with_rules(schema: Schema, family: str, exposure: str | None) -> Schema:
@@ -46,30 +41,23 @@ class RegressionModel(LinearModel):
     sd: Floats
     unseen: list[str]
     class_count: Floats
-    figures: dict[str, float]
+    figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.class_prior = self.class_count / self.class_count.sum()
 
     @classmethod
-    def of(
-        cls,
-        terms: Terms,
-        family: Family,
-        summary: Summary,
-        estimates: Floats,
-        figures: dict[str, float],
-    ) -> Self:
+    def of(cls, terms: Terms, family: str, summary: Summary, estimates: Floats) -> Self:
         schema, numbers = terms.schema, slice(len(terms.schema.numeric))
         intercept, *others = estimates[[term.place for term in terms.each]].tolist()
         mean, sd = summary.overall_mean[numbers], np.sqrt(summary.overall_variance[numbers])
-        fitted = intercept, np.array(others), mean, sd, terms.unseen, summary.rows, figures
-        return cls(schema, family.name, terms.exposure, schema.event, *fitted)
+        fitted = intercept, np.array(others), mean, sd, terms.unseen, summary.rows
+        return cls(schema, family, terms.exposure, schema.event, *fitted)
 
     @classmethod
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
         read, family, classes = stored.numbers, stored.text("family"), schema.class_names
-        if family not in FAMILIES or len(classes) != 2 * (family == BINOMIAL):
+        if family not in FAMILIES or len(classes) != FAMILIES[family].outcome.most_classes:
             raise ValueError("family does not suit the outcome")
         exposure = stored.plain("exposure")
         numbers = [schema.features[place].name for place in schema.numeric]
@@ -104,16 +92,18 @@ class RegressionModel(LinearModel):
 
     def attributes(self) -> dict[str, Any]:
         fitted = self._as_in_scikit_learn(self.coefficients)
-        return fitted | ({"class_count_": self.class_count} if self.family == BINOMIAL else {})
+        return fitted | ({"class_count_": self.class_count} if self.schema.class_names else {})
 
     def _as_in_scikit_learn(self, coefficients: Floats) -> dict[str, Any]:
-        if self.family != BINOMIAL:
+        if not self.schema.class_names:
             return {"coef_": coefficients.copy(), "intercept_": self.intercept}
         sign = 1 if self.event else -1  # it gives the log-odds of the second class
         return {"coef_": sign * coefficients[None], "intercept_": np.array([sign * self.intercept])}
 
-    def equivalent(self) -> Equivalent:
-        path, unlike = f"sklearn.linear_model.{_ESTIMATORS[self.family]}", ""
+    def equivalent(self) -> Equivalent | None:
+        if not (estimator := FAMILIES[self.family].estimator):
+            return None
+        path, unlike = f"sklearn.linear_model.{estimator}", ""
         if self.exposure:
             unlike = f"predicts the count for one unit of {quoted(self.exposure)}, whatever it is"
         return Equivalent(path, self._as_in_scikit_learn(self._weights[:-1]), unlike)
@@ -132,10 +122,15 @@ class RegressionModel(LinearModel):
                 return Rate(MOST_LOG, place, mean)
         return Rate(MOST_LOG) if self.family == POISSON else None
 
+    @property
+    def _scored(self) -> int:
+        """The one row of `scores` that is not zero."""
+        return self.event if self.schema.class_names else 0
+
     def scores(self, values: Floats) -> Floats:
         scores = np.zeros((self.schema.strata, values.shape[1]))
         for rows, inputs in self._design.slices(values):
-            scores[self.event if self.family == BINOMIAL else 0, rows] = self._centred @ inputs
+            scores[self._scored, rows] = FAMILIES[self.family].log_odds(self._centred @ inputs)
         if not (rate := self._rate):
             return scores
         rates = np.exp(np.minimum(scores, rate.most_log))
@@ -144,6 +139,8 @@ class RegressionModel(LinearModel):
         return rates
 
     def sums(self) -> Sums:
+        if not FAMILIES[self.family].estimator:
+            raise InputError(f"a {self.family} regression cannot be exported", "use `predict`")
         each = [Sum(0.0)] * self.schema.strata
-        each[self.event if self.family == BINOMIAL else 0] = linear(self._design, self._centred)
+        each[self._scored] = linear(self._design, self._centred)
         return Sums(each, self._rate)

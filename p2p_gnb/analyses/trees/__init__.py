@@ -1,20 +1,21 @@
 """Gradient-boosted trees, grown from summed histograms."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Self
 
 from p2p_gnb import extras
-from p2p_gnb.analyses import pooled
+from p2p_gnb.analyses import outcomes, pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
+from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.trees import edges, settings
 from p2p_gnb.analyses.trees.model import TreesModel
 from p2p_gnb.analyses.trees.sections import sections
 from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.federation.element import Element, Fields
-from p2p_gnb.federation.schema import Schema, Takes
+from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
@@ -27,8 +28,8 @@ class Trees(Settings, Learner):
     load = staticmethod(TreesModel.from_parameters)
 
     @classmethod
-    def takes(cls, entry: Element | None) -> Takes:
-        return Takes.EITHER | Takes.CODES
+    def outcome_types(cls, entry: Element | None) -> Sequence[Outcome]:
+        return [outcomes.CLASSES, outcomes.NUMBER]
 
     @classmethod
     def parse_own(cls, fields: Fields, schema: Schema) -> Self:

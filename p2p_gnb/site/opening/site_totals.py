@@ -57,7 +57,7 @@ def shown(
     yield from _too_few(study, enough_sites, of_sites["has_rows"])
     if "in_folds" in of_sites.parts and is_thin(of_sites["in_folds"], enough_sites).any():
         text = "too few of the sites have rows in some fold, which shows a site's own totals"
-        models = [name for name, analysis in study.analyses.items() if analysis.explains]
+        models = [name for name, each in study.analyses.items() if each.outcome_types(None)]
         yield Reason(text, "use fewer folds, or an `id` that has more values"), models
     if "holds_out" in of_sites.parts and is_thin(of_sites["holds_out"], enough_sites).any():
         text = "too few of the sites hold rows out of --data, which shows a site's own totals"

@@ -10,7 +10,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.summary import Summary
 
 _SLICE_CELLS = 1 << 19
-_SLICE_ROWS = 2048  # so that a narrow design stays in the CPU's cache
+_SLICE_ROWS = 4096  # so that a narrow design stays in the CPU's cache
 
 
 def inputs_of(schema: Schema) -> int:
@@ -52,20 +52,28 @@ class Design(NamedTuple):
         return inputs_of(self.schema)
 
     def slices(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
-        """Yield (inputs, rows) a few rows at a time, since categories can make it very wide."""
+        """Yield (inputs, rows) a few rows at a time, since categories can make it very wide.
+
+        Each slice overwrites the one before, which saves more time than all the arithmetic takes.
+        """
         starts, numeric, categorical = self.starts, self.schema.numeric, self.schema.categorical
         step = min(max(16, _SLICE_CELLS // starts[-1]), _SLICE_ROWS)
-        mean, scale = self.mean[:, None], self.scale[:, None]
+        mean, factor = self.mean[:, None], 1 / self.scale[:, None]
+        memory = np.ones((starts[-1] + 1, min(step, values.shape[1])))
         for first in range(0, values.shape[1], step):
             rows = slice(first, first + step)
             x = values[:, rows]
-            numbers = x[numeric]  # a copy, which is standardised in place
-            numbers -= mean
-            numbers /= scale
-            if (gaps := np.isnan(numbers)).any():
-                numbers[gaps] = 0
-            inputs = np.zeros((starts[-1] + 1, x.shape[1]))
-            inputs[starts[numeric]], inputs[-1] = numbers, 1
+            inputs = memory[:, : x.shape[1]]
+            if categorical:
+                numbers = x[numeric] - mean
+            else:
+                numbers = np.subtract(x[: len(numeric)], mean, out=inputs[:-1])
+            numbers *= factor
+            if np.isnan(numbers.min(initial=0)):
+                numbers[np.isnan(numbers)] = 0
+            if categorical:
+                inputs[:-1] = 0
+                inputs[starts[numeric]] = numbers
             for feature in categorical:
                 known = np.flatnonzero(~np.isnan(x[feature]))
                 inputs[starts[feature] + x[feature, known].astype(np.intp), known] = 1

@@ -1,114 +1,146 @@
 """Two ways to minimise an objective in rounds: sum gradients, or average local models.
 
 Each says what a member contributes at the current point, and what point follows from the total.
-Entry 0 of a contribution is the member's part of the mean loss.
+Neither sums a matrix. Each Hessian would give one more equation about anyone who is alone in a
+pair of categories, and a few such equations give that person's whole record.
 """
 
-from collections import deque
-from functools import partial
-from typing import Protocol
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from p2p_gnb.batch import Floats, Rows
-from p2p_gnb.stats.linear.objective import Objective, symmetric
+from p2p_gnb.stats.linear.likelihood import Likelihood
 
-MAX_NEWTON_PARAMETERS = 700  # the Hessian's half is then 3 MB a round
 LOCAL_STEPS = 5
 
-_MEMORY = 30
 _ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
+_MOST_PAIRS, _MOST_REMEMBERED = 200, 6_000_000  # pairs, and parameters in all of them
+_PATIENCE = 10
+
+
+class Contribution(NamedTuple):
+    """A part of the mean loss, with that of its gradient or of the averaged parameters."""
+
+    loss: float
+    vector: Floats
+
+
+class Objective(NamedTuple):
+    """The loss over all members' rows, divided by their `size`, plus half of penalty * point ** 2.
+
+    A point is flat, with a parameter for each score and each input of the design. Given a `basis`,
+    it has one for each of those combinations of the inputs instead.
+    """
+
+    likelihood: Likelihood
+    size: float
+    penalty: Floats  # (scores, parameters of each)
+    basis: Floats | None = None
+
+    def weights(self, point: Floats) -> Floats:
+        """Return (scores, inputs), with the same bits on any CPU."""
+        if self.basis is None:
+            return point.reshape(self.penalty.shape)
+        return np.array([[math.fsum(parts) for parts in (self.basis.T * point).tolist()]])
+
+    def of_site(self, point: Floats, rows: Rows) -> Contribution:
+        """Return these rows' part of the loss and its gradient, without the penalty."""
+        loss, gradient = self.likelihood.loss_and_gradient(rows, self.weights(point))
+        if self.basis is not None:
+            gradient = gradient @ self.basis.T
+        return Contribution(loss / self.size, gradient.ravel() / self.size)
+
+    def penalised(self, loss: float, point: Floats) -> float:
+        return loss + math.fsum(self.penalty.ravel() * np.square(point)) / 2
 
 
 class Optimiser(Protocol):
     """A point is the parameters, followed by anything else that all members must share."""
 
+    objective: Objective
     start: Floats
     best: Floats  # the best parameters so far
 
-    def contribute(self, point: Floats, rows: Rows) -> Floats: ...
+    def contribute(self, point: Floats, rows: Rows) -> Contribution: ...
 
-    def improve(self, point: Floats, loss: float, total: Floats) -> Floats | None:
+    def improve(self, point: Floats, loss: float, vector: Floats) -> Floats | None:
         """Return the next point, or None on reaching the tolerance."""
 
 
-class Smooth(Protocol):
-    """An objective, as `Gradients` needs it."""
+class Pair(NamedTuple):
+    """A step, and the change in the gradient over it: the curvature along one direction."""
 
-    @property
-    def penalty(self) -> Floats: ...
-
-    @property
-    def flat_direction(self) -> Floats: ...
-
-    def of_site(self, point: Floats, with_hessian: bool, rows: Rows) -> Floats:
-        """Return these rows' part of the mean loss, its gradient and its Hessian's upper half."""
-
-
-def largest_contribution(parameters: int) -> int:
-    """How many numbers either optimiser sums in a round, for up to this many parameters."""
-    newton = min(parameters, MAX_NEWTON_PARAMETERS)
-    return 1 + parameters + newton * (newton + 1) // 2
+    step: Floats
+    change: Floats
 
 
 class Gradients:
-    """Newton's method where the Hessian is small, else L-BFGS. A step too long is halved.
+    """L-BFGS, which learns the curvature from the gradients. A step too long is taken back.
 
-    It ends at a gradient within `tol`, or by taking a step that is no longer than `last_step`.
+    `precondition` multiplies by a guess at the inverse Hessian, and `pairs` are from a like fit.
+    It ends at a gradient within `tol`, once its next step would be `short`. If ten more rounds do
+    not shorten that, the loss has no minimum: the estimates grow without end.
     """
 
     def __init__(
         self,
-        objective: Smooth,
+        objective: Objective,
+        start: Floats,
+        precondition: Callable[[Floats], Floats],
         tol: float,
-        start: Floats | None = None,
-        last_step: float = 0.0,
-        rounding: float = _ROUNDING,
+        short: float = math.inf,
+        pairs: Sequence[Pair] = (),
+        fits: int = 1,
     ) -> None:
-        self.start = self.best = np.zeros(len(objective.penalty)) if start is None else start
-        self._objective, self._tol, self._last_step = objective, tol, last_step
-        self._rounding = rounding
-        self._newton = len(self.start) <= MAX_NEWTON_PARAMETERS
-        self._loss, self._gradient = np.inf, np.zeros(len(self.start))
-        self._pairs: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
+        """So many `fits` are in memory at once."""
+        self.objective, self.start, self.best = objective, start, start
+        self.pairs = list(pairs)
+        self._precondition, self._tol, self._short = precondition, tol, short
+        self._memory = min(_MOST_PAIRS, max(5, _MOST_REMEMBERED // (fits * len(start) + 1)))
+        self._loss, self._gradient = math.inf, np.zeros(len(start))
+        self._flat_rounds = 0
 
-    def contribute(self, point: Floats, rows: Rows) -> Floats:
-        return self._objective.of_site(point, self._newton, rows)
+    @property
+    def is_unbounded(self) -> bool:
+        return self._flat_rounds > _PATIENCE
 
-    def improve(self, point: Floats, loss: float, total: Floats) -> Floats | None:
-        penalty, step = self._objective.penalty, point - self.best
+    def contribute(self, point: Floats, rows: Rows) -> Contribution:
+        return self.objective.of_site(point, rows)
+
+    def improve(self, point: Floats, loss: float, vector: Floats) -> Floats | None:
+        gradient = vector + self.objective.penalty.ravel() * point
+        step = point - self.best
+        promised, gained = -float(self._gradient @ step), self._loss - loss
         # The line search, by Armijo's rule: a step must gain some of what its slope promised.
-        if loss > self._loss + 1e-4 * (self._gradient @ step) + self._rounding:
-            return self.best + step / 2
-        gradient = total[1 : 1 + len(point)] + penalty * point
-        if step @ (change := gradient - self._gradient) > 0:
-            self._pairs.append((step, change))
+        if gained < 1e-4 * promised - max(_ROUNDING, min(self._tol, 1e-8)):
+            share = promised / (2 * (promised - gained))  # the minimum, if the loss is a parabola
+            return self.best + step * min(max(share, 0.1), 0.5)
+        change = gradient - self._gradient
+        if step @ change > 0:
+            self.pairs = [*self.pairs, Pair(step, change)][-self._memory :]
         self.best, self._loss, self._gradient = point, loss, gradient
+
+        step = self._inverse_hessian_times(gradient)
         if np.abs(gradient).max(initial=0) <= self._tol:
-            return None
-        upper = total[1 + len(point) :]
-        step = self._by_hessian(upper) if self._newton else self._by_history()
-        if np.linalg.norm(step) > self._last_step:
-            return point - step
-        self.best = point - step
-        return None
+            if np.linalg.norm(step) <= self._short:
+                return None
+            self._flat_rounds += 1
+        return None if self.is_unbounded else point - step
 
-    def _by_hessian(self, upper: Floats) -> Floats:
-        hessian = symmetric(upper) + np.diag(self._objective.penalty + 1e-13)
-        flat = self._objective.flat_direction  # along which the Hessian would be singular
-        hessian += np.outer(flat, flat)
-        return np.asarray(np.linalg.solve(hessian, self._gradient), float)
-
-    def _by_history(self) -> Floats:
-        """L-BFGS's two-loop recursion."""
-        direction, weights = self._gradient.copy(), []
-        for step, change in reversed(self._pairs):
+    def _inverse_hessian_times(self, gradient: Floats) -> Floats:
+        """The two-loop recursion, with the preconditioner scaled to the latest curvature."""
+        direction, weights = gradient.copy(), []
+        for step, change in reversed(self.pairs):
             weights.append((step @ direction) / (step @ change))
             direction -= weights[-1] * change
-        if self._pairs:
-            step, change = self._pairs[-1]
-            direction *= (step @ change) / (change @ change)
-        for (step, change), weight in zip(self._pairs, reversed(weights), strict=True):
+        direction = self._precondition(direction)
+        if self.pairs:
+            step, change = self.pairs[-1]
+            direction *= (step @ change) / (change @ self._precondition(change))
+        for (step, change), weight in zip(self.pairs, reversed(weights), strict=True):
             direction += (weight - (change @ direction) / (step @ change)) * step
         return direction
 
@@ -117,27 +149,25 @@ class Models:
     """FedAvg: each member takes a few gradient steps on its own rows, and the results are
     averaged by rows. The rate, which is the point's last entry, halves when the loss rises."""
 
-    def __init__(self, objective: Objective, tol: float, weight: float) -> None:
-        """`weight` is this member's share of all the rows."""
-        self.best = np.zeros(len(objective.penalty))
+    def __init__(self, objective: Objective, tol: float, share: float) -> None:
+        """This member has that `share` of all the rows."""
+        self.objective, self.best = objective, np.zeros(objective.penalty.size)
         self.start = np.append(self.best, 1.0)
-        self._objective, self._tol, self._weight = objective, tol, weight
-        self._loss = np.inf
+        self._tol, self._share, self._loss = tol, share, math.inf
 
-    def contribute(self, point: Floats, rows: Rows) -> Floats:
-        if not self._weight:
-            return np.zeros(1 + len(self.best))
-        objective, parameters, rate, losses = self._objective, point[:-1], point[-1], []
+    def contribute(self, point: Floats, rows: Rows) -> Contribution:
+        if not self._share:
+            return Contribution(0.0, np.zeros(len(self.best)))
+        parameters, rate, losses = point[:-1], point[-1], []
         for _ in range(LOCAL_STEPS):
-            part = rows.reduce(partial(objective.part, objective.weights(parameters), False))
-            losses.append(part[0])
+            loss, gradient = self.objective.of_site(parameters, rows)
+            losses.append(loss)
             # The penalty is applied implicitly, which is stable however strong it is.
-            parameters = (parameters - rate * part[1:] / self._weight) / (
-                1 + rate * objective.penalty
-            )
-        return np.append(losses[0], self._weight * parameters)
+            shrinking = 1 + rate * self.objective.penalty.ravel()
+            parameters = (parameters - rate * gradient / self._share) / shrinking
+        return Contribution(losses[0], self._share * parameters)
 
-    def improve(self, point: Floats, loss: float, total: Floats) -> Floats | None:
+    def improve(self, point: Floats, loss: float, vector: Floats) -> Floats | None:
         parameters, rate = point[:-1], point[-1]
         retrying = self._loss < np.inf and np.array_equal(parameters, self.best)  # at a lower rate
         if not retrying:
@@ -148,4 +178,4 @@ class Models:
                 return None
             if worse:
                 return np.append(self.best, rate / 2)
-        return np.append(total[1:], rate) if total[1:].any() or parameters.any() else None
+        return np.append(vector, rate) if vector.any() or parameters.any() else None

@@ -1,9 +1,10 @@
 """The label of a draft. Unlike a feature it cannot be left out, so it is refused if it is unfit."""
 
 import shlex
+from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_CLASSES, Column, Takes, in_a_formula
+from p2p_gnb.federation.schema import MAX_CLASSES, Column, in_a_formula
 from p2p_gnb.tables.drafting.profile import FEW, Profile, categories
 from p2p_gnb.tables.drafting.signs import Signs
 from p2p_gnb.tables.drafting.verdict import LEAST_ROWS, Note, Use, are_too_long, as_numbers
@@ -11,6 +12,13 @@ from p2p_gnb.tables.spellings import Lookup, meaning
 from p2p_gnb.text import listed, quoted, trimmed
 
 _STAND_INS = "another class", "one more class"
+
+
+class LabelRule(NamedTuple):
+    """What the analyses allow. If both will do, 0, 1, 2 and so on are taken for classes."""
+
+    most_classes: int = MAX_CLASSES
+    may_be_a_number: bool = False
 
 
 def label_of(
@@ -45,14 +53,14 @@ def _with_event(table: str, label: Column, event: str) -> Column:
 
 
 def number_of(
-    table: str, labels: Profile, takes: Takes, refuses_codes: bool
+    table: str, labels: Profile, rule: LabelRule, refuses_codes: bool
 ) -> tuple[Column, list[Note]] | None:
     """Return None for a label that has words; or, if it may have classes, just codes."""
     found, name = as_numbers(labels, refuses_codes), quoted(labels.name)
-    if not found or (Takes.CLASSES in takes and len(labels.numbers.counts) <= 2):
+    if not found or (rule.most_classes and len(labels.numbers.counts) <= 2):
         return None
     low, high = labels.numbers.ends
-    if Takes.CODES in takes and low in (0, 1) and labels.numbers.codes == high - low + 1:
+    if rule.most_classes > 2 and low in (0, 1) and labels.numbers.codes == high - low + 1:
         return None
     if found.note and not found.column:
         hint = "correct it, or write the schema"

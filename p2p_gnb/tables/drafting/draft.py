@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.federation.schema import MAX_FEATURES, Column, Schema, Takes
+from p2p_gnb.federation.schema import MAX_FEATURES, Column, Schema
 from p2p_gnb.tables.drafting import verdict
 from p2p_gnb.tables.drafting.accord import discord
-from p2p_gnb.tables.drafting.classes import label_of, number_of
+from p2p_gnb.tables.drafting.classes import LabelRule, label_of, number_of
 from p2p_gnb.tables.drafting.follow_up import Time, time_of
 from p2p_gnb.tables.drafting.profile import FEW, GAP_MARK, Profile
 from p2p_gnb.tables.drafting.signs import MOST_VISITS, Signs
@@ -23,6 +23,8 @@ from p2p_gnb.tables.spellings import code
 from p2p_gnb.text import listed, quoted
 
 _COMPARED_CODES = 4  # numbers with no more values than this must agree between sites
+
+_CLASSES = LabelRule()
 
 
 class Draft(NamedTuple):
@@ -52,14 +54,14 @@ def draft(
     ignore: Sequence[str] = (),
     thorough: bool = True,
     person: str | None = None,
-    takes: Takes = Takes.CLASSES,
+    rule: LabelRule = _CLASSES,
     event: str | None = None,
     time: str | None = None,
     publishes: bool = False,
 ) -> Draft:
     """Unless `thorough`, the first rows of each source will do, if they show only numbers.
 
-    `person` names the id, and `takes` says what the label may be. `event` is one of the label's two
+    `person` names the id, and `rule` says what the label may be. `event` is one of the label's two
     values, and `time` the column of the time until it. A study that `publishes` figures about its
     columns gets none in which a value may stand for a missing one.
     """
@@ -75,14 +77,14 @@ def draft(
         return survey
 
     number = None
-    if label and Takes.NUMBER in takes and event is None:
+    if label and rule.may_be_a_number and event is None:
         survey = surveyed(may_be_a_number=True)
         profile = survey.take_out(label)
-        number = number_of(table, profile, takes, publishes) if profile else None
+        number = number_of(table, profile, rule, publishes) if profile else None
     if not number:
         survey = surveyed(may_be_a_number=False)
     if not (survey.complete or _is_plain(survey)):
-        return draft(sites, label, use, ignore, True, person, takes, event, time, publishes)
+        return draft(sites, label, use, ignore, True, person, rule, event, time, publishes)
     outcome, notes = number or (
         label_of(table, survey.labels, use, event) if survey.labels else (None, [])
     )

@@ -1,54 +1,71 @@
 """Cox regression with a baseline for each site, as R's `coxph` with `strata(site)`.
 
-No risk set spans two sites, so the members sum only the likelihood and its derivatives. A fit sums
-the moments, the first curvature, Newton's rounds, the information, and last the concordance.
+No risk set spans two sites, so the likelihood and its derivatives are sums of the sites' own.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
-
-from p2p_gnb.analyses import effects, pooled, rounds
+from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.learner import Fit
-from p2p_gnb.analyses.linear import basis, fitting
-from p2p_gnb.analyses.linear import troubles as usual_troubles
-from p2p_gnb.analyses.linear.analysis import ROBUST_ERRORS, EffectsModel
+from p2p_gnb.analyses.linear.analysis import EffectsModel
+from p2p_gnb.analyses.linear.checks import Unfit
 from p2p_gnb.analyses.linear.estimates import Estimates
+from p2p_gnb.analyses.linear.family import Family
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
-from p2p_gnb.analyses.survival import outcome
-from p2p_gnb.analyses.survival.cox import inference, pairs, troubles, yardstick
-from p2p_gnb.analyses.survival.cox.findings import Findings
-from p2p_gnb.analyses.survival.cox.likelihood import Likelihood
+from p2p_gnb.analyses.outcomes import time_to_event
+from p2p_gnb.analyses.outcomes.base import Outcome
+from p2p_gnb.analyses.survival.cox import proportional
+from p2p_gnb.analyses.survival.cox.likelihood import PartialLikelihood
 from p2p_gnb.analyses.survival.cox.model import CoxModel
-from p2p_gnb.analyses.survival.cox.risk_sets import AtPoint
-from p2p_gnb.batch import Floats, Rows
-from p2p_gnb.evaluation.metrics import Z_95
+from p2p_gnb.batch import Floats
+from p2p_gnb.evaluation import concordance
+from p2p_gnb.evaluation.concordance import KEY
+from p2p_gnb.evaluation.metrics import interval
+from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.linear.design import Design, inputs_of
-from p2p_gnb.stats.linear.objective import symmetric
-from p2p_gnb.stats.reals import FINE_BYTES, Reals
+from p2p_gnb.sections import Section, figure, span
+from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import counted
 
-_CURVATURE, _PAIRS = "curvature", "pairs"
+_PAIRS = "pairs"
 
 
-class _Optimum(NamedTuple):
-    summary: Summary
-    terms: Terms
-    likelihood: Likelihood
-    point: Floats
-    history: rounds.History
+class Hazards(Family):
+    """The sites' baselines stand for the intercept, and the loss is a mean over the events."""
+
+    ratio, has_intercept, robust_errors = "Hazard ratio", False, "Lin and Wei's"
+    aliased, unbounded = " within a site", "an estimate runs off"
+
+    def prepare(self, terms: Terms, summary: Summary) -> None:
+        self._event = terms.schema.event
+        self.size = self.events = float(summary.rows[self._event])
+        if not self.events:
+            raise Unfit.of("no events", *time_to_event.no_events(terms.schema, int(self.rows)))
+        self.likelihood = PartialLikelihood(terms.design)
+        self.subject = (
+            f"Cox regression for the hazard that {time_to_event.in_words(terms.schema)} "
+            f"({counted(int(self.events), 'event')}), with a baseline for each site and "
+            "Efron's ties"
+        )
+
+    def one_sided(self, rows: Floats) -> str:
+        if rows[self._event]:
+            return ""
+        return "no row with {} has the event, so a hazard ratio would be 0 or infinite"
+
+    def predicted_perfectly(self) -> str:
+        return "some events are predicted perfectly"
 
 
 @dataclass(frozen=True)
 class Cox(EffectsModel):
     kind, title = CoxModel.kind, "Cox regression"
-    holds_rows, more_outcomes = True, 1
+    holds_rows, family_type = True, Hazards
 
     time: str = ""
     event: str = ""
@@ -56,96 +73,51 @@ class Cox(EffectsModel):
     load = staticmethod(CoxModel.from_parameters)
 
     @classmethod
+    def outcome_types(cls, entry: Element | None) -> Sequence[Outcome]:
+        return [outcomes.TIME_TO_EVENT]
+
+    @classmethod
     def keys(cls) -> list[str]:
         return ["features", "time", "event", "errors", "tested"]
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
-        time, event = outcome.read(entry)
-        features = entry.features(entry.schema.features)
-        if "features" not in entry.fields:  # a draft lists the time among them
-            features = (*(feature for feature in features if feature != time),) or features
-        outcome.refuse_circular(features, entry.fields, time, event)
-        schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
+        schema = time_to_event.with_rules(outcomes.read(entry, cls.outcome_types(None)))
         refuse_unwieldy(entry.element, schema)
-        return cls(schema, time.name, event.name).with_common_keys(entry)
+        assert schema.label
+        return cls(schema, schema.outcomes[0].name, schema.label.name).with_common_keys(entry)
 
     def chosen(self, whole: Schema) -> dict[str, Any]:
         return {key: value for key, value in super().chosen(whole).items() if key != "outcome"}
 
-    def judged_by(self) -> type[yardstick.OfHazards]:
-        return yardstick.OfHazards
-
     def fit_releases(self) -> list[Release]:
-        inputs = inputs_of(self.schema)
-        first, each_round = pooled.release(self.schema), fitting.release(inputs)
-        return [
-            first._replace(reveals=(*outcome.reveals(self.schema), *first.reveals)),
-            Release(_CURVATURE, (), each_round.size),
-            basis.release_of_residuals(inputs),
-            each_round,
-            inference.release(inputs, self.errors == ROBUST_ERRORS),
-            Release(_PAIRS, (f"on the training rows, {pairs.REVEALS}",), pairs.SIZE),
+        pairs = Release(_PAIRS, (f"on the training rows, {concordance.REVEALS}",), concordance.SIZE)
+        return [*super().fit_releases(), proportional.release(inputs_of(self.schema)), pairs]
+
+    def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> CoxModel:
+        return CoxModel.of(terms, summary, estimates)
+
+    def conclude(self, cohort: Cohort, found: Estimates) -> tuple[CoxModel, list[Section]]:
+        tests = proportional.tests(cohort, found)
+        model = self.model_of(found.terms, found.summary, found.inferred.estimates)
+        fitted = concordance.of_total(cohort.total(_PAIRS, concordance.Pairs(model)))
+
+        likelihood = -found.inferred.loss * found.family.events
+        figures = {
+            "log_likelihood": likelihood,
+            "null_log_likelihood": likelihood - tests.ratio.statistic / 2,
+            "aic": 2 * len(found.basis) - 2 * likelihood,
+        }
+        text = f"Log partial likelihood {likelihood:,.2f}, AIC {figures['aic']:,.2f}."
+        if not cohort.has_repeats:  # it would take each row for another person
+            text += f" Likelihood ratio test: {tests.ratio}."
+        if fitted[KEY] is not None:
+            figures[KEY] = fitted[KEY]
+            ends = "" if cohort.has_repeats else span(interval(fitted, KEY))
+            text += f" Concordance on these rows, within sites: {figure(fitted[KEY])}"
+            text += f" ({ends})." if ends else "."
+        sections = [
+            *found.sections(text, cohort.left_out),
+            proportional.section(self.schema, tests),
         ]
-
-    def fit(self, cohort: Cohort) -> Fit:
-        summary, terms, likelihood, point, history = self._optimum(cohort, final=True)
-        robust, rows = self.errors == ROBUST_ERRORS, summary.rows.sum()
-        found = inference.total(cohort, likelihood, point, robust)
-        usual_troubles.of_clusters(found.clusters)
-        inferred = inference.infer(cohort, terms, likelihood, point, found, history.losses[0], rows)
-        troubles.of_runaway(terms, inferred.runaway)
-        usual_troubles.of_rounds(history)
-
-        model = CoxModel.of(terms, summary, inferred.figures[0])
-        fitted = yardstick.of_total(cohort.total(_PAIRS, pairs.Pairs(model)))
-        shown = Estimates(terms, inferred.figures, Z_95, "Hazard ratio", robust, found.clusters)
-        findings = Findings(shown, inferred, fitted, cohort.left_out)
-        return Fit(
-            replace(model, figures=findings.figures, proportional=inferred.proportional),
-            rows,
-            shown.cautions(likelihood.events, cohort.has_repeats),
-            table=effects.to_table(shown.effects),
-            findings=findings.sections(cohort.has_repeats),
-        )
-
-    def refit(self, cohort: Cohort) -> Fit:
-        """A model that only has to predict can put up with an estimate that runs off."""
-        try:
-            summary, terms, likelihood, point, history = self._optimum(cohort, final=False)
-        except usual_troubles.Trouble as trouble:
-            raise trouble.in_a_fold() from None
-        model = CoxModel.of(terms, summary, point @ likelihood.basis / terms.by_input()[1])
-        return Fit(model, summary.rows.sum(), converged=history.converged)
-
-    def _optimum(self, cohort: Cohort, final: bool) -> _Optimum:
-        summary = pooled.summary(cohort, self.schema)
-        troubles.of_events(self.schema, summary)
-        terms, events = Terms.of(self.schema, summary, None), summary.rows[self.schema.event]
-        terms = terms._replace(each=terms.each[1:])  # the baselines stand for the intercept
-        if final:
-            troubles.of_categories(self.schema, summary)
-
-        directions = _directions(cohort, terms, events)
-        if final:
-            squares = partial(_variances, terms.design, events)
-            terms = basis.without_aliases(cohort, terms, directions, squares, " within a site")
-            troubles.of_terms(terms)
-        likelihood = Likelihood(terms.design, directions.rows, events)
-        last_step = fitting.LAST_STEP / events**0.5
-        point, history = fitting.minimise(cohort, likelihood, directions.tol, None, last_step)
-        return _Optimum(summary, terms, likelihood, point, history)
-
-
-def _directions(cohort: Cohort, terms: Terms, events: float) -> basis.Basis:
-    """Only differences within a risk set tell, so the curvature stands for the terms' products."""
-    chosen = np.eye(terms.design.size)[[term.place for term in terms.used]]
-    own = partial(Likelihood(terms.design, chosen, events).of_site, np.zeros(len(chosen)), True)
-    summed = cohort.total(_CURVATURE, Reals(own, FINE_BYTES))  # a rare category has very little
-    return basis.of_products(terms, chosen.T @ symmetric(summed[1 + len(chosen) :]) @ chosen)
-
-
-def _variances(design: Design, events: float, combinations: Floats, rows: Rows) -> Floats:
-    """Return a site's part of each combination's mean variance within the risk sets."""
-    sets = Likelihood(design, combinations, events).held(rows).sets
-    return AtPoint(sets, np.zeros(len(combinations))).hessian().diagonal() / events
+        return replace(model, figures=figures, proportional=tests.proportional), sections

@@ -1,61 +1,182 @@
-"""What a Cox model minimises. With a baseline for each site, it is a sum of the sites' own."""
+"""One site's partial likelihood, with Efron's ties, in time proportional to its rows.
 
-from functools import partial
-from typing import NamedTuple
+Each event is set against those still at risk. Of d events at one time, the l-th (from 0) finds a
+share l/d of each of them gone. So a sum over its risk set mixes two sums from some row onwards.
+
+One extreme value can give a row a hazard of e^1000, which no float holds. Only ratios within a
+risk set matter, so hazards are measured in units that shrink as the highest rows leave.
+"""
+
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from p2p_gnb.analyses.survival import outcome
-from p2p_gnb.analyses.survival.cox.ordering import Ordering
-from p2p_gnb.analyses.survival.cox.risk_sets import AtPoint, RiskSets
-from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Batch, Floats, Rows
 from p2p_gnb.stats.linear.design import Design
-from p2p_gnb.stats.linear.objective import upper_half
+from p2p_gnb.stats.survival import Ordering, times_and_events
+
+_UNIT_STEP = 200.0  # in the log of a hazard: so far may the highest fall before the unit follows
+_SLICE = 4096
 
 
-class Held(NamedTuple):
-    """`whose` has the position of every row, even if it is in no risk set."""
+class PartialLikelihood:
+    """A `Likelihood` for one set of rows, which it sorts once. They are in memory during a call."""
 
-    sets: RiskSets
-    whose: Ints
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self._order: Ordering | None = None
+
+    def loss_and_gradient(self, rows: Rows, weights: Floats) -> tuple[float, Floats]:
+        batches = rows.reduce(_listed)
+        found = self._risk_sets(batches, weights, np.empty((0, self._design.size)))
+        excess = np.zeros(sum(batch.rows for batch in batches))
+        excess[found.order.rows] = found.excess()
+        gradient, start = np.zeros(weights.shape), 0
+        for batch in batches:
+            for _, x in self._design.slices(batch.values):
+                gradient += x @ excess[start : start + x.shape[1]]
+                start += x.shape[1]
+        return found.loss, gradient
+
+    def products(self, rows: Rows, basis: Floats | None) -> Floats:
+        """Only differences within a risk set tell, so these are the information at zero."""
+        size = self._design.size
+        return self.information(rows, np.zeros((1, size)), np.eye(size) if basis is None else basis)
+
+    def information(self, rows: Rows, weights: Floats, basis: Floats) -> Floats:
+        return self.risk_sets(rows, weights, basis).hessian()
+
+    def scores(self, rows: Rows, weights: Floats, basis: Floats) -> Batch:
+        every = rows.reduce(_listed)
+        found = self._risk_sets(every, weights, basis)
+        every = [batch._replace(values=batch.values[:0].copy()) for batch in every]
+        joined = Batch.join(every)
+        scores = np.zeros((len(basis), joined.rows))
+        scores[:, found.order.rows] = found.residuals()
+        return joined._replace(values=scores)
+
+    def risk_sets(self, rows: Rows, weights: Floats, basis: Floats) -> "RiskSets":
+        return self._risk_sets(rows.reduce(_listed), weights, basis)
+
+    def _risk_sets(self, batches: list[Batch], weights: Floats, basis: Floats) -> "RiskSets":
+        if self._order is None:
+            each = [times_and_events(self._design.schema, batch) for batch in batches]
+            self._order = Ordering.of(*map(np.concatenate, zip(*each, strict=True)))
+        factors, start = np.vstack([weights, basis]), 0
+        lines = np.empty((len(factors), sum(batch.rows for batch in batches)))
+        for batch in batches:
+            for _, x in self._design.slices(batch.values):
+                lines[:, start : start + x.shape[1]] = factors @ x
+                start += x.shape[1]
+        kept = len(self._order.rows)
+        for line in lines:  # in place, to save memory
+            line[:kept] = line[self._order.rows]
+            line -= line[:kept].sum() / max(kept, 1)  # the baseline absorbs a shift
+        return RiskSets(self._order, lines[0, :kept], lines[1:, :kept])
 
 
-class Likelihood:
-    """The mean loss over all members' `events`. There is a parameter for each row of `basis`,
-    which is a combination of the design's inputs."""
-
-    def __init__(self, design: Design, basis: Floats, events: float) -> None:
-        self.basis, self.events, self._design = basis, events, design
-        self.penalty = self.flat_direction = np.zeros(len(basis))
-        self._held: Held | None = None
-
-    def held(self, rows: Rows) -> Held:
-        """The site's rows are sorted once. A sum may first ask with none, for its layout."""
-        if not (self._held and len(self._held.whose)):
-            self._held = self._sorted(rows.reduce(partial(_piece, self._design, self.basis)))
-        return self._held
-
-    @staticmethod
-    def _sorted(pieces: list[tuple[Floats, Array, Ints, Floats]]) -> Held:
-        times, events, whose, x = (np.concatenate(each, -1) for each in zip(*pieces, strict=True))
-        pieces.clear()
-        order = Ordering.of(times, events)
-        x = x.take(order.rows, axis=1)
-        x -= x.sum(axis=1, keepdims=True) / max(len(order.rows), 1)  # the baseline absorbs a shift
-        return Held(RiskSets(order, x), whose)
-
-    def of_site(self, point: Floats, with_hessian: bool, rows: Rows) -> Floats:
-        """Always with the Hessian: a model too wide for Newton's method has been refused."""
-        return self.derivatives(AtPoint(self.held(rows).sets, point))
-
-    def derivatives(self, found: AtPoint) -> Floats:
-        parts = [found.loss], found.gradient(), upper_half(found.hessian())
-        return np.concatenate(parts) / self.events
+def _listed(batch: Batch) -> list[Batch]:
+    return [batch]
 
 
-def _piece(design: Design, basis: Floats, batch: Batch) -> list[tuple[Floats, Array, Ints, Floats]]:
-    x = np.empty((len(basis), batch.rows))
-    for rows, inputs in design.slices(batch.values):
-        x[:, rows] = basis @ inputs
-    times, events = outcome.of_rows(design.schema, batch)
-    return [(times.copy(), events, batch.positions, x)]  # a view would keep the whole batch
+class _Sums:
+    """Sums over the risk sets, of values that are each in their own row's unit.
+
+    `log_units` never rise from one row to the next, and nearly always are all the same. A sum over
+    an event's risk set is in the unit of that set's first row.
+    """
+
+    def __init__(self, order: Ordering, log_units: Floats) -> None:
+        self._order, self._size = order, len(log_units)
+        changes = np.flatnonzero(np.diff(log_units)) + 1
+        self._stretches = list(pairwise([0, *changes.tolist(), self._size]))
+        self._shrinks = np.exp(log_units[changes] - log_units[changes - 1]).tolist()
+        after = np.minimum(order.after, self._size - 1)
+        gone = (order.at - order.first) / (order.after - order.first)
+        self._of_first = 1 - gone
+        self._of_after = gone * np.exp(log_units[after] - log_units[order.first])
+
+    def over_rows(self, values: Floats) -> Floats:
+        """For each event, add up a value of each row at risk."""
+        onwards = np.zeros(self._size + 1)
+        for (start, end), shrink in zip(
+            self._stretches[::-1], [0, *self._shrinks[::-1]], strict=True
+        ):
+            onwards[start:end] = np.cumsum(values[start:end][::-1])[::-1] + shrink * onwards[end]
+        order = self._order
+        return np.asarray(
+            self._of_first * onwards[order.first] + self._of_after * onwards[order.after]
+        )
+
+    def over_events(self, values: Floats) -> Floats:
+        """For each row, add up a value of each event that it was at risk of, per unit of hazard."""
+        steps = np.bincount(self._order.first, self._of_first * values, self._size + 1)
+        steps += np.bincount(self._order.after, self._of_after * values, self._size + 1)
+        # It is one place late, so that each stretch finds what came before.
+        so_far = np.zeros(self._size + 1)
+        for (start, end), shrink in zip(self._stretches, [0, *self._shrinks], strict=True):
+            so_far[start + 1 : end + 1] = np.cumsum(steps[start:end]) + shrink * so_far[start]
+        return so_far[1:]
+
+
+class RiskSets:
+    """The minus log-likelihood at some scores, and its derivatives, which may weigh each event.
+
+    The scores and `x`, which is (terms, rows), are sorted by the `order`.
+    """
+
+    def __init__(self, order: Ordering, scores: Floats, x: Floats) -> None:
+        self.order, self._scores, self._x, self._at = order, scores, x, order.at
+        highest = np.maximum.accumulate(self._scores[::-1])[::-1]  # of the rows still at risk
+        self._log_units = np.rint(highest / _UNIT_STEP) * _UNIT_STEP
+        self._hazards = np.exp(self._scores - self._log_units)
+        self._sums = _Sums(order, self._log_units)
+        self._at_risk = self._sums.over_rows(self._hazards)
+
+    @property
+    def loss(self) -> float:
+        own = self._scores[self._at] - self._log_units[self.order.first]
+        return float((np.log(self._at_risk) - own).sum())
+
+    @cached_property
+    def _means(self) -> Floats:
+        """(terms, events): of those at risk, weighted by their hazards."""
+        means = np.empty((len(self._x), len(self._at)))
+        for term, mean in zip(self._x, means, strict=True):
+            mean[:] = self._sums.over_rows(self._hazards * term) / self._at_risk
+        return means
+
+    def _expected(self, weights: Floats | float) -> Floats:
+        """Each row's share of the events, by the model."""
+        return self._hazards * self._sums.over_events(weights / self._at_risk)
+
+    def excess(self, weights: Floats | float = 1.0) -> Floats:
+        """Each row's expected events less its own: the derivative in its score."""
+        excess = self._expected(weights)
+        excess[self._at] -= weights
+        return excess
+
+    def gradient(self, weights: Floats) -> Floats:
+        return self._x @ self.excess(weights)
+
+    def hessian(self, weights: Floats | float = 1.0) -> Floats:
+        of_events = np.broadcast_to(weights, self._at.shape)
+        return _products(self._x, self._expected(weights)) - _products(self._means, of_events)
+
+    def residuals(self) -> Floats:
+        """(terms, rows): each row's part in the slope of the log-likelihood, as Lin and Wei's."""
+        order, expected, found = self.order, self._expected(1.0), np.empty_like(self._x)
+        for term, means, line in zip(self._x, self._means, found, strict=True):
+            line[:] = self._expected(means) - term * expected
+            tied = np.bincount(order.first, means)[order.first] / (order.after - order.first)
+            line[order.at] += term[order.at] - tied
+        return found
+
+
+def _products(x: Floats, weights: Floats) -> Floats:
+    found = np.zeros((len(x), len(x)))
+    for start in range(0, len(weights), _SLICE):
+        weighted = x[:, start : start + _SLICE] * np.sqrt(weights[start : start + _SLICE])
+        found += weighted @ weighted.T
+    return found

@@ -5,12 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.model import MOST_LOG
+from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
 from p2p_gnb.analyses.linear.terms import Terms
-from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.outcomes.time_to_event import with_rules
 from p2p_gnb.analyses.survival.chi_square import ChiSquare
-from p2p_gnb.analyses.survival.cox.pairs import Hazards
-from p2p_gnb.analyses.survival.cox.yardstick import OfHazards
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Parameters
 from p2p_gnb.evaluation.sums import Rate, Sums, linear
@@ -21,10 +19,10 @@ _TESTS = "proportional_hazards"
 
 
 @dataclass
-class CoxModel(Hazards):
+class CoxModel(LinearModel):
     """A hazard is relative to that of someone with the numbers' means and the references."""
 
-    kind, judged_by = "cox", OfHazards
+    kind = "cox"
     exposure, intercept = None, 0.0
 
     schema: Schema
@@ -45,7 +43,7 @@ class CoxModel(Hazards):
 
     @classmethod
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
-        if len(schema.class_names) != 2 or schema.outcomes[0].categories:
+        if len(schema.class_names) != 2 or [c.categories for c in schema.outcomes] != [()]:
             raise ValueError("the schema does not have an event and a time")
         if stored.text("event") != schema.class_names[schema.event]:
             raise ValueError("event does not match the schema")
@@ -53,7 +51,7 @@ class CoxModel(Hazards):
         unseen = cls.read_unseen(schema, stored)
         fitted = coefficients, mean, sd, unseen, stored.class_count(2), stored.named_numbers("fit")
         tests = stored.numbers(_TESTS, len(schema.features) + 1, 3, least=0).tolist()
-        return cls(outcome.with_rules(schema), *fitted, [*map(ChiSquare._make, tests)])
+        return cls(with_rules(schema), *fitted, [*map(ChiSquare._make, tests)])
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -72,10 +70,13 @@ class CoxModel(Hazards):
         return {"coef_": self.coefficients.copy()}
 
     def scores(self, values: Floats) -> Floats:
-        return np.exp(np.minimum(self.logs(values)[None], MOST_LOG))
+        return np.exp(np.minimum(self.ranking(values)[None], MOST_LOG))
 
-    def logs(self, values: Floats) -> Floats:
-        """A feature at a time. A product of matrices may round like rows unlike, and break ties."""
+    def ranking(self, values: Floats) -> Floats:
+        """Return each row's log relative hazard, which keeps its order however large it is.
+
+        It goes a feature at a time: a product of matrices may round like rows unlike.
+        """
         schema, starts, logs = self.schema, self._design.starts, np.zeros(values.shape[1])
         for place, mean in zip(schema.numeric, self.mean, strict=True):
             logs += self._weights[starts[place]] * np.nan_to_num(values[place] - mean)

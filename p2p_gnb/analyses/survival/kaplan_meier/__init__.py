@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from p2p_gnb.analyses.contract import Analysis, Cohort
 from p2p_gnb.analyses.entry import EVERYONE, Entry
-from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.outcomes import TIME_TO_EVENT, time_to_event
 from p2p_gnb.analyses.survival.kaplan_meier import counts, grid, merging
 from p2p_gnb.analyses.survival.kaplan_meier.counts import Counts
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curves
@@ -49,16 +49,19 @@ class KaplanMeier(Analysis):
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
-        (time, event), by = outcome.read(entry), entry.grouping() if "by" in entry.fields else None
+        schema = TIME_TO_EVENT.read(entry)
+        by = entry.grouping() if "by" in entry.fields else None
         if "times" not in entry.fields:
             hint = f"agree on some, {grid.FORMS}"
             raise entry.element.error("this analysis has no `times`", hint)
         stated, features = grid.read(entry.fields["times"]), (by,) if by else ()
-        outcome.refuse_circular(features, entry.fields, time, event)
+        schema = time_to_event.with_rules(schema._replace(features=features))
+        TIME_TO_EVENT.refuse_circular(entry, schema)
         if by and (cells := len(by.categories) * len(grid.times_of(stated))) > MAX_CELLS:
             problem = f"times for each group come to {cells:,}, and the limit is {MAX_CELLS:,}"
             raise entry.fields["times"].error(problem, "use a coarser grid, or fewer groups")
-        schema = outcome.with_rules(Schema(event, features, entry.schema.missing, (time,)))
+        event, (time,) = schema.label, schema.outcomes
+        assert event
         # Needs in another order make it another label than a Cox model's of the same columns, so
         # that what min_count does for that model's folds leaves the curves alone.
         label = event._replace(needs=(time.name, *(f.name for f in features)))
@@ -73,7 +76,8 @@ class KaplanMeier(Analysis):
         size = 2 * counts.groups_in(self.schema) * (len(grid.times_of(self.times)) + 1)
         each = "how many had it, and how many were censored, in each interval"
         each += f" and each group of {quoted(self.by)}" if self.by else ""
-        reveals = *outcome.reveals(self.schema), each
+        events = f"how many had the event ({time_to_event.in_words(self.schema)})"
+        reveals = "how many rows are left out for a gap", events, each
         return [Release(counts.NAME, reveals, size, shows=_SHOWS), *merging.releases(size)]
 
     def run(self, cohort: Cohort) -> Survival:
@@ -92,7 +96,7 @@ class KaplanMeier(Analysis):
             own = merging.halved(cohort, own)
         found = own.total(cohort)
         if not found.events.any():
-            problem, hint = outcome.no_events(schema, int(found.censored.sum()))
+            problem, hint = time_to_event.no_events(schema, int(found.censored.sum()))
             message = f"no events: up to the last time, {problem}"
             raise FederationError(message, f"{hint}; or use later `times`", "there are no events")
         finest = shown = Curves.of(found, agreed, groups)

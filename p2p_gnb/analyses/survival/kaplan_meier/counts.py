@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.survival import outcome
 from p2p_gnb.batch import Array, Batch, Ints, Rows
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.survival import TIME_TOLERANCE, times_and_events
 from p2p_gnb.stats.tally import Tally, counts
 
 NAME = "counts"
@@ -32,7 +32,7 @@ class Counts(NamedTuple):
         ends = np.array(times, float)
         # A time that passes an agreed one only by rounding belongs to it. Near 0, the next time
         # gives the scale.
-        ends += outcome.TIME_TOLERANCE * np.where(ends > 0, ends, ends[:2].max())
+        ends += TIME_TOLERANCE * np.where(ends > 0, ends, ends[:2].max())
         events, censored = cohort.rows(NAME).reduce(partial(_count, schema, ends))
         return cls(np.arange(len(times)), events[:, :-1], censored)
 
@@ -69,7 +69,7 @@ def gathered(people: Ints, ends: Ints) -> Ints:
 
 def _count(schema: Schema, times: Array, batch: Batch) -> Ints:
     """Return (2, groups, intervals): the events, and the censored."""
-    (when, events), shape = outcome.of_rows(schema, batch), (2, groups_in(schema), len(times) + 1)
+    (when, events), shape = times_and_events(schema, batch), (2, groups_in(schema), len(times) + 1)
     groups = batch.values[0].astype(np.intp) if schema.features else np.zeros(batch.rows, np.intp)
     intervals = times.searchsorted(when)
     cells = np.ravel_multi_index((~events | (intervals == len(times)), groups, intervals), shape)

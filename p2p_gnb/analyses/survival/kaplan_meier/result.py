@@ -9,7 +9,7 @@ import numpy as np
 
 from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
-from p2p_gnb.analyses.survival import outcome
+from p2p_gnb.analyses.outcomes.time_to_event import in_words
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve, Curves, log_rank
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
@@ -64,7 +64,7 @@ class Survival(Result):
         people = counted(curves.each[EVERYONE].at_risk[0], "complete row")
         lead = (
             f"Kaplan-Meier estimates of the time, {quoted(self.schema.outcomes[0].name)}, until "
-            f"{outcome.in_words(self.schema)}, on {people}. Rows left out for a gap: "
+            f"{in_words(self.schema)}, on {people}. Rows left out for a gap: "
             f"{self.left_out:,}. Each time is rounded up to an agreed one, and follow-up ends at "
             f"{curves.times[-1]}."
         )

@@ -4,8 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses.survival.outcome import TIME_TOLERANCE
-from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.batch import Array, Batch, Floats, Ints
+from p2p_gnb.federation.schema import Schema
+
+# Times this close, relative to their size, differ only by rounding. It is the tolerance of R's
+# `aeqSurv`: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float.
+TIME_TOLERANCE = 1.5e-8
+
+
+def times_and_events(schema: Schema, batch: Batch) -> tuple[Floats, Array]:
+    """Return each row's time, and whether it ended in the event."""
+    return batch.values[-1], batch.labels == schema.event
 
 
 class Ordering(NamedTuple):

@@ -10,20 +10,20 @@ import numpy as np
 
 from p2p_gnb.analyses import rounds
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.logistic.problem import Preconditioner, Problem
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
-from p2p_gnb.stats.linear.objective import Objective
 from p2p_gnb.stats.linear.optimisers import Gradients
 from p2p_gnb.stats.release import Release
 
 NAME = "check round"
-MAX_ROUNDS = 50
+MAX_ROUNDS = 200
 
 _TOL = 1e-8
 _LARGE_LOSS, _LARGE_WEIGHT = 0.01, 0.1  # a share of the optimum's loss, and a weight
 
 
-class Shortfall(NamedTuple):
+class Distance(NamedTuple):
     """`weight` is the largest difference in one. Unless the optimum was `reached`, it is lower."""
 
     loss: float
@@ -45,20 +45,18 @@ class Shortfall(NamedTuple):
         )
 
 
-def release(of_a_round: Release) -> Release:
+def release(parameters: int) -> Release:
     reveals = (
-        f"the loss, gradient and curvature in up to {MAX_ROUNDS} more rounds, to find how far from "
-        "the optimum averaging ended"
+        f"the loss and gradient in up to {MAX_ROUNDS} more rounds, to find how far from the "
+        "optimum averaging ended"
     )
-    return of_a_round._replace(name=NAME, reveals=(reveals,), times=MAX_ROUNDS)
+    return rounds.releases(parameters, MAX_ROUNDS)[0]._replace(name=NAME, reveals=(reveals,))
 
 
 def measure(
-    cohort: Cohort, objective: Objective, point: Floats, max_time_s: float | None
-) -> Shortfall:
-    optimiser = Gradients(objective, _TOL, point)
-    best, found = rounds.minimise(
-        cohort, optimiser, objective.penalty, MAX_ROUNDS, max_time_s, NAME
-    )
+    cohort: Cohort, problem: Problem, products: Floats | None, point: Floats, seconds: float
+) -> Distance:
+    optimiser = Gradients(problem.objective, point, Preconditioner(problem, products), _TOL)
+    best, found = rounds.minimise(cohort, optimiser, rounds.Limits(MAX_ROUNDS, seconds), NAME)
     losses, weight = found.losses or [0.0], float(np.abs(best - point).max(initial=0))
-    return Shortfall(losses[0], min(losses), weight, found.converged, found.cut_short)
+    return Distance(losses[0], min(losses), weight, found.converged, found.cut_short)

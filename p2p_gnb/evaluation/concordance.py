@@ -5,31 +5,25 @@ one had the higher score, and 1 for a tie. The error is the infinitesimal jackkn
 """
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.model import LinearModel
-from p2p_gnb.analyses.survival import outcome
-from p2p_gnb.analyses.survival.cox.ordering import Ordering
 from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
+from p2p_gnb.evaluation.metrics import Metrics, normal_interval
+from p2p_gnb.evaluation.paired import Difference
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
+from p2p_gnb.stats.survival import Ordering, times_and_events
 from p2p_gnb.stats.tally import Part, Tally, counts, fixed
 
-SIZE = 7
+KEY, SIZE = "concordance", 7
 REVEALS = "how many pairs within a site the model puts in order, and how that varies between rows"
 
 _WIDTH = 20  # for sums of squares of counts of rows
-
-
-class Hazards(LinearModel):
-    @abstractmethod
-    def logs(self, values: Floats) -> Floats:
-        """Return each row's log relative hazard, which keeps its order however large it is."""
+_LEAST_EVENTS = 10  # with fewer, a normal interval would be far too sure
 
 
 class Scored(NamedTuple):
@@ -43,8 +37,8 @@ class Scored(NamedTuple):
     def of(cls, models: Sequence[Predictor], batch: Batch) -> list["Scored"]:
         """Lists of these add up, to be counted together."""
         batch = batch.take(~np.isnan(batch.values[-1]))
-        times, events = outcome.of_rows(models[0].schema, batch)
-        scores = [cast(Hazards, model).logs(batch.values) for model in models]
+        times, events = times_and_events(models[0].schema, batch)
+        scores = [model.ranking(batch.values) for model in models]
         return [cls(times.copy(), events, np.array(scores))]
 
 
@@ -89,7 +83,19 @@ def count(pieces: Sequence[Scored]) -> Tally:
     return Tally(**people.parts, sums=Part(fixed(sums, 0), _WIDTH))
 
 
-def estimate(total: Tally) -> tuple[int, float | None, float]:
+def of_total(total: Tally) -> Metrics:
+    (rows, events), (share, ends) = total["people"].tolist(), with_interval(total)
+    found = {"rows": rows, "events": events, "pairs": _estimate(total)[0], KEY: share}
+    return found | {"intervals": {KEY: ends and [max(ends[0], 0.0), min(ends[1], 1.0)]}}
+
+
+def with_interval(total: Tally) -> Difference:
+    _, value, error = _estimate(total)
+    is_sure = value is not None and total["people"][1] >= _LEAST_EVENTS
+    return Difference(value, normal_interval(value or 0, error) if is_sure else None)
+
+
+def _estimate(total: Tally) -> tuple[int, float | None, float]:
     """Return the pairs, the share of them that was earned, and its standard error."""
     pairs, earned, pairs_squared, both, earned_squared = total["sums"].tolist()  # each pair twice
     if not pairs:

@@ -1,0 +1,109 @@
+"""What a logistic model minimises on one set of rows, and a guess at its curvature."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses.logistic.model import LogisticModel
+from p2p_gnb.analyses.rounds import History
+from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats import portable
+from p2p_gnb.stats.linear.design import Design
+from p2p_gnb.stats.linear.likelihood import RowByRow
+from p2p_gnb.stats.linear.optimisers import Objective
+from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.summary import Summary
+
+_LEAST_VARIANCE = 1e-12  # below which a combination of inputs is only rounding
+
+
+class Problem(NamedTuple):
+    """The mean log loss, plus scikit-learn's penalty: |w|^2 / (2 C rows). Intercepts have none.
+
+    The `free` classes have a score. `means` and `variances` are by input, without the constant.
+    """
+
+    summary: Summary
+    design: Design
+    objective: Objective
+    free: Ints
+    means: Floats
+    variances: Floats
+
+    @classmethod
+    def of(cls, schema: Schema, summary: Summary, C: float) -> "Problem":
+        design, rows = Design.of(schema, summary), math.fsum(summary.rows)
+        loss = LogLoss(np.flatnonzero(summary.rows))
+        penalty = np.full((len(loss.free), design.size), 1 / (C * rows))
+        penalty[:, -1] = 0
+        means, variances = np.zeros((2, design.size - 1))
+        starts = design.starts
+        variances[starts[schema.numeric]] = summary.overall_variance > 0
+        for start, counts in zip(starts[schema.categorical], summary.categories, strict=True):
+            shares, places = counts.sum(axis=0) / rows, slice(start, start + counts.shape[1])
+            means[places], variances[places] = shares, shares * (1 - shares)
+        objective = Objective(RowByRow(design, loss), rows, penalty)
+        return cls(summary, design, objective, loss.free, means, variances)
+
+    def is_like(self, other: "Problem") -> bool:
+        """Whether both have the same classes, and the same inputs that vary."""
+        same_classes = np.array_equal(self.summary.rows > 0, other.summary.rows > 0)
+        return same_classes and np.array_equal(self.variances > 0, other.variances > 0)
+
+    def null_point(self) -> Floats:
+        """Return the point whose intercepts give the priors."""
+        logs = portable.log(self.summary.rows[self.summary.rows > 0])
+        point = np.zeros(self.objective.penalty.shape)
+        point[:, -1] = logs[1:] - logs[0] if len(logs) <= 2 else logs - math.fsum(logs) / len(logs)
+        return point.ravel()
+
+    def confined(self, move: Floats) -> Floats:
+        """Return a move without the parts that change no probability, and are 0 at the optimum.
+
+        Those are the weights of constant inputs, and whatever all the classes' scores share.
+        """
+        move = move.reshape(self.objective.penalty.shape) * np.append(self.variances > 0, True)
+        if len(move) > 1:
+            move -= sum(move) / len(move)  # in order, so that any CPU gives the same bits
+        return np.ravel(move)
+
+    def model(self, point: Floats, history: History) -> LogisticModel:
+        weights = np.zeros((len(self.summary.rows), self.design.size))
+        weights[self.free] = self.objective.weights(point)
+        return LogisticModel(self.design, self.summary.rows, weights, history)
+
+
+class Preconditioner:
+    """Multiplies by the inverse of the Hessian at the priors, one class at a time.
+
+    A design too wide for its `products` to be summed has its inputs taken for uncorrelated.
+    """
+
+    def __init__(self, problem: Problem, products: Floats | None) -> None:
+        self._problem, self._products = problem, products
+
+    @cached_property
+    def _axes(self) -> tuple[Floats, Floats | None]:
+        """The variance along each principal axis of the inputs, and those axes as columns."""
+        if self._products is None:
+            return self._problem.variances, None
+        means = self._products[-1, :-1]
+        variances, axes = np.linalg.eigh(self._products[:-1, :-1] - np.outer(means, means))
+        return variances, axes
+
+    def __call__(self, gradient: Floats) -> Floats:
+        problem, (variances, axes) = self._problem, self._axes
+        penalty = problem.objective.penalty
+        priors = problem.summary.rows[problem.free, None] / problem.objective.size
+        curvature = priors * (1 - priors)
+        gradient = problem.confined(gradient).reshape(penalty.shape)
+        # With the inputs centred, the intercepts are apart from the rest.
+        slopes = gradient[:, :-1] - gradient[:, -1:] * problem.means
+        slopes = slopes if axes is None else slopes @ axes
+        slopes /= curvature * np.maximum(variances, _LEAST_VARIANCE) + penalty[:, :-1]
+        slopes = slopes if axes is None else slopes @ axes.T
+        intercepts = gradient[:, -1:] / curvature - slopes @ problem.means[:, None]
+        return problem.confined(np.hstack([slopes, intercepts]))

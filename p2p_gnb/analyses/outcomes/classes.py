@@ -1,0 +1,149 @@
+"""An outcome that is one of some classes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.outcomes.base import Outcome, Test, Totaller
+from p2p_gnb.analyses.outcomes.event import settled
+from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.csv_text import cell
+from p2p_gnb.evaluation import brief, cautions, paired, sections
+from p2p_gnb.evaluation.figures import Figure
+from p2p_gnb.evaluation.joining import Gain, Measure
+from p2p_gnb.evaluation.metrics import (
+    Metrics,
+    average_precision,
+    interval,
+    of_folds,
+    of_scores,
+    rare_class,
+    right,
+)
+from p2p_gnb.evaluation.predictor import Predictor
+from p2p_gnb.evaluation.scores.counts import Scores
+from p2p_gnb.federation.schema import MAX_CLASSES, Schema
+from p2p_gnb.sections import Content, Section, figure, percent
+from p2p_gnb.stats.losses import log_probabilities
+from p2p_gnb.stats.tally import Tally
+from p2p_gnb.text import quoted
+
+
+class Classes(Outcome):
+    most_classes = MAX_CLASSES
+    reveals, takes_noise = "counts and histograms of the model's results on test rows", True
+
+    def read(self, entry: Entry) -> Schema:
+        label = entry.label("outcome")
+        if not 2 <= (count := len(label.categories)) <= MAX_CLASSES:
+            key = "classes" if label == entry.schema.label else "categories"
+            raise (entry.fields.get("outcome") or entry.element).error(
+                f"a classifier's outcome needs from 2 to {MAX_CLASSES} {key}, and "
+                f"{quoted(label.name)} has {count or 'none'}",
+                f"list its `{key}` in the schema, or choose another outcome",
+            )
+        return Schema(label, (), entry.schema.missing)
+
+    def size(self, schema: Schema) -> int:
+        return Scores.size(len(schema.class_names))
+
+    def statistics(self, test: Test) -> list[Scores]:
+        # Folds differ in their priors by chance, which should not rank one above another. Sites
+        # differ in earnest, so theirs are put on one scale.
+        prior = test.model.class_prior if test.sites else None
+        return [Scores(each, prior) for each in test.folds]
+
+    def of_total(self, schema: Schema, total: Tally) -> Metrics:
+        return of_scores(schema, total)
+
+    def metrics(
+        self, test: Test, totals: Sequence[Tally], guarantee: dict[str, float] | None
+    ) -> Metrics:
+        priors = [each.prior for each in self.statistics(test)]
+        return of_folds(test.model, totals, priors, test.sites, guarantee)
+
+    def figures(self, metrics: Metrics) -> list[Figure]:
+        fit, ends = metrics.get("calibration_fit"), interval(metrics, "roc_auc")
+        found = [
+            Figure("roc_auc", "ROC AUC", metrics["roc_auc"], ends, axis="to 1"),
+            Figure("accuracy", "Accuracy", metrics["accuracy"]),
+            Figure("log_loss", "Log loss", metrics["log_loss"], axis=None if fit else "from 0"),
+        ]
+        if fit:
+            found += [
+                Figure("slope", "Calibration slope", fit["slope"], axis="from 0", ideal=1),
+                Figure("intercept", "Intercept", fit["intercept"]),
+                Figure("ratio", "O/E", fit["observed_expected"], axis="from 0", ideal=1),
+            ]
+        return found
+
+    def summary(self, metrics: Metrics) -> list[Figure]:
+        area, accuracy, loss = self.figures(metrics)[:3]
+        if not (rare := rare_class(metrics)):
+            return [accuracy, area, loss, Figure("brier", "Brier", metrics["brier"])]
+        precision = Figure("precision", "Avg precision", average_precision(metrics, rare))
+        recall = metrics["per_class"][rare]["recall"]
+        return [area, loss, precision, Figure("recall", f"Recall of {quoted(rare, 20)}", recall)]
+
+    def warnings(self, schema: Schema, metrics: Metrics) -> Iterator[str]:
+        return cautions.cautions(metrics, schema)
+
+    def gain(self, test: Test, rivals: Sequence[Predictor], own: Tally, total: Totaller) -> Gain:
+        theirs = [Scores(rival) for rival in rivals]
+        other = total(theirs)
+        spread = total(paired.statistics(self.statistics(test), theirs, own, other))
+        together, alone, area, loss = paired.compare(test.model.schema, own, other, spread)
+        measures = [
+            Measure("ROC AUC", "AUC", together["roc_auc"], alone["roc_auc"], area, better=1),
+            Measure("Log loss", "log loss", together["log_loss"], alone["log_loss"], loss),
+        ]
+        gain = Gain(alone, measures, "A higher AUC is better, and a lower log loss.")
+        if rare := rare_class(together):
+            shares = (percent(each["per_class"][rare]["recall"]) for each in (together, alone))
+            return gain._replace(more=[[f"Recall of {quoted(rare)}", *shares]])
+        both = f"{figure(together['accuracy'])} together, {figure(alone['accuracy'])} alone"
+        return gain._replace(
+            more=[["Rows right", f"{right(together):,}", f"{right(alone):,}"]],
+            lines=[f"Accuracy on this site's own test rows: {both}"],
+        )
+
+    def headline(self, metrics: Metrics, training_rows: float | None) -> list[Content]:
+        return sections.headline(metrics, training_rows)
+
+    def details(self, metrics: Metrics) -> Iterable[Section]:
+        return sections.details(metrics)
+
+    def about_sites(self, metrics: Metrics) -> list[str]:
+        return cautions.about_sites(metrics)
+
+    def printed(self, metrics: Metrics) -> list[Content]:
+        return brief.classification_report(metrics)
+
+    def header(self, schema: Schema) -> list[str]:
+        return ["prediction", *(f"p_{name}" for name in schema.class_names)]
+
+    def columns(self, model: Predictor, scores: Floats) -> list[list[Any]]:
+        classes = np.array([cell(name) for name in model.schema.class_names], object)
+        probabilities = np.exp(log_probabilities(scores))
+        return [classes[model.decide(scores)].tolist(), *probabilities.tolist()]
+
+    def of_scored(self, model: Predictor, scores: Floats, batch: Batch) -> Tally:
+        return Scores(model).of(scores, batch.labels)
+
+
+class Event(Classes):
+    """Two classes, of which it must be clear which is the event."""
+
+    most_classes = 2
+
+    def read(self, entry: Entry) -> Schema:
+        label = entry.label("outcome")
+        if (count := len(label.categories)) > 2:
+            raise (entry.fields.get("outcome") or entry.fields["kind"]).error(
+                "a regression's outcome is a number or has two categories, and "
+                f"{quoted(label.name)} has {count}",
+                "join them into two in the schema, or use `kind: logistic`",
+            )
+        return super().read(entry)._replace(label=settled(entry, label))
