@@ -1,7 +1,7 @@
 """Time p2p-gnb and its rivals in turn on the same files, and check that their answers agree.
 
     python scripts/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
-    python scripts/benchmark.py [regression cox]
+    python scripts/benchmark.py [regression cox logistic]
     python scripts/benchmark.py [sums distance averaging resuming]
     python scripts/benchmark.py [large adult tree-rows]
     python scripts/benchmark.py small many wide tall --against CHECKOUT
@@ -203,6 +203,27 @@ def compare_regressions(bench: Bench, part: str, runs: int) -> None:
         show(timings, "pooled")
 
 
+def compare_logistic(bench: Bench, runs: int) -> None:
+    """Each fits a model of every row, and one without each of five folds, though not the same."""
+    folder = bench.workload("--sites 4 --rows 1250000 --features 20 --classes 2")
+    tables, config = [train for train, _ in tables_in(folder)], bench.work / "logistic.yaml"
+    config.write_text(settings := "model: {kind: logistic}\nevaluation: {folds: 5}\n")
+    sites = [word for table in tables for word in ("--site", table)]
+    timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
+    for _ in range(runs):
+        shutil.rmtree(bench.out, ignore_errors=True)
+        more = "--label", "label", "--config", config, "--out", bench.out
+        timings["local"].append(timed([*COMMAND, "local", *sites, *more]))
+        timings["node"].append(bench.nodes([(table, None) for table in tables], settings))
+        timings["pooled"].append(timed([bench.python, RIVALS / "pooled_logistic.py", *tables]))
+        ours = json.loads((bench.out / "s0" / "metrics.json").read_text())
+        theirs = json.loads(timings["pooled"][-1].printed)
+        if any(abs(ours[key] - value) > 1e-3 * value for key, value in theirs.items()):
+            sys.exit("scikit-learn gave a different logistic model")
+    print("logistic, in five folds:")
+    show(timings, "pooled")
+
+
 def scale_peers(bench: Bench) -> None:
     for peers in (5, 50, 256):
         timing = bench.local(tables_in(bench.workload(f"--sites {peers} --rows {10 * peers}")))
@@ -236,7 +257,7 @@ def scale_rows(bench: Bench) -> None:
 
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
-    parts = [*WORKLOADS, *REGRESSIONS, *scales, *sums.PARTS, *trees.PARTS]
+    parts = [*WORKLOADS, *REGRESSIONS, "logistic", *scales, *sums.PARTS, *trees.PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
@@ -256,6 +277,8 @@ def main() -> None:
             trees.PARTS[part](bench, arguments.runs)
         elif part in REGRESSIONS:
             compare_regressions(bench, part, arguments.runs)
+        elif part == "logistic":
+            compare_logistic(bench, arguments.runs)
         elif arguments.against:
             compare_checkouts(bench, part, arguments.runs, arguments.against.resolve())
         else:

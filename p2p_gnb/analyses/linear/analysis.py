@@ -119,13 +119,13 @@ class EffectsModel(Learner):
         if history.cut_short:  # half-way estimates would pass for results
             raise history.cut_short
 
-        weights, is_robust = optimiser.objective.weights(point), self.errors == ROBUST_ERRORS
-        information = inference.information(cohort, family, optimiser.objective, point)
-        at_the_point = combinations.rows, weights, information
-        inferred = inference.infer(cohort, terms, family, *at_the_point, is_robust)
+        objective, is_robust = optimiser.objective, self.errors == ROBUST_ERRORS
+        information = inference.information(cohort, family, objective, point)
+        inferred = inference.infer(cohort, terms, family, objective, point, information, is_robust)
         checks.of_estimates(terms, family, inferred.runaway, history)
 
         null_loss = history.losses[0]  # the rounds start from the intercept alone
+        at_the_point = combinations.rows, objective.weights(point), information
         found = Estimates(terms, family, summary, *at_the_point, inferred, null_loss, is_robust)
         model, findings = self.conclude(cohort, found)
         return Fit(

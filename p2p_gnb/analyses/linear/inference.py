@@ -25,7 +25,8 @@ from p2p_gnb.stats.release import Release
 INFORMATION, ROBUST = "information", "robust variances"
 
 _NO_CURVATURE = 1e-17  # that the sum can tell from none
-_FLAT = 1e-4  # of the curvature where the rounds began
+_ROUNDING = 4e-15  # of a curvature, over the root of the number of rows
+_FLAT, _NEARLY_FLAT = 1e-9, 1e-4  # curvatures: the products are 1 in every direction
 _CLUSTER_CELLS = 3 << 20  # held at once; a site with more goes over its rows again
 
 
@@ -96,11 +97,13 @@ def infer(
     cohort: Cohort,
     terms: Terms,
     family: Family,
-    basis: Floats,
-    weights: Floats,
+    objective: Objective,
+    point: Floats,
     found: Information,
     is_robust: bool,
 ) -> Inferred:
+    basis, weights = objective.basis, objective.weights(point)
+    assert basis is not None
     # These may differ between members in the last digit, so only the first member's are results.
     inverse, step = found.newton()
     own_units = _to_own_units(terms, family) @ basis.T
@@ -120,14 +123,27 @@ def infer(
         scaled = errors * np.sqrt(factors * correction / family.size)
         estimates = in_own_units(terms, family, weights[0], moves)
         p_values, reach = _wald(estimates, scaled, family.degrees(count, clusters))
-        # Unless the maximum exists, a step moves some row's score by 1, however flat the way is.
-        # No row lies further out than about the root of the number of rows.
-        runs_off = moves @ moves * family.rows > 0.01 and slope < _FLAT * step @ step
-        runaway = moves if runs_off else np.zeros(len(moves))
+        runaway = _runaway(found, point, basis, family.rows)
         return Inferred(estimates, scaled, p_values, runaway, reach, loss, clusters)
 
     by_input = np.zeros(len(errors))
     return cohort.agree(Inferred(by_input, by_input, by_input, by_input), compute)
+
+
+def _runaway(found: Information, point: Floats, basis: Floats, rows: float) -> Floats:
+    """Return, by input, the direction in which the estimates grow without end; or zeros.
+
+    Unless the maximum exists, the loss is flat in some direction, and yet Newton's step there moves
+    some row's score by 1. Or else the rounds have gone so far that no curvature is left to see.
+    """
+    curvatures, axes = np.linalg.eigh(symmetric(found.upper))
+    flat = axes[:, curvatures <= max(curvatures[0], _FLAT)]
+    moves = found.newton()[1] @ flat @ flat.T @ basis
+    # No row lies further out than about the root of the number of rows.
+    is_moving = curvatures[0] < _NEARLY_FLAT and moves @ moves * rows > 0.01
+    if is_moving or curvatures[0] < _ROUNDING * math.sqrt(rows):
+        return np.asarray(point @ flat @ flat.T @ basis)
+    return np.zeros(len(moves))
 
 
 def _wald(estimates: Floats, errors: Floats, degrees: float) -> tuple[Floats, float]:

@@ -30,7 +30,10 @@ class Selection:
         labels = self._classes(batch)
         if not self._needed:
             return labels
-        lacking = np.isnan(self._values(batch, self._needed))[self._needed].any(axis=0)
+        values = self._values(batch, self._needed)
+        if not np.isnan(values.min(initial=0)):  # the quickest way to see that none is missing
+            return labels
+        lacking = np.isnan(values)[self._needed].any(axis=0)
         return np.where(lacking, NO_LABEL, labels)
 
     def _classes(self, batch: Batch) -> Ints:

@@ -59,7 +59,8 @@ class Design(NamedTuple):
         starts, numeric, categorical = self.starts, self.schema.numeric, self.schema.categorical
         step = min(max(16, _SLICE_CELLS // starts[-1]), _SLICE_ROWS)
         mean, factor = self.mean[:, None], 1 / self.scale[:, None]
-        memory = np.ones((starts[-1] + 1, min(step, values.shape[1])))
+        memory = np.empty((starts[-1] + 1, min(step, values.shape[1])))
+        memory[-1] = 1
         for first in range(0, values.shape[1], step):
             rows = slice(first, first + step)
             x = values[:, rows]

@@ -26,6 +26,7 @@ class PartialLikelihood:
     def __init__(self, design: Design) -> None:
         self._design = design
         self._order: Ordering | None = None
+        self._latest: dict[bytes, RiskSets] = {}
 
     def loss_and_gradient(self, rows: Rows, weights: Floats) -> tuple[float, Floats]:
         batches = rows.reduce(_listed)
@@ -42,12 +43,14 @@ class PartialLikelihood:
     def products(self, rows: Rows, basis: Floats | None) -> Floats:
         """Only differences within a risk set tell, so these are the information at zero."""
         size = self._design.size
-        return self.information(rows, np.zeros((1, size)), np.eye(size) if basis is None else basis)
+        basis = np.eye(size) if basis is None else basis
+        return self._risk_sets(rows.reduce(_listed), np.zeros((1, size)), basis).hessian()
 
     def information(self, rows: Rows, weights: Floats, basis: Floats) -> Floats:
         return self.risk_sets(rows, weights, basis).hessian()
 
     def scores(self, rows: Rows, weights: Floats, basis: Floats) -> Batch:
+        self._latest.clear()  # to make room
         every = rows.reduce(_listed)
         found = self._risk_sets(every, weights, basis)
         every = [batch._replace(values=batch.values[:0].copy()) for batch in every]
@@ -57,7 +60,10 @@ class PartialLikelihood:
         return joined._replace(values=scores)
 
     def risk_sets(self, rows: Rows, weights: Floats, basis: Floats) -> "RiskSets":
-        return self._risk_sets(rows.reduce(_listed), weights, basis)
+        """The latest are kept, since the test of proportional hazards follows the information."""
+        if (key := weights.tobytes() + basis.tobytes()) not in self._latest:
+            self._latest = {key: self._risk_sets(rows.reduce(_listed), weights, basis)}
+        return self._latest[key]
 
     def _risk_sets(self, batches: list[Batch], weights: Floats, basis: Floats) -> "RiskSets":
         if self._order is None:
@@ -71,7 +77,7 @@ class PartialLikelihood:
                 start += x.shape[1]
         kept = len(self._order.rows)
         for line in lines:  # in place, to save memory
-            line[:kept] = line[self._order.rows]
+            line[:kept] = line.take(self._order.rows)
             line -= line[:kept].sum() / max(kept, 1)  # the baseline absorbs a shift
         return RiskSets(self._order, lines[0, :kept], lines[1:, :kept])
 
