@@ -43,18 +43,27 @@ def released(found):
     return {k: v for k, v in found.items() if not re.match(f"{later}|/curves/.*/threshold/", k)}
 
 
+def without_the_path(found):
+    """Those releases reached the same optimum by Newton's method, and so in other rounds."""
+    return {k: v for k, v in found.items() if not re.match("/(rounds|losses/)", k)}
+
+
 @pytest.mark.parametrize("case", EXACT)
 def test_the_same_files_give_the_same_model_metrics_and_printed_figures(start, case):
     ana, *others = [start(*node(case, name)) for name in NAMES]
     for other in others:
         finish(other)
     printed = iter(ana.communicate()[0].splitlines())  # in order, with new lines among them
-    assert all(line in printed for line in (RUNS / case / "printed.txt").read_text().splitlines())
+    then = (RUNS / case / "printed.txt").read_text().splitlines()
+    assert all(line in printed for line in then if not line.endswith(" alone"))  # now on request
     if case.startswith("bayes"):
         assert Path("ana/model.json").read_bytes() == (RUNS / case / "model.json").read_bytes()
     for name in ("model.json", "metrics.json"):  # logarithms differ a little between CPUs
         then = leaves(read_json(RUNS, case, name))
-        assert released(leaves(read_json("ana", name))) == pytest.approx(released(then), abs=1e-9)
+        now = leaves(read_json("ana", name))
+        if case == "gradients":
+            now, then = without_the_path(now), without_the_path(then)
+        assert released(now) == pytest.approx(released(then), abs=1e-9)
 
 
 def test_with_min_count_only_the_curves_differ(start):
@@ -139,4 +148,5 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
             pd.testing.assert_frame_equal(now, then, atol=1e-9)
         else:
             now, then = (leaves(read_json(folder, name)) for folder in ("ana", study))
+            then = without_the_path(then) if name == "small/model.json" else then
             assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-8)

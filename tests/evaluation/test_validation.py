@@ -121,7 +121,7 @@ def test_held_out_sites_match_models_refitted_without_each(load):
         assert recall[moderate] == pytest.approx(np.array(curve["recall"])[moderate], abs=1e-6)
         drawn = page("out/peer-2/public-report.html", f"{kind}/sites")
         assert drawn.count("<circle") == 3 * 4 and "hides a much lower one" in drawn
-    assert "no model of this site's own" in page("out/peer-2/report.html", "logistic/comparison")
+    assert f">{(site == 1).sum()}<" in page("out/peer-2/report.html", "logistic/own")
 
 
 def extreme():
@@ -267,7 +267,8 @@ def test_alone_and_together_are_compared_row_by_row(own_rows, verdict):
     x = rng.normal(size=(len(y), 6)) + 0.5 * y[:, None]
     test, own, other = slice(500), slice(500, 500 + own_rows), slice(500 + own_rows, None)
     sites = [(x[own], y[own]), (x[other], y[other])]
-    simulate(sites, eval_sets=[(x[test], y[test])] * 2, out="out")
+    config = {"evaluation": {"alone": True}}
+    simulate(sites, config=config, eval_sets=[(x[test], y[test])] * 2, out="out")
     both, alone = (log_odds(KINDS[0], x[r], y[r], x[test]) for r in (slice(500, None), own))
     wins = [
         a - b for a, b in zip(placements(y[test], both), placements(y[test], alone), strict=True)

@@ -184,7 +184,8 @@ def test_a_large_epsilon_comes_near_scikit_learn(rows, classes, C, imbalance):
 
 def test_all_members_write_one_model_and_a_report_that_is_true_of_it(recwarn):
     sites = [(IRIS_X[i::3], IRIS_Y[i::3]) for i in range(3)]
-    model = private(sites, 3, between(0, 8, 4), 0.01, {"holdout": 0.3}, "out", max_rounds=5)
+    evaluation = {"holdout": 0.3, "alone": True}
+    model = private(sites, 3, between(0, 8, 4), 0.01, evaluation, "out", max_rounds=5)
     assert len({Path(f"out/peer-{i}/model.json").read_bytes() for i in (1, 2, 3)}) == 1
     stored, loaded = read_json("out/peer-1/model.json"), load_model("out/peer-1")
     assert (stored["format"], stored["losses"], loaded.n_iter_) == (1, [], 5)

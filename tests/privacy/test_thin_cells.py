@@ -29,18 +29,18 @@ TEN = "privacy: {min_count: 10}"
 SHARED = "privacy: {min_count: 10, site_totals: shared}"
 
 
-def records_in_first_hessian(sums, less=None):
+def records_in_the_products(sums, less=None):
     """Try each way to isolate one row, and return the ages and doses that come out."""
-    model, sent = read_json("a/model.json"), [s for s in sums if s.name == "round 1"][-3:]
+    model, sent = read_json("a/model.json"), [s for s in sums if s.name == "products"][-3:]
     inputs = len(model["weights"][0])
     for own in [0, *(np.array(s.own[0], object) for s in sent if less)]:
-        hessian = np.zeros((inputs, inputs))
-        hessian[np.triu_indices(inputs)] = (np.array(sent[0].total[0], object) - own)[1 + inputs :]
-        hessian += np.triu(hessian, 1).T
+        products = np.zeros((inputs, inputs))
+        products[np.triu_indices(inputs)] = np.array(sent[0].total[0], object) - own
+        products += np.triu(products, 1).T
         zero = -model["mean"][2] / model["scale"][2]
-        gaps = hessian[-1] - hessian[3:-1].sum(axis=0)
-        for row in (*hessian[3:-1], gaps, hessian[2] - zero * hessian[-1]):
-            if abs(row[-1]) > 1e6:
+        gaps = products[-1] - products[3:-1].sum(axis=0)
+        for row in (*products[3:-1], gaps, products[2] - zero * products[-1]):
+            if abs(row[-1]) > 2**116:  # more than rounding
                 yield (row[:2] / row[-1] * model["scale"][:2] + model["mean"][:2]).round(3).tolist()
 
 
@@ -62,11 +62,11 @@ def test_one_person_in_a_category(sums, column, usual, lone, note, common_at_a):
     secret = sites.tables["c"].loc[7, ["age", "dose"]].tolist()
 
     said = sites.run(LOGISTIC)["b"].said
-    assert secret in [*records_in_first_hessian(sums, common_at_a)]
+    assert secret in [*records_in_the_products(sums, common_at_a)]
     assert ("one or two people" in said) != common_at_a
 
     assert all(note in ending.said for ending in sites.run(LOGISTIC + TEN).values())
-    assert secret not in [*records_in_first_hessian(sums, common_at_a)]
+    assert secret not in [*records_in_the_products(sums, common_at_a)]
     assert note in read_json("b/settings.json")["guarded"]["model"][0]
     spent = 'nothing is left to learn from "flag"' in Path("b/report.html").read_text().replace(
         "&quot;", '"'
@@ -367,7 +367,7 @@ def people_in(name, parts):
         return {"bin": people, "side": people.sum(axis=-1)}
     if name.startswith("test counts"):
         return {"bin": parts["histogram"].sum(axis=2)}
-    assert name.startswith((*COUNTS, "round", "the update")), name
+    assert name.startswith((*COUNTS, "products", "round", "fold round", "the update")), name
     return {}
 
 
@@ -384,10 +384,8 @@ def exposures(sums, least):
         views[sent.member, sent.name] = {key: total[key] - own[key] for key in total}
     found = {key: people_in(key[1], parts) for key, parts in views.items()}
     for (member, name), parts in views.items():
-        if name.startswith("round 1"):  # the first Hessian is the rows' products, over 4n
-            whole = views["all", name.replace("round 1", "statistics").replace(without(name), "")]
-            rows = whole["rows"].sum(axis=1)
-            rows = rows.sum() - (rows[int(without(name)[-1]) - 1] if without(name) else 0)
+        if name.startswith("products"):  # which are means over the rows
+            rows = views["all", name.replace("products", "statistics")]["rows"].sum()
             found[member, name] = {"category": categories_in(parts["x"][0], rows)}
     for (member, name), cells in found.items():
         for kind, people in cells.items():
@@ -395,21 +393,15 @@ def exposures(sums, least):
             if name == "statistics for second":
                 first = found.get((member, name.replace(" for second", " for first")))
                 between += [first[kind] - people] if first else []
-            if without(name):
-                between += [found[member, name.replace(without(name), "")][kind] - people]
             if any(((abs(each) > 0) & (abs(each) < least)).any() for each in between):
                 yield member, name, kind
 
 
-def without(name):
-    return "".join(name.partition(" without fold ")[1:])[:15]
-
-
 def categories_in(vector, rows):
-    inputs = (math.isqrt(8 * len(vector) + 1) - 3) // 2
-    hessian = np.zeros((inputs, inputs))
-    hessian[np.triu_indices(inputs)] = vector[1 + inputs :]
-    counts = np.rint(hessian[3:, -1] / 2**56 * 4 * rows)
+    inputs = math.isqrt(2 * len(vector))
+    products = np.zeros((inputs, inputs))
+    products[np.triu_indices(inputs)] = vector
+    counts = np.rint(products[3:, -1] / 2**136 * rows)
     return np.append(counts[:-1], counts[-1] - counts[:-1].sum())
 
 
@@ -465,7 +457,7 @@ def test_without_min_count_the_same_search_finds_every_kind_of_exposure(sums):
         simulate(tables, config=config, out="out")
         kinds |= {(name.split()[0], kind) for _, name, kind in exposures(sums, 3)}
     in_statistics = {("statistics", kind) for kind in ("all", "known in class", "category", "flag")}
-    assert kinds >= {*in_statistics, ("round", "category"), ("test", "bin")}
+    assert kinds >= {*in_statistics, ("products", "category"), ("test", "bin")}
 
 
 @needs_data

@@ -27,11 +27,11 @@ def test_the_receipt_signs_the_settings():
     assert "settings.json is not the file that was signed" in run("verify", "a", status=1).stderr
 
 
-@pytest.mark.parametrize("settings", ["privacy: {epsilon: 1}", BOTH + "evaluation: {holdout: 0.3}"])
+@pytest.mark.parametrize("settings", ["privacy: {epsilon: 1}\n", BOTH])
 def test_the_report_to_publish_has_nothing_local(settings):
     sites = hospitals()
     sites.schema = BOUNDED
-    sites.run(settings)
+    sites.run(settings + "evaluation: {holdout: 0.3, alone: true}")
     (public,) = {Path(name, "public-report.html").read_text() for name in "abc"}
     own = Path("a/report.html").read_text()
     for local in ("known only at", "Was joining worth it", "Timeline", "a.csv"):

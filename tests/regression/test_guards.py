@@ -256,6 +256,10 @@ def test_check_says_what_a_regression_releases():
     sites.schema = DOSE
     sites.agree("model: {kind: regression, errors: robust}")
     said = " ".join(sites.check("a").split())
-    for phrase in ("left out for a gap", "product of each two terms", "each row's gradient"):
+    for phrase in (
+        "left out for a gap",
+        "product of each two terms",
+        "each term's robust variance",
+    ):
         assert phrase in said
     assert "mean and variance of their outcome and of the errors" in said

@@ -86,7 +86,7 @@ def test_a_small_site_is_told_that_joining_paid():
     sites, tests = [small, frame[9:1000]], [tested, tested[:0]]
     simulate(
         [(site, site.weight) for site in sites],
-        config=config("gaussian"),
+        config=config("gaussian") | {"evaluation": {"alone": True, "holdout": 0}},
         eval_sets=[(site, site.weight) for site in tests],
         out="out",
     )

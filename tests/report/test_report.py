@@ -46,7 +46,8 @@ def test_the_figures_are_right_and_names_stay_text():
     frame[80:].to_csv("ben.csv", index=False)
     frame.to_csv("all.csv", index=False)
     tables = [*each("--site", ["ana.csv", "ben.csv"]), *each("--test", ["all.csv", "ben.csv"])]
-    done = run("local", *tables, "--label", "y", "--config", write("c.yaml", "federation: <b>"))
+    config = write("c.yaml", "federation: <b>")
+    done = run("local", *tables, "--label", "y", "--config", config, "--alone")
     assert "Report: results/report.html" in done.stdout
     page, metrics = rendered(Path("results/report.html")), read_json("results/ana/metrics.json")
 

@@ -129,6 +129,7 @@ def visits(people=240):
 def test_random_labels_with_six_visits_a_person_score_at_chance_with_an_id(evaluation):
     rows = visits()
     schema = {"label": "y", "classes": [0, 1], "features": [*rows.columns[:-2]]}
+    evaluation = evaluation | {"alone": True}
     flattered, honest = (
         simulated(rows, schema=schema | more, evaluation=evaluation).metrics_["accuracy"]
         for more in ({}, {"id": "who"})

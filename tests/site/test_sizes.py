@@ -116,7 +116,8 @@ def test_folds_training_alone_and_quartiles_have_bars_that_run_to_the_end():
         if isinstance(event, Progress):
             bars.setdefault((threading.get_ident(), event.doing), []).append(event.fraction)
 
-    config = {"study": [{"kind": "logistic"}, {"kind": "describe"}], "evaluation": {"folds": 2}}
+    config = {"study": [{"kind": "logistic"}, {"kind": "describe"}]}
+    config["evaluation"] = {"folds": 2, "alone": True}
     with events.listening(note):
         simulate([(IRIS_X[i::2], IRIS_Y[i::2]) for i in range(2)], config=config, out="out")
     assert {doing for _, doing in bars} == {

@@ -163,7 +163,8 @@ PRIVATE_LAYOUTS = {
     },
 }
 for each_protocol in (LAYOUTS, GUARDED_LAYOUTS, PRIVATE_LAYOUTS):
-    each_protocol[3] = each_protocol[2]  # which changed only regressions and survival
+    each_protocol[3] = each_protocol[2]
+LAYOUTS[3] = LAYOUTS[2] | {"products": "x:24*15", "round": "x:14*6"}
 
 
 def layouts(sums):

@@ -54,7 +54,7 @@ def test_folds_pair_rows_of_one_site_across_its_batches(monkeypatch):
     monkeypatch.setattr("p2p_gnb.tables.table.Spool.append", in_pieces)
     frame = followed(450)
     folds = (draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) * 3).astype(int)
-    model, _ = fit(frame, config() | {"evaluation": {"folds": 3}})
+    model, _ = fit(frame, config() | {"evaluation": {"folds": 3, "alone": True}})
     frame, scores = frame.assign(cell=frame.site * 3 + folds), out_of_fold(frame, folds)
     assert_figures(model.metrics_, frame, scores, "cell")
     assert_figures(model.metrics_["folds"][2], frame[folds == 2], scores[folds == 2])

@@ -78,7 +78,7 @@ def test_progress_runs_over_the_trees_and_then_over_the_sites_own():
     kernels, heard = import_module("p2p_gnb.analyses.trees.kernels"), []
     assert len(kernels.loaded) == kernels.KERNELS
     with events.listening(heard.append):
-        grown(*patients(300), owners=2, model={"trees": 4}, evaluation={"holdout": 0.3})
+        grown(*patients(300), owners=2, model={"trees": 4}, evaluation={"alone": True})
     bars = [each for each in heard if isinstance(each, events.Progress)]
     steps = [1 / 4, 2 / 4, 3 / 4, 1]
     doings = "growing trees", "growing trees on this site's rows alone"

@@ -1,0 +1,102 @@
+"""What the one engine gives any likelihood, and what its folds may not take from the final fit."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import probit
+import pytest
+import statsmodels.api as sm
+from sklearn.metrics import log_loss
+from support import read_json
+from visits import config, dealt, fit, inputs, visits
+
+from p2p_gnb import InputError, load_model, simulate
+from p2p_gnb.analyses.regression.families import FAMILIES
+from p2p_gnb.export import sql
+from p2p_gnb.results import model_file
+from p2p_gnb.stats import draws
+from p2p_gnb.stats.linear.likelihood import RowByRow
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+BY_SITE = {"evaluation": {"by_site": True}, "privacy": {"site_totals": "shared"}}
+
+
+@pytest.mark.parametrize("errors", ["model", "robust", "clustered"])
+def test_a_probit_from_outside_the_package_is_statsmodels(monkeypatch, errors):
+    assert len(Path(probit.__file__).read_text().splitlines()) < 60
+    monkeypatch.setitem(FAMILIES, "probit", probit.Probit)
+    frame, clustered = visits(400), errors == "clustered"
+    sites = [frame[frame.person % 3 == i] for i in range(3)]
+    chosen = config("binomial", clustered, errors="robust" if clustered else errors)
+    chosen["model"]["family"] = "probit"
+    model, table = fit(sites, chosen | {"evaluation": {"folds": 3}})
+
+    rows = pd.concat(sites)
+    x, y = inputs(rows), (rows.ill == "yes").to_numpy(float)
+    by_person = {"cov_type": "cluster", "cov_kwds": {"groups": rows.person.to_numpy()}}
+    options = {"model": {}, "robust": {"cov_type": "HC0"}, "clustered": by_person}[errors]
+    found = sm.Probit(y, x).fit(tol=1e-12, disp=0, **options)
+    expected = np.column_stack([found.params, found.bse, found.conf_int(), found.pvalues])
+    np.testing.assert_allclose(table.iloc[:, :5], expected, rtol=1e-6)
+    np.testing.assert_allclose(load_model("out/peer-1").predict_proba(rows)[:, 1], found.predict())
+    figures = read_json("out/peer-1/model.json")["fit"]
+    assert [*figures.values()] == pytest.approx([-2 * found.llf, -2 * found.llnull, found.aic])
+    with pytest.raises(InputError, match="cannot be exported"):  # or it would pass for a logit
+        sql.select(model_file.load(Path("out/peer-1")), "t")
+
+    if not clustered:  # whose folds go by the id
+        folds = np.concatenate([draws.seeded(0, np.arange(len(site))) * 3 for site in sites]) // 1
+        predicted = np.zeros(len(y))
+        for tested in (folds == fold for fold in range(3)):
+            rest = sm.Probit(y[~tested], x[~tested]).fit(tol=1e-12, disp=0)
+            predicted[tested] = rest.predict(x[tested])
+        assert model.metrics_["log_loss"] == pytest.approx(log_loss(y, predicted), rel=1e-6)
+
+
+def with_two_features_of_the_site():
+    """Three sites can tell their effects apart, and no two can."""
+    frame = visits(600)
+    site = frame.index % 3
+    return frame.assign(age=np.array([1.0, 2, 4])[site], dose=np.array([5.0, 3, 9])[site]), site
+
+
+def test_a_regressions_fold_keeps_nothing_from_the_site_that_tests_it():
+    frame, site = with_two_features_of_the_site()
+
+    def errors(shift):
+        shifted = frame.assign(weight=frame.weight + shift * (site == 2))
+        return fit(dealt(shifted), config("gaussian") | BY_SITE)[0].metrics_["sites"]["peer-3"]
+
+    assert errors(2000)["mae"] - errors(1000)["mae"] == pytest.approx(1000, rel=1e-6)
+
+
+@pytest.mark.parametrize("keys", [{"C": 1e9}, {"tol": 0.01}, {"max_rounds": 3}])
+def test_nor_does_a_logistic_models_however_loosely_it_is_fitted(keys):
+    frame, site = with_two_features_of_the_site()
+
+    def share_expected(ill):
+        y = (frame.ill == "yes").mask(site == 2, (frame.index % 10 > 0) == ill).astype(int)
+        sites = [(rows[["age", "dose"]], y[rows.index]) for rows in dealt(frame)]
+        model = simulate(sites, config={"model": {"kind": "logistic", **keys}} | BY_SITE)
+        fit = model.metrics_["sites"]["peer-3"]["calibration_fit"]
+        return y[site == 2].mean() / fit["observed_expected"]
+
+    assert share_expected(True) == pytest.approx(share_expected(False), rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["logistic", "regression"])
+def test_folds_share_their_rounds_and_no_point(monkeypatch, sums, kind):
+    points, real = [], RowByRow.loss_and_gradient
+
+    def recording(likelihood, rows, weights):
+        points.append((rows.without, weights.tobytes()))
+        return real(likelihood, rows, weights)
+
+    monkeypatch.setattr(RowByRow, "loss_and_gradient", recording)
+    fit(dealt(visits()), config("binomial") | {"model": {"kind": kind}, "evaluation": {"folds": 5}})
+    assert {fold for fold, _ in points} == {None, *range(5)}
+    assert len(set(points)) == len({point for _, point in points})
+    shared = {sent.name for sent in sums if sent.name.startswith("fold round")}
+    assert len(shared) == max(sum(fold == i for fold, _ in set(points)) for i in range(5)) < 15
