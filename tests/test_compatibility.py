@@ -31,7 +31,8 @@ ZERO_KEY = "p2pgnb1-secret-" + "a" * 51 + "e4nd6"  # the seed is 32 zero bytes
 READING = "--columns --sheet --delimiter --decimal --encoding --convert"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
 COMMANDS = {
-    "local": f"--site --data --ignore --dataset --alone --test --label --peers --split --config --out "
+    "local": f"--site --data --ignore --dataset --test --label --peers --split --config --out "
+    "--alone "
     f"--seed --analysis --id --event --time {READING}",
     "keygen": "name --address",
     "init": f"table --label --analysis --ignore --id --event --time {READING}",

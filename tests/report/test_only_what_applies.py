@@ -9,7 +9,6 @@ from visits import config, dealt, fit, visits
 
 from p2p_gnb import simulate
 from p2p_gnb.analyses.naive_bayes import NaiveBayes
-from p2p_gnb.analyses.tested import Tested as Result
 from p2p_gnb.local.threads import run_all
 
 SITES = [(IRIS_X[i::3], IRIS_Y[i::3]) for i in range(3)]
@@ -17,23 +16,17 @@ SITES = [(IRIS_X[i::3], IRIS_Y[i::3]) for i in range(3)]
 
 @pytest.mark.parametrize(("alone", "fits"), [(False, 3), (True, 5)])
 def test_a_site_trains_alone_only_if_asked_and_never_while_drawing(monkeypatch, alone, fits):
-    calls = []
-    for owner, name in ((NaiveBayes, "fit"), (Result, "sections")):
-
-        def noting(self, *more, name=name, real=getattr(owner, name)):
-            calls.append(name)
-            return real(self, *more)
-
-        monkeypatch.setattr(owner, name, noting)
+    calls, real = [], NaiveBayes.fit
+    monkeypatch.setattr(NaiveBayes, "fit", lambda *given: calls.append(1) or real(*given))
     monkeypatch.setattr("p2p_gnb.local.threads.run_all", keeping(results := []))
     simulate(SITES, config={"evaluation": {"folds": 2, "alone": alone}}, out="out")
-    assert calls.count("fit") == 3 * fits
+    assert len(calls) == 3 * fits
     assert ("Was joining worth it" in Path("out/peer-1/report.html").read_text()) == alone
 
     calls.clear()
     result = results[0].finished[""]
     assert list(map(repr, result.sections())) == list(map(repr, result.sections()))
-    assert result.local_figures() and calls == ["sections"] * 2
+    assert result.local_figures() and not calls
 
 
 def keeping(results):
