@@ -117,7 +117,11 @@ class Cohort(Protocol):
 
 
 class Result(ABC):
-    """Plain data. Its methods only write or draw it: they read no rows, and fit nothing."""
+    """Data, which its methods write or draw. Only `with_own_figures` may read rows or fit."""
+
+    def with_own_figures(self, alone: Cohort) -> Self:
+        """Return it with what this site's rows alone give. The receipt is signed by then."""
+        return self
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
@@ -185,7 +189,9 @@ class Analysis(ABC):
         """The keys that would choose its columns."""
         label, features = self.schema.label, self.schema.features
         is_default = not label or (whole.label is not None and label.name == whole.label.name)
-        keys: dict[str, Any] = {"outcome": label.name} if label and not is_default else {}
+        keys: dict[str, Any] = {}
+        if label and not is_default and "outcome" in self.keys():
+            keys["outcome"] = label.name
         return keys | (
             {} if features == whole.features else {"features": [f.name for f in features]}
         )
@@ -229,10 +235,3 @@ class Analysis(ABC):
     @abstractmethod
     def run(self, cohort: Cohort) -> Result:
         """Raise FederationError if the totals allow no result."""
-
-    def with_own_figures(self, result: Result, alone: Cohort) -> Result:
-        """Add to a result what this site's rows alone give.
-
-        It is called once the receipt is signed, so that nobody waits for it.
-        """
-        return result

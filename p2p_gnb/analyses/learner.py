@@ -5,16 +5,17 @@ alone are the same for all, on views of the cohort.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 from p2p_gnb.analyses import outcomes, tested
-from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort, Result
+from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.tested import Tested
 from p2p_gnb.errors import FederationError, RunLost
-from p2p_gnb.evaluation import joining, predictor
+from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import MODEL, Parameters, Predictor, read_threshold
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element, Fields
@@ -93,7 +94,7 @@ class Learner(Analysis):
         budget = _TESTS_BUDGET * sum(release.budget for release in fitting)
         return [*fitting, tested.release(self.schema, budget, Side.TEST)]
 
-    def run(self, cohort: Cohort) -> "Trained":
+    def run(self, cohort: Cohort) -> Tested:
         fit = self.fit(cohort)
         model = fit.model.with_threshold(self.threshold)
         if fit.cut_short:
@@ -112,29 +113,22 @@ class Learner(Analysis):
         if short := sum(not fold.converged for fold in folds):
             which = f"{short} of the {len(folds)} folds" if folds[1:] else "the model under test"
             cohort.warn(f"for {which}, {self.if_unconverged}")
-        result = tested.run(cohort, model, self._models(folds))
-        if not self.infers:  # a table of effects is not there to predict
-            for warning in result.warnings():
-                cohort.warn(warning)
-        # Beside the test's figures stand the rows of the model under test.
-        rows = folds[0].rows if len(folds) == 1 else fit.rows
-        result = replace(result, training_rows=rows, findings=fit.findings)
-        return Trained(
-            **vars(result), fit=fit if cohort.compares_alone else fit._replace(learnt=None)
+        # A table of effects is not there to predict, so it gets no advice on how to.
+        result = tested.run(cohort, model, self._models(folds), warns=not self.infers)
+        return replace(
+            result,
+            training_rows=folds[0].rows if len(folds) == 1 else fit.rows,  # of the model under test
+            findings=fit.findings,
+            training=fit.sections,
+            fit_alone=partial(self._alone, cohort.alone(), fit) if cohort.compares_alone else None,
         )
 
-    def with_own_figures(self, result: Result, alone: Cohort) -> "Trained":
-        assert isinstance(result, Trained)
-        result = replace(result.with_own_metrics(alone), training=list(result.fit.sections))
-        if not alone.compares_alone:
-            return result
+    def _alone(self, alone: Cohort, final: Fit) -> list[Predictor]:
         try:
-            if result.own_rows:
-                rivals = self.refit(alone, _folds(alone) or [alone], result.fit)
-                return result.against(alone, self._models(rivals))
+            return self._models(self.refit(alone, _folds(alone) or [alone], final))
         except FederationError:  # too few rows
             alone.progress("cross-validating" if alone.folds else "training", 1)
-        return replace(result, lacks_own_model=True)
+            return []
 
     def _models(self, fits: Iterable[Fit]) -> list[Predictor]:
         return [fit.model.with_threshold(self.threshold) for fit in fits]
@@ -142,16 +136,3 @@ class Learner(Analysis):
 
 def _folds(cohort: Cohort) -> list[Cohort]:
     return [cohort.without(fold) for fold in range(cohort.folds)]
-
-
-@dataclass(frozen=True)
-class Trained(Tested):
-    """A predictor that this run has fitted and tested."""
-
-    fit: Fit = field(kw_only=True)
-    lacks_own_model: bool = False  # to compare with, though that was asked for
-
-    def sections(self) -> Iterator[Section]:
-        yield from super().sections()
-        if self.lacks_own_model:
-            yield joining.IMPOSSIBLE

@@ -1,6 +1,6 @@
 """Testing a predictor on the members' rows, wherever it was fitted."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
@@ -34,7 +34,7 @@ def release(schema: Schema, budget: float, side: Side) -> Release:
     return Release(NAME, (outcome.reveals,), outcome.size(schema), budget=budget, side=side)
 
 
-def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor] = ()) -> "Tested":
+def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor], warns: bool) -> "Tested":
     """Score each fold with its own predictor. With none, `model` scores the rows as one fold."""
     outcome = outcomes.of(model.schema)
     test = Test(model, folds or [model], cohort.sites if len(folds) > 1 else ())
@@ -42,6 +42,8 @@ def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor] = ()) -> "T
     metrics = outcome.metrics(test, cohort.totals_by_fold(NAME, statistics), cohort.guarantee)
     if metrics["rows"]:
         cohort.tell(Topic.METRICS, "tested the model")
+    for warning in outcome.warnings(model.schema, metrics) if warns else ():
+        cohort.warn(warning)
     metrics = without_intervals(metrics) if cohort.has_repeats else metrics
     return Tested(outcome, test, statistics, metrics, cohort.has_repeats)
 
@@ -51,7 +53,8 @@ class Tested(Result):
     """A predictor, with its metrics on all members' test rows and on this site's.
 
     `training_rows` are None if this run trained nothing. Its `findings` are shown before the
-    metrics, and its `training` after them. `gain` is over a model of this site's rows alone.
+    metrics, and its `training` after them. If the site is to compare, `fit_alone` gives a model
+    of its own rows for each fold, or none; the `gain` is over those.
     """
 
     outcome: Outcome
@@ -61,7 +64,8 @@ class Tested(Result):
     has_repeats: bool
     training_rows: float | None = None
     findings: Sequence[Section] = ()
-    training: Sequence[Section] = ()
+    training: Iterable[Section] = ()
+    fit_alone: Callable[[], Sequence[Predictor]] | None = None
     local_metrics: Metrics | None = None
     gain: Gain | None = None
 
@@ -69,23 +73,27 @@ class Tested(Result):
     def model(self) -> Predictor:
         return self.test.model
 
-    def warnings(self) -> Iterable[str]:
-        return self.outcome.warnings(self.model.schema, self.metrics)
-
-    def with_own_metrics(self, alone: Cohort) -> Self:
-        found = self.outcome.metrics(self.test, alone.totals_by_fold(NAME, self.statistics), None)
-        if found["sites"]:  # the others' folds are empty here
-            found["sites"] = {name: site for name, site in found["sites"].items() if site["rows"]}
-        return replace(self, local_metrics=without_intervals(found) if self.has_repeats else found)
-
-    def against(self, alone: Cohort, rivals: Sequence[Predictor]) -> Self:
-        """Compare with another predictor for each fold, on this site's rows. Nothing is sent."""
+    def with_own_figures(self, alone: Cohort) -> Self:
+        outcome, test = self.outcome, self.test
+        totals = alone.totals_by_fold(NAME, self.statistics)
+        own = outcome.metrics(test, totals, None)
+        if own["sites"]:  # the others' folds are empty here
+            own["sites"] = {name: site for name, site in own["sites"].items() if site["rows"]}
+        own = without_intervals(own) if self.has_repeats else own
+        result = replace(self, local_metrics=own, training=list(self.training))
+        if not (self.fit_alone and own["rows"] and (rivals := self.fit_alone())):
+            return result
 
         def total(statistics: Sequence[Statistic[Tally]]) -> Tally:
             return reduce(add, alone.totals_by_fold(NAME, statistics))
 
-        gain = self.outcome.gain(self.test, rivals, total(self.statistics), total)
-        return replace(self, gain=gain.without_intervals() if self.has_repeats else gain)
+        rival = Test(rivals[0], rivals)
+        theirs = outcome.of_total(test.model.schema, total(outcome.statistics(rival)))
+        differences = outcome.differences(test, rival, total)
+        if self.has_repeats:
+            differences = {key: each._replace(interval=None) for key, each in differences.items()}
+        gain = Gain(theirs, outcome.compared(own), outcome.compared(theirs), differences)
+        return replace(result, gain=gain)
 
     @property
     def own_rows(self) -> int:
@@ -112,9 +120,9 @@ class Tested(Result):
         if not self.gain:
             return {title: main.text(figure)}
         return {
-            f"{title} alone": self.outcome.figures(self.gain.alone)[0].text(figure),
+            f"{title} alone": self.outcome.figures(self.gain.metrics_alone)[0].text(figure),
             "together": main.text(figure),
-            "verdict": joining.in_a_word(self.gain),
+            "verdict": self.gain.in_a_word(),
         }
 
     def sections(self) -> Iterator[Section]:
@@ -124,12 +132,14 @@ class Tested(Result):
         elif not self.findings:
             yield from self._without_metrics()
         if self.gain:
-            yield from joining.sections(self.gain, self.has_repeats)
+            yield from self.gain.sections(self.has_repeats)
         elif self.local_metrics and self.own_rows:
             own = self._part("This site", self.local_metrics)
             yield Section("own", "At this site", "", [figures.table("Site", [own])], local=True)
             line = figures.in_a_line(own.figures[:3], own.rows, "this site's ")
             yield Section("own-figures", "", line, medium=Medium.TERMINAL, local=True)
+        if self.fit_alone and not self.gain:
+            yield joining.IMPOSSIBLE
 
     def _without_metrics(self) -> Iterator[Section]:
         reason, printed = _UNTESTED, "No test rows, so no metrics."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from p2p_gnb.analyses import tested
-from p2p_gnb.analyses.contract import Analysis, Cohort, Result
+from p2p_gnb.analyses.contract import Analysis, Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.evaluation.predictor import MODEL, Predictor, read_threshold
@@ -84,14 +84,7 @@ class Validate(Analysis):
         cohort.keep(MODEL, predictor.dump(self.model))  # so the receipt says what was tested
         if self.strangers:
             cohort.warn(f"the model does not know {listed(self.strangers)}: any count as gaps")
-        result = tested.run(cohort, self.model, [self.model] * len(cohort.sites))
-        for warning in result.warnings():
-            cohort.warn(warning)
-        return result
-
-    def with_own_figures(self, result: Result, alone: Cohort) -> tested.Tested:
-        assert isinstance(result, tested.Tested)
-        return result.with_own_metrics(alone)
+        return tested.run(cohort, self.model, [self.model] * len(cohort.sites), warns=True)
 
 
 def _counterpart(entry: Entry, of_model: Schema, theirs: Column) -> Column:

@@ -25,7 +25,7 @@ class Figure(NamedTuple):
     """One metric of some rows. With an `axis`, it is plotted site by site.
 
     That plot has a line at the `ideal` value, or else at the pooled one. A metric of `any_size`
-    is shown to four significant figures.
+    is shown to four significant figures. `better` is 1 if a higher one is, and otherwise -1.
     """
 
     key: str
@@ -36,6 +36,13 @@ class Figure(NamedTuple):
     axis: Literal["from 0", "to 1"] | None = None
     ideal: float | None = None
     any_size: bool = False
+    better: int = -1
+
+    @property
+    def name(self) -> str:
+        """Its title within a sentence."""
+        title = self.title.removeprefix("ROC ")
+        return title if title.isupper() else title.lower()
 
     def text(self, shown: Callable[[float | None], str] = decimal) -> str:
         if isinstance(self.value, int):

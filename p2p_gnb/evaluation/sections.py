@@ -1,4 +1,4 @@
-"""The report's sections on how good a classifier is."""
+"""What is shown of a classifier beside its figures: in the report, and on the terminal."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,6 +15,7 @@ from p2p_gnb.evaluation.metrics import (
 from p2p_gnb.evaluation.scores.calibration import LEAST_GROUP
 from p2p_gnb.sections import (
     MAX_SERIES,
+    MAX_TERMINAL_COLUMNS,
     Axis,
     Card,
     Cards,
@@ -22,16 +23,20 @@ from p2p_gnb.sections import (
     Chart,
     Charts,
     Content,
+    Lines,
     Section,
     Series,
     Table,
     decimal,
+    figure,
     percent,
     span,
 )
 from p2p_gnb.text import quoted
 
 _MAX_MATRIX_CLASSES = 16
+_SHARES = ("precision", "recall", "f1")
+_COUNTS = ("support", "tp", "fp", "tn", "fn")
 
 
 def details(metrics: Metrics) -> Iterator[Section]:
@@ -191,3 +196,68 @@ def _fit(metrics: Metrics) -> Iterator[str]:
             "means that the probabilities are too extreme. Observed over expected is "
             f"{decimal(fit['observed_expected'])}; above 1, the model expects too few."
         )
+
+
+def classification_report(metrics: Metrics) -> list[Content]:
+    """As scikit-learn prints it. A rare class goes first, since accuracy would hide it."""
+    content: list[Content] = [_printed_classes(metrics), *_printed_confusion(metrics)]
+    if rare := rare_class(metrics):
+        content.insert(0, _rare(metrics, rare))
+    return [*content, Lines(list(_overall(metrics)))]
+
+
+def _printed_classes(metrics: Metrics) -> Table:
+    rows = [
+        [name, *(figure(found[k]) for k in _SHARES), *(f"{found[k]:,}" for k in _COUNTS)]
+        for name, found in metrics["per_class"].items()
+    ]
+    for mean in ("macro", "weighted"):
+        shares = (figure(metrics[mean][k]) for k in _SHARES)
+        rows.append([f"{mean} avg", *shares, f"{metrics['rows']:,}", *[""] * 4])
+    return Table(["class", *_SHARES, "support", "TP", "FP", "TN", "FN"], rows)
+
+
+def _printed_confusion(metrics: Metrics) -> list[Table]:
+    names = [*metrics["per_class"]]
+    if len(names) > MAX_TERMINAL_COLUMNS:
+        return []
+    counts = zip(names, metrics["confusion_matrix"], strict=True)
+    rows = [[name, *(f"{n:,}" for n in row)] for name, row in counts]
+    return [Table(["true \\ predicted", *names], rows)]
+
+
+def _in_brackets(ends: list[float] | None) -> str:
+    return f" (95% interval {span(ends, figure)})" if ends else ""
+
+
+def _rare(metrics: Metrics, name: str) -> Lines:
+    found = metrics["per_class"][name]
+    support, rows = found["support"], metrics["rows"]
+    return Lines(
+        [
+            f"{quoted(name)} is rare: {support:,} of {rows:,} test rows",
+            f"ROC AUC {figure(metrics['roc_auc'])}{_in_brackets(interval(metrics, 'roc_auc'))}",
+            f"average precision {figure(average_precision(metrics, name))}, "
+            f"where guessing gives {figure(support / rows)}",
+            f"found {found['tp']:,} of {support:,} (recall {figure(found['recall'])}), "
+            f"with {found['fp']:,} false (precision {figure(found['precision'])})",
+        ]
+    )
+
+
+def _overall(metrics: Metrics) -> Iterator[str]:
+    accuracy, rows, event = figure(metrics["accuracy"]), metrics["rows"], metrics["event"]
+    if metrics["threshold"] is not None:
+        yield f"{quoted(event)} is predicted from a probability of {metrics['threshold']} up"
+    within = _in_brackets(interval(metrics, "accuracy"))
+    yield f"accuracy {accuracy}: {right(metrics):,} of {rows:,} test rows right{within}"
+    yield f"ROC AUC {figure(metrics['roc_auc'])}, log loss {figure(metrics['log_loss'])}"
+    if ends := interval(metrics, "roc_auc"):
+        yield f"95% interval of the AUC: {span(ends, figure)}"
+    if fit := metrics["calibration_fit"]:
+        yield (
+            f"calibration for {quoted(event)}: slope {figure(fit['slope'])}, intercept "
+            f"{figure(fit['intercept'])}, observed/expected {figure(fit['observed_expected'])}"
+        )
+    if privacy := metrics["privacy"]:
+        yield f"These figures include noise, for privacy (epsilon {privacy['epsilon']:g})."

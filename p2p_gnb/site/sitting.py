@@ -101,8 +101,7 @@ def run(
     chapters = {name: _chapter(study, name, cohort) for name, cohort in cohorts.items()}
     for name in list(finished):
         with going_on_after(name):
-            result = study.analyses[name].with_own_figures(finished[name], cohorts[name].alone())
-            finished[name] = result
+            result = finished[name] = finished[name].with_own_figures(cohorts[name].alone())
             for file, content in result.local_files().items():
                 files.keep_local(name, file, content)
             described = chapters[name]._replace(figures=result.figures())

@@ -5,7 +5,7 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from p2p_gnb.batch import Array, Ints, Rows
+from p2p_gnb.batch import Array, Batch, Ints, Rows
 from p2p_gnb.stats.tally import Tally
 
 T = TypeVar("T", covariant=True)
@@ -43,6 +43,19 @@ class Statistic(ABC, Generic[T]):
     def sensitivity(self) -> float | None:
         """The most that adding or removing a row moves the tally, as a Euclidean length."""
         return None
+
+
+class Tallied(Statistic[Tally]):
+    """A statistic that adds up over batches, and whose total needs no reading."""
+
+    @abstractmethod
+    def of_batch(self, batch: Batch) -> Tally: ...
+
+    def tally(self, rows: Rows) -> Tally:
+        return rows.reduce(self.of_batch)
+
+    def read(self, total: Tally, noise: float) -> Tally:
+        return total
 
 
 class Merging(NamedTuple):

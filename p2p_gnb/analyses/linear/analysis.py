@@ -16,11 +16,10 @@ from p2p_gnb.analyses import effects, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.linear import basis, checks, inference
-from p2p_gnb.analyses.linear.basis import Basis
+from p2p_gnb.analyses.linear import checks, inference
 from p2p_gnb.analyses.linear.estimates import Estimates
 from p2p_gnb.analyses.linear.family import Family
-from p2p_gnb.analyses.linear.terms import Terms
+from p2p_gnb.analyses.linear.terms import Basis, Terms
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.sections import Section
@@ -99,7 +98,7 @@ class EffectsModel(Learner):
         return [
             first._replace(reveals=("how many rows are left out for a gap", *first.reveals)),
             rounds.release_of_products(inputs),
-            basis.release_of_residuals(inputs),
+            checks.release_of_residuals(inputs),
             *rounds.releases(inputs, MAX_ROUNDS),
             *inference.releases(inputs, self.errors == ROBUST_ERRORS),
         ]
@@ -111,7 +110,7 @@ class EffectsModel(Learner):
 
         products = rounds.products(cohort, family.likelihood, terms.design.size, family.size)
         combinations = Basis.of(terms, products)
-        terms = basis.without_aliases(cohort, terms, family, combinations)
+        terms = checks.without_aliases(cohort, terms, family, combinations)
         checks.of_terms(terms)
 
         optimiser = _optimiser(family, combinations, np.zeros(len(combinations.rows)))

@@ -2,13 +2,21 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.linear.family import Family
-from p2p_gnb.analyses.linear.terms import Terms
+from p2p_gnb.analyses.linear.terms import ALIASED, Basis, Terms
 from p2p_gnb.analyses.rounds import MAX_ROUNDS, History
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.errors import FederationError
+from p2p_gnb.stats.portable import total
+from p2p_gnb.stats.reals import FINE_BYTES, Reals
+from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, listed, quoted
+
+_RESIDUALS = "residuals of collinear terms"
 
 
 class Unfit(FederationError):
@@ -61,6 +69,39 @@ def of_categories(terms: Terms, family: Family, summary: Summary) -> None:
             next(iter(found.values())).format(named(found)),
             "merge that category with another, or leave its feature out (in a draft, --ignore)",
         )
+
+
+def release_of_residuals(inputs: int) -> Release:
+    return Release(_RESIDUALS, ("whether any collinear terms are exactly so",), inputs)
+
+
+def without_aliases(cohort: Cohort, terms: Terms, family: Family, basis: Basis) -> Terms:
+    """Drop each term that follows from earlier ones, as R does.
+
+    A term that only nearly follows has an estimate, which would be lost by dropping it and cannot
+    be computed here, so it is refused. The products cannot tell the two apart; the rows can.
+    """
+    if not basis.aliases:
+        return terms
+    combinations = np.array([combination for _, combination in basis.aliases])
+
+    def own(rows: Rows) -> Floats:
+        return family.likelihood.products(rows, combinations).diagonal() / family.size
+
+    left = cohort.total(_RESIDUALS, Reals(np.zeros(len(combinations)), own, FINE_BYTES))
+    where = family.aliased
+    least, dropped = terms.negligible(basis.sizes, ALIASED), dict(terms.dropped)
+    for (term, combination), square in zip(basis.aliases, left, strict=True):
+        others = named(name for name in chief(terms, combination, 1e-3) if name != term.name)
+        if square > total(np.square(combination) * least):
+            raise Unfit.of(
+                "nearly collinear terms",
+                f"{quoted(term.name)} all but follows from {others or 'the intercept'}{where}",
+                "leave one of those out of `features`; to fit high powers, first centre the "
+                "number, as in `(year - 2010) ** 3`",
+            )
+        dropped[term] = (f"it follows from {others}" if others else "it never varies") + where
+    return terms._replace(dropped=dropped)
 
 
 def of_terms(terms: Terms) -> None:

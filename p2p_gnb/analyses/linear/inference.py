@@ -181,13 +181,13 @@ def _robust(
     family: Family, weights: Floats, influences: Floats, by_cluster: bool, rows: Rows
 ) -> _Robust:
     """Add up the square of each row's influence on each estimate, or of each cluster's."""
-    scores = family.likelihood.scores(rows, weights, influences)
+    over_scores = partial(family.likelihood.scores, rows, weights, influences)
     if not by_cluster:
-        return _Robust(scores.reduce(_squares) / family.size, 0)
+        return _Robust(over_scores(_squares) / family.size, 0)
     squares, clusters = np.zeros(len(influences)), 0
     shares = 1 + rows.reduce(attrgetter("rows")) * len(influences) // _CLUSTER_CELLS
     for share in range(shares):  # one person's rows may lie in any batches
-        pieces = scores.reduce(partial(_by_cluster, share, shares))
+        pieces = over_scores(partial(_by_cluster, share, shares))
         ids = np.unique(np.concatenate([some for some, _ in pieces]))
         totals = np.zeros((len(influences), len(ids)))
         for some, sums in pieces:

@@ -1,47 +1,83 @@
 """What every fitted regression has: a coefficient for each term, in the columns' own units."""
 
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.terms import Term, terms_in
+from p2p_gnb.analyses.linear.terms import Term, Terms, terms_in
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
 from p2p_gnb.federation.schema import Category, Column, Schema
 from p2p_gnb.stats.linear.design import Design, terms_of
+from p2p_gnb.stats.summary import Summary
 
 MOST_LOG = 600  # of a rate or a hazard, so that no exposure makes it overflow
 
 
+@dataclass
 class LinearModel(Predictor):
     """There is one of the `coefficients` for each term, and a `mean` and `sd` for each number.
 
     `unseen` names the categories that no training row had, as terms. They have no estimate.
+    Without classes, `class_count` has one entry. `figures` are those of the fit.
     """
 
+    schema: Schema
     exposure: str | None
     intercept: float
     coefficients: Floats
     mean: Floats
     sd: Floats
     unseen: list[str]
+    class_count: Floats
+    figures: dict[str, float]
 
-    @staticmethod
-    def read(schema: Schema, stored: Parameters, exposure: str | None) -> tuple[Floats, ...]:
-        """Return those three from a model file."""
-        read, numbers = stored.numbers, len(schema.numeric)
+    def __post_init__(self) -> None:
+        self.class_prior = self.class_count / self.class_count.sum()
+
+    @classmethod
+    def of(cls, terms: Terms, summary: Summary, estimates: Floats, **more: Any) -> Self:
+        """`estimates` are by input, and `more` are a subclass's own fields."""
+        numbers = slice(len(terms.schema.numeric))
+        intercept = 0.0 if terms.each[0].feature else float(estimates[-1])
+        slopes = estimates[[term.place for term in terms.each if term.feature]]
+        mean, sd = summary.overall_mean[numbers], np.sqrt(summary.overall_variance[numbers])
+        fitted = intercept, slopes, mean, sd, terms.unseen, summary.rows
+        return cls(terms.schema, terms.exposure, *fitted, {}, **more)
+
+    @classmethod
+    def read(cls, schema: Schema, stored: Parameters, intercept: float, **more: Any) -> Self:
+        read, numbers, exposure = stored.numbers, len(schema.numeric), stored.plain("exposure")
         mean, sd = read("mean", numbers), read("sd", numbers, least=0)
         names = [term.name for term in terms_in(Design(schema, mean, sd), exposure)]
         if stored.plain("terms") != names:
             raise ValueError("terms does not match the schema")
-        return read("coefficients", len(names)), mean, sd
-
-    @staticmethod
-    def read_unseen(schema: Schema, stored: Parameters) -> list[str]:
-        unseen, terms = stored.plain("unseen") or [], terms_of(schema)
-        if not isinstance(unseen, list) or any(name not in terms for name in unseen):
+        unseen, known = stored.plain("unseen") or [], terms_of(schema)
+        if not isinstance(unseen, list) or any(name not in known for name in unseen):
             raise ValueError("unseen does not match the schema")
-        return unseen
+        fitted = (
+            read("coefficients", len(names)),
+            mean,
+            sd,
+            unseen,
+            stored.class_count(schema.strata),
+        )
+        return cls(schema, exposure, intercept, *fitted, stored.named_numbers("fit"), **more)
+
+    def parameters(self) -> dict[str, Any]:
+        """Their order is part of a model's digest."""
+        return {
+            "class_count": self.class_count.tolist(),
+            "terms": self.terms,
+            **({"unseen": self.unseen} if self.unseen else {}),
+            **({} if self.schema.outcomes else {"intercept": self.intercept}),
+            "coefficients": self.coefficients.tolist(),
+            "mean": self.mean.tolist(),
+            "sd": self.sd.tolist(),
+            "fit": self.figures,
+        }
 
     def has_seen(self, feature: Column, category: Category) -> bool:
         return f"{feature.name}={category.name}" not in self.unseen

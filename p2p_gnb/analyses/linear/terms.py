@@ -1,5 +1,6 @@
 """A regression's terms: the inputs of a design, less the reference categories and any exposure."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,10 +12,15 @@ from p2p_gnb.batch import Array, Floats
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.linear.design import Design, inputs_of, terms_of
+from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
 
 ROUNDING = 1e-14  # of a value, which may have been through a formula
+
+# What is left of a combination of terms, over the squared size of its parts. Below the first, the
+# products cannot tell it from nothing. Below the second, it is nothing but rounding.
+_COLLINEAR, ALIASED = 1e-12, 1e-18
 
 
 class Term(NamedTuple):
@@ -125,3 +131,50 @@ class Terms(NamedTuple):
         places = design.starts[self.schema.numeric]
         centre[places], scale[places] = design.mean, design.scale
         return centre, scale
+
+    def negligible(self, sizes: Floats, share: float) -> Floats:
+        """Return, by input, a share of its mean square plus the rounding of its values."""
+        centre, scale = self.by_input()
+        return np.asarray(share * sizes + np.square(ROUNDING * (1 + np.abs(centre / scale))))
+
+
+class Basis(NamedTuple):
+    """Uncorrelated combinations of the terms, in which the fit is made.
+
+    The normal equations square the terms' condition number, and so can lose every digit without a
+    sign. Here they serve only to find these combinations. Later sums are over those, so they are
+    well conditioned, however roughly they were found: this is Cholesky QR, done twice. Every member
+    works it out, so it uses only `+ - * /` and square roots.
+
+    `rows` is (combinations, inputs), with any constant first.
+    Each of the `aliases` is a term, and its combination with earlier ones that is 0 in every row,
+    or nearly so. `sizes` are the inputs' mean squares.
+    """
+
+    rows: Floats
+    aliases: list[tuple[Term, Floats]]
+    sizes: Floats
+
+    @classmethod
+    def of(cls, terms: Terms, products: Floats) -> "Basis":
+        """`products` are the mean products of the inputs, under any weights."""
+        used, sizes = terms.used, products.diagonal()
+        least = terms.negligible(sizes, _COLLINEAR)
+        places = [term.place for term in used]
+        # Elimination leaves, beside each term's products, the combination that they are now of.
+        work = np.hstack([products[np.ix_(places, places)], np.eye(len(products))[places]])
+        kept, aliases = [], []
+        for i, term in enumerate(used):
+            line, left = work[i], work[i, i]
+            if left <= total(np.square(line[len(used) :]) * least):
+                aliases.append((term, line[len(used) :]))
+                continue
+            line /= math.sqrt(left)
+            work[i + 1 :] -= line[i + 1 : len(used), None] * line
+            kept.append(i)
+        return cls(work[kept, len(used) :], aliases, sizes)
+
+    @property
+    def tol(self) -> float:
+        """As small a gradient as rounding allows, which is larger if terms are nearly collinear."""
+        return 1e-12 + 1e-14 * float(np.abs(self.rows).max(initial=0))

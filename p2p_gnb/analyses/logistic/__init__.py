@@ -8,11 +8,14 @@ from typing import NamedTuple, Self
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.logistic import optimality
-from p2p_gnb.analyses.logistic.model import LogisticModel
-from p2p_gnb.analyses.logistic.optimality import Distance
-from p2p_gnb.analyses.logistic.problem import Preconditioner, Problem
-from p2p_gnb.analyses.logistic.sections import sections, table
+from p2p_gnb.analyses.logistic.model import LogisticModel, sections, table
+from p2p_gnb.analyses.logistic.problem import (
+    Distance,
+    Preconditioner,
+    Problem,
+    distance_of,
+    release_of_check,
+)
 from p2p_gnb.batch import Floats
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
@@ -88,7 +91,7 @@ class Logistic(Learner):
         if inputs <= rounds.MAX_INPUTS:
             releases.append(rounds.release_of_products(inputs))
         releases += rounds.releases(parameters, self.max_rounds, vector)
-        return [*releases, optimality.release(parameters)] if self._averages else releases
+        return [*releases, release_of_check(parameters)] if self._averages else releases
 
     @property
     def _averages(self) -> bool:
@@ -108,7 +111,7 @@ class Logistic(Learner):
         best, history = rounds.minimise(cohort, optimiser, self._limits)
         distance = None
         if self._averages and not history.cut_short:
-            distance = optimality.measure(cohort, problem, products, best, self._limits.seconds)
+            distance = distance_of(cohort, problem, products, best, self._limits.seconds)
             if lost := distance.cut_short:
                 history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=lost)
         model = problem.model(best, history)
@@ -116,7 +119,7 @@ class Logistic(Learner):
             model,
             problem.objective.size,
             _warnings(model, problem.summary, distance),
-            sections(model, distance),
+            sections(model, str(distance or "")),
             history.converged,
             history.cut_short,
             table(model),

@@ -14,8 +14,8 @@ from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.logistic import Logistic
+from p2p_gnb.analyses.logistic.model import sections, table
 from p2p_gnb.analyses.logistic.problem import Problem
-from p2p_gnb.analyses.logistic.sections import sections, table
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import RunLost
 from p2p_gnb.events import Topic

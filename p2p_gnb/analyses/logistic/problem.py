@@ -1,4 +1,4 @@
-"""What a logistic model minimises on one set of rows, and a guess at its curvature."""
+"""What a logistic model minimises on one set of rows, its curvature, and its optimum."""
 
 import math
 from functools import cached_property
@@ -6,18 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses import rounds
+from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.logistic.model import LogisticModel
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.errors import RunLost
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats import portable
 from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.linear.likelihood import RowByRow
-from p2p_gnb.stats.linear.optimisers import Objective
+from p2p_gnb.stats.linear.optimisers import Gradients, Objective
 from p2p_gnb.stats.losses import LogLoss
+from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
 _LEAST_VARIANCE = 1e-12  # below which a combination of inputs is only rounding
+
+_CHECK = "check round"
+_CHECK_ROUNDS = 200
+
+_CHECK_TOL = 1e-8
+_LARGE_LOSS, _LARGE_WEIGHT = 0.01, 0.1  # a share of the optimum's loss, and a weight
 
 
 class Problem(NamedTuple):
@@ -107,3 +117,47 @@ class Preconditioner:
         slopes = slopes if axes is None else slopes @ axes.T
         intercepts = gradient[:, -1:] / curvature - slopes @ problem.means[:, None]
         return problem.confined(np.hstack([slopes, intercepts]))
+
+
+class Distance(NamedTuple):
+    """How far from the optimum averaging models has ended, found by going on with gradients.
+
+    Its loss stops falling long before that if columns are nearly equal or a class is rare, and
+    nothing in its own rounds shows it.
+    `weight` is the largest difference in one. Unless the optimum was `reached`, it is lower.
+    """
+
+    loss: float
+    optimum: float
+    weight: float
+    reached: bool
+    cut_short: RunLost | None
+
+    @property
+    def is_large(self) -> bool:
+        return self.loss > (1 + _LARGE_LOSS) * self.optimum or self.weight > _LARGE_WEIGHT
+
+    def __str__(self) -> str:
+        least, most = ("", "") if self.reached else ("at least ", " or less")
+        return (
+            f"{least}{self.loss - self.optimum:.2g} from the optimum in loss ({self.loss:.4g} "
+            f"against {self.optimum:.4g}{most}), and {'' if self.reached else 'roughly '}"
+            f"{self.weight:.2g} in a standardised coefficient"
+        )
+
+
+def release_of_check(parameters: int) -> Release:
+    reveals = (
+        f"the loss and gradient in up to {_CHECK_ROUNDS} more rounds, to find how far from the "
+        "optimum averaging ended"
+    )
+    return rounds.releases(parameters, _CHECK_ROUNDS)[0]._replace(name=_CHECK, reveals=(reveals,))
+
+
+def distance_of(
+    cohort: Cohort, problem: Problem, products: Floats | None, point: Floats, seconds: float
+) -> Distance:
+    optimiser = Gradients(problem.objective, point, Preconditioner(problem, products), _CHECK_TOL)
+    best, found = rounds.minimise(cohort, optimiser, rounds.Limits(_CHECK_ROUNDS, seconds), _CHECK)
+    losses, weight = found.losses or [0.0], float(np.abs(best - point).max(initial=0))
+    return Distance(losses[0], min(losses), weight, found.converged, found.cut_short)

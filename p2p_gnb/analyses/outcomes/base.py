@@ -1,7 +1,7 @@
 """What a type of outcome provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import add
 from typing import Any, ClassVar, NamedTuple
@@ -10,7 +10,7 @@ from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.evaluation import figures
 from p2p_gnb.evaluation.figures import Figure
-from p2p_gnb.evaluation.joining import Gain
+from p2p_gnb.evaluation.joining import Difference, Totaller
 from p2p_gnb.evaluation.metrics import FORMAT, Metrics
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.federation.schema import Schema
@@ -18,9 +18,6 @@ from p2p_gnb.sections import Content, Section
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import quoted
-
-Totaller = Callable[[Sequence[Statistic[Tally]]], Tally]
-"""Adds up each fold's statistic over its rows at this site."""
 
 
 class Test(NamedTuple):
@@ -88,8 +85,11 @@ class Outcome(ABC):
         """Say if the model predicts badly."""
 
     @abstractmethod
-    def gain(self, test: Test, rivals: Sequence[Predictor], own: Tally, total: Totaller) -> Gain:
-        """Compare with another predictor for each fold. `own` is this site's total in the test."""
+    def differences(self, test: Test, rival: Test, total: Totaller) -> dict[str, Difference]:
+        """Compare with another predictor for each fold, by some of the `compared` figures."""
+
+    def compared(self, metrics: Metrics) -> list[Figure]:
+        return self.figures(metrics)[:1]
 
     # What is shown beside its figures, which only a classifier has more of.
 

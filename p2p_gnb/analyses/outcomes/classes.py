@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.outcomes.base import Outcome, Test, Totaller
+from p2p_gnb.analyses.outcomes.base import Outcome, Test
 from p2p_gnb.analyses.outcomes.event import settled
 from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.csv_text import cell
-from p2p_gnb.evaluation import brief, cautions, paired, sections
+from p2p_gnb.evaluation import cautions, paired, sections
 from p2p_gnb.evaluation.figures import Figure
-from p2p_gnb.evaluation.joining import Gain, Measure
+from p2p_gnb.evaluation.joining import Difference, Totaller
 from p2p_gnb.evaluation.metrics import (
     Metrics,
     average_precision,
@@ -25,7 +25,7 @@ from p2p_gnb.evaluation.metrics import (
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.scores.counts import Scores
 from p2p_gnb.federation.schema import MAX_CLASSES, Schema
-from p2p_gnb.sections import Content, Section, figure, percent
+from p2p_gnb.sections import Content, Section
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.stats.tally import Tally
 from p2p_gnb.text import quoted
@@ -67,7 +67,7 @@ class Classes(Outcome):
     def figures(self, metrics: Metrics) -> list[Figure]:
         fit, ends = metrics.get("calibration_fit"), interval(metrics, "roc_auc")
         found = [
-            Figure("roc_auc", "ROC AUC", metrics["roc_auc"], ends, axis="to 1"),
+            Figure("roc_auc", "ROC AUC", metrics["roc_auc"], ends, axis="to 1", better=1),
             Figure("accuracy", "Accuracy", metrics["accuracy"]),
             Figure("log_loss", "Log loss", metrics["log_loss"], axis=None if fit else "from 0"),
         ]
@@ -84,30 +84,20 @@ class Classes(Outcome):
         if not (rare := rare_class(metrics)):
             return [accuracy, area, loss, Figure("brier", "Brier", metrics["brier"])]
         precision = Figure("precision", "Avg precision", average_precision(metrics, rare))
-        recall = metrics["per_class"][rare]["recall"]
-        return [area, loss, precision, Figure("recall", f"Recall of {quoted(rare, 20)}", recall)]
+        return [area, loss, precision, _recall(metrics, rare)]
 
     def warnings(self, schema: Schema, metrics: Metrics) -> Iterator[str]:
         return cautions.cautions(metrics, schema)
 
-    def gain(self, test: Test, rivals: Sequence[Predictor], own: Tally, total: Totaller) -> Gain:
-        theirs = [Scores(rival) for rival in rivals]
-        other = total(theirs)
-        spread = total(paired.statistics(self.statistics(test), theirs, own, other))
-        together, alone, area, loss = paired.compare(test.model.schema, own, other, spread)
-        measures = [
-            Measure("ROC AUC", "AUC", together["roc_auc"], alone["roc_auc"], area, better=1),
-            Measure("Log loss", "log loss", together["log_loss"], alone["log_loss"], loss),
-        ]
-        gain = Gain(alone, measures, "A higher AUC is better, and a lower log loss.")
-        if rare := rare_class(together):
-            shares = (percent(each["per_class"][rare]["recall"]) for each in (together, alone))
-            return gain._replace(more=[[f"Recall of {quoted(rare)}", *shares]])
-        both = f"{figure(together['accuracy'])} together, {figure(alone['accuracy'])} alone"
-        return gain._replace(
-            more=[["Rows right", f"{right(together):,}", f"{right(alone):,}"]],
-            lines=[f"Accuracy on this site's own test rows: {both}"],
-        )
+    def differences(self, test: Test, rival: Test, total: Totaller) -> dict[str, Difference]:
+        ours, theirs = self.statistics(test), self.statistics(rival)
+        return paired.differences(test.model.schema, ours, theirs, total)
+
+    def compared(self, metrics: Metrics) -> list[Figure]:
+        area, _, loss = self.figures(metrics)[:3]
+        if rare := rare_class(metrics):
+            return [area, loss, _recall(metrics, rare)]
+        return [area, loss, Figure("right", "Rows right", right(metrics))]
 
     def headline(self, metrics: Metrics, training_rows: float | None) -> list[Content]:
         return sections.headline(metrics, training_rows)
@@ -119,7 +109,7 @@ class Classes(Outcome):
         return cautions.about_sites(metrics)
 
     def printed(self, metrics: Metrics) -> list[Content]:
-        return brief.classification_report(metrics)
+        return sections.classification_report(metrics)
 
     def header(self, schema: Schema) -> list[str]:
         return ["prediction", *(f"p_{name}" for name in schema.class_names)]
@@ -131,6 +121,10 @@ class Classes(Outcome):
 
     def of_scored(self, model: Predictor, scores: Floats, batch: Batch) -> Tally:
         return Scores(model).of(scores, batch.labels)
+
+
+def _recall(metrics: Metrics, name: str) -> Figure:
+    return Figure("recall", f"Recall of {quoted(name, 20)}", metrics["per_class"][name]["recall"])
 
 
 class Event(Classes):

@@ -5,7 +5,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints, Rows
+from p2p_gnb.batch import Batch, Floats, Ints
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.evaluation.scores.scoring import (
     LEAST_PROBABILITY,
@@ -22,7 +22,7 @@ from p2p_gnb.evaluation.scores.scoring import (
     tally_scores,
 )
 from p2p_gnb.stats.bounded import ONE, wide
-from p2p_gnb.stats.statistic import Binned, Merging, Statistic
+from p2p_gnb.stats.statistic import Binned, Merging, Tallied
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import counted
 
@@ -33,16 +33,13 @@ _MOST_LOSS = math.ceil(-math.log(LEAST_PROBABILITY)) * UNIT
 _MOST_SQUARES = 2 * UNIT + 1
 
 
-class _OfModel(Statistic[Tally]):
+class _OfModel(Tallied):
     """Its log-odds are binned about those of `prior`, which is by default the model's own."""
 
     def __init__(self, model: Predictor, prior: Floats | None = None) -> None:
         self.model, self.prior = model, model.class_prior if prior is None else prior
 
-    def tally(self, rows: Rows) -> Tally:
-        return rows.reduce(self._tally)
-
-    def _tally(self, batch: Batch) -> Tally:
+    def of_batch(self, batch: Batch) -> Tally:
         return self.of(self.model.scores(batch.values), batch.labels)
 
     @abstractmethod
@@ -60,9 +57,6 @@ class Scores(_OfModel):
     def of(self, scores: Floats, labels: Ints) -> Tally:
         confusion = tally_confusion(self.model.decide(scores), labels, len(scores))
         return Tally(**confusion.parts, **tally_scores(scores, labels, self.prior).parts)
-
-    def read(self, total: Tally, noise: float) -> Tally:
-        return total
 
     def bounded(self) -> "BoundedScores":
         return BoundedScores(self.model, self.prior)

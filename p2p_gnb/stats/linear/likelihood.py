@@ -14,7 +14,7 @@ from p2p_gnb.batch import Batch, Floats, M, Rows
 from p2p_gnb.stats.linear.design import Design
 from p2p_gnb.stats.losses import Loss
 
-_MAPPED_ROWS = 4096
+Summariser = Callable[[Batch], M]
 
 
 class Likelihood(Protocol):
@@ -32,8 +32,8 @@ class Likelihood(Protocol):
     def information(self, rows: Rows, weights: Floats, basis: Floats) -> Floats:
         """Return the Hessian of the loss."""
 
-    def scores(self, rows: Rows, weights: Floats, basis: Floats) -> Rows:
-        """Return the same rows, with each one's part in the gradient as its values."""
+    def scores(self, rows: Rows, weights: Floats, basis: Floats, summarise: Summariser[M]) -> M:
+        """Add up `summarise` over batches whose values are each row's part in the gradient."""
 
 
 class RowByRow(NamedTuple):
@@ -70,35 +70,16 @@ class RowByRow(NamedTuple):
             found += combined @ combined.T  # with its own transpose, that takes half the work
         return found
 
-    def scores(self, rows: Rows, weights: Floats, basis: Floats) -> Rows:
-        return _Mapped(rows, partial(self._scores, weights, basis))
+    def scores(self, rows: Rows, weights: Floats, basis: Floats, summarise: Summariser[M]) -> M:
+        return rows.reduce(partial(self._scores, weights, basis, summarise))
 
-    def _scores(self, weights: Floats, basis: Floats, batch: Batch) -> Batch:
-        scores = np.empty((len(basis), batch.rows))
-        for part, x in self.design.slices(batch.values):
-            _, slopes = self.loss.loss_and_slopes(weights @ x, batch.part(part))
-            scores[:, part] = basis @ x * slopes
-        return batch._replace(values=scores)
+    def _scores(self, weights: Floats, basis: Floats, summarise: Summariser[M], batch: Batch) -> M:
+        total = summarise(batch.part(slice(0))._replace(values=basis[:, :0]))
+        for some, x in self._slices(batch):
+            _, slopes = self.loss.loss_and_slopes(weights @ x, some)
+            total += summarise(some._replace(values=basis @ x * slopes))
+        return total
 
     def _slices(self, batch: Batch) -> Iterator[tuple[Batch, Floats]]:
         for part, x in self.design.slices(batch.values):
             yield batch.part(part), x
-
-
-class _Mapped(NamedTuple):
-    """Rows that are changed as they are read, a few at a time, since that may widen them."""
-
-    rows: Rows
-    change: Callable[[Batch], Batch]
-
-    def reduce(self, summarise: Callable[[Batch], M]) -> M:
-        return self.rows.reduce(partial(_summarise_changed, self.change, summarise))
-
-
-def _summarise_changed(
-    change: Callable[[Batch], Batch], summarise: Callable[[Batch], M], batch: Batch
-) -> M:
-    total = summarise(change(batch.part(slice(_MAPPED_ROWS))))
-    for start in range(_MAPPED_ROWS, batch.rows, _MAPPED_ROWS):
-        total += summarise(change(batch.part(slice(start, start + _MAPPED_ROWS))))
-    return total

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
@@ -14,16 +16,18 @@ from p2p_gnb.analyses.linear.analysis import EffectsModel
 from p2p_gnb.analyses.linear.checks import Unfit
 from p2p_gnb.analyses.linear.estimates import Estimates
 from p2p_gnb.analyses.linear.family import Family
+from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
 from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
 from p2p_gnb.analyses.outcomes import time_to_event
 from p2p_gnb.analyses.outcomes.base import Outcome
+from p2p_gnb.analyses.outcomes.time_to_event import KEY, Pairs, of_pairs
+from p2p_gnb.analyses.survival.chi_square import ChiSquare
 from p2p_gnb.analyses.survival.cox import proportional
 from p2p_gnb.analyses.survival.cox.likelihood import PartialLikelihood
-from p2p_gnb.analyses.survival.cox.model import CoxModel
 from p2p_gnb.batch import Floats
-from p2p_gnb.evaluation import concordance
-from p2p_gnb.evaluation.concordance import KEY
 from p2p_gnb.evaluation.metrics import interval
+from p2p_gnb.evaluation.predictor import Parameters
+from p2p_gnb.evaluation.sums import Rate, Sums, linear
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Section, figure, span
@@ -32,7 +36,61 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
 
+_TESTS = "proportional_hazards"
+
 _PAIRS = "pairs"
+
+
+@dataclass
+class CoxModel(LinearModel):
+    """A hazard is relative to that of someone with the numbers' means and the references.
+
+    It has no baseline: those stay at the sites.
+    """
+
+    kind = "cox"
+
+    proportional: Sequence[ChiSquare] = ()
+
+    @classmethod
+    def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
+        if len(schema.class_names) != 2 or [c.categories for c in schema.outcomes] != [()]:
+            raise ValueError("the schema does not have an event and a time")
+        if stored.text("event") != schema.class_names[schema.event] or stored.plain("exposure"):
+            raise ValueError("event does not match the schema")
+        tests = stored.numbers(_TESTS, len(schema.features) + 1, 3, least=0).tolist()
+        return cls.read(
+            time_to_event.with_rules(schema),
+            stored,
+            0.0,
+            proportional=[ChiSquare(*t) for t in tests],
+        )
+
+    def parameters(self) -> dict[str, Any]:
+        event, tests = self.schema.class_names[self.schema.event], map(list, self.proportional)
+        return {"event": event, **super().parameters(), _TESTS: list(tests)}
+
+    def attributes(self) -> dict[str, Any]:
+        return {"coef_": self.coefficients.copy()}
+
+    def scores(self, values: Floats) -> Floats:
+        return np.exp(np.minimum(self.ranking(values)[None], MOST_LOG))
+
+    def ranking(self, values: Floats) -> Floats:
+        """Return each row's log relative hazard, which keeps its order however large it is.
+
+        It goes a feature at a time: a product of matrices may round like rows unlike.
+        """
+        schema, starts, logs = self.schema, self._design.starts, np.zeros(values.shape[1])
+        for place, mean in zip(schema.numeric, self.mean, strict=True):
+            logs += self._weights[starts[place]] * np.nan_to_num(values[place] - mean)
+        for place in schema.categorical:
+            codes = np.nan_to_num(values[place], nan=schema.features[place].reference_place)
+            logs += self._weights[starts[place] + codes.astype(np.intp)]
+        return logs
+
+    def sums(self) -> Sums:
+        return Sums([linear(self._design, self._weights)], Rate(MOST_LOG))
 
 
 class Hazards(Family):
@@ -87,11 +145,10 @@ class Cox(EffectsModel):
         assert schema.label
         return cls(schema, schema.outcomes[0].name, schema.label.name).with_common_keys(entry)
 
-    def chosen(self, whole: Schema) -> dict[str, Any]:
-        return {key: value for key, value in super().chosen(whole).items() if key != "outcome"}
-
     def fit_releases(self) -> list[Release]:
-        pairs = Release(_PAIRS, (f"on the training rows, {concordance.REVEALS}",), concordance.SIZE)
+        pairs = Release(
+            _PAIRS, (f"on the training rows, {time_to_event.REVEALS}",), time_to_event.SIZE
+        )
         return [*super().fit_releases(), proportional.release(inputs_of(self.schema)), pairs]
 
     def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> CoxModel:
@@ -100,7 +157,7 @@ class Cox(EffectsModel):
     def conclude(self, cohort: Cohort, found: Estimates) -> tuple[CoxModel, list[Section]]:
         tests = proportional.tests(cohort, found)
         model = self.model_of(found.terms, found.summary, found.inferred.estimates)
-        fitted = concordance.of_total(cohort.total(_PAIRS, concordance.Pairs(model)))
+        fitted = of_pairs(cohort.total(_PAIRS, Pairs(model)))
 
         likelihood = -found.inferred.loss * found.family.events
         figures = {

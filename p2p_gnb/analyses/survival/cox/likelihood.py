@@ -12,8 +12,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Rows
+from p2p_gnb.batch import Batch, Floats, M, Rows
 from p2p_gnb.stats.linear.design import Design
+from p2p_gnb.stats.linear.likelihood import Summariser
 from p2p_gnb.stats.survival import Ordering, times_and_events
 
 _UNIT_STEP = 200.0  # in the log of a hazard: so far may the highest fall before the unit follows
@@ -49,15 +50,14 @@ class PartialLikelihood:
     def information(self, rows: Rows, weights: Floats, basis: Floats) -> Floats:
         return self.risk_sets(rows, weights, basis).hessian()
 
-    def scores(self, rows: Rows, weights: Floats, basis: Floats) -> Batch:
+    def scores(self, rows: Rows, weights: Floats, basis: Floats, summarise: Summariser[M]) -> M:
         self._latest.clear()  # to make room
         every = rows.reduce(_listed)
         found = self._risk_sets(every, weights, basis)
-        every = [batch._replace(values=batch.values[:0].copy()) for batch in every]
-        joined = Batch.join(every)
+        joined = Batch.join(batch._replace(values=batch.values[:0]) for batch in every)
         scores = np.zeros((len(basis), joined.rows))
         scores[:, found.order.rows] = found.residuals()
-        return joined._replace(values=scores)
+        return summarise(joined._replace(values=scores))
 
     def risk_sets(self, rows: Rows, weights: Floats, basis: Floats) -> "RiskSets":
         """The latest are kept, since the test of proportional hazards follows the information."""
