@@ -27,48 +27,18 @@ TABLE = "table.csv"
 class Cohort(Protocol):
     """All members' rows as one. Every member must make the same calls, in the same order."""
 
-    @property
-    def folds(self) -> int:
-        """How many models to fit for testing alone; 0 if the final model is the one tested.
-
-        Effects are fitted on every row, so to them a holdout is one fold.
-        """
-
-    @property
-    def sites(self) -> Sequence[str]:
-        """Each fold's site, if the folds are the sites; otherwise none."""
-
-    @property
-    def compares_alone(self) -> bool:
-        """Whether each site is to set a model against the one that its own rows would give."""
-
-    @property
-    def guarantee(self) -> dict[str, float] | None:
-        """The run's `epsilon` and `delta`, for a result to record; None if totals are exact."""
-
-    @property
-    def least(self) -> int:
-        """How few people a cell of an analysis's own making should hold, at the least."""
-
-    @property
-    def mended(self) -> Collection[str]:
-        """The names of the columns in which `min_count` has changed some values."""
-
-    @property
-    def left_out(self) -> int:
-        """On complete rows, how many others the members have, to train or to test on."""
-
-    @property
-    def has_id(self) -> bool:
-        """Whether the schema says whose each row is."""
-
-    @property
-    def has_repeats(self) -> bool:
-        """Whether some site has several rows for one id. With epsilon, whether it may have."""
-
-    @property
-    def cores(self) -> int:
-        """How many threads this site can keep busy."""
+    # How many models to fit for testing alone; 0 if the final model is the one tested. Effects are
+    # fitted on every row, so to them a holdout is one fold.
+    folds: int
+    sites: Sequence[str]  # each fold's, if the folds are the sites; otherwise none
+    compares_alone: bool  # whether each site is to set a model against that of its own rows
+    guarantee: dict[str, float] | None  # the run's `epsilon` and `delta`; None if totals are exact
+    least: int  # how few people a cell of an analysis's own making should hold
+    mended: Collection[str]  # the columns in which `min_count` has changed some values
+    left_out: int  # on complete rows, how many others the members have
+    has_id: bool  # whether the schema says whose each row is
+    has_repeats: bool  # whether some site has several rows for one id; with epsilon, may have
+    cores: int  # how many threads this site can keep busy
 
     def is_few(self, own: Ints, total: Ints) -> Array:
         """Mark the counts of people that this member finds thin. Others may find others so."""
@@ -100,11 +70,8 @@ class Cohort(Protocol):
     def keep(self, name: str, data: bytes) -> None:
         """Save a shared file now, in case the run is cut short. Later sums are bound to it."""
 
-    def tell(self, topic: Topic, text: str, figures: str = "", done: float | None = None) -> None:
-        """Report progress. `figures` are shown after it, but kept out of the log.
-
-        A fold's rounds and a site's own are not shown: the share of the fit `done` moves a bar.
-        """
+    def tell(self, topic: Topic, text: str, figures: str = "") -> None:
+        """Report progress. `figures` are shown after it, but kept out of the log."""
 
     def progress(self, text: str, fraction: float) -> None:
         """Move a bar on the screen. It goes once `fraction` is 1."""

@@ -7,7 +7,6 @@ one member makes each move, and decides when to stop.
 import math
 import time
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +29,7 @@ FIXED = "epsilon"  # what ends a private fit, whose budget pays for so many roun
 UNFINISHED, UNBOUNDED, MAX_ROUNDS = "unfinished", "unbounded", "max_rounds"
 
 _REASONS = ("", "tol", UNBOUNDED, MAX_ROUNDS, "max_time")
+_USUAL_ROUNDS = 10  # a guess, for a bar
 _ALL_SHOWN = 20  # after so many rounds, only every tenth is shown
 
 
@@ -60,9 +60,7 @@ class History(NamedTuple):
         return Section("rounds", "Training", lead, [Charts([chart])])
 
 
-class Solution(NamedTuple):
-    parameters: Floats
-    history: History
+Solution = tuple[Floats, History]
 
 
 class Limits(NamedTuple):
@@ -142,8 +140,7 @@ class _Fit:
 
     @property
     def solution(self) -> Solution:
-        history = History(len(self.losses), self.losses, self.reason)
-        return Solution(self.point[: self.size], history)
+        return self.point[: self.size], History(len(self.losses), self.losses, self.reason)
 
 
 def minimise(cohort: Cohort, optimiser: Optimiser, limits: Limits, name: str = NAME) -> Solution:
@@ -154,14 +151,13 @@ def minimise(cohort: Cohort, optimiser: Optimiser, limits: Limits, name: str = N
             elapsed_s = _round(cohort, name, [fit], limits, elapsed_s)
             number = len(fit.losses)
             if number <= _ALL_SHOWN or number % 10 == 0:
-                loss = f"loss {fit.losses[-1]:.10f}"
-                cohort.tell(Topic.ROUND, f"{name} {number}", loss, _share_done(number))
+                cohort.tell(Topic.ROUND, f"{name} {number}", f"loss {fit.losses[-1]:.10f}")
     except RunLost as error:
         if np.array_equal(fit.best, optimiser.start[: fit.size]):
             raise
-        return Solution(fit.best, History(len(fit.losses), fit.losses, UNFINISHED, error))
-    rounds = counted(len(fit.losses), name)
-    cohort.tell(Topic.MODEL, f"stopped at {fit.reason} after {rounds}", done=1)
+        return fit.best, History(len(fit.losses), fit.losses, UNFINISHED, error)
+    how = "as the estimates grew" if fit.reason == UNBOUNDED else f"at {fit.reason}"
+    cohort.tell(Topic.MODEL, f"stopped {how} after {counted(len(fit.losses), name)}")
     return fit.solution
 
 
@@ -173,16 +169,12 @@ def minimise_folds(
     limits, elapsed_s = limits._replace(seconds=limits.seconds * len(fits)), 0.0
     while going := [fit for fit in fits if not fit.reason]:
         elapsed_s = _round(cohort, OF_FOLDS, going, limits, elapsed_s)
-        cohort.progress("cross-validating", _share_done(len(going[0].losses)))
+        number = len(going[0].losses)
+        cohort.progress("cross-validating", number / (number + _USUAL_ROUNDS))
     cohort.progress("cross-validating", 1)
     rounds = counted(max(len(fit.losses) for fit in fits), "round")
     cohort.tell(Topic.MODEL, f"fitted {counted(len(fits), 'model')} to test, in {rounds}")
     return [fit.solution for fit in fits]
-
-
-def _share_done(rounds: int) -> float:
-    """A guess, for a bar: most fits take ten to forty rounds."""
-    return rounds / (rounds + 10)
 
 
 def _round(
@@ -197,20 +189,14 @@ def _round(
     totals = cohort.total(name, Reals([Contribution(0.0, np.zeros(f.size)) for f in fits], own))
     for fit, total in zip(fits, totals, strict=True):
         fit.record(total)
-    blank = _Update(0.0, [_Move(0, fit.point) for fit in fits])
-    update = cohort.agree(blank, partial(_moved, fits, totals, limits, began))
+
+    def moved() -> _Update:
+        elapsed_s = time.monotonic() - began
+        limit = "max_time" if elapsed_s >= limits.seconds else ""
+        limit = MAX_ROUNDS if len(fits[0].losses) >= limits.rounds else limit
+        return _Update(elapsed_s, [f.move(t, limit) for f, t in zip(fits, totals, strict=True)])
+
+    update = cohort.agree(_Update(0.0, [_Move(0, fit.point) for fit in fits]), moved)
     for fit, move in zip(fits, update.moves, strict=True):
         fit.reason, fit.point = _REASONS[int(move.reason)], move.point
     return update.elapsed_s
-
-
-def _moved(
-    fits: Sequence[_Fit], totals: Sequence[Contribution], limits: Limits, began: float
-) -> _Update:
-    elapsed_s, limit = time.monotonic() - began, ""
-    if len(fits[0].losses) >= limits.rounds:
-        limit = MAX_ROUNDS
-    elif elapsed_s >= limits.seconds:
-        limit = "max_time"
-    moves = [fit.move(total, limit) for fit, total in zip(fits, totals, strict=True)]
-    return _Update(elapsed_s, moves)

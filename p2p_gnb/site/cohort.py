@@ -3,7 +3,7 @@
 import copy
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self, TypeVar
 
@@ -50,14 +50,14 @@ class SiteCohort:
         if not analysis.is_tested:
             evaluation, data = Evaluation(0.0), data.untested()
         self._holdout_is_a_fold = study.refits_for_holdout(analysis)
-        self.mended = {mend.column.name for mend in census.mends_of(name)}
+        self.mended: Collection[str] = {mend.column.name for mend in census.mends_of(name)}
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
         self.cores = cores
         self.folds = 1 if self._holdout_is_a_fold else evaluation.folds or 0
         self.compares_alone = evaluation.alone
         self.guarantee = study.privacy.guarantee
-        self.sites = members.names if evaluation.by_site else []
+        self.sites: Sequence[str] = members.names if evaluation.by_site else []
         self._limit = Limit.of(study.privacy) or Limit(1)
         self.least = self._limit.least
         self.cautions = [*census.cautions[name], *census.mends_in_words(name)]
@@ -178,9 +178,7 @@ class SiteCohort:
         if self._gate:
             self._gate.bind(self._files.keep(self._name, name, data))
 
-    def tell(self, topic: Topic, text: str, figures: str = "", done: float | None = None) -> None:
-        if done is not None and (self._gate is None or self._without is not None):
-            self.progress("training", done)
+    def tell(self, topic: Topic, text: str, figures: str = "") -> None:
         if self._gate is None:
             return
         text = self._about(self._of_fold(text))

@@ -8,7 +8,7 @@ rounds of their own, and sum no matrix.
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,17 +26,9 @@ from p2p_gnb.sections import Section
 from p2p_gnb.stats.linear.design import Design, inputs_of
 from p2p_gnb.stats.linear.optimisers import Gradients, Objective
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.summary import Summary
 
 MAX_ROUNDS = 500
 MODEL_ERRORS, ROBUST_ERRORS = "model", "robust"
-
-
-class _Learnt(NamedTuple):
-    """What the folds take from the final fit. None of it depends on its estimates."""
-
-    design: Design
-    products: Floats
 
 
 @dataclass(frozen=True)
@@ -86,7 +78,7 @@ class EffectsModel(Learner):
         return None
 
     @abstractmethod
-    def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> Predictor:
+    def model_of(self, family: Family, estimates: Floats) -> Predictor:
         """Return the model that has these estimates, which are by input."""
 
     @abstractmethod
@@ -104,37 +96,30 @@ class EffectsModel(Learner):
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
-        summary = pooled.summary(cohort, self.schema)
-        terms, family = self._prepared(summary, None)
-        checks.of_categories(terms, family, summary)
+        family = self._family(cohort, None)
+        checks.of_categories(family)
 
-        products = rounds.products(cohort, family.likelihood, terms.design.size, family.size)
-        combinations = Basis.of(terms, products)
-        terms = checks.without_aliases(cohort, terms, family, combinations)
-        checks.of_terms(terms)
+        design = family.terms.design
+        products = rounds.products(cohort, family.likelihood, design.size, family.size)
+        basis = Basis.of(family.terms, products)
+        family.terms = checks.without_aliases(cohort, family, basis)
+        checks.of_terms(family.terms)
 
-        optimiser = _optimiser(family, combinations, np.zeros(len(combinations.rows)))
+        optimiser = _optimiser(family, basis, np.zeros(len(basis.rows)))
         point, history = rounds.minimise(cohort, optimiser, rounds.Limits(MAX_ROUNDS))
         if history.cut_short:  # half-way estimates would pass for results
             raise history.cut_short
 
-        objective, is_robust = optimiser.objective, self.errors == ROBUST_ERRORS
-        information = inference.information(cohort, family, objective, point)
-        inferred = inference.infer(cohort, terms, family, objective, point, information, is_robust)
-        checks.of_estimates(terms, family, inferred.runaway, history)
+        ended, is_robust = (family, basis.rows, point), self.errors == ROBUST_ERRORS
+        information = inference.information(cohort, *ended)
+        inferred = inference.infer(cohort, *ended, information, is_robust)
+        checks.of_estimates(family, inferred.runaway, history)
 
         null_loss = history.losses[0]  # the rounds start from the intercept alone
-        at_the_point = combinations.rows, objective.weights(point), information
-        found = Estimates(terms, family, summary, *at_the_point, inferred, null_loss, is_robust)
+        found = Estimates(*ended, information, inferred, null_loss, is_robust)
         model, findings = self.conclude(cohort, found)
-        return Fit(
-            model,
-            family.rows,
-            found.warnings(cohort.has_repeats),
-            table=effects.to_table(found.effects),
-            findings=findings,
-            learnt=_Learnt(terms.design, products),
-        )
+        fit = Fit(model, family.rows, found.warnings(cohort.has_repeats), findings=findings)
+        return fit._replace(table=effects.to_table(found.effects), learnt=(design, products))
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
         """A model that only has to predict can put up with separation, as R's does.
@@ -143,40 +128,38 @@ class EffectsModel(Learner):
         that test it, and it would then keep what the final fit had learnt from those rows.
         """
         design, products = final.learnt
-        summaries = [pooled.summary(view, self.schema) for view in views]
         try:
-            prepared = [self._prepared(summary, design) for summary in summaries]
+            families = [self._family(view, design) for view in views]
         except checks.Unfit as error:
             raise error.in_a_fold() from None
         optimisers = []
-        for fold, (terms, family) in enumerate(prepared):
-            combinations = Basis.of(terms, products)
-            nudge = rounds.nudge(fold, len(combinations.rows), family.size)
-            optimisers.append(_optimiser(family, combinations, nudge))
+        for fold, family in enumerate(families):
+            basis = Basis.of(family.terms, products)
+            nudge = rounds.nudge(fold, len(basis.rows), family.size)
+            optimisers.append(_optimiser(family, basis, nudge))
         solutions = rounds.minimise_folds(cohort, views, optimisers, rounds.Limits(MAX_ROUNDS))
 
         fits = []
-        for fold, (terms, family) in enumerate(prepared):
-            point, history = solutions[fold]
-            (weights,) = optimisers[fold].objective.weights(point)
-            estimates = inference.in_own_units(terms, family, weights, np.zeros(len(weights)))
-            model = self.model_of(terms, summaries[fold], estimates)
+        for family, each, (point, history) in zip(families, optimisers, solutions, strict=True):
+            (weights,) = each.objective.weights(point)
+            model = self.model_of(family, inference.in_own_units(family, weights, 0 * weights))
             fits.append(Fit(model, family.rows, converged=history.converged))
         return fits
 
-    def _prepared(self, summary: Summary, like: Design | None) -> tuple[Terms, Family]:
+    def _family(self, cohort: Cohort, like: Design | None) -> Family:
         """The terms are centred and scaled `like` another design's, if one is given."""
+        summary = pooled.summary(cohort, self.schema)
         terms = Terms.of(self.schema, summary, self.offset, self.family_type.has_intercept)
         if like:
             terms = terms._replace(design=like._replace(schema=terms.schema))
         checks.of_rows(terms, summary)
-        return terms, self.family_type(terms, summary)
+        return self.family_type(terms, summary)
 
 
-def _optimiser(family: Family, combinations: Basis, nudge: Floats) -> Gradients:
+def _optimiser(family: Family, basis: Basis, nudge: Floats) -> Gradients:
     """The combinations are uncorrelated, so all that a preconditioner need do is to scale."""
     no_penalty, start = np.zeros((1, len(nudge))), nudge.copy()
     start[:1] += family.start
-    objective = Objective(family.likelihood, family.size, no_penalty, combinations.rows)
-    tol = combinations.tol
-    return Gradients(objective, start, lambda slope: slope / family.curvature, tol, 1e5 * tol)
+    objective = Objective(family.likelihood, family.size, no_penalty, basis.rows)
+    short = 1e5 * basis.tol  # a step that changes no digit of the errors that is shown
+    return Gradients(objective, start, lambda slope: slope / family.curvature, basis.tol, short)

@@ -56,9 +56,9 @@ def of_rows(terms: Terms, summary: Summary) -> None:
         )
 
 
-def of_categories(terms: Terms, family: Family, summary: Summary) -> None:
-    found, schema = {}, terms.schema
-    for place, counts in zip(schema.categorical, summary.categories, strict=True):
+def of_categories(family: Family) -> None:
+    found, schema = {}, family.terms.schema
+    for place, counts in zip(schema.categorical, family.summary.categories, strict=True):
         column = schema.features[place]
         for name, rows in zip(column.category_names, counts.T, strict=True):
             if rows.any() and (problem := family.one_sided(rows)):
@@ -75,12 +75,13 @@ def release_of_residuals(inputs: int) -> Release:
     return Release(_RESIDUALS, ("whether any collinear terms are exactly so",), inputs)
 
 
-def without_aliases(cohort: Cohort, terms: Terms, family: Family, basis: Basis) -> Terms:
+def without_aliases(cohort: Cohort, family: Family, basis: Basis) -> Terms:
     """Drop each term that follows from earlier ones, as R does.
 
     A term that only nearly follows has an estimate, which would be lost by dropping it and cannot
     be computed here, so it is refused. The products cannot tell the two apart; the rows can.
     """
+    terms = family.terms
     if not basis.aliases:
         return terms
     combinations = np.array([combination for _, combination in basis.aliases])
@@ -122,12 +123,13 @@ def of_clusters(clusters: int) -> None:
         raise Unfit.of("a single cluster", "all the complete rows have one id", hint)
 
 
-def of_estimates(terms: Terms, family: Family, runaway: Floats, history: History) -> None:
+def of_estimates(family: Family, runaway: Floats, history: History) -> None:
     if runaway.any():
-        names = named(chief(terms, runaway, 0.05))
+        names, label = named(chief(family.terms, runaway, 0.05)), family.terms.schema.label
+        what = family.perfect.format(quoted(label.name if label else ""))
         raise Unfit.of(
             family.unbounded,
-            f"{family.predicted_perfectly()} by {names}, so the estimates grow without end",
+            f"{what} by {names}, so the estimates grow without end",
             "leave out or merge those terms; look for a feature that follows from the outcome, and "
             "with `p2p-gnb check` for a value that is millions of times the others",
         )

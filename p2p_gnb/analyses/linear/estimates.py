@@ -13,7 +13,6 @@ from p2p_gnb.analyses.linear.inference import Inferred, Information
 from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.batch import Floats
 from p2p_gnb.sections import Content, Medium, Section
-from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, listed, quoted
 
 _LEAST_EVENTS = 5  # for each term
@@ -22,17 +21,19 @@ _LEAST_FOR_ROBUST = 10  # rows of a category
 
 
 class Estimates(NamedTuple):
-    """A finished fit. The `information` is in the `basis`, and at the `weights`."""
+    """A finished fit. The `information` is in the `basis`, and at the `point`."""
 
-    terms: Terms
     family: Family
-    summary: Summary
     basis: Floats
-    weights: Floats
+    point: Floats
     information: Information
     inferred: Inferred
     null_loss: float
     robust: bool
+
+    @property
+    def terms(self) -> Terms:
+        return self.family.terms
 
     @property
     def clusters(self) -> int:

@@ -24,6 +24,7 @@ class Family(ABC):
     robust_errors: ClassVar[str] = "HC0"
     aliased: ClassVar[str] = ""  # where a term may follow from others, if not in all the rows
     unbounded: ClassVar[str] = "separation"  # what it is called when an estimate is infinite
+    perfect: ClassVar[str] = "some rows' {} is predicted perfectly"  # given the label's name
 
     likelihood: Likelihood
     subject: str  # opens the table's lead
@@ -33,7 +34,7 @@ class Family(ABC):
     events = math.inf  # how many there are of what is counted
 
     def __init__(self, terms: Terms, summary: Summary) -> None:
-        self.rows = math.fsum(summary.rows)
+        self.terms, self.summary, self.rows = terms, summary, math.fsum(summary.rows)
         self.size = self.rows  # the loss is a mean over so many
         self.prepare(terms, summary)
 
@@ -47,10 +48,6 @@ class Family(ABC):
         The sentence has `{}` in place of the category.
         """
         return ""
-
-    @abstractmethod
-    def predicted_perfectly(self) -> str:
-        """Say what some terms do if their estimates grow without end."""
 
     def dispersion(self, loss: float, count: int) -> float:
         """What turns the inverse of the information into the covariance of `count` terms."""

@@ -15,10 +15,9 @@ import numpy as np
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.linear import checks
 from p2p_gnb.analyses.linear.family import Family
-from p2p_gnb.analyses.linear.terms import Terms
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.metrics import Z_95
-from p2p_gnb.stats.linear.optimisers import Objective
+from p2p_gnb.stats.linear.optimisers import combined
 from p2p_gnb.stats.reals import FINE_BYTES, Reals, symmetric, upper_half
 from p2p_gnb.stats.release import Release
 
@@ -77,17 +76,14 @@ def releases(inputs: int, is_robust: bool) -> list[Release]:
     return found
 
 
-def information(cohort: Cohort, family: Family, objective: Objective, point: Floats) -> Information:
-    count, basis = len(point), objective.basis
-    assert basis is not None
+def information(cohort: Cohort, family: Family, basis: Floats, point: Floats) -> Information:
+    count, likelihood, size = len(point), family.likelihood, family.size
 
     def own(rows: Rows) -> Information:
-        loss, gradient = objective.of_site(point, rows)
-        hessian = family.likelihood.information(rows, objective.weights(point), basis)
-        saturated = family.saturated(rows)
-        return Information(
-            loss, saturated / family.size, gradient, upper_half(hessian) / family.size
-        )
+        loss, (gradient,) = likelihood.loss_and_gradient(rows, weights := combined(basis, point))
+        upper = upper_half(likelihood.information(rows, weights, basis))
+        sums = loss, family.saturated(rows), basis @ gradient, upper
+        return Information._make(each / size for each in sums)
 
     blank = Information(0, 0, np.zeros(count), upper_half(np.zeros((count, count))))
     return cohort.total(INFORMATION, Reals(blank, own, FINE_BYTES))  # a close fit has a tiny loss
@@ -95,18 +91,19 @@ def information(cohort: Cohort, family: Family, objective: Objective, point: Flo
 
 def infer(
     cohort: Cohort,
-    terms: Terms,
     family: Family,
-    objective: Objective,
+    basis: Floats,
     point: Floats,
     found: Information,
     is_robust: bool,
 ) -> Inferred:
-    basis, weights = objective.basis, objective.weights(point)
-    assert basis is not None
+    weights = combined(basis, point)
     # These may differ between members in the last digit, so only the first member's are results.
     inverse, step = found.newton()
-    own_units = _to_own_units(terms, family) @ basis.T
+    centre, scale = family.terms.by_input()
+    own_units = basis.T * family.scale / scale[:, None]
+    if family.has_intercept:
+        own_units[-1] -= centre @ own_units
     errors = np.sqrt(np.maximum((own_units @ inverse * own_units).sum(axis=1), 0))
     robust = None
     if is_robust:
@@ -121,7 +118,7 @@ def infer(
         factors = robust.ratios if robust else np.array(family.dispersion(loss, count))
         correction = family.cluster_correction(count, clusters) if clusters else 1
         scaled = errors * np.sqrt(factors * correction / family.size)
-        estimates = in_own_units(terms, family, weights[0], moves)
+        estimates = in_own_units(family, weights[0], moves)
         p_values, reach = _wald(estimates, scaled, family.degrees(count, clusters))
         runaway = _runaway(found, point, basis, family.rows)
         return Inferred(estimates, scaled, p_values, runaway, reach, loss, clusters)
@@ -156,20 +153,12 @@ def _wald(estimates: Floats, errors: Floats, degrees: float) -> tuple[Floats, fl
     return 2 * stdtr(degrees, -ratios), float(stdtrit(degrees, 0.975))
 
 
-def _to_own_units(terms: Terms, family: Family) -> Floats:
-    centre, scale = terms.by_input()
-    change = np.diag(1 / scale)
-    if family.has_intercept:
-        change[-1] -= centre / scale
-    return change * family.scale
-
-
-def in_own_units(terms: Terms, family: Family, weights: Floats, step: Floats) -> Floats:
+def in_own_units(family: Family, weights: Floats, step: Floats) -> Floats:
     """Return the estimates by input, from the weights less a step.
 
     It uses exact fractions, since an intercept far from the rows is a difference of large numbers.
     """
-    centres, scales = (map(Fraction, each) for each in terms.by_input())
+    centres, scales = (map(Fraction, each) for each in family.terms.by_input())
     unit = Fraction(family.scale)
     parts = zip(map(Fraction, weights), map(Fraction, step), scales, strict=True)
     found = [(weight - less) / scale * unit for weight, less, scale in parts]

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.linear.terms import Term, Terms, terms_in
+from p2p_gnb.analyses.linear.family import Family
+from p2p_gnb.analyses.linear.terms import Term, terms_in
 from p2p_gnb.batch import Array, Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
 from p2p_gnb.federation.schema import Category, Column, Schema
 from p2p_gnb.stats.linear.design import Design, terms_of
-from p2p_gnb.stats.summary import Summary
 
 MOST_LOG = 600  # of a rate or a hazard, so that no exposure makes it overflow
 
@@ -38,10 +38,11 @@ class LinearModel(Predictor):
         self.class_prior = self.class_count / self.class_count.sum()
 
     @classmethod
-    def of(cls, terms: Terms, summary: Summary, estimates: Floats, **more: Any) -> Self:
+    def of(cls, family: Family, estimates: Floats, /, **more: Any) -> Self:
         """`estimates` are by input, and `more` are a subclass's own fields."""
+        terms, summary = family.terms, family.summary
         numbers = slice(len(terms.schema.numeric))
-        intercept = 0.0 if terms.each[0].feature else float(estimates[-1])
+        intercept = float(estimates[-1]) if family.has_intercept else 0.0
         slopes = estimates[[term.place for term in terms.each if term.feature]]
         mean, sd = summary.overall_mean[numbers], np.sqrt(summary.overall_variance[numbers])
         fitted = intercept, slopes, mean, sd, terms.unseen, summary.rows

@@ -84,19 +84,17 @@ class Terms(NamedTuple):
     def of(cls, schema: Schema, summary: Summary, exposure: str | None, intercept: bool) -> "Terms":
         """A reference that no row has gives way to the first category that some have, as in R."""
         features, numbers = [*schema.features], slice(len(schema.numeric))
-        people = [counts.sum(axis=0) for counts in summary.categories]
-        for place, counts in zip(schema.categorical, people, strict=True):
-            column, first = features[place], int(np.argmax(counts > 0))
-            if not counts[column.reference_place]:
-                features[place] = column._replace(reference=column.category_names[first])
+        for place, by_class in zip(schema.categorical, summary.categories, strict=True):
+            column, seen = features[place], by_class.sum(axis=0) > 0
+            if not seen[column.reference_place]:
+                features[place] = column._replace(reference=column.category_names[seen.argmax()])
         mean, variance = summary.overall_mean[numbers], summary.overall_variance[numbers]
         design = Design(schema._replace(features=(*features,)), *rounded(mean, variance))
-        varies, starts = np.zeros(design.size, bool), design.starts
-        varies[starts[schema.numeric]] = varying(summary)[numbers]
-        names, named = terms_of(schema), dict[str, int]()
-        for start, counts in zip(starts[schema.categorical], people, strict=True):
-            varies[at := slice(start, start + len(counts))] = counts > 0
-            named |= zip(names[at], map(int, counts), strict=True)
+        counts, numeric = design.category_counts(summary), design.starts[schema.numeric].tolist()
+        varies = counts > 0
+        varies[numeric] = varying(summary)[numbers]
+        names = enumerate(terms_of(schema))
+        named = {name: int(counts[place]) for place, name in names if place not in numeric}
         each = terms_in(design, exposure)
         dropped = {
             term: "no complete row has it" if term.name in named else "it never varies"

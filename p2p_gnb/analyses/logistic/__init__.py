@@ -3,19 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from p2p_gnb.analyses import pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.logistic.model import LogisticModel, sections, table
-from p2p_gnb.analyses.logistic.problem import (
-    Distance,
-    Preconditioner,
-    Problem,
-    distance_of,
-    release_of_check,
-)
+from p2p_gnb.analyses.logistic.problem import Distance, Problem, distance_of, release_of_check
 from p2p_gnb.batch import Floats
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
@@ -30,15 +24,6 @@ MAX_ROUNDS = 10_000
 MAX_COEFFICIENTS = 400_000
 
 _MOST_REMEMBERED = 0.01  # of a standardised coefficient
-
-
-class _Learnt(NamedTuple):
-    """What the folds may take from the final fit."""
-
-    problem: Problem
-    products: Floats | None
-    point: Floats
-    optimiser: Optimiser
 
 
 @dataclass(frozen=True)
@@ -71,9 +56,7 @@ class Logistic(Learner):
             fields["C"].number(1e-9, 1e9) if "C" in fields else cls.C,
             averaging,
             fields["tol"].number(0, 1) if "tol" in fields else tol,
-            fields["max_rounds"].integer(1, MAX_ROUNDS)
-            if "max_rounds" in fields
-            else cls.max_rounds,
+            most.integer(1, MAX_ROUNDS) if (most := fields.get("max_rounds")) else cls.max_rounds,
             fields["max_time"].parsed(parse_duration) if "max_time" in fields else None,
         )
 
@@ -102,73 +85,51 @@ class Logistic(Learner):
         return rounds.Limits(self.max_rounds, self.max_time or math.inf)
 
     def fit(self, cohort: Cohort) -> Fit:
-        problem = Problem.of(self.schema, pooled.summary(cohort, self.schema), self.C)
-        products = None
-        if problem.design.size <= rounds.MAX_INPUTS:
-            likelihood, rows, *_ = problem.objective
-            products = rounds.products(cohort, likelihood, problem.design.size, rows)
-        optimiser = self._optimiser(cohort, problem, products, problem.null_point())
+        problem = Problem(self.schema, pooled.summary(cohort, self.schema), self.C)
+        if (inputs := problem.design.size) <= rounds.MAX_INPUTS:
+            likelihood = problem.objective.likelihood
+            problem.products = rounds.products(cohort, likelihood, inputs, problem.rows)
+        optimiser = self._optimiser(cohort, problem, problem.null_point(), (), 1)
         best, history = rounds.minimise(cohort, optimiser, self._limits)
         distance = None
         if self._averages and not history.cut_short:
-            distance = distance_of(cohort, problem, products, best, self._limits.seconds)
+            distance = distance_of(cohort, problem, best, self._limits.seconds)
             if lost := distance.cut_short:
                 history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=lost)
         model = problem.model(best, history)
-        return Fit(
-            model,
-            problem.objective.size,
-            _warnings(model, problem.summary, distance),
-            sections(model, str(distance or "")),
-            history.converged,
-            history.cut_short,
-            table(model),
-            learnt=_Learnt(problem, products, best, optimiser),
-        )
+        shown = _warnings(model, problem.summary, distance), sections(model, str(distance or ""))
+        ending, learnt = (history.converged, history.cut_short), (problem, best, optimiser)
+        return Fit(model, problem.rows, *shown, *ending, table(model), learnt=learnt)
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
         """Each is standardised by its own rows, as in a pipeline of scikit-learn's."""
-        learnt: _Learnt | None = final.learnt
-        problems, optimisers = [], []
-        for fold, view in enumerate(views):
-            problem = Problem.of(self.schema, pooled.summary(view, self.schema), self.C)
-            start, pairs = problem.null_point(), list[Pair]()
-            if learnt and final.converged and self._may_start_from(learnt, problem):
-                assert isinstance(learnt.optimiser, Gradients)
-                start, pairs = learnt.point, learnt.optimiser.pairs
-            start = start + problem.confined(rounds.nudge(fold, len(start), problem.objective.size))
-            products = learnt.products if learnt else None
-            problems.append(problem)
-            optimisers.append(self._optimiser(view, problem, products, start, pairs, len(views)))
+        whole, best, optimiser = final.learnt
+        problems = [Problem(self.schema, pooled.summary(v, self.schema), self.C) for v in views]
+        optimisers = []
+        for fold, problem in enumerate(problems):
+            problem.products = whole.products
+            start, pairs = problem.null_point(), []
+            # The final estimates have seen the test rows, so a fit must forget such a start.
+            # It does, to within `tol` over the penalty, even where its rows leave a direction open.
+            forgets = final.converged and self.tol * self.C * problem.rows <= _MOST_REMEMBERED
+            if forgets and isinstance(optimiser, Gradients) and problem.is_like(whole):
+                start, pairs = best, optimiser.pairs
+            start = start + problem.confined(rounds.nudge(fold, len(start), problem.rows))
+            optimisers.append(self._optimiser(views[fold], problem, start, pairs, len(views)))
         solutions = rounds.minimise_folds(cohort, views, optimisers, self._limits)
         return [
-            Fit(problem.model(point, history), problem.objective.size, converged=history.converged)
+            Fit(problem.model(point, history), problem.rows, converged=history.converged)
             for problem, (point, history) in zip(problems, solutions, strict=True)
         ]
 
-    def _may_start_from(self, learnt: _Learnt, problem: Problem) -> bool:
-        """The final estimates have seen the test rows, so a fold's fit must forget its start.
-
-        It does, to within `tol` over the penalty, even in a direction that its rows leave open.
-        """
-        is_forgotten = self.tol * self.C * problem.objective.size <= _MOST_REMEMBERED
-        return is_forgotten and not self._averages and problem.is_like(learnt.problem)
-
     def _optimiser(
-        self,
-        cohort: Cohort,
-        problem: Problem,
-        products: Floats | None,
-        start: Floats,
-        pairs: Sequence[Pair] = (),
-        fits: int = 1,
+        self, cohort: Cohort, problem: Problem, start: Floats, pairs: Sequence[Pair], fits: int
     ) -> Optimiser:
         objective = problem.objective
         if self._averages:
             own = cohort.alone().total(pooled.NAME, Moments(self.schema))
-            return Models(objective, self.tol, math.fsum(own.rows) / objective.size)
-        precondition = Preconditioner(problem, products)
-        return Gradients(objective, start, precondition, self.tol, pairs=pairs, fits=fits)
+            return Models(objective, self.tol, math.fsum(own.rows) / problem.rows)
+        return Gradients(objective, start, problem.precondition, self.tol, pairs=pairs, fits=fits)
 
 
 def _warnings(model: LogisticModel, summary: Summary, distance: Distance | None) -> Iterator[str]:

@@ -54,11 +54,8 @@ class NoisyLogistic(Logistic):
 
     def fit(self, cohort: Cohort) -> Fit:
         summary = pooled.summary(cohort, self.schema)
-        problem, history = (
-            Problem.of(self.schema, summary, self.C),
-            rounds.History(0, [], rounds.FIXED),
-        )
-        point = problem.null_point()
+        problem = Problem(self.schema, summary, self.C)
+        point, history = problem.null_point(), rounds.History(0, [], rounds.FIXED)
         try:
             for so_far in _descend(cohort, problem, self.round_count):
                 point, history = so_far, history._replace(rounds=history.rounds + 1)
@@ -67,10 +64,9 @@ class NoisyLogistic(Logistic):
                 raise
             history = history._replace(stopped_by=rounds.UNFINISHED, cut_short=error)
         model = problem.model(point, history)
-        rows, cautions = problem.objective.size, pooled.cautions(self.schema, summary)
-        return Fit(
-            model, rows, cautions, sections(model), cut_short=history.cut_short, table=table(model)
-        )
+        shown = pooled.cautions(self.schema, summary), sections(model)
+        fit = Fit(model, problem.rows, *shown, cut_short=history.cut_short, table=table(model))
+        return fit._replace(learnt=(problem, point, None))
 
 
 def _descend(cohort: Cohort, problem: Problem, count: int) -> Iterator[Floats]:
@@ -78,7 +74,7 @@ def _descend(cohort: Cohort, problem: Problem, count: int) -> Iterator[Floats]:
 
     The later half of its points are averaged, which cancels much noise.
     """
-    design, rows, penalty = problem.design, problem.objective.size, problem.objective.penalty
+    design, rows, penalty = problem.design, problem.rows, problem.objective.penalty
     squared_size = len(design.schema.features) + 1  # of a row's inputs, on average
     length = math.sqrt(squared_size) * _allowance(problem.summary.noise_rows / rows)
     # With such inputs the loss bends no more than this in any direction, and the ball is stable
@@ -89,7 +85,8 @@ def _descend(cohort: Cohort, problem: Problem, count: int) -> Iterator[Floats]:
     late = np.zeros(penalty.shape)
     for number in range(1, count + 1):
         gradient = cohort.total(rounds.NAME, ClippedGradient(design, point, length))
-        cohort.tell(Topic.ROUND, f"round {number} of {count}", done=number / count)
+        cohort.tell(Topic.ROUND, f"round {number} of {count}")
+        cohort.progress("training", number / count)
         slope, noise = gradient.total / rows, gradient.noise / rows
         # How far all the rounds' noise would carry a weight with steps of 1. Keep that below 1.
         drift = noise * math.sqrt(count) / (1 - _MOMENTUM)

@@ -110,10 +110,7 @@ class Number(Outcome):
         found = summarise(PAIRS.schema, total)
         if not (rows := int(found.rows[0])):
             return {"rows": 0, "rmse": None, "mae": None, "r2": None}
-        (_, absolute), (spread, variance) = (
-            found.overall_mean.tolist(),
-            found.overall_variance.tolist(),
-        )
+        absolute, (spread, variance) = float(found.overall_mean[1]), found.overall_variance.tolist()
         squared = variance + absolute * absolute
         r2 = 1 - squared / spread if spread else None
         return {"rows": rows, "rmse": math.sqrt(squared), "mae": absolute, "r2": r2}

@@ -12,8 +12,9 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.linear.analysis import EffectsModel
 from p2p_gnb.analyses.linear.estimates import Estimates
+from p2p_gnb.analyses.linear.family import Family
 from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
-from p2p_gnb.analyses.linear.terms import Terms, refuse_unwieldy
+from p2p_gnb.analyses.linear.terms import refuse_unwieldy
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, GLM, POISSON
 from p2p_gnb.batch import Floats
@@ -23,7 +24,6 @@ from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Floor, Schema
 from p2p_gnb.sections import Section
-from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import quoted
 
 
@@ -174,17 +174,16 @@ class Regression(EffectsModel):
     def offset(self) -> str | None:
         return self.exposure
 
-    def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> RegressionModel:
-        return RegressionModel.of(
-            terms, summary, estimates, family=self.family, event=terms.schema.event
-        )
+    def model_of(self, family: Family, estimates: Floats) -> RegressionModel:
+        event = family.terms.schema.event
+        return RegressionModel.of(family, estimates, family=self.family, event=event)
 
     def conclude(self, cohort: Cohort, found: Estimates) -> tuple[RegressionModel, list[Section]]:
         family, loss = found.family, found.inferred.loss
         assert isinstance(family, GLM)
         saturated = found.information.saturated
         figures = family.figures(loss, found.null_loss, saturated, len(found.basis))
-        model = self.model_of(found.terms, found.summary, found.inferred.estimates)
+        model = self.model_of(family, found.inferred.estimates)
         sections = found.sections(family.in_words(figures), cohort.left_out)
         return replace(model, figures=figures), list(sections)
 

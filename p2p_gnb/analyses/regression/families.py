@@ -61,9 +61,6 @@ class GLM(Family):
         """For an outcome of two classes, return the event's from the linear predictor."""
         return linear
 
-    def predicted_perfectly(self) -> str:
-        return f"some rows' {self.label} is predicted perfectly"
-
     def dispersion(self, loss: float, count: int) -> float:
         return 1 / self.unit
 

@@ -51,6 +51,13 @@ class Design(NamedTuple):
     def size(self) -> int:
         return inputs_of(self.schema)
 
+    def category_counts(self, summary: Summary) -> Floats:
+        """Return, by input, the rows in each category; and 0 for the other inputs."""
+        counts, starts = np.zeros(self.size), self.starts[self.schema.categorical]
+        for start, by_class in zip(starts, summary.categories, strict=True):
+            counts[start : start + by_class.shape[1]] = by_class.sum(axis=0)
+        return counts
+
     def slices(self, values: Floats) -> Iterator[tuple[slice, Floats]]:
         """Yield (inputs, rows) a few rows at a time, since categories can make it very wide.
 

@@ -28,6 +28,11 @@ class Contribution(NamedTuple):
     vector: Floats
 
 
+def combined(basis: Floats, point: Floats) -> Floats:
+    """Return the weights of a point in a basis, as (1, inputs), with the same bits on any CPU."""
+    return np.array([[math.fsum(parts) for parts in (basis.T * point).tolist()]])
+
+
 class Objective(NamedTuple):
     """The loss over all members' rows, divided by their `size`, plus half of penalty * point ** 2.
 
@@ -41,10 +46,9 @@ class Objective(NamedTuple):
     basis: Floats | None = None
 
     def weights(self, point: Floats) -> Floats:
-        """Return (scores, inputs), with the same bits on any CPU."""
         if self.basis is None:
             return point.reshape(self.penalty.shape)
-        return np.array([[math.fsum(parts) for parts in (self.basis.T * point).tolist()]])
+        return combined(self.basis, point)
 
     def of_site(self, point: Floats, rows: Rows) -> Contribution:
         """Return these rows' part of the loss and its gradient, without the penalty."""

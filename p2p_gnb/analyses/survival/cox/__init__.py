@@ -98,6 +98,7 @@ class Hazards(Family):
 
     ratio, has_intercept, robust_errors = "Hazard ratio", False, "Lin and Wei's"
     aliased, unbounded = " within a site", "an estimate runs off"
+    perfect = "some events are predicted perfectly"
 
     def prepare(self, terms: Terms, summary: Summary) -> None:
         self._event = terms.schema.event
@@ -115,9 +116,6 @@ class Hazards(Family):
         if rows[self._event]:
             return ""
         return "no row with {} has the event, so a hazard ratio would be 0 or infinite"
-
-    def predicted_perfectly(self) -> str:
-        return "some events are predicted perfectly"
 
 
 @dataclass(frozen=True)
@@ -151,12 +149,12 @@ class Cox(EffectsModel):
         )
         return [*super().fit_releases(), proportional.release(inputs_of(self.schema)), pairs]
 
-    def model_of(self, terms: Terms, summary: Summary, estimates: Floats) -> CoxModel:
-        return CoxModel.of(terms, summary, estimates)
+    def model_of(self, family: Family, estimates: Floats) -> CoxModel:
+        return CoxModel.of(family, estimates)
 
     def conclude(self, cohort: Cohort, found: Estimates) -> tuple[CoxModel, list[Section]]:
         tests = proportional.tests(cohort, found)
-        model = self.model_of(found.terms, found.summary, found.inferred.estimates)
+        model = self.model_of(found.family, found.inferred.estimates)
         fitted = of_pairs(cohort.total(_PAIRS, Pairs(model)))
 
         likelihood = -found.inferred.loss * found.family.events

@@ -17,6 +17,7 @@ from p2p_gnb.analyses.survival.cox.likelihood import PartialLikelihood
 from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Medium, Section, Table
+from p2p_gnb.stats.linear.optimisers import combined
 from p2p_gnb.stats.reals import FINE_BYTES, Reals, symmetric, upper_half
 from p2p_gnb.stats.release import Release
 
@@ -57,7 +58,7 @@ def tests(cohort: Cohort, found: Estimates) -> Tests:
     features = [feature.name for feature in found.terms.schema.features]
 
     def own(rows: Rows) -> _Trends:
-        sets = likelihood.risk_sets(rows, found.weights, basis)
+        sets = likelihood.risk_sets(rows, combined(basis, found.point), basis)
         late = sets.order.elapsed()
         mixed, curved = upper_half(sets.hessian(late)), upper_half(sets.hessian(late * late))
         return _Trends(sets.gradient(late) / events, mixed / events, curved / events)
