@@ -79,7 +79,8 @@ class Learner(Analysis):
         fits = []
         for view in views:
             fits.append(self.fit(view))
-            view.progress("training", 1)
+            if cohort.folds:
+                view.progress("training", 1)
             if error := fits[-1].cut_short:
                 raise error
         return fits

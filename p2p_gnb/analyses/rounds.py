@@ -167,11 +167,12 @@ def minimise_folds(
     """Fit on the rows of each of these views of the cohort, with one sum a round for them all."""
     fits = [_Fit(each, fold.rows(OF_FOLDS)) for each, fold in zip(optimisers, folds, strict=True)]
     limits, elapsed_s = limits._replace(seconds=limits.seconds * len(fits)), 0.0
+    doing = "cross-validating" if len(fits) > 1 else "training"
     while going := [fit for fit in fits if not fit.reason]:
         elapsed_s = _round(cohort, OF_FOLDS, going, limits, elapsed_s)
         number = len(going[0].losses)
-        cohort.progress("cross-validating", number / (number + _USUAL_ROUNDS))
-    cohort.progress("cross-validating", 1)
+        cohort.progress(doing, number / (number + _USUAL_ROUNDS))
+    cohort.progress(doing, 1)
     rounds = counted(max(len(fit.losses) for fit in fits), "round")
     cohort.tell(Topic.MODEL, f"fitted {counted(len(fits), 'model')} to test, in {rounds}")
     return [fit.solution for fit in fits]

@@ -37,12 +37,7 @@ class Figure(NamedTuple):
     ideal: float | None = None
     any_size: bool = False
     better: int = -1
-
-    @property
-    def name(self) -> str:
-        """Its title within a sentence."""
-        title = self.title.removeprefix("ROC ")
-        return title if title.isupper() else title.lower()
+    name: str = ""  # within a sentence, if it is compared
 
     def text(self, shown: Callable[[float | None], str] = decimal) -> str:
         if isinstance(self.value, int):

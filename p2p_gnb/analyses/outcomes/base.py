@@ -88,8 +88,8 @@ class Outcome(ABC):
     def differences(self, test: Test, rival: Test, total: Totaller) -> dict[str, Difference]:
         """Compare with another predictor for each fold, by some of the `compared` figures."""
 
-    def compared(self, metrics: Metrics) -> list[Figure]:
-        return self.figures(metrics)[:1]
+    @abstractmethod
+    def compared(self, metrics: Metrics) -> list[Figure]: ...
 
     # What is shown beside its figures, which only a classifier has more of.
 

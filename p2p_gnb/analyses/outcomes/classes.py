@@ -67,7 +67,7 @@ class Classes(Outcome):
     def figures(self, metrics: Metrics) -> list[Figure]:
         fit, ends = metrics.get("calibration_fit"), interval(metrics, "roc_auc")
         found = [
-            Figure("roc_auc", "ROC AUC", metrics["roc_auc"], ends, axis="to 1", better=1),
+            Figure("roc_auc", "ROC AUC", metrics["roc_auc"], ends, axis="to 1"),
             Figure("accuracy", "Accuracy", metrics["accuracy"]),
             Figure("log_loss", "Log loss", metrics["log_loss"], axis=None if fit else "from 0"),
         ]
@@ -95,6 +95,7 @@ class Classes(Outcome):
 
     def compared(self, metrics: Metrics) -> list[Figure]:
         area, _, loss = self.figures(metrics)[:3]
+        area, loss = area._replace(name="AUC", better=1), loss._replace(name="log loss")
         if rare := rare_class(metrics):
             return [area, loss, _recall(metrics, rare)]
         return [area, loss, Figure("right", "Rows right", right(metrics))]

@@ -131,8 +131,9 @@ class Number(Outcome):
         return {key: Difference.of_means(mean, sd * sd, int(n)) for key, (n, mean, sd) in samples}
 
     def compared(self, metrics: Metrics) -> list[Figure]:
-        squared = Figure("mse", "Mean squared error", metrics["rmse"] ** 2, any_size=True)
-        return [squared, *self.figures(metrics)[1:]]
+        rmse, mae, r2 = self.figures(metrics)
+        squared = rmse._replace(key="mse", title="Mean squared error", value=metrics["rmse"] ** 2)
+        return [squared._replace(name="squared error"), mae._replace(name="absolute error"), r2]
 
     def header(self, schema: Schema) -> list[str]:
         return ["prediction"]

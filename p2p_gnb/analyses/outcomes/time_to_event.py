@@ -194,7 +194,7 @@ class TimeToEvent(Outcome):
     def figures(self, metrics: Metrics) -> list[Figure]:
         ends, pairs = interval(metrics, KEY), counted(metrics["pairs"], "pair")
         return [
-            Figure(KEY, "Concordance", metrics[KEY], ends, "0.5 is chance", axis="to 1", better=1),
+            Figure(KEY, "Concordance", metrics[KEY], ends, "0.5 is chance", axis="to 1"),
             Figure("events", "Events", metrics["events"], note=pairs),
         ]
 
@@ -207,6 +207,9 @@ class TimeToEvent(Outcome):
 
     def differences(self, test: Test, rival: Test, total: Totaller) -> dict[str, Difference]:
         return {KEY: with_interval(total(list(map(Pairs, test.folds, rival.folds))))}
+
+    def compared(self, metrics: Metrics) -> list[Figure]:
+        return [Figure(KEY, "Concordance", metrics[KEY], better=1, name=KEY)]
 
     def header(self, schema: Schema) -> list[str]:
         return ["relative_hazard"]
