@@ -177,37 +177,11 @@ def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
         )
 
 
-def compare_regressions(bench: Bench, part: str, runs: int) -> None:
-    """The label is 0 or 1, which each family can take. Every row is fitted, as by the rival."""
-    options, entries = REGRESSIONS[part]
+def in_turn(bench: Bench, options: str, settings: str, rival: list[Any], runs: int) -> Any:
+    """Time a model of a million rows, and a pooled rival. Return what that last printed."""
     folder = bench.workload(f"--sites 4 --rows 1250000 --features 20 {options}")
-    tables, config = [train for train, _ in tables_in(folder)], bench.work / "regression.yaml"
-    sites = [word for table in tables for word in ("--site", table)]
-    for family, entry in entries.items():
-        model = f"model: {{{entry}, errors: model}}\n"
-        config.write_text(model)
-        timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
-        for _ in range(runs):
-            shutil.rmtree(bench.out, ignore_errors=True)
-            more = "--label", "label", "--config", config, "--out", bench.out
-            timings["local"].append(timed([*COMMAND, "local", *sites, *more]))
-            timings["node"].append(bench.nodes([(table, None) for table in tables], model))
-            rival = timed([bench.python, RIVALS / "pooled_regression.py", family, *tables])
-            timings["pooled"].append(rival)
-            with (bench.out / "s0" / "table.csv").open() as file:
-                ours = [float(cell) for row in [*csv.reader(file)][1:] for cell in row[1:3]]
-            theirs = itertools.chain(*zip(*json.loads(rival.printed), strict=True))
-            if any(abs(a - b) > 1e-6 * abs(b) for a, b in zip(ours, theirs, strict=True)):
-                sys.exit(f"statsmodels gave a different {family} regression")
-        print(f"{family} regression:")
-        show(timings, "pooled")
-
-
-def compare_logistic(bench: Bench, runs: int) -> None:
-    """Each fits a model of every row, and one without each of five folds, though not the same."""
-    folder = bench.workload("--sites 4 --rows 1250000 --features 20 --classes 2")
-    tables, config = [train for train, _ in tables_in(folder)], bench.work / "logistic.yaml"
-    config.write_text(settings := "model: {kind: logistic}\nevaluation: {folds: 5}\n")
+    tables, config = [train for train, _ in tables_in(folder)], bench.work / "model.yaml"
+    config.write_text(settings)
     sites = [word for table in tables for word in ("--site", table)]
     timings: dict[str, list[Timing]] = {"local": [], "node": [], "pooled": []}
     for _ in range(runs):
@@ -215,13 +189,33 @@ def compare_logistic(bench: Bench, runs: int) -> None:
         more = "--label", "label", "--config", config, "--out", bench.out
         timings["local"].append(timed([*COMMAND, "local", *sites, *more]))
         timings["node"].append(bench.nodes([(table, None) for table in tables], settings))
-        timings["pooled"].append(timed([bench.python, RIVALS / "pooled_logistic.py", *tables]))
-        ours = json.loads((bench.out / "s0" / "metrics.json").read_text())
-        theirs = json.loads(timings["pooled"][-1].printed)
-        if any(abs(ours[key] - value) > 1e-3 * value for key, value in theirs.items()):
-            sys.exit("scikit-learn gave a different logistic model")
-    print("logistic, in five folds:")
+        timings["pooled"].append(timed([bench.python, *rival, *tables]))
     show(timings, "pooled")
+    return json.loads(timings["pooled"][-1].printed)
+
+
+def compare_regressions(bench: Bench, part: str, runs: int) -> None:
+    """The label is 0 or 1, which each family can take. Every row is fitted, as by the rival."""
+    options, entries = REGRESSIONS[part]
+    for family, entry in entries.items():
+        print(f"{family} regression:")
+        settings, rival = f"model: {{{entry}, errors: model}}\n", RIVALS / "pooled_regression.py"
+        printed = in_turn(bench, options, settings, [rival, family], runs)
+        with (bench.out / "s0" / "table.csv").open() as file:
+            ours = [float(cell) for row in [*csv.reader(file)][1:] for cell in row[1:3]]
+        theirs = itertools.chain(*zip(*printed, strict=True))
+        if any(abs(a - b) > 1e-6 * abs(b) for a, b in zip(ours, theirs, strict=True)):
+            sys.exit(f"statsmodels gave a different {family} regression")
+
+
+def compare_logistic(bench: Bench, runs: int) -> None:
+    """Each fits a model of every row, and one without each of five folds, though not the same."""
+    print("logistic, in five folds:")
+    settings = "model: {kind: logistic}\nevaluation: {folds: 5}\n"
+    theirs = in_turn(bench, "--classes 2", settings, [RIVALS / "pooled_logistic.py"], runs)
+    ours = json.loads((bench.out / "s0" / "metrics.json").read_text())
+    if any(abs(ours[key] - value) > 1e-3 * value for key, value in theirs.items()):
+        sys.exit("scikit-learn gave a different logistic model")
 
 
 def scale_peers(bench: Bench) -> None:

@@ -13,8 +13,10 @@ import pytest
 from support import ROOT, finish, free_port, read_json, run, write
 
 from p2p_gnb import load_model
+from p2p_gnb.evaluation import predictor
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.privacy.ledger import checksum
+from p2p_gnb.results import model_file
 
 RUNS = ROOT / "tests/samples/1/runs"
 NAMES = ("ana", "ben", "cleo")
@@ -150,3 +152,9 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
             now, then = (leaves(read_json(folder, name)) for folder in ("ana", study))
             then = without_the_path(then) if name == "small/model.json" else then
             assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-8)
+
+
+@pytest.mark.parametrize("name", ["regression/model.json", "study/hazards/model.json"])
+def test_a_stored_model_keeps_the_digest_by_which_a_validation_names_it(name):
+    path = ROOT / "tests/samples/2" / name
+    assert predictor.dump(model_file.load(path)) == path.read_bytes()

@@ -7,11 +7,15 @@ import pandas as pd
 import probit
 import pytest
 import statsmodels.api as sm
-from sklearn.metrics import log_loss
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import confusion_matrix, log_loss
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from support import read_json
 from visits import config, dealt, fit, inputs, visits
 
-from p2p_gnb import InputError, load_model, simulate
+from p2p_gnb import FederationError, InputError, load_model, simulate
+from p2p_gnb.analyses.linear.terms import Basis
 from p2p_gnb.analyses.regression.families import FAMILIES
 from p2p_gnb.export import sql
 from p2p_gnb.results import model_file
@@ -100,3 +104,26 @@ def test_folds_share_their_rounds_and_no_point(monkeypatch, sums, kind):
     assert len(set(points)) == len({point for _, point in points})
     shared = {sent.name for sent in sums if sent.name.startswith("fold round")}
     assert len(shared) == max(sum(fold == i for fold, _ in set(points)) for i in range(5)) < 15
+
+
+@pytest.mark.parametrize("lacking", ["class", "column"])
+def test_a_logistic_fold_that_lacks_what_only_its_test_rows_have(lacking):
+    frame, site = visits(), np.arange(240) % 3
+    x, y = frame[["age", "dose"]].to_numpy(), frame.ward.map({"u": 0, "v": 1, "w": 2}).to_numpy()
+    if lacking == "class":
+        y = np.where(site == 2, y, y % 2)
+    else:
+        x = x * np.column_stack([np.ones(240), 1e9 * (site == 2)])
+    sites = [(x[site == i], y[site == i]) for i in range(3)]
+    found = simulate(sites, config={"model": {"kind": "logistic"}} | BY_SITE).metrics_["sites"]
+    rest = make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cg", tol=1e-12))
+    predicted = rest.fit(x[site < 2], y[site < 2]).predict(x[site == 2])
+    assert found["peer-3"]["confusion_matrix"] == confusion_matrix(y[site == 2], predicted).tolist()
+
+
+def test_separation_is_found_though_other_terms_end_the_rounds_early(monkeypatch):
+    """Nearly collinear terms loosen the tolerance, so some curvature is left where they end."""
+    monkeypatch.setattr(Basis, "tol", 1e-6)
+    frame = visits()
+    with pytest.raises(FederationError, match=r'separation: .* perfectly by "dose"'):
+        fit(dealt(frame.assign(dose=1.0 * (frame.index == 5))), config("binomial"))
