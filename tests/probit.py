@@ -33,5 +33,5 @@ class Probit(Binomial):
         return ProbitLoss(terms.schema.event)
 
     @staticmethod
-    def log_odds(linear):
+    def predicted(linear):
         return log_ndtr(linear) - log_ndtr(-linear)

@@ -30,7 +30,7 @@ UNFINISHED, UNBOUNDED, MAX_ROUNDS = "unfinished", "unbounded", "max_rounds"
 
 _REASONS = ("", "tol", UNBOUNDED, MAX_ROUNDS, "max_time")
 _USUAL_ROUNDS = 10  # a guess, for a bar
-_ALL_SHOWN = 20  # after so many rounds, only every tenth is shown
+_ALL_SHOWN = 20  # after so many rounds, or once the loss is steady, only every tenth is shown
 
 
 class History(NamedTuple):
@@ -88,7 +88,7 @@ def releases(parameters: int, rounds: int, vector: str = "gradient") -> list[Rel
 
 
 def release_of_products(inputs: int) -> Release:
-    reveals = "the sum of the product of each two terms"
+    reveals = "for the final model alone, the sum of the product of each two terms"
     return Release(PRODUCTS, (reveals,), inputs * (inputs + 1) // 2)
 
 
@@ -145,18 +145,18 @@ class _Fit:
 
 def minimise(cohort: Cohort, optimiser: Optimiser, limits: Limits, name: str = NAME) -> Solution:
     """If the run is lost after a step has been taken, return the best point so far."""
-    fit, elapsed_s = _Fit(optimiser, cohort.rows(name)), 0.0
+    fit, elapsed_s, shown = _Fit(optimiser, cohort.rows(name)), 0.0, ""
     try:
         while not fit.reason:
             elapsed_s = _round(cohort, name, [fit], limits, elapsed_s)
-            number = len(fit.losses)
-            if number <= _ALL_SHOWN or number % 10 == 0:
-                cohort.tell(Topic.ROUND, f"{name} {number}", f"loss {fit.losses[-1]:.10f}")
+            number, loss = len(fit.losses), f"loss {fit.losses[-1]:.10f}"
+            if number % 10 == 0 or (number < _ALL_SHOWN and loss != shown):
+                cohort.tell(Topic.ROUND, f"{name} {number}", shown := loss)
     except RunLost as error:
         if np.array_equal(fit.best, optimiser.start[: fit.size]):
             raise
         return fit.best, History(len(fit.losses), fit.losses, UNFINISHED, error)
-    how = "as the estimates grew" if fit.reason == UNBOUNDED else f"at {fit.reason}"
+    how = "on a flat loss" if fit.reason == UNBOUNDED else f"at {fit.reason}"
     cohort.tell(Topic.MODEL, f"stopped {how} after {counted(len(fit.losses), name)}")
     return fit.solution
 

@@ -135,7 +135,9 @@ class Tested(Result):
             yield from self.gain.sections(self.has_repeats)
         elif self.local_metrics and self.own_rows:
             own = self._part("This site", self.local_metrics)
-            yield Section("own", "At this site", "", [figures.table("Site", [own])], local=True)
+            is_held_out = self.test.sites and self.training_rows is not None
+            lead = "The other sites' model had seen none of these rows." if is_held_out else ""
+            yield Section("own", "At this site", lead, [figures.table("Site", [own])], local=True)
             line = figures.in_a_line(own.figures[:3], own.rows, "this site's ")
             yield Section("own-figures", "", line, medium=Medium.TERMINAL, local=True)
         if self.fit_alone and not self.gain:

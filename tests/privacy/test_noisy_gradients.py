@@ -201,3 +201,16 @@ def test_adult_keeps_its_auc(monkeypatch):
     from privacy_curve import logistic_aucs
 
     assert logistic_aucs(DATA / "adult", 1.0, 1)[0] >= 0.902
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_site_alone_is_not_held_to_the_rounds_that_the_budget_pays_for():
+    def loss_alone(rounds):
+        sites, features = [(IRIS_X[i::2], IRIS_Y[i::2]) for i in range(2)], between(0, 8, 4)
+        config = {"schema": {"label": "y", "classes": [0, 1, 2], "features": features}}
+        config |= {"model": {"kind": "logistic", "max_rounds": rounds}, "privacy": {"epsilon": 1}}
+        simulate(sites, config=config | {"evaluation": {"alone": True}}, eval_sets=sites, out="out")
+        page = Path("out/peer-1/report.html").read_text()
+        return page.partition('id="comparison"')[2].partition("Log loss</th>")[2].split("<td>")[2]
+
+    assert loss_alone(1) == loss_alone(50)

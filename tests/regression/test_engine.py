@@ -127,3 +127,26 @@ def test_separation_is_found_though_other_terms_end_the_rounds_early(monkeypatch
     frame = visits()
     with pytest.raises(FederationError, match=r'separation: .* perfectly by "dose"'):
         fit(dealt(frame.assign(dose=1.0 * (frame.index == 5))), config("binomial"))
+
+
+def test_a_count_is_known_by_its_family_and_not_by_its_name(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "other", type("Other", (FAMILIES["poisson"],), {}))
+    frame, chosen = visits(), config("poisson")
+    usual, table = fit(dealt(frame), chosen)
+    chosen["model"]["family"] = "other"
+    other, same = fit(dealt(frame), chosen)
+    assert table.equals(same)
+    np.testing.assert_array_equal(usual.predict(frame), other.predict(frame))
+
+
+@pytest.mark.parametrize("case", ["separated", "outlier left out"])
+def test_a_fold_is_warned_of_just_if_it_is_separated_and_ends_soon_either_way(sums, case):
+    frame, is_last = visits(), np.arange(240) % 3 == 2
+    if case == "separated":
+        frame["falls"] = frame.falls.where((frame.ward != "w") | is_last, 0)
+    else:
+        frame.loc[2, "dose"] = 1e8
+    family = "poisson" if case == "separated" else "gaussian"
+    model, _ = fit(dealt(frame), config(family) | BY_SITE)
+    assert ("for 1 of the 3 folds, some terms separated" in model.said) == (case == "separated")
+    assert 2 < len({sent.name for sent in sums if sent.name.startswith("fold round")}) < 70

@@ -27,7 +27,7 @@ from p2p_gnb.stats.linear.design import Design, inputs_of
 from p2p_gnb.stats.linear.optimisers import Gradients, Objective
 from p2p_gnb.stats.release import Release
 
-MAX_ROUNDS = 500
+MAX_ROUNDS = 2000
 MODEL_ERRORS, ROBUST_ERRORS = "model", "robust"
 
 
@@ -38,8 +38,8 @@ class EffectsModel(Learner):
     infers = True
     writes_table = True
     if_unconverged = (
-        "some terms separated the training rows, so a few predictions are extreme, which hurts the "
-        "metrics but not the table: use fewer folds, or merge rare categories"
+        "some terms separated the training rows, or one value is far out, so a few predictions are "
+        "extreme, which hurts the metrics but not the table: use fewer folds, or merge categories"
     )
 
     errors: str = field(default=MODEL_ERRORS, kw_only=True)
@@ -147,11 +147,14 @@ class EffectsModel(Learner):
         return fits
 
     def _family(self, cohort: Cohort, like: Design | None) -> Family:
-        """The terms are centred and scaled `like` another design's, if one is given."""
+        """The terms are centred and scaled `like` those of any design whose products are known."""
         summary = pooled.summary(cohort, self.schema)
         terms = Terms.of(self.schema, summary, self.offset, self.family_type.has_intercept)
         if like:
-            terms = terms._replace(design=like._replace(schema=terms.schema))
+            own = terms.design
+            had_outlier = like.scale > 16 * own.scale  # among the rows that are left out
+            mean, scale = np.where(had_outlier, own[1:], like[1:])
+            terms = terms._replace(design=own._replace(mean=mean, scale=scale))
         checks.of_rows(terms, summary)
         return self.family_type(terms, summary)
 

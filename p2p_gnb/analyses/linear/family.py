@@ -1,7 +1,6 @@
 """What one kind of regression gives the engine: a likelihood, its units, and its words."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -11,7 +10,7 @@ from p2p_gnb.stats.linear.likelihood import Likelihood
 from p2p_gnb.stats.summary import Summary
 
 
-class Family(ABC):
+class Family:
     """One is made for each fit, from the totals of its rows.
 
     It is fitted in standard units, so that one tolerance and one fixed point suit any outcome: the
@@ -34,13 +33,9 @@ class Family(ABC):
     events = math.inf  # how many there are of what is counted
 
     def __init__(self, terms: Terms, summary: Summary) -> None:
+        """A subclass sets the rest, or raises `Unfit` if no terms could explain this outcome."""
         self.terms, self.summary, self.rows = terms, summary, math.fsum(summary.rows)
         self.size = self.rows  # the loss is a mean over so many
-        self.prepare(terms, summary)
-
-    @abstractmethod
-    def prepare(self, terms: Terms, summary: Summary) -> None:
-        """Set the attributes. Raise `Unfit` if no choice of terms could explain this outcome."""
 
     def one_sided(self, rows: Floats) -> str:
         """Given a category's rows in each class, say if its estimate would be infinite.

@@ -67,7 +67,7 @@ class Inferred(NamedTuple):
 
 
 def releases(inputs: int, is_robust: bool) -> list[Release]:
-    reveals = "at the estimate, the log-likelihood, its gradient and its curvature"
+    reveals = "at the final estimate alone, the log-likelihood, its gradient and its curvature"
     size, update = 2 + inputs + inputs * (inputs + 1) // 2, 3 + 4 * inputs
     found = [Release(INFORMATION, (reveals,), size, update=update)]
     if is_robust:

@@ -48,9 +48,10 @@ class NoisyLogistic(Logistic):
         return [statistics, Release(rounds.NAME, (reveals,), size, self.round_count, budget=budget)]
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
-        """A site alone needs no noise."""
-        fitter = Learner if cohort.guarantee else Logistic
-        return fitter.refit(self, cohort, views, final)
+        """A site alone needs no noise, and has no budget to limit its rounds."""
+        if cohort.guarantee:
+            return Learner.refit(self, cohort, views, final)
+        return Logistic(self.schema, C=self.C).refit(cohort, views, final)
 
     def fit(self, cohort: Cohort) -> Fit:
         summary = pooled.summary(cohort, self.schema)

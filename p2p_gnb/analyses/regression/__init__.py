@@ -16,7 +16,7 @@ from p2p_gnb.analyses.linear.family import Family
 from p2p_gnb.analyses.linear.model import MOST_LOG, LinearModel
 from p2p_gnb.analyses.linear.terms import refuse_unwieldy
 from p2p_gnb.analyses.outcomes.base import Outcome
-from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, GLM, POISSON
+from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, GLM
 from p2p_gnb.batch import Floats
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters
@@ -29,7 +29,8 @@ from p2p_gnb.text import quoted
 
 def with_rules(schema: Schema, family: str, exposure: str | None) -> Schema:
     """Return the schema on complete rows, and with the floors of a count and its exposure."""
-    floors = [Floor(schema.label.name, "a count")] if schema.label and family == POISSON else []
+    is_count = FAMILIES[family].is_count
+    floors = [Floor(schema.label.name, "a count")] if schema.label and is_count else []
     floors += [Floor(exposure, "an exposure", strict=True)] if exposure else []
     return schema.on_complete_rows()._replace(floors=(*floors,))
 
@@ -46,11 +47,13 @@ class RegressionModel(LinearModel):
     @classmethod
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
         family, classes = stored.text("family"), schema.class_names
-        if family not in FAMILIES or len(classes) != FAMILIES[family].outcome.most_classes:
+        if family not in FAMILIES:
+            raise ValueError(f"its family, {quoted(family)}, is not one that this release has")
+        if len(classes) != FAMILIES[family].outcome.most_classes:
             raise ValueError("family does not suit the outcome")
         exposure = stored.plain("exposure")
         numbers = [schema.features[place].name for place in schema.numeric]
-        if exposure is not None and (exposure not in numbers or family != POISSON):
+        if exposure is not None and (exposure not in numbers or not FAMILIES[family].is_count):
             raise ValueError("exposure is not a number of a Poisson model")
         if classes and stored.text("event") not in classes:
             raise ValueError("event is not one of the classes")
@@ -99,7 +102,7 @@ class RegressionModel(LinearModel):
         for place, mean in zip(self.schema.numeric, self.mean, strict=True):
             if self.schema.features[place].name == self.exposure:
                 return Rate(MOST_LOG, place, mean)
-        return Rate(MOST_LOG) if self.family == POISSON else None
+        return Rate(MOST_LOG) if FAMILIES[self.family].is_count else None
 
     @property
     def _scored(self) -> int:
@@ -109,7 +112,7 @@ class RegressionModel(LinearModel):
     def scores(self, values: Floats) -> Floats:
         scores = np.zeros((self.schema.strata, values.shape[1]))
         for rows, inputs in self._design.slices(values):
-            scores[self._scored, rows] = FAMILIES[self.family].log_odds(self._centred @ inputs)
+            scores[self._scored, rows] = FAMILIES[self.family].predicted(self._centred @ inputs)
         if not (rate := self._rate):
             return scores
         rates = np.exp(np.minimum(scores, rate.most_log))
@@ -145,7 +148,7 @@ class Regression(EffectsModel):
     @classmethod
     def read(cls, entry: Entry) -> Self:
         found = super().read(entry)
-        found = found.with_common_keys(entry, may_be_overdispersed=found.family == POISSON)
+        found = found.with_common_keys(entry, may_be_overdispersed=found.family_type.is_count)
         schema = found.schema
         if "exposure" in entry.fields:
             exposure = _exposure(entry, found)
@@ -191,7 +194,7 @@ class Regression(EffectsModel):
 def _exposure(entry: Entry, found: Regression) -> Column:
     column, given, schema = entry.column("exposure"), entry.fields["exposure"], found.schema
     name = quoted(column.name)
-    if found.family != POISSON:
+    if not found.family_type.is_count:
         raise given.error("only a count has an exposure", "add `family: poisson`, or remove it")
     if column.categories or column == schema.label:
         hint = "name the time that each row was at risk, or the size of its population"

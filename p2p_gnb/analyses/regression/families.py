@@ -1,7 +1,7 @@
 """The generalised linear models: binomial, Gaussian and Poisson."""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -30,18 +30,21 @@ def _log(value: float) -> float:
     return float(portable.log(np.array(value)))
 
 
-class GLM(Family):
+class GLM(Family, ABC):
     """Each row has a loss of its own, and its deviance is that loss times twice `unit`."""
 
     outcome: ClassVar[Outcome] = outcomes.NUMBER
+    is_count: ClassVar[bool] = False  # if so, it may have an exposure, and robust errors by default
     estimator: ClassVar[str] = ""  # scikit-learn's like it; without one, it cannot be exported
 
     unit = 1.0
 
-    def prepare(self, terms: Terms, summary: Summary) -> None:
+    def __init__(self, terms: Terms, summary: Summary) -> None:
+        super().__init__(terms, summary)
         schema = terms.schema
         assert schema.label
         self.label = quoted(schema.label.name)
+        self.subject = f"Regression for {self.label}"
         numbers = (column.name for column in schema.columns if not column.categories)
         steady = {
             name for name, varies in zip(numbers, varying(summary), strict=True) if not varies
@@ -54,11 +57,11 @@ class GLM(Family):
 
     @abstractmethod
     def loss(self, terms: Terms, summary: Summary) -> Loss:
-        """Return a row's loss, having set the attributes that go with it."""
+        """Return a row's loss, which is 0 for a perfect fit. Set the attributes that go with it."""
 
     @staticmethod
-    def log_odds(linear: Floats) -> Floats:
-        """For an outcome of two classes, return the event's from the linear predictor."""
+    def predicted(linear: Floats) -> Floats:
+        """From the linear predictor, return the event's log-odds, a count's log, or the mean."""
         return linear
 
     def dispersion(self, loss: float, count: int) -> float:
@@ -132,7 +135,7 @@ class Gaussian(GLM):
 
 
 class Poisson(GLM):
-    ratio, estimator = "Rate ratio", "PoissonRegressor"
+    is_count, ratio, estimator = True, "Rate ratio", "PoissonRegressor"
 
     def loss(self, terms: Terms, summary: Summary) -> Loss:
         self.unit, place, exposure = float(summary.overall_mean[-1]), terms.exposure_place, 1.0

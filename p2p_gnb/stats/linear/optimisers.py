@@ -17,8 +17,9 @@ from p2p_gnb.stats.linear.likelihood import Likelihood
 LOCAL_STEPS = 5
 
 _ROUNDING = 1e-13  # near the optimum, the loss changes by less than it can be summed
-_MOST_PAIRS, _MOST_REMEMBERED = 200, 6_000_000  # pairs, and parameters in all of them
+_MOST_PAIRS, _MOST_REMEMBERED = 1000, 6_000_000  # pairs, and parameters in all of them
 _PATIENCE = 10
+_FLAT, _NO_CURVATURE = 1e-11, 1e-14  # of a loss in standard units, where 1 is usual
 
 
 class Contribution(NamedTuple):
@@ -85,8 +86,8 @@ class Gradients:
     """L-BFGS, which learns the curvature from the gradients. A step too long is taken back.
 
     `precondition` multiplies by a guess at the inverse Hessian, and `pairs` are from a like fit.
-    It ends at a gradient within `tol`, once its next step would be `short`. If ten more rounds do
-    not shorten that, the loss has no minimum: the estimates grow without end.
+    It ends at a gradient within `tol`, once its next step would be `short` or ten more rounds have
+    not made it so. It also ends if a longer step finds no curvature, as under separation.
     """
 
     def __init__(
@@ -105,11 +106,12 @@ class Gradients:
         self._precondition, self._tol, self._short = precondition, tol, short
         self._memory = min(_MOST_PAIRS, max(5, _MOST_REMEMBERED // (fits * len(start) + 1)))
         self._loss, self._gradient = math.inf, np.zeros(len(start))
-        self._flat_rounds = 0
+        self._flattest, self._rounds_within_tol = math.inf, 0
 
     @property
     def is_unbounded(self) -> bool:
-        return self._flat_rounds > _PATIENCE
+        """Whether the loss has been so flat along a step that it probably has no minimum."""
+        return self._flattest < _FLAT
 
     def contribute(self, point: Floats, rows: Rows) -> Contribution:
         return self.objective.of_site(point, rows)
@@ -125,14 +127,16 @@ class Gradients:
         change = gradient - self._gradient
         if step @ change > 0:
             self.pairs = [*self.pairs, Pair(step, change)][-self._memory :]
+            if np.linalg.norm(step) > self._short:
+                self._flattest = min(self._flattest, float(step @ change / (step @ step)))
         self.best, self._loss, self._gradient = point, loss, gradient
 
         step = self._inverse_hessian_times(gradient)
         if np.abs(gradient).max(initial=0) <= self._tol:
-            if np.linalg.norm(step) <= self._short:
+            self._rounds_within_tol += 1
+            if np.linalg.norm(step) <= self._short or self._rounds_within_tol > _PATIENCE:
                 return None
-            self._flat_rounds += 1
-        return None if self.is_unbounded else point - step
+        return None if self._flattest < _NO_CURVATURE else point - step
 
     def _inverse_hessian_times(self, gradient: Floats) -> Floats:
         """The two-loop recursion, with the preconditioner scaled to the latest curvature."""

@@ -100,7 +100,8 @@ class Hazards(Family):
     aliased, unbounded = " within a site", "an estimate runs off"
     perfect = "some events are predicted perfectly"
 
-    def prepare(self, terms: Terms, summary: Summary) -> None:
+    def __init__(self, terms: Terms, summary: Summary) -> None:
+        super().__init__(terms, summary)
         self._event = terms.schema.event
         self.size = self.events = float(summary.rows[self._event])
         if not self.events:
