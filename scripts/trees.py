@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
@@ -62,16 +61,6 @@ def deal_adult(source: Path, folder: Path) -> str:
     return f"schema: {json.dumps({'label': 'label', 'classes': [0, 1], 'features': features})}\n"
 
 
-def after_signing(bench: "Bench") -> float:
-    """The seconds that the slowest site then spent on its own: mostly on growing trees alone."""
-    logs = "".join(log.read_text() for log in bench.out.glob("*/node.log"))
-    signed, done = (
-        max(map(datetime.fromisoformat, re.findall(rf"(?m)^(\S+) .*?\] {event}:", logs)))
-        for event in ("signed", "done")
-    )
-    return (done - signed).total_seconds()
-
-
 def compare(bench: "Bench", folder: Path, schema: str, options: list[object], runs: int) -> None:
     tables, config = tables_in(folder), bench.work / "trees.yaml"
     rival = [xgboost_python(bench.work), RIVALS / "xgboost_trees.py", folder, *options]
@@ -85,9 +74,6 @@ def compare(bench: "Bench", folder: Path, schema: str, options: list[object], ru
     local()  # which fills the usual cache
     for _ in range(runs):
         found = {"guarded": local(GUARD), "local": local()}
-        found["signed"] = found["local"]._replace(
-            seconds=found["local"].seconds - after_signing(bench)
-        )
         ours = json.loads(min(bench.out.glob("*/metrics.json")).read_text())["log_loss"]
         found["node"] = bench.nodes(tables, MODEL)
         found |= {"xgboost": timed([*ISOLATED, *rival]), "pooled": timed([*rival, "--pooled"])}
