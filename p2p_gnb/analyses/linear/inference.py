@@ -187,7 +187,7 @@ def _robust(
 
 
 def _squares(scores: Batch) -> Floats:
-    return np.asarray(np.square(scores.values).sum(axis=1))
+    return np.array([line @ line for line in scores.values])
 
 
 def _by_cluster(share: int, shares: int, scores: Batch) -> list[tuple[Ints, Floats]]:

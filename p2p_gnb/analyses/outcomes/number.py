@@ -56,7 +56,7 @@ class Errors(Tallied):
 
 
 class _Guarded(Errors, Binned[Tally]):
-    """Each line is one bin, so that the figures are withheld if it is thin: all the rows, and those
+    """Each line is one bin, so the figures are withheld if it is small: all the rows, and those
     without each usual value, whose total would be all that the outcome's total says."""
 
     rows = "test rows (or ones whose outcome differs from the rest)"

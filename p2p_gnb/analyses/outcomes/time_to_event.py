@@ -72,7 +72,7 @@ class Pairs(Statistic[Tally]):
 
 
 class _Guarded(Pairs, Binned[Tally]):
-    """The events are one bin, so that the figures are withheld if it is thin."""
+    """The events are one bin, so that the figures are withheld if it is small."""
 
     rows = "events among the test rows"
 

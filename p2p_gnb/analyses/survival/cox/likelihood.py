@@ -52,12 +52,12 @@ class PartialLikelihood:
 
     def scores(self, rows: Rows, weights: Floats, basis: Floats, summarise: Summariser[M]) -> M:
         self._latest.clear()  # to make room
-        every = rows.reduce(_listed)
-        found = self._risk_sets(every, weights, basis)
-        joined = Batch.join(batch._replace(values=batch.values[:0]) for batch in every)
-        scores = np.zeros((len(basis), joined.rows))
-        scores[:, found.order.rows] = found.residuals()
-        return summarise(joined._replace(values=scores))
+        whose = np.concatenate(rows.reduce(lambda batch: [batch.positions.copy()]))
+        residuals = self._risk_sets(rows.reduce(_listed), weights, basis).residuals()
+        assert self._order
+        scores = np.zeros((len(basis), len(whose)))  # a row in no risk set is still someone's
+        scores[:, self._order.rows] = residuals
+        return summarise(Batch(scores, np.zeros_like(whose), whose))
 
     def risk_sets(self, rows: Rows, weights: Floats, basis: Floats) -> "RiskSets":
         """The latest are kept, since the test of proportional hazards follows the information."""
