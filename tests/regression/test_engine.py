@@ -150,3 +150,41 @@ def test_a_fold_is_warned_of_just_if_it_is_separated_and_ends_soon_either_way(su
     model, _ = fit(dealt(frame), config(family) | BY_SITE)
     assert ("for 1 of the 3 folds, some terms separated" in model.said) == (case == "separated")
     assert 2 < len({sent.name for sent in sums if sent.name.startswith("fold round")}) < 70
+
+
+def counts(rows, seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(rng.normal(size=(rows, 3)), columns=[*"abc"])
+    return frame.assign(y=rng.poisson(np.exp(frame @ [0.4, -0.4, 0.2])))
+
+
+def poisson_of(features):
+    schema = {"label": "y", "features": [*features]}
+    return {"schema": schema, "model": {"kind": "regression", "family": "poisson"}}
+
+
+def test_a_fold_without_the_row_that_is_far_out_in_two_columns():
+    frame = counts(600, 0)
+    frame.loc[0, ["a", "b"]] = 999_999
+    model, _ = fit(dealt(frame, 2), poisson_of("abc") | {"evaluation": {"folds": 3, "seed": 1}})
+    assert model.metrics_["rows"] == 600 and "separated" not in model.said
+
+
+def test_rare_events_with_nearly_collinear_terms_are_not_taken_for_separation():
+    rng = np.random.default_rng(0)
+    age, y = rng.normal(size=100_000), np.zeros(100_000, int)
+    frame = pd.DataFrame({"age": age, "dose": age + 1e-4 * rng.normal(size=len(age))})
+    y[rng.choice(len(y), 8)] = 1
+    schema = {"label": "y", "classes": [0, 1], "features": ["age", "dose"]}
+    _, table = fit(dealt(frame.assign(y=y)), {"schema": schema, "model": {"kind": "regression"}})
+    apart = sm.add_constant(np.column_stack([age, 1e4 * (frame.dose - age)]))  # the same model
+    found = sm.Logit(y, apart).fit(tol=1e-12, disp=0)
+    np.testing.assert_allclose(table.iloc[2, :2] / 1e4, [found.params[2], found.bse[2]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_row_that_nearly_collinear_terms_separate_is_found_at_a_single_site(seed):
+    frame = counts(3000, seed)
+    frame["d"] = frame.c + 1e-3 * (frame.index == frame.y.idxmin())
+    with pytest.raises(FederationError, match="separation"):
+        fit([frame, frame[:0]], poisson_of("abcd"))

@@ -110,13 +110,12 @@ class EffectsModel(Learner):
         if history.cut_short:  # half-way estimates would pass for results
             raise history.cut_short
 
-        ended, is_robust = (family, basis.rows, point), self.errors == ROBUST_ERRORS
-        information = inference.information(cohort, *ended)
-        inferred = inference.infer(cohort, *ended, information, is_robust)
+        is_robust = self.errors == ROBUST_ERRORS
+        information, inferred = inference.infer(cohort, family, basis.rows, point, is_robust)
         checks.of_estimates(family, inferred.runaway, history)
 
         null_loss = history.losses[0]  # the rounds start from the intercept alone
-        found = Estimates(*ended, information, inferred, null_loss, is_robust)
+        found = Estimates(family, basis.rows, point, information, inferred, null_loss, is_robust)
         model, findings = self.conclude(cohort, found)
         fit = Fit(model, family.rows, found.warnings(cohort.has_repeats), findings=findings)
         return fit._replace(table=effects.to_table(found.effects), learnt=(design, products))
@@ -134,7 +133,12 @@ class EffectsModel(Learner):
             raise error.in_a_fold() from None
         optimisers = []
         for fold, family in enumerate(families):
-            basis = Basis.of(family.terms, products)
+            # The products say nothing of a number whose scale an outlier had set.
+            is_rescaled = family.terms.design.scale != design.scale
+            rescaled, guess = design.starts[self.schema.numeric][is_rescaled], products.copy()
+            guess[rescaled] = guess[:, rescaled] = 0
+            guess[rescaled, rescaled] = 1
+            basis = Basis.of(family.terms, guess)
             nudge = rounds.nudge(fold, len(basis.rows), family.size)
             optimisers.append(_optimiser(family, basis, nudge))
         solutions = rounds.minimise_folds(cohort, views, optimisers, rounds.Limits(MAX_ROUNDS))

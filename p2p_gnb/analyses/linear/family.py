@@ -29,7 +29,7 @@ class Family:
     subject: str  # opens the table's lead
     centre, scale = 0.0, 1.0
     start = 0.0  # the score that fits the intercept alone
-    curvature = 1.0  # roughly that of the loss there, which only saves a round
+    curvature = 1.0  # roughly that of the loss there
     events = math.inf  # how many there are of what is counted
 
     def __init__(self, terms: Terms, summary: Summary) -> None:

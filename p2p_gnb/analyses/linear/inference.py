@@ -76,11 +76,11 @@ def releases(inputs: int, is_robust: bool) -> list[Release]:
     return found
 
 
-def information(cohort: Cohort, family: Family, basis: Floats, point: Floats) -> Information:
-    count, likelihood, size = len(point), family.likelihood, family.size
+def _information(cohort: Cohort, family: Family, basis: Floats, weights: Floats) -> Information:
+    count, likelihood, size = len(basis), family.likelihood, family.size
 
     def own(rows: Rows) -> Information:
-        loss, (gradient,) = likelihood.loss_and_gradient(rows, weights := combined(basis, point))
+        loss, (gradient,) = likelihood.loss_and_gradient(rows, weights)
         upper = upper_half(likelihood.information(rows, weights, basis))
         sums = loss, family.saturated(rows), basis @ gradient, upper
         return Information._make(each / size for each in sums)
@@ -90,14 +90,10 @@ def information(cohort: Cohort, family: Family, basis: Floats, point: Floats) ->
 
 
 def infer(
-    cohort: Cohort,
-    family: Family,
-    basis: Floats,
-    point: Floats,
-    found: Information,
-    is_robust: bool,
-) -> Inferred:
+    cohort: Cohort, family: Family, basis: Floats, point: Floats, is_robust: bool
+) -> tuple[Information, Inferred]:
     weights = combined(basis, point)
+    found = _information(cohort, family, basis, weights)
     # These may differ between members in the last digit, so only the first member's are results.
     inverse, step = found.newton()
     centre, scale = family.terms.by_input()
@@ -120,14 +116,14 @@ def infer(
         scaled = errors * np.sqrt(factors * correction / family.size)
         estimates = in_own_units(family, weights[0], moves)
         p_values, reach = _wald(estimates, scaled, family.degrees(count, clusters))
-        runaway = _runaway(found, point, basis, family.rows)
+        runaway = _runaway(family, basis, point, found)
         return Inferred(estimates, scaled, p_values, runaway, reach, loss, clusters)
 
     by_input = np.zeros(len(errors))
-    return cohort.agree(Inferred(by_input, by_input, by_input, by_input), compute)
+    return found, cohort.agree(Inferred(by_input, by_input, by_input, by_input), compute)
 
 
-def _runaway(found: Information, point: Floats, basis: Floats, rows: float) -> Floats:
+def _runaway(family: Family, basis: Floats, point: Floats, found: Information) -> Floats:
     """Return, by input, the direction in which the estimates grow without end; or zeros.
 
     Unless the maximum exists, the loss is flat in some direction, and yet Newton's step there moves
@@ -137,8 +133,11 @@ def _runaway(found: Information, point: Floats, basis: Floats, rows: float) -> F
     flat = axes[:, curvatures <= max(curvatures[0], _FLAT)]
     moves = found.newton()[1] @ flat @ flat.T @ basis
     # No row lies further out than about the root of the number of rows.
-    is_moving = curvatures[0] < _NEARLY_FLAT and moves @ moves * rows > 0.01
-    if is_moving or curvatures[0] < _ROUNDING * math.sqrt(rows):
+    is_moving = moves @ moves * family.rows > 0.01
+    # Along a difference of nearly collinear terms, the gradient is lost in rounding much sooner.
+    magnified = max(1.0, family.curvature * float(np.linalg.norm(axes[:, 0] @ basis)))
+    is_lost = curvatures[0] < _ROUNDING * math.sqrt(family.rows) * magnified
+    if is_lost or (is_moving and curvatures[0] < _NEARLY_FLAT * family.curvature):
         return np.asarray(point @ flat @ flat.T @ basis)
     return np.zeros(len(moves))
 
