@@ -22,7 +22,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -177,8 +177,10 @@ def compare_checkouts(bench: Bench, name: str, runs: int, other: Path) -> None:
         )
 
 
-def in_turn(bench: Bench, options: str, settings: str, rival: list[Any], runs: int) -> Any:
-    """Time a model of a million rows, and a pooled rival. Return what that last printed."""
+def in_turn(
+    bench: Bench, options: str, settings: str, rival: list[Any], runs: int
+) -> Iterator[Any]:
+    """Time a model of a million rows, and a pooled rival. Yield the rival's answer in each run."""
     folder = bench.workload(f"--sites 4 --rows 1250000 --features 20 {options}")
     tables, config = [train for train, _ in tables_in(folder)], bench.work / "model.yaml"
     config.write_text(settings)
@@ -190,8 +192,8 @@ def in_turn(bench: Bench, options: str, settings: str, rival: list[Any], runs: i
         timings["local"].append(timed([*COMMAND, "local", *sites, *more]))
         timings["node"].append(bench.nodes([(table, None) for table in tables], settings))
         timings["pooled"].append(timed([bench.python, *rival, *tables]))
+        yield json.loads(timings["pooled"][-1].printed)
     show(timings, "pooled")
-    return json.loads(timings["pooled"][-1].printed)
 
 
 def compare_regressions(bench: Bench, part: str, runs: int) -> None:
@@ -200,22 +202,22 @@ def compare_regressions(bench: Bench, part: str, runs: int) -> None:
     for family, entry in entries.items():
         print(f"{family} regression:")
         settings, rival = f"model: {{{entry}, errors: model}}\n", RIVALS / "pooled_regression.py"
-        printed = in_turn(bench, options, settings, [rival, family], runs)
-        with (bench.out / "s0" / "table.csv").open() as file:
-            ours = [float(cell) for row in [*csv.reader(file)][1:] for cell in row[1:3]]
-        theirs = itertools.chain(*zip(*printed, strict=True))
-        if any(abs(a - b) > 1e-6 * abs(b) for a, b in zip(ours, theirs, strict=True)):
-            sys.exit(f"statsmodels gave a different {family} regression")
+        for printed in in_turn(bench, options, settings, [rival, family], runs):
+            with (bench.out / "s0" / "table.csv").open() as file:
+                ours = [float(cell) for row in [*csv.reader(file)][1:] for cell in row[1:3]]
+            theirs = itertools.chain(*zip(*printed, strict=True))
+            if any(abs(a - b) > 1e-6 * abs(b) for a, b in zip(ours, theirs, strict=True)):
+                sys.exit(f"statsmodels gave a different {family} regression")
 
 
 def compare_logistic(bench: Bench, runs: int) -> None:
     """Each fits a model of every row, and one without each of five folds, though not the same."""
     print("logistic, in five folds:")
     settings = "model: {kind: logistic}\nevaluation: {folds: 5}\n"
-    theirs = in_turn(bench, "--classes 2", settings, [RIVALS / "pooled_logistic.py"], runs)
-    ours = json.loads((bench.out / "s0" / "metrics.json").read_text())
-    if any(abs(ours[key] - value) > 1e-3 * value for key, value in theirs.items()):
-        sys.exit("scikit-learn gave a different logistic model")
+    for theirs in in_turn(bench, "--classes 2", settings, [RIVALS / "pooled_logistic.py"], runs):
+        ours = json.loads((bench.out / "s0" / "metrics.json").read_text())
+        if any(abs(ours[key] - value) > 1e-3 * value for key, value in theirs.items()):
+            sys.exit("scikit-learn gave a different logistic model")
 
 
 def scale_peers(bench: Bench) -> None:
