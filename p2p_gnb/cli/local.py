@@ -65,7 +65,7 @@ _MAX_PEERS_SHOWN = 12
 @click.option(
     "--seed", type=click.IntRange(0, MAX_SEED), metavar="N", help="For split and holdout."
 )
-@click.option("--alone", is_flag=True, help="Test each model against that of a peer alone.")
+@click.option("--alone", is_flag=True, help="Compare with what each peer would train alone.")
 @read_options
 def command(
     site: tuple[str, ...],

@@ -26,6 +26,7 @@ from p2p_gnb.sections import Section
 from p2p_gnb.stats.linear.design import Design, inputs_of
 from p2p_gnb.stats.linear.optimisers import Gradients, Objective
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.summary import Summary
 
 MAX_ROUNDS = 2000
 MODEL_ERRORS, ROBUST_ERRORS = "model", "robust"
@@ -96,7 +97,8 @@ class EffectsModel(Learner):
         ]
 
     def fit(self, cohort: Cohort) -> Fit:
-        family = self._family(cohort, None)
+        summary = pooled.summary(cohort, self.schema)
+        family = self.family_type(self._terms(summary), summary)
         checks.of_categories(family)
 
         design = family.terms.design
@@ -126,19 +128,15 @@ class EffectsModel(Learner):
         It does not start from the final estimates. Some terms may be collinear without the rows
         that test it, and it would then keep what the final fit had learnt from those rows.
         """
-        design, products = final.learnt
-        try:
-            families = [self._family(view, design) for view in views]
-        except checks.Unfit as error:
-            raise error.in_a_fold() from None
-        optimisers = []
-        for fold, family in enumerate(families):
-            # The products say nothing of a number whose scale an outlier had set.
-            is_rescaled = family.terms.design.scale != design.scale
-            rescaled, guess = design.starts[self.schema.numeric][is_rescaled], products.copy()
-            guess[rescaled] = guess[:, rescaled] = 0
-            guess[rescaled, rescaled] = 1
-            basis = Basis.of(family.terms, guess)
+        families, optimisers = [], []
+        for fold, view in enumerate(views):
+            summary = pooled.summary(view, self.schema)
+            try:
+                terms, products = _in_units_of(*final.learnt, self._terms(summary))
+                families.append(family := self.family_type(terms, summary))
+            except checks.Unfit as error:
+                raise error.in_a_fold() from None
+            basis = Basis.of(terms, products)
             nudge = rounds.nudge(fold, len(basis.rows), family.size)
             optimisers.append(_optimiser(family, basis, nudge))
         solutions = rounds.minimise_folds(cohort, views, optimisers, rounds.Limits(MAX_ROUNDS))
@@ -150,17 +148,25 @@ class EffectsModel(Learner):
             fits.append(Fit(model, family.rows, converged=history.converged))
         return fits
 
-    def _family(self, cohort: Cohort, like: Design | None) -> Family:
-        """The terms are centred and scaled `like` those of any design whose products are known."""
-        summary = pooled.summary(cohort, self.schema)
+    def _terms(self, summary: Summary) -> Terms:
         terms = Terms.of(self.schema, summary, self.offset, self.family_type.has_intercept)
-        if like:
-            own = terms.design
-            had_outlier = like.scale > 16 * own.scale  # among the rows that are left out
-            mean, scale = np.where(had_outlier, own[1:], like[1:])
-            terms = terms._replace(design=own._replace(mean=mean, scale=scale))
         checks.of_rows(terms, summary)
-        return self.family_type(terms, summary)
+        return terms
+
+
+def _in_units_of(design: Design, products: Floats, terms: Terms) -> tuple[Terms, Floats]:
+    """Return a fold's terms in the final fit's units, and the products that suit them.
+
+    A number keeps its own units if an outlier among the rows left out had set the final fit's. The
+    products then say nothing of it, so it is taken for uncorrelated with the rest.
+    """
+    own = terms.design
+    had_outlier = design.scale > 16 * own.scale
+    mean, scale = np.where(had_outlier, own[1:], design[1:])
+    places, products = own.starts[own.schema.numeric][had_outlier], products.copy()
+    products[places] = products[:, places] = 0
+    products[places, places] = 1
+    return terms._replace(design=own._replace(mean=mean, scale=scale)), products
 
 
 def _optimiser(family: Family, basis: Basis, nudge: Floats) -> Gradients:
