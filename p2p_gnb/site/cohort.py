@@ -196,8 +196,6 @@ class SiteCohort:
     def _of_fold(self, text: str) -> str:
         if (left := self._without) is None:
             return text
-        if self._holdout_is_a_fold:
-            return f"without the test rows, {text}"
         return f"without {self.sites[left] if self.sites else f'fold {left + 1}'}, {text}"
 
     def warn(self, text: str) -> None:

@@ -128,11 +128,12 @@ class EffectsModel(Learner):
         It does not start from the final estimates. Some terms may be collinear without the rows
         that test it, and it would then keep what the final fit had learnt from those rows.
         """
+        design, of_all_rows = final.learnt
         families, optimisers = [], []
         for fold, view in enumerate(views):
             summary = pooled.summary(view, self.schema)
             try:
-                terms, products = _in_units_of(*final.learnt, self._terms(summary))
+                terms, products = _in_units_of(design, of_all_rows, self._terms(summary))
                 families.append(family := self.family_type(terms, summary))
             except checks.Unfit as error:
                 raise error.in_a_fold() from None

@@ -116,22 +116,22 @@ def infer(
         scaled = errors * np.sqrt(factors * correction / family.size)
         estimates = in_own_units(family, weights[0], moves)
         p_values, reach = _wald(estimates, scaled, family.degrees(count, clusters))
-        runaway = _runaway(family, basis, point, found)
+        runaway = _runaway(family, basis, point, step, found.upper)
         return Inferred(estimates, scaled, p_values, runaway, reach, loss, clusters)
 
     by_input = np.zeros(len(errors))
     return found, cohort.agree(Inferred(by_input, by_input, by_input, by_input), compute)
 
 
-def _runaway(family: Family, basis: Floats, point: Floats, found: Information) -> Floats:
+def _runaway(family: Family, basis: Floats, point: Floats, step: Floats, upper: Floats) -> Floats:
     """Return, by input, the direction in which the estimates grow without end; or zeros.
 
     Unless the maximum exists, the loss is flat in some direction, and yet Newton's step there moves
     some row's score by 1. Or else the rounds have gone so far that no curvature is left to see.
     """
-    curvatures, axes = np.linalg.eigh(symmetric(found.upper))
+    curvatures, axes = np.linalg.eigh(symmetric(upper))
     flat = axes[:, curvatures <= max(curvatures[0], _FLAT)]
-    moves = found.newton()[1] @ flat @ flat.T @ basis
+    moves = step @ flat @ flat.T @ basis
     # No row lies further out than about the root of the number of rows.
     is_moving = moves @ moves * family.rows > 0.01
     # Along a difference of nearly collinear terms, the gradient is lost in rounding much sooner.
