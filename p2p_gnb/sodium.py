@@ -71,6 +71,13 @@ def stream(seed: bytes, size: int) -> bytes:
     return bindings.randombytes_buf_deterministic(size, seed)
 
 
+def random_bytes(size: int) -> bytearray:
+    """Expand a new seed from the operating system, which is quicker than asking it for them all."""
+    data = bytearray(size)
+    fill(memoryview(data), bindings.randombytes(KEY_BYTES))
+    return data
+
+
 def fill(target: memoryview, seed: bytes) -> None:
     """Write the seed's `stream` in place."""
     room = ffi.from_buffer(target, require_writable=True)

@@ -39,6 +39,9 @@ class Cohort(Protocol):
     has_id: bool  # whether the schema says whose each row is
     has_repeats: bool  # whether some site has several rows for one id; with epsilon, may have
     cores: int  # how many threads this site can keep busy
+    members: int  # how many there are; 1 for a site alone
+    position: int  # this site's among them, from 0
+    secret: bytes  # known only to this site, and the same after a restart
 
     def is_few(self, own: Ints, total: Ints) -> Array:
         """Mark the counts of people that this member finds thin. Others may find others so."""

@@ -53,7 +53,8 @@ class SiteCohort:
         self.mended: Collection[str] = {mend.column.name for mend in census.mends_of(name)}
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
-        self.cores = cores
+        self.cores, self.members, self.position = cores, members.size, members.position
+        self.secret = data.secret
         self.folds = 1 if self._holdout_is_a_fold else evaluation.folds or 0
         self.compares_alone = evaluation.alone
         self.guarantee = study.privacy.guarantee
@@ -80,6 +81,7 @@ class SiteCohort:
     def alone(self) -> Self:
         view = copy.copy(self)
         view._gate = view.guarantee = None
+        view.members, view.position = 1, 0
         view._data = self._data._replace(mends=())
         return view
 

@@ -177,6 +177,17 @@ def sums_values(analysis: Analysis) -> bool:
     return not all(release.side.is_scored for release in analysis.releases())
 
 
+def refuse_unguarded(analysis: Analysis, entry: Element) -> None:
+    """Refuse an analysis whose totals would show single people in spite of `min_count`."""
+    for release in analysis.releases():
+        if setting := release.unguarded:
+            raise entry.error(
+                f"min_count cannot protect `{setting}`, whose totals show single people",
+                f"remove `{setting}`; or write `privacy: {{min_count: 1}}`, if the sites may see "
+                "each other's rows",
+            )
+
+
 def with_noise(entry: Element, analysis: Analysis, where: Element) -> Analysis:
     """Return its form for `epsilon`. If it has none, the error is at `where`."""
     bounded = analysis.bounded()
@@ -192,6 +203,9 @@ def _refuse_without_noise(element: Element, analysis: Analysis) -> None:
     if not all(release.budget for release in analysis.releases()):
         if analysis.finished_model():
             raise element.error("only a classifier can be validated with epsilon", "remove epsilon")
+        if all(release.budget or release.side.is_scored for release in analysis.releases()):
+            problem = f"a {analysis.kind} model can have epsilon only if its outcome has classes"
+            raise element.error(problem, "remove epsilon, or divide the outcome with a formula")
         hint = f"remove epsilon, or use another kind, such as {kinds.DEFAULT}"
         raise element.error(f"a {analysis.kind} model cannot have epsilon", hint)
     summed = analysis.schema.features if sums_values(analysis) else ()

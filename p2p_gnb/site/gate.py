@@ -8,27 +8,26 @@ are counted first, and merged or refused if they are thin.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints
+from p2p_gnb.batch import Batch, Floats
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy import bins, budget, joins, thin
+from p2p_gnb.privacy import bins, budget, thin
 from p2p_gnb.privacy.noise import Noise
 from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.reals import Record, flattened, shaped_like
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.statistic import Binned, Joinable, Merging, Statistic
+from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import counted
 
 Statistics = Sequence[Statistic[Any]]
 Tallier = Callable[[Statistics], Tally]
 """Gives this site's part of each statistic, stacked."""
-Ballot = TypeVar("Ballot", bins.Ballot, joins.Ballot)
 
 _FLOAT_BYTES = 10  # the 64 bits of a float, and the room that any sum needs
 
@@ -65,7 +64,7 @@ class Gate:
         self._no_rows = Batch.empty(study.analyses[name].schema)
         self._sums = Counter[tuple[str, int | None]]()
         self._premise = ""  # the digests of the files that the analysis has kept so far
-        self._latest, self._may_agree, self._has_joined = "", 0, False
+        self._latest, self._may_agree = "", 0
 
     def bind(self, digest: str) -> None:
         """Let later sums succeed only among members that have bound the same digests."""
@@ -87,8 +86,6 @@ class Gate:
             return self._add_with_noise(name, release, statistics, tallier)
         if self._limit and (forms := [*filter(None, (each.binned() for each in statistics))]):
             return self._add_merged(name, forms, tallier, self._limit)
-        if self._limit:
-            statistics = [self._joined(name, release, each, self._limit) for each in statistics]
         return self._add_exactly(name, statistics, tallier)
 
     def _next_name(self, release: Release, without: int | None) -> str:
@@ -125,24 +122,6 @@ class Gate:
             self._note(thin.caution(small), True)
         return Totals(statistics, total)
 
-    def _vote(
-        self,
-        name: str,
-        mine: Callable[[], Tally],
-        none: Callable[[], Tally],
-        ballot_of: Callable[[Ints, int], Ballot],
-        limit: Limit,
-    ) -> tuple[Ints, Ballot, Ints]:
-        """Sum the `people` in each bin, and then the vetoes of the ballot that they give."""
-        everyone = self._sum(f"counts in {name}", mine, none)["people"]
-        ballot = ballot_of(everyone, limit.least)
-
-        def vetoes() -> Tally:
-            return counts(no=ballot.vetoes(limit.watched(mine()["people"], everyone)))
-
-        vetoed = self._sum(f"the thin bins in {name}", vetoes, partial(_zeros, "no", ballot.size))
-        return everyone, ballot, vetoed["no"]
-
     def _add_merged(
         self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier, limit: Limit
     ) -> Totals:
@@ -157,9 +136,14 @@ class Gate:
             mergings = map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)
             return Tally.stack([*map(form.merged, own().unstack(), mergings)])
 
+        def vetoes() -> Tally:
+            return counts(no=ballot.vetoes(limit.watched(people(own)["people"], everyone)))
+
         mine, none = partial(people, own), partial(people, blank)
-        everyone, ballot, vetoed = self._vote(name, mine, none, bins.Ballot, limit)
-        if (agreed := ballot.outcome(vetoed)) is None:
+        everyone = self._sum(f"counts in {name}", mine, none)["people"]
+        ballot = bins.Ballot(everyone, limit.least)
+        vetoed = self._sum(f"the thin bins in {name}", vetoes, lambda: counts(no=[0] * ballot.size))
+        if (agreed := ballot.outcome(vetoed["no"])) is None:
             self._note(f"{because} there are too few {form.rows} to release their figures", True)
             return Totals(forms, blank())
         totals = Totals(forms, total := self._sum(name, merged, blank))
@@ -168,24 +152,6 @@ class Gate:
         for text in form.cautions(everyone.sum(axis=0), totals.whole):
             self._note(f"{because} {text}", True)
         return totals
-
-    def _joined(
-        self, name: str, release: Release, form: Statistic[Any], limit: Limit
-    ) -> Statistic[Any]:
-        if not isinstance(form, Joinable):
-            return form
-        lines = form.lines()
-        mine = cache(partial(_within, release, lambda _: counts(people=form.people()), [form]))
-        none = partial(_zeros, "people", form.sides, len(lines))
-        _, ballot, vetoed = self._vote(
-            name, mine, none, lambda people, least: joins.Ballot(people, lines, least), limit
-        )
-        kept = ballot.outcome(vetoed)
-        if not (kept.all() or self._has_joined):
-            self._has_joined = True
-            text = f"thin bins of {form.rows} were merged with neighbours"
-            self._note(f"for min_count {limit.least}, {text}", False)
-        return form.joined(kept)
 
     def _add_with_noise(
         self, name: str, release: Release, statistics: Statistics, tallier: Tallier
@@ -223,10 +189,6 @@ def _within(release: Release, tallier: Tallier, statistics: Statistics) -> Tally
     if any(part.values.dtype.kind not in "iuO" for part in own.parts.values()):
         raise TypeError("a tally holds integers; `fixed` makes them from floats")
     return own
-
-
-def _zeros(name: str, *shape: int) -> Tally:
-    return counts(**{name: np.zeros(shape)})
 
 
 def _as_bits(floats: Floats) -> Tally:

@@ -33,7 +33,7 @@ class Study(NamedTuple):
     privacy: Privacy = Privacy()
 
     @classmethod
-    def read(cls, config: Config, schema: Schema, sites: int = 0) -> "Study":
+    def read(cls, config: Config, schema: Schema, sites: int = 0, to_run: bool = True) -> "Study":
         """`sites` is how many there are, if the file lists no peers."""
         study = cls(schema, {}, entries.evaluation_of(config), config.privacy())
         account = Account(_as_run(config, sites), study.privacy)
@@ -42,6 +42,8 @@ class Study(NamedTuple):
             if (section := config.section("privacy")) and study.privacy.epsilon:
                 where = entry if name else section
                 analysis = study.analyses[name] = entries.with_noise(entry, analysis, where)
+            if to_run and study.privacy.hides_one_person:
+                entries.refuse_unguarded(analysis, entry)
             account.add(analysis, entry if name else config.section("schema") or entry)
         floors = (floor for part in study.schemas for floor in part.floors)
         labels = (a.schema.label for a in study.analyses.values() if a.infers or a.only_counts)
@@ -220,14 +222,18 @@ def agreed_under_first_defaults(config: Config) -> Federation:
     """Read a file as the release did that signed the first settings, to verify its results.
 
     It tested every model, took the model's own errors, and took the second category for the event.
+    Its trees had pooled splits, which its settings did not name.
     """
     if _custom(config):
         return agreed(config)[0]
     config = config.with_evaluation(config.evaluation())
-    config = entries.with_keys(config, {"errors": "model"}, config.root.where)
+    config = entries.with_keys(config, {"errors": "model", "splits": "pooled"}, config.root.where)
     schema = entries.stated_schema(config) or config.schema()
     schema = schema._replace(referenced=frozenset(column.name for column in schema.with_label))
-    return config.federation(config.peers(), Study.read(config, schema).settings())
+    settings = Study.read(config, schema, to_run=False).settings()
+    for entry in settings.get("study") or [settings["model"]]:
+        entry.pop("splits", None)
+    return config.federation(config.peers(), settings)
 
 
 def _custom(config: Config) -> Study | None:

@@ -1,11 +1,15 @@
-"""Numbers in [0, 1) that depend only on a seed and a row's position, however the rows are read."""
+"""Random draws: by a seed or a secret and a row's position, or afresh from the operating system.
+
+A draw by position is the same however the rows are read.
+"""
 
 import numpy as np
 
-from p2p_gnb.batch import Floats, Ints, Words
-from p2p_gnb.sodium import derive, stream
+from p2p_gnb.batch import Array, Floats, Ints, Words
+from p2p_gnb.sodium import derive, random_bytes, stream
 
 _PAGE = 1 << 13
+_SLOTS = 1 << 16
 
 
 def scramble(words: Words) -> Words:
@@ -28,6 +32,27 @@ def secret_positions(coins: bytes, positions: Ints) -> Ints:
         words = np.frombuffer(stream(derive("coins", coins, page.to_bytes(8)), 8 * _PAGE), "<i8")
         drawn[pages == page] = words[within[pages == page]]
     return drawn
+
+
+def secret_table(secret: bytes) -> Floats:
+    """Return numbers in [0, 1) for `looked_up`, which only the secret's holder can work out."""
+    return _unit(np.frombuffer(stream(derive("table", secret), 8 * _SLOTS), "<u8"))
+
+
+def looked_up(table: Floats, positions: Ints) -> Floats:
+    """Return a draw for each position. Two positions share one with a chance of 1 in 65,536."""
+    return table.take(scramble(positions.astype(np.uint64)) % np.uint64(_SLOTS))
+
+
+def fresh_bytes(count: int) -> Array:
+    return np.frombuffer(random_bytes(count), np.uint8)
+
+
+def fresh_normal(count: int) -> Floats:
+    """Return secret draws from the standard normal distribution, by Box and Muller's method."""
+    radius, angle = fresh_bytes(8 * count).view(np.uint32).reshape(2, count).astype(np.float32)
+    radius = np.sqrt(-2 * np.log((radius + 1) / 2**32))
+    return np.asarray(radius * np.cos(angle * np.float32(2 * np.pi / 2**32)), float)
 
 
 def _unit(words: Words) -> Floats:

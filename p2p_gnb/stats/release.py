@@ -31,6 +31,8 @@ class Release(NamedTuple):
     for_each_fold: bool = False  # if so, one sum holds `size` and `update` numbers for each fold
     # What its totals show of people, in sentences of their own: without min_count, and with it.
     shows: tuple[str, str] | None = None
+    # If `min_count` cannot protect its totals: the setting that asks for them, for the refusal.
+    unguarded: str = ""
     # If it is known beforehand and adds up over batches, it is tallied as the tables are read.
     # One sum then serves every fold, and no rows need be kept for it.
     statistic: Statistic[Any] | None = None

@@ -1,7 +1,7 @@
 """A statistic: what each site works out from its own rows, and what the members' total means."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -95,25 +95,3 @@ class Binned(Statistic[T]):
     def cautions(self, people: Ints, total: Tally) -> list[str]:
         """Say what merging has cost, if it is more than detail. `people` are from before it."""
         return []
-
-
-class Joinable(Statistic[T]):
-    """Its cells lie in lines, in which min_count joins neighbours alike for all members.
-
-    With two `sides`, the members know already the total of each cell and its other side together.
-    """
-
-    rows: ClassVar[str]  # whose cells they are, for a message
-    sides: ClassVar[int]
-
-    @abstractmethod
-    def lines(self) -> Ints:
-        """Return the line of each cell, in rising order."""
-
-    @abstractmethod
-    def people(self) -> Ints:
-        """Return this site's rows in (sides, cells). These are summed first."""
-
-    @abstractmethod
-    def joined(self, kept: Array) -> Self:
-        """Return the form in which each cell that is not `kept` is part of the one before."""

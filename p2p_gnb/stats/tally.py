@@ -87,6 +87,11 @@ def counts(**values: Array | Sequence[Any]) -> Tally:
     return Tally(**{name: Part(np.array(each, np.int64)) for name, each in values.items()})
 
 
+def lanes(**values: Array) -> Tally:
+    """Return a tally of 64-bit words, added as they are. The caller keeps their totals in range."""
+    return Tally(**{name: Part(each.view(np.uint64), 8) for name, each in values.items()})
+
+
 _to_int = np.frompyfunc(int, 1, 1)
 
 

@@ -1,9 +1,9 @@
-"""Gradient-boosted trees, grown from summed histograms."""
+"""Gradient-boosted trees. `fitting` has the steps of a fit, and a file each way to find splits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Self
+from typing import Any, Self
 
 from p2p_gnb import extras
 from p2p_gnb.analyses import outcomes, pooled
@@ -14,6 +14,7 @@ from p2p_gnb.analyses.trees import edges, settings
 from p2p_gnb.analyses.trees.model import TreesModel
 from p2p_gnb.analyses.trees.sections import sections
 from p2p_gnb.analyses.trees.settings import Settings
+from p2p_gnb.analyses.trees.tree import POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
@@ -42,8 +43,26 @@ class Trees(Settings, Learner):
 
     def fit_releases(self) -> list[Release]:
         schema = self.schema
-        for_bins = [edges.release(schema, self.bins)] if schema.numeric else []
-        return [pooled.release(schema), *for_bins, *self.tree_releases(schema)]
+        releases = [pooled.release(schema)]
+        if schema.numeric and self.splits == RANDOM:
+            releases.append(edges.release_with_noise(schema))
+        elif schema.numeric:
+            releases.append(edges.release(schema, self.bins, is_exact=self.splits == POOLED))
+        return releases + self.tree_releases(schema)
+
+    def bounded(self) -> Self:
+        return replace(self, splits=RANDOM)
+
+    def settings(self) -> dict[str, Any]:
+        """Random splits follow from `epsilon`, and pay no heed to the rows in a leaf."""
+        unused = ("splits", "min_leaf") if self.splits == RANDOM else ()
+        return {key: value for key, value in super().settings().items() if key not in unused}
+
+    def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
+        """A site alone needs no noise, and can choose its splits."""
+        if self.splits == RANDOM and not cohort.guarantee:
+            return replace(self, splits=PROPOSED).refit(cohort, views, final)
+        return super().refit(cohort, views, final)
 
     def fit(self, cohort: Cohort) -> Fit:
         from p2p_gnb.analyses.trees import fitting  # which needs Numba, as nothing else here does
@@ -56,10 +75,10 @@ class Trees(Settings, Learner):
     def _cautions(self, model: TreesModel, summary: Summary) -> Iterator[str]:
         yield from pooled.unseen_classes(self.schema, summary)
         losses = model.training.losses
-        if losses and not model.gains().any():
+        if model.trees and not model.gains().any():
             yield (
                 "no tree found a split, so every row gets the same prediction: if there are few "
                 f"rows, lower `min_leaf` from {self.min_leaf}"
             )
-        elif losses and losses[-1] > losses[0]:
+        elif self.splits == POOLED and losses and losses[-1] > losses[0]:
             yield "the training loss rose: lower `learning_rate`, or raise `l2` or `min_leaf`"

@@ -1,28 +1,35 @@
 """Where to divide each number into bins, found from summed counts alone.
 
 Values are counted between round numbers, and only crowded cells are divided further. So no site
-sends a value or a quantile of its own, and the edges do not depend on which site has which row.
+sends a value or a quantile of its own. Exact counts give edges that do not depend on which site has
+which row, but a count of one shows a person's value. So only pooled splits take those.
 """
 
 import math
 from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.batch import Floats
+from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.stats import draws
+from p2p_gnb.stats.bounded import bounds
 from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
 from p2p_gnb.stats.precision import first_alike
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.tally import Part, Tally
 
 NAME = "counts for bins"
 
 _ROUNDS = 24
 _FEW = 5  # people, whose cell is never divided
 _FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 20, 64
+_SAMPLED_ROWS = 100_000  # of all members: more would take longer, and move no edge much
+_HALVINGS = 6  # of the cells beside zero, within bounds
 _NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
 _SLIGHT = 1e-3  # of the spread: an edge may move so far to suit 32 bits
 _ASKEW = 0.0381966  # keeps a rounding's tipping points away from round numbers
@@ -55,29 +62,104 @@ class _Cell(NamedTuple):
         return cls(low, high, int(people), high <= max(_just_above(low), low + narrow))
 
 
-def release(schema: Schema, bins: int) -> Release:
+class Sample(NamedTuple):
+    """Each round counts a new secret `share` of the rows, so that no difference shows a person.
+
+    A site with under `fewest` of them in a cell adds nothing to it.
+    """
+
+    share: float
+    fewest: int
+
+    @classmethod
+    def of(cls, rows: float, fewest: int) -> "Sample":
+        return cls(math.ceil(256 * min(0.5, _SAMPLED_ROWS / rows)) / 256, fewest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sampled(Histograms):
+    sample: Sample
+
+    def tally(self, rows: Rows) -> Tally:
+        people = rows.reduce(self._count_some)
+        return Tally(people=Part(people * (people >= self.sample.fewest)))
+
+    def _count_some(self, batch: Batch) -> Ints:
+        return self._count(batch.take(draws.fresh_bytes(batch.rows) < 256 * self.sample.share))
+
+
+def release(schema: Schema, bins: int, is_exact: bool) -> Release:
     reveals = (
         "how many values of each number lie between round numbers, ever closer together where "
         "values are crowded, and how many are on one"
     )
+    if not is_exact:
+        reveals += ", in secret samples and without any site's small counts"
     size = len(schema.numeric) * (_MOST_PIECES + _ROUNDS * 26 * bins)
     return Release(NAME, (reveals,), size, _ROUNDS)
 
 
-def find(cohort: Cohort, spreads: dict[int, Spread], bins: int) -> dict[int, Floats]:
+def release_with_noise(schema: Schema) -> Release:
+    reveals = "how many values of each number lie between round numbers"
+    return Release(NAME, (reveals,), _between_bounds(schema).size, budget=1.5)
+
+
+def find(
+    cohort: Cohort, spreads: dict[int, Spread], bins: int, sample: Sample | None
+) -> dict[int, Floats]:
     """Return each feature's edges, by its place. A value on an edge is in the bin above."""
     cells = {place: list[_Cell]() for place in spreads}
     asked = {place: _first_cuts(spread) for place, spread in spreads.items() if spread.sd}
     for _ in range(_ROUNDS):
         if not asked:
             break
-        lines = [Line(place, ALL, (*cuts[1:-1],)) for place, cuts in asked.items()]
-        for place, people in zip([*asked], cohort.total(NAME, Histograms((*lines,))), strict=True):
-            each = zip(pairwise(cuts := asked.pop(place)), people.tolist(), strict=True)
-            cells[place] = [_Cell.of(*ends, n, spreads[place].sd) for ends, n in each if n]
-            if more := _more_cuts(cells[place], bins, max(_FEW, cohort.least)):
+        lines = tuple(Line(place, ALL, tuple(cuts[1:-1])) for place, cuts in asked.items())
+        statistic = _Sampled(lines, sample=sample) if sample else Histograms(lines)
+        for place, people in zip(list(asked), cohort.total(NAME, statistic), strict=True):
+            cuts, (known, _, sd) = asked.pop(place), spreads[place]
+            if sample:
+                people = _completed(people / sample.share, known)
+            each = zip(pairwise(cuts), people.tolist(), strict=True)
+            cells[place] = [_Cell.of(*ends, n, sd) for ends, n in each if n]
+            # Some cell of a sample nearly always seems crowded, unless there is a margin.
+            few, margin = (4 * sample.fewest, 2) if sample else (_FEW, 1)
+            if more := _more_cuts(cells[place], bins, few, margin):
                 asked[place] = sorted({*cuts, *more})
     return {at: _edges(found, bins, spreads[at].sd) for at, found in cells.items()}
+
+
+def _completed(people: Floats, known: int) -> Floats:
+    """Spread the values that no count showed evenly over the cells that seem empty."""
+    people, (empty,) = np.rint(people), (people == 0).nonzero()
+    unseen = max(known - int(people.sum()), 0)
+    people[empty] = np.diff(np.arange(len(empty) + 1) * unseen // max(len(empty), 1))
+    return people
+
+
+def within_bounds(cohort: Cohort, schema: Schema, bins: int) -> dict[int, Floats]:
+    """Like `find`, by one sum that gets noise, between cuts that follow from the bounds alone."""
+    if not schema.numeric:
+        return {}
+    found, counts = {}, _between_bounds(schema)
+    each = zip(counts.lines, cohort.total(NAME, counts), *bounds(schema), strict=True)
+    for line, people, low, high in each:
+        ends = pairwise([float(low), *line.cuts, float(high)])
+        cells = [_Cell(*two, max(int(n), 1), False) for two, n in zip(ends, people, strict=True)]
+        found[line.place] = _edges(cells, bins, high - low)
+    return found
+
+
+def _between_bounds(schema: Schema) -> Histograms:
+    """Amounts crowd towards zero, so the cuts do too, or else towards the nearer bound."""
+    lines = []
+    for place, low, high in zip(schema.numeric, *map(list, bounds(schema)), strict=True):
+        low, high = float(low), float(high)
+        cuts, centre = set(round_cuts(low, high, _MOST_PIECES)), min(max(0.0, low), high)
+        for halvings in range(_HALVINGS):
+            reach = (high - low) / _FIRST_PIECES / (1 << halvings)
+            cuts.update(round_cuts(max(centre - reach, low), min(centre + reach, high), 4))
+        lines.append(Line(place, ALL, tuple(sorted(cuts))))
+    return Histograms(tuple(lines))
 
 
 def _first_cuts(spread: Spread) -> list[float]:
@@ -88,15 +170,15 @@ def _first_cuts(spread: Spread) -> list[float]:
     return [mean - farthest, *cuts, mean + farthest]
 
 
-def _more_cuts(cells: list[_Cell], bins: int, few: int) -> list[float]:
-    """Divide each cell that has more than a bin's share. Its low end may be a common value."""
+def _more_cuts(cells: list[_Cell], bins: int, few: int, margin: int) -> list[float]:
+    """Divide each cell with over `margin` bins' share. Its low end may be a common value."""
     rest = sum(cell.people for cell in cells)
     for people in sorted((cell.people for cell in cells if cell.is_one_value), reverse=True):
         if people * bins >= rest and bins > 1:  # it has a bin to itself
             rest, bins = rest - people, bins - 1
     cuts = []
     for cell in cells:
-        if cell.people > max(few, rest / bins) and not cell.is_one_value:
+        if cell.people > max(few, margin * rest / bins) and not cell.is_one_value:
             pieces = min(max(4 * cell.people * bins // rest, _FEWEST_PIECES), _MOST_PIECES)
             cuts += round_cuts(cell.low, cell.high, pieces)
             cuts += [_just_above(cell.low)] * _is_round(cell.low)

@@ -1,5 +1,6 @@
 """One fit, from the pooled moments to the last tree."""
 
+from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
@@ -7,16 +8,15 @@ import numpy as np
 from p2p_gnb.analyses import pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.rounds import UNFINISHED
-from p2p_gnb.analyses.trees import edges, losses
+from p2p_gnb.analyses.trees import edges, losses, pooled_splits, proposed_splits, random_splits
 from p2p_gnb.analyses.trees.bins import Bins, OfCategories, OfNumber
 from p2p_gnb.analyses.trees.edges import Spread
-from p2p_gnb.analyses.trees.growing import Grower
 from p2p_gnb.analyses.trees.kernels import scoring
-from p2p_gnb.analyses.trees.levels import LastLoss
-from p2p_gnb.analyses.trees.model import FINISHED, Training, TreesModel, outputs_of
-from p2p_gnb.analyses.trees.settings import LEVEL, LOSS, MAX_ROWS, Settings
-from p2p_gnb.analyses.trees.shards import Shards
-from p2p_gnb.analyses.trees.tree import Tree
+from p2p_gnb.analyses.trees.losses import Loss
+from p2p_gnb.analyses.trees.model import FINISHED, LEVELLED, Training, TreesModel, outputs_of
+from p2p_gnb.analyses.trees.settings import MAX_ROWS, Settings, fewest_rows
+from p2p_gnb.analyses.trees.shards import Shards, binned
+from p2p_gnb.analyses.trees.tree import POOLED, PROPOSED, RANDOM, Round, Tree
 from p2p_gnb.errors import FederationError, RunLost
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
@@ -38,42 +38,85 @@ def fit(
         loss = losses.squared(spreads.pop())
     else:
         loss = losses.logarithmic(summary.rows)
-    rounds, lost = settings.trees * bool(len(loss.outputs)), None
-    trees, totals = list[Tree](), list[int]()
+    trees, history, lost = list[Tree](), list[float](), None
+    outputs, most = len(loss.outputs), settings.trees
     try:
-        bins = _bins(cohort, schema, summary, spreads, settings.bins)
-        own = int(cohort.alone().total(pooled.NAME, pooled.moments_of(schema)).rows.sum())
-        nodes = settings.nodes * len(loss.outputs)
-        with closing(Shards(cohort.rows(LEVEL), own, bins, loss, nodes, cohort.cores)) as rows:
-            grower = Grower(cohort, rows, bins, loss, settings)
-            for done in range(1, rounds + 1):
-                grown, before = grower.grow()
-                trees, totals = trees + grown, [*totals, before]
-                if done * _TOLD // rounds > (done - 1) * _TOLD // rounds:
-                    cohort.tell(Topic.ROUND, f"tree {done} of {rounds}")
-                cohort.progress("growing trees", done / rounds)
-            totals += [cohort.total(LOSS, LastLoss(rows.plant()))] if rounds else []
+        for grown in _rounds(cohort, schema, summary, spreads, loss, settings) if outputs else ():
+            before = len(trees) // outputs
+            trees += grown.trees
+            history += grown.losses
+            done = len(trees) // outputs
+            if done * _TOLD // most > before * _TOLD // most:
+                at_most = "at most " if settings.splits == PROPOSED else ""
+                cohort.tell(Topic.ROUND, f"tree {done} of {at_most}{most}")
+            if done > before:
+                cohort.progress("growing trees", done / most)
     except RunLost as error:
         if not trees:
             raise
         lost = error
+    stopped_by, text = UNFINISHED if lost else FINISHED, f"grew {counted(len(trees), 'tree')}"
+    if not lost and len(trees) < most * outputs:
+        cohort.progress("growing trees", 1)
+        stopped_by, text = LEVELLED, f"{text}, and stopped as held-out rows showed no more gain"
+    cohort.tell(Topic.MODEL, text)
     _, mean, sd = np.array(spreads).reshape(-1, 3).T
-    history = [loss.mean(total, people) for total in totals], UNFINISHED if lost else FINISHED
-    training, base = Training(summary.rows, mean, sd, *history), loss.base(outputs_of(schema))
-    cohort.tell(Topic.MODEL, f"grew {counted(len(trees), 'tree')}")
-    return TreesModel(schema, base, trees, training, scoring.walk), lost
+    method = settings.splits, settings.together
+    training = Training(summary.rows, mean, sd, history, stopped_by, *method)
+    return TreesModel(schema, loss.base(outputs_of(schema)), trees, training, scoring.walk), lost
+
+
+def _rounds(
+    cohort: Cohort,
+    schema: Schema,
+    summary: Summary,
+    spreads: list[Spread],
+    loss: Loss,
+    settings: Settings,
+) -> Iterator[Round]:
+    bins = _bins(cohort, schema, summary, spreads, settings)
+    own = int(cohort.alone().total(pooled.NAME, pooled.moments_of(schema)).rows.sum())
+    marks = proposed_splits.held_out_by(cohort, loss.rows) if settings.splits == PROPOSED else None
+    cells, outcome, training = binned(cohort.rows(settings.release_name), own, bins, loss, marks)
+    if own - training < fewest_rows(cohort.least):  # too few to send their loss, so they train
+        training = own
+    with closing(Shards(cells, outcome, training, loss, cohort.cores)) as rows:
+        if settings.splits == POOLED:
+            yield from pooled_splits.boost(cohort, rows, bins, loss, settings)
+        elif settings.splits == PROPOSED:
+            yield from proposed_splits.boost(cohort, rows, bins, loss, settings)
+        else:
+            missing = _has_missing(schema, summary)
+            yield from random_splits.boost(cohort, rows, bins, loss, settings, missing)
+
+
+def _has_missing(schema: Schema, summary: Summary) -> list[bool]:
+    """Noisy counts of categories cannot tell, so those always have a place for missing values."""
+    known = dict(zip(schema.numeric, summary.known.sum(axis=0), strict=True))
+    return [known.get(place, 0) < summary.rows.sum() for place in range(len(schema.features))]
 
 
 def _bins(
-    cohort: Cohort, schema: Schema, summary: Summary, spreads: list[Spread], most: int
+    cohort: Cohort, schema: Schema, summary: Summary, spreads: list[Spread], settings: Settings
 ) -> Bins:
-    found = edges.find(cohort, dict(zip(schema.numeric, spreads, strict=True)), most)
-    people = dict(zip(schema.categorical, summary.categories, strict=True))
+    by_place = dict(zip(schema.numeric, spreads, strict=True))
+    if settings.splits == RANDOM:
+        found = edges.within_bounds(cohort, schema, settings.bins)
+    elif settings.splits == PROPOSED and cohort.members > 1:
+        sample = edges.Sample.of(summary.rows.sum(), fewest_rows(cohort.least))
+        found = edges.find(cohort, by_place, settings.bins, sample)
+    else:
+        found = edges.find(cohort, by_place, settings.bins, None)
+    # A category whose noisy count is 0 may still have rows.
+    extra, people = (
+        settings.splits == RANDOM,
+        dict(zip(schema.categorical, summary.categories, strict=True)),
+    )
     return Bins(
         [
             OfNumber(found[place])
             if place in found
-            else OfCategories.by_frequency(people[place].sum(axis=0))
+            else OfCategories.by_frequency(people[place].sum(axis=0) + extra)
             for place in range(len(schema.features))
         ]
     )

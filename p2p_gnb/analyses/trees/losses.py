@@ -1,5 +1,6 @@
 """What the trees are grown to lower. Growing knows only a loss's whole numbers, and their units."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ class Loss(NamedTuple):
 
     kernel: Callable[[Array, Array, int, Ints], int]
     outcome: Callable[[Batch], Array]
+    rows: float  # of all members
     outputs: Ints
     start: Floats
     gradient_unit: float
@@ -29,15 +31,20 @@ class Loss(NamedTuple):
     gradient_bits: int  # the most in one row's, with its sign
     hessian_bits: int
     count_bits: int
+    first_loss: float  # the mean, at the `start`
     centre: float = 0.0
     scale: float = 1.0
+
+    @property
+    def is_squared(self) -> bool:
+        return not self.hessian_bits
 
     def base(self, outputs: int) -> Floats:
         base = np.zeros(outputs)
         base[self.outputs] = self.centre + self.start
         return base
 
-    def mean(self, total: int, rows: float) -> float:
+    def mean(self, total: float, rows: float) -> float:
         return total * self.loss_unit * self.scale * self.scale / rows
 
 
@@ -50,6 +57,7 @@ def squared(spread: Spread) -> Loss:
     return Loss(
         gradients.of_number,
         outcome,
+        rows,
         outputs=np.zeros(1, np.int64),
         start=np.zeros(1),
         gradient_unit=2.0**-gradients.NUMBER_BITS,
@@ -58,6 +66,7 @@ def squared(spread: Spread) -> Loss:
         gradient_bits=gradients.NUMBER_BITS + rows.bit_length() // 2 + 3,
         hessian_bits=0,
         count_bits=rows.bit_length(),
+        first_loss=1.0,
         centre=centre,
         scale=scale,
     )
@@ -69,6 +78,7 @@ def logarithmic(class_count: Floats) -> Loss:
     places, logs = np.cumsum(class_count > 0) - 1, portable.log(class_count[seen])
     kernel, outputs = gradients.of_many_classes, seen
     start = logs - portable.log(class_count.sum(keepdims=True))
+    entropy = -math.fsum(class_count[seen] * start) / class_count.sum()
     if len(seen) <= 2:
         kernel, start = gradients.of_two_classes, logs[1:] - logs[0]
         outputs = seen[1:] - (len(class_count) == 2)
@@ -76,6 +86,7 @@ def logarithmic(class_count: Floats) -> Loss:
     return Loss(
         kernel,
         lambda batch: places[batch.labels],
+        float(class_count.sum()),
         outputs,
         start,
         gradient_unit=2.0**-gradients.CLASS_BITS,
@@ -84,4 +95,5 @@ def logarithmic(class_count: Floats) -> Loss:
         gradient_bits=gradients.CLASS_BITS + 1,
         hessian_bits=bits,
         count_bits=count_bits,
+        first_loss=entropy,
     )

@@ -6,24 +6,30 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from p2p_gnb.analyses.trees.tree import LEAF, Tree
+from p2p_gnb.analyses.trees.tree import LEAF, POOLED, Tree
 from p2p_gnb.analyses.trees.walking import Nodes, walk
 from p2p_gnb.batch import Floats
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
 from p2p_gnb.evaluation.sums import Leaf, Node, Split, Sum, Sums
 from p2p_gnb.federation.schema import Schema
 
-FINISHED = "trees"
+FINISHED, LEVELLED = "trees", "loss"  # what stopped the training
 
 
 class Training(NamedTuple):
-    """`losses` are the mean training loss before each round of trees, and after the last."""
+    """`losses` are the mean loss before each round of trees, and after the last.
+
+    A round has so many trees `together` for each output. With pooled `splits` the loss is that of
+    the training rows; with proposed ones, that of the held-out rows; and with random ones, unknown.
+    """
 
     class_count: Floats
     mean: Floats
     sd: Floats
     losses: list[float]
     stopped_by: str
+    splits: str = POOLED
+    together: int = 1
 
 
 def outputs_of(schema: Schema) -> int:
@@ -65,14 +71,20 @@ class TreesModel(Predictor):
                 raise ValueError(f"in tree {number}, {error}") from None
         moments = read("mean", numeric), read("sd", numeric, least=0)
         history = read("losses", len(losses)).tolist(), stored.text("stopped_by")
-        return cls(schema, read("base", outputs), trees, Training(class_count, *moments, *history))
+        training = Training(class_count, *moments, *history)
+        if stored.plain("splits") is not None:
+            together = int(read("together", least=1))
+            training = training._replace(splits=stored.text("splits"), together=together)
+        return cls(schema, read("base", outputs), trees, training)
 
     def parameters(self) -> dict[str, Any]:
         training = self.training
+        method = {"splits": training.splits, "together": training.together}
         return {
             "class_count": self.class_count.tolist(),
             "mean": training.mean.tolist(),
             "sd": training.sd.tolist(),
+            **({} if training.splits == POOLED else method),
             "stopped_by": training.stopped_by,
             "losses": training.losses,
             "base": self.base.tolist(),

@@ -1,65 +1,123 @@
 """The keys of `kind: trees`, their limits, and the sums that they call for."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from p2p_gnb.analyses.trees.model import outputs_of
-from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH
+from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH, POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Fields
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 
-LEVEL, LOSS = "level", "last loss"
+LEAVES, LEVEL, LOSS = "leaves", "level", "last loss"
 
 MAX_TREES = 10_000
 MAX_NODES = 2_000_000  # so that the model's file can be read back
 MAX_CELLS = 8_000_000  # in one sum
 MAX_ROWS = 250_000_000  # of all members, so that a cell's totals fit in two words
 
+RANDOM_LEAVES = 16
+MAX_LEAVES = 64  # unless splits are pooled; a node's number then fits in a byte
+
+_POOLED_DEFAULTS = {"trees": 100, "depth": 6, "learning_rate": 0.1}
+_USUAL_TREES = 3_900  # over all classes: `export` takes so many full ones as SQL
+_USUAL_LEAF = 45  # rows: smaller leaves tell more of each person, and predict no better
+_FEWEST_ROWS = 3
+_LEAVES_BUDGET = 14  # to the statistics' 1
+
 _SHOWS = (
-    "In the trees' histograms many bins have one row, and show the members that person's outcome "
-    "and, as finely as the bins do, their other values: set `privacy: {min_count: 10}` unless they "
-    "may see each other's rows.",
-    "In the trees' histograms, the rows in each bin are counted first, however few, which shows "
-    "how values go together. Bins are then joined, so that no total of gradients covers too few, "
-    "nor does a node's less its child's. Other pairs of totals can still differ by one person; and "
-    "on a small or wide table, a member that knows people's features can solve for every outcome.",
+    "With pooled splits, the trees' histograms show the members most people's outcomes and, as "
+    "finely as the bins do, their other values; and model.json shows outcomes to any reader who "
+    "knows the features: remove `splits: pooled` unless they may see each other's rows."
 )
+
+
+def fewest_rows(min_count: int) -> int:
+    """The fewest of a site's rows in any total of proposed splits, even with no `min_count`."""
+    return max(min_count, _FEWEST_ROWS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    trees: int = 100
-    depth: int = 6
-    learning_rate: float = 0.1
+    splits: str = PROPOSED
+    trees: int = 400
+    depth: int = 10
+    learning_rate: float = 0.15
     bins: int = 64
     min_leaf: int = 20
     l2: float = 1.0
 
     @property
+    def together(self) -> int:
+        """How many trees for each output are valued by one sum.
+
+        They answer the same gradients, so they would overshoot if their rates added up to over 1.
+        """
+        return 1 if self.splits == POOLED else min(int(1 / self.learning_rate), 8)
+
+    @property
+    def most_leaves(self) -> int:
+        return 1 << self.depth if self.splits == POOLED else min(1 << self.depth, MAX_LEAVES)
+
+    @property
     def nodes(self) -> int:
         """The most in a tree."""
-        return (2 << self.depth) - 1
+        return 2 * self.most_leaves - 1
+
+    def usual_leaf(self, rows: float) -> float:
+        """The fewest of all members' rows that a proposer aims to leave in a leaf."""
+        return max(self.min_leaf, min(_USUAL_LEAF, rows / 5))
+
+    def leaves(self, rows: float) -> int:
+        """The most in a proposed tree of so many rows."""
+        return max(1, min(self.most_leaves, int(rows / self.usual_leaf(rows))))
 
     def widest_level(self, schema: Schema) -> int:
         """The most cells in one sum: those of the smaller children on the last level but one."""
         bins = sum(1 + min(len(f.categories) or self.bins, MAX_BINS) for f in schema.features)
         return outputs_of(schema) * bins << max(0, self.depth - 2)
 
+    @property
+    def release_name(self) -> str:
+        """That of the sum which the trees are grown from."""
+        return LEVEL if self.splits == POOLED else LEAVES
+
     def tree_releases(self, schema: Schema) -> list[Release]:
+        if self.splits == POOLED:
+            return self._pooled_releases(schema)
+        trees, rounds = self.together * outputs_of(schema), math.ceil(self.trees / self.together)
+        if self.splits == RANDOM:
+            reveals = (
+                "in each leaf of each tree, its rows and the totals of their gradients and Hessians"
+            )
+            size = 3 * min(self.most_leaves, RANDOM_LEAVES) * trees
+            return [Release(LEAVES, (reveals,), size, rounds, budget=_LEAVES_BUDGET)]
+        phrases = (
+            "the shapes of the trees, each grown by one site on its own rows",
+            "in each leaf, the rows and the totals of their gradients and Hessians, over a secret "
+            "half of the rows and with some noise",
+            "after each round of trees, the loss on a secret few of the rows",
+        )
+        # For each leaf, its totals and up to five words of its tree's shape.
+        return [Release(LEAVES, phrases, 8 * self.most_leaves * trees + 2, rounds + 2)]
+
+    def _pooled_releases(self, schema: Schema) -> list[Release]:
         reveals = (
             "in each node of each tree, how many rows are in each bin of each feature, and the "
             "totals of their gradients and Hessians"
         )
-        size = 3 * self.widest_level(schema) + 1
+        levels = Release(
+            LEVEL, (reveals,), 3 * self.widest_level(schema) + 1, self.trees * self.depth
+        )
         return [
-            Release(LEVEL, (reveals,), size, self.trees * self.depth, shows=_SHOWS),
+            levels._replace(shows=(_SHOWS, _SHOWS), unguarded=f"splits: {POOLED}"),
             Release(LOSS, ("the training loss after each tree",), 1),
         ]
 
 
 def read(fields: Fields, schema: Schema) -> dict[str, Any]:
-    """Return the keys that were given."""
+    """Return the keys that were given, and those whose defaults depend on the others."""
     whole = {
         "trees": (1, MAX_TREES),
         "depth": (1, MAX_DEPTH),
@@ -69,13 +127,19 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     real = {"learning_rate": (1e-6, 1), "l2": (0, 1e9)}
     given: dict[str, Any] = {k: fields[k].integer(*whole[k]) for k in whole if k in fields}
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
+    splits = fields["splits"].choice([PROPOSED, POOLED]) if "splits" in fields else PROPOSED
+    defaults: dict[str, Any] = _POOLED_DEFAULTS
+    if splits == PROPOSED:
+        defaults = {"trees": min(Settings.trees, max(_USUAL_TREES // outputs_of(schema), 100))}
+    given = defaults | given | {"splits": splits}
     settings = Settings(**given)
+    widest = settings.widest_level(schema) if splits == POOLED else 0
     nodes = settings.trees * outputs_of(schema) * settings.nodes
     lists = max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
     counting = f", counting each {1 + lists} times for its many categories" * bool(lists)
     for count, what, limit, cure in (
         (nodes * (1 + lists), f"nodes{counting}", MAX_NODES, "lower `trees` or `depth`"),
-        (settings.widest_level(schema), "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),
+        (widest, "bins in one level", MAX_CELLS, "lower `depth` or `bins`"),
     ):
         if count > limit:
             problem = f"these trees could have {count:,} {what}, and the limit is {limit:,}"

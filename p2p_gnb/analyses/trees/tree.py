@@ -13,6 +13,8 @@ ANY_VALUE = 1e39  # above every number that a table may hold: such a split sets 
 MAX_DEPTH = 12
 MAX_BINS = 255  # with one more for gaps, they fill a byte
 
+PROPOSED, POOLED, RANDOM = "proposed", "pooled", "random"  # where the splits come from
+
 _MAX_VALUE = 1e100  # far above any leaf's, and so that no sum of them overflows
 
 Split = float | list[int] | None
@@ -88,6 +90,13 @@ class Tree(NamedTuple):
             if not _fits(split[node], schema.features[place]):
                 raise ValueError(f"the split of node {node} does not suit its feature")
         return tree
+
+
+class Round(NamedTuple):
+    """The trees that were grown together, and any mean losses that were learnt with them."""
+
+    trees: list[Tree]
+    losses: list[float]
 
 
 def _fits(split: Any, feature: Column) -> bool:

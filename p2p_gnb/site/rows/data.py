@@ -83,6 +83,7 @@ class SiteData(NamedTuple):
     `cells` are the census's counts, for each of its groups. Unless all rows have been kept,
     `again` reads them once more. `drifts` are the warnings about features, by name, that are far
     from a finished model's training rows. `left_out` counts the rows that lack each outcome.
+    Analyses draw from the `secret` what must stay the same after a restart.
     """
 
     study: Study
@@ -98,6 +99,7 @@ class SiteData(NamedTuple):
     drifts: dict[str, str]
     losses: Losses
     left_out: dict[Column | None, int]
+    secret: bytes
     mends: tuple[Mend, ...] = ()
 
     @property
@@ -240,6 +242,7 @@ def read(
         drifts=_warn_of_drift(study, wanted, findings.tallies),
         losses=data.losses + test.losses if test else data.losses,
         left_out=dict(zip(study.outcomes, findings.counts["left_out"].tolist(), strict=True)),
+        secret=derive("analyses", key),
     )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier

@@ -16,7 +16,7 @@ from p2p_gnb.events import Topic
 F = TypeVar("F", bound=Callable[..., Any])
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # the cores, unless that variable is set
-KERNELS = 15  # in all its files, for the bar
+KERNELS = 18  # in all its files, for the bar
 
 loaded = list[str]()
 

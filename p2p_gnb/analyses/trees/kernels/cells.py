@@ -1,7 +1,7 @@
 """Moving the cells of histograms to the ring and back.
 
-A histogram is (cells, 2): each cell's gradient, and its Hessian above its count. A *group* is a run
-of cells, from one of the `firsts` to the next, among those of several nodes in turn.
+A histogram is (cells, 2): each cell's gradient, and its Hessian above its count. A cell's *place*
+is among those of several nodes in turn.
 """
 
 import numpy as np
@@ -20,40 +20,27 @@ Bits = tuple[int, int]
 def occupied(histograms: Ints, nodes: Ints) -> tuple[Ints, Ints]:
     """Return the places of these nodes' cells that have any rows, and those cells."""
     width, size = histograms.shape[1], 0
-    firsts = np.empty(len(nodes) * width, np.int64)
-    found = np.empty((len(firsts), 2), np.int64)
+    places = np.empty(len(nodes) * width, np.int64)
+    found = np.empty((len(places), 2), np.int64)
     for number, node in enumerate(nodes):
         for cell in range(width):
-            firsts[size], rest = number * width + cell, histograms[node, cell, 1]
+            places[size], rest = number * width + cell, histograms[node, cell, 1]
             found[size, 0], found[size, 1] = histograms[node, cell, 0], rest
             size += rest != 0
-    return firsts[:size], found[:size]
-
-
-@kernel(f"{_CELLS}({_CELLS}, {_LIST})")
-def grouped(cells: Ints, firsts: Ints) -> Ints:
-    groups = np.empty((len(firsts), 2), np.int64)
-    for group in range(len(firsts)):
-        gradient = rest = 0
-        end = firsts[group + 1] if group + 1 < len(firsts) else len(cells)
-        for cell in range(firsts[group], end):
-            gradient += cells[cell, 0]
-            rest += cells[cell, 1]
-        groups[group, 0], groups[group, 1] = gradient, rest
-    return groups
+    return places[:size], found[:size]
 
 
 @kernel(f"void({_CELLS}, {_CELLS}, {_LIST}, {_LIST}, {_HISTOGRAMS})")
-def share_out(wholes: Ints, parts: Ints, firsts: Ints, summed: Ints, children: Ints) -> None:
-    """Give each group's part to the child that was `summed`, and the rest to its sibling."""
+def share_out(wholes: Ints, parts: Ints, places: Ints, summed: Ints, children: Ints) -> None:
+    """Give each cell's part to the child that was `summed`, and the rest to its sibling."""
     node, width = 0, children.shape[1]
-    for group in range(len(firsts)):
-        while firsts[group] >= (node + 1) * width:
+    for entry in range(len(places)):
+        while places[entry] >= (node + 1) * width:
             node += 1
-        cell, child = firsts[group] - node * width, summed[node]
+        cell, child = places[entry] - node * width, summed[node]
         for i in range(2):
-            children[child, cell, i] = parts[group, i]
-            children[child ^ 1, cell, i] = wholes[group, i] - parts[group, i]
+            children[child, cell, i] = parts[entry, i]
+            children[child ^ 1, cell, i] = wholes[entry, i] - parts[entry, i]
 
 
 @inlined
@@ -73,9 +60,9 @@ def _widths(whole: int, bits: Bits) -> tuple[int, int, int]:
 def packed(parts: Ints, wholes: Ints, bits: Bits) -> Ints:
     """Fill words with as many fields as fit. Members' words add up, since no total outgrows one."""
     words, last, used = np.zeros(3 * len(parts), np.int64), -1, 64
-    for group in range(len(parts)):
-        widths, rest = _widths(wholes[group, 1], bits), parts[group, 1]
-        fields = parts[group, 0], rest >> bits[0], rest & ((1 << bits[0]) - 1)
+    for entry in range(len(parts)):
+        widths, rest = _widths(wholes[entry, 1], bits), parts[entry, 1]
+        fields = parts[entry, 0], rest >> bits[0], rest & ((1 << bits[0]) - 1)
         for i in range(3):
             is_full = used + widths[i] > 64
             last, used = last + is_full, 0 if is_full else used
@@ -87,13 +74,13 @@ def packed(parts: Ints, wholes: Ints, bits: Bits) -> Ints:
 @kernel(f"{_CELLS}({_LIST}, {_CELLS}, {_BITS})")
 def unpacked(words: Ints, wholes: Ints, bits: Bits) -> Ints:
     parts, fields, last, used, word = np.empty_like(wholes), np.empty(3, np.int64), -1, 64, 0
-    for group in range(len(parts)):
-        widths = _widths(wholes[group, 1], bits)
+    for entry in range(len(parts)):
+        widths = _widths(wholes[entry, 1], bits)
         for i in range(3):
             is_full = used + widths[i] > 64
             last, used = last + is_full, widths[i] + (0 if is_full else used)
             word = words[last] if is_full else word
             fields[i] = word << (64 - widths[i]) >> (64 - widths[i])
             word = (word - fields[i]) >> (widths[i] & 63)
-        parts[group, 0], parts[group, 1] = fields[0], (fields[1] << bits[0]) + fields[2]
+        parts[entry, 0], parts[entry, 1] = fields[0], (fields[1] << bits[0]) + fields[2]
     return parts

@@ -21,6 +21,10 @@ _AHEAD = 10  # rows
 _BINS, _ORDER, _SPANS = "uint8[:, ::1]", "uint32[::1]", "int64[:, ::1]"
 
 
+def padded(features: int) -> int:
+    return features + -features % ABREAST
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def _fetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading an element into the cache. A node's rows are too scattered for the CPU to."""

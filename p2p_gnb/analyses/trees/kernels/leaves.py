@@ -1,0 +1,134 @@
+"""The loops over trees whose shapes are known: taking rows to their leaves, and valuing those.
+
+`feature` is (trees, nodes), level by level, and negative at a leaf and past a tree's last node.
+The children of a tree's split number s are its nodes 2s + 1 and 2s + 2.
+"""
+
+import numpy as np
+
+from p2p_gnb.analyses.trees.kernels import kernel
+from p2p_gnb.batch import Array, Floats, Ints
+
+GRADIENT, HESSIAN, COUNT = range(3)  # the last axis of a node's totals
+
+_ROWS = 64  # go down a tree together, so that none waits for its own last step
+_BYTES, _INTS, _FLOATS = "uint8[:, ::1]", "int64[:, ::1]", "float64[:, ::1]"
+
+# A node leans towards its parent's value, as far as this much Hessian for each unit of noise.
+_LEANING = 1.25
+_DOUBT = 3.0  # the mean squared z-score at which a level's splits count for half
+
+
+@kernel(f"void({_BYTES}, {_INTS}, boolean[:, :, ::1], {_BYTES})")
+def descend(bins: Array, feature: Ints, left: Array, leaves: Array) -> None:
+    """Fill (trees, rows) `leaves` with nodes. `left` marks the bins that each split sends left."""
+    cells, width, stride = bins.reshape(-1), np.uint64(bins.shape[1]), left.shape[2] + 1
+    # For each node and bin, the next node's feature and then its place in this table, in 16 bits.
+    # A leaf leads to itself, and a node's last entry is its number.
+    steps = np.empty(feature.shape[1] * stride, np.uint32)
+    depths, at = np.zeros(feature.shape[1], np.int64), np.empty(_ROWS, np.uint32)
+    low, high = np.uint64(0xFFFF), np.uint64(16)
+    for tree in range(len(feature)):
+        node, end = 0, 1
+        while node < end:
+            own = steps[node * stride : (node + 1) * stride]
+            if feature[tree, node] < 0:
+                own[:] = node * stride
+            else:
+                to_left = (max(feature[tree, end], 0) << 16) + end * stride
+                to_right = (max(feature[tree, end + 1], 0) << 16) + (end + 1) * stride
+                marks = left[tree, end // 2]
+                for cell in range(len(marks)):
+                    own[cell] = to_left if marks[cell] else to_right
+                depths[end] = depths[end + 1] = depths[node] + 1
+                end += 2
+            own[-1] = node
+            node += 1
+        for first in range(0, len(bins), _ROWS):
+            rows, some = min(_ROWS, len(bins) - first), cells[first * bins.shape[1] :]
+            at[:] = max(feature[tree, 0], 0) << 16
+            for _ in range(depths[end - 1]):
+                for row in range(rows):
+                    step = np.uint64(at[row])
+                    at[row] = steps[(step & low) + some[np.uint64(row) * width + (step >> high)]]
+            reached = leaves[tree, first:]
+            for row in range(rows):
+                reached[row] = steps[(np.uint64(at[row]) & low) + np.uint64(stride - 1)]
+
+
+@kernel(f"int64[:, :, ::1]({_INTS}, {_BYTES}, uint8[::1], int64, UniTuple(int64, 2))")
+def add_up_leaves(
+    words: Ints, leaves: Array, coins: Array, nodes: int, bits: tuple[int, int]
+) -> Ints:
+    """Return (trees, nodes, 3) totals. The trees take the outputs of `words` in turn.
+
+    A row counts in an output's nth tree, of up to eight, if the nth bit of its coin is set.
+    """
+    totals, sums = np.zeros((len(leaves), nodes, 3), np.int64), np.zeros(nodes, np.int64)
+    block_bits, hessian_bits = bits
+    block, shift = (1 << block_bits) - 1, 2 * block_bits + hessian_bits
+    for tree in range(len(leaves)):
+        bit, output = divmod(tree, len(words))
+        for first in range(0, len(coins), block):
+            word, leaf, coin = words[output, first:], leaves[tree, first:], coins[first:]
+            for row in range(min(block, len(coin))):
+                sums[leaf[row]] += word[row] * (coin[row] >> bit & 1)
+            for node in range(nodes):
+                both, sums[node] = sums[node], 0
+                totals[tree, node, GRADIENT] += both >> shift
+                totals[tree, node, HESSIAN] += (both & ((1 << shift) - 1)) >> block_bits
+                totals[tree, node, COUNT] += both & block
+    return totals
+
+
+@kernel(f"void({_BYTES}, {_FLOATS}, float32[:, ::1])")
+def add_leaf_values(leaves: Array, values: Floats, scores: Array) -> None:
+    for tree in range(len(leaves)):
+        own, leaf, value = scores[tree % len(scores)], leaves[tree], values[tree]
+        for row in range(len(leaf)):
+            own[row] += value[leaf[row]]
+
+
+@kernel(f"void({_INTS}, float64[:, :, ::1], UniTuple(float64, 3), {_FLOATS}, {_FLOATS})")
+def estimate(
+    feature: Ints, totals: Floats, scales: tuple[float, float, float], value: Floats, gain: Floats
+) -> None:
+    """From the leaves' totals, fill in the other nodes', and each node's `value` and `gain`.
+
+    `scales` are the noise in a leaf's gradient, the variance of a gradient for each unit of its
+    Hessian, and `l2`. A proposer's splits may fit only its own rows, and the totals tell: each
+    level's differences are shrunk by how far they stand out from chance, as in empirical Bayes.
+    """
+    noise, dispersion, l2 = scales
+    leaning, nodes = _LEANING * noise, feature.shape[1]
+    variance, newton, depths = np.empty(nodes), np.empty(nodes), np.zeros(nodes, np.int64)
+    for tree in range(len(feature)):
+        own, parents = totals[tree], np.flatnonzero(feature[tree] >= 0)
+        variance[:] = noise * noise
+        for split in range(len(parents) - 1, -1, -1):
+            parent, child = parents[split], 2 * split + 1
+            for i in range(3):
+                own[parent, i] = own[child, i] + own[child + 1, i]
+            variance[parent] = variance[child] + variance[child + 1]
+        for node in range(2 * len(parents) + 1):
+            hessian = own[node, HESSIAN] = max(own[node, HESSIAN], 0.0)
+            weight = hessian + leaning + l2 + 1e-9
+            above = newton[parents[(node - 1) // 2]] if node else 0.0
+            newton[node] = (leaning * above - own[node, GRADIENT]) / weight
+            variance[node] = (variance[node] + dispersion * hessian) / (weight * weight)
+
+        scores, splits = np.zeros(nodes), np.zeros(nodes)  # of each level
+        for split, parent in enumerate(parents):
+            child, depth = 2 * split + 1, depths[parent]
+            depths[child] = depths[child + 1] = depth + 1
+            difference = newton[child] - newton[child + 1]
+            scores[depth] += difference * difference / (variance[child] + variance[child + 1])
+            splits[depth] += 1
+        value[tree, 0] = newton[0]
+        for split, parent in enumerate(parents):
+            score = scores[depths[parent]]
+            trust = score / (score + _DOUBT * splits[depths[parent]])
+            for child in range(2 * split + 1, 2 * split + 3):
+                step = trust * (newton[child] - newton[parent])
+                value[tree, child] = value[tree, parent] + step
+                gain[tree, parent] += own[child, HESSIAN] * step * step / 2

@@ -1,0 +1,85 @@
+"""Trees with `epsilon`: shapes from public randomness, and leaves to which the gate adds noise.
+
+Each tree divides one feature, which under noise predicts better than mixing several. Their number
+is fixed beforehand, since the budget is divided between them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.trees.bins import Bins
+from p2p_gnb.analyses.trees.leaves import Leaves
+from p2p_gnb.analyses.trees.losses import Loss
+from p2p_gnb.analyses.trees.settings import LEAVES, Settings
+from p2p_gnb.analyses.trees.shapes import Shapes
+from p2p_gnb.analyses.trees.shards import Shards
+from p2p_gnb.analyses.trees.tree import Round
+from p2p_gnb.batch import Floats, Rows
+from p2p_gnb.stats.bounded import wide
+from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.tally import Tally
+
+_COUNT = 1 / 4  # what a row adds to the counts of a tree for each output, as a length
+
+
+@dataclass(frozen=True)
+class NoisyLeaves(Statistic[tuple[Floats, float]]):
+    """The leaves of so many `trees` for each output. It reads as totals, and a gradient's noise."""
+
+    leaves: Leaves
+    trees: int
+    loss: Loss
+
+    @property
+    def _count(self) -> int:
+        """A count of one, in the units of a gradient."""
+        return int(_COUNT / math.sqrt(len(self.loss.outputs)) / self.loss.gradient_unit)
+
+    def tally(self, rows: Rows) -> Tally:
+        return Tally(leaves=wide(self.leaves.add_up(halves=False), [1, 1, self._count]))
+
+    def blank(self, no_rows: Rows) -> Tally:
+        return Tally(leaves=wide(np.zeros((self.leaves.count, 3), np.int64)))
+
+    def read(self, total: Tally, noise: float) -> tuple[Floats, float]:
+        units = [self.loss.gradient_unit, self.loss.hessian_unit, 1 / self._count]
+        return total["leaves"].astype(float) * units, noise * self.loss.gradient_unit
+
+    def sensitivity(self) -> float:
+        """A row is in one leaf of each tree, with a gradient g and a Hessian |g| (1 - |g|).
+
+        The Hessian's unit is at least half the gradient's, and g² + 4 g² (1 - |g|)² <= |g|. That is
+        at most 1, or 2 over all of many classes. Rounding moves each number by at most a unit.
+        """
+        outputs = len(self.loss.outputs)
+        squared = self.trees * (min(outputs, 2) + _COUNT * _COUNT)
+        return math.sqrt(squared) / self.loss.gradient_unit + 2 * math.sqrt(self.trees * outputs)
+
+
+def boost(
+    cohort: Cohort,
+    rows: Shards,
+    bins: Bins,
+    loss: Loss,
+    settings: Settings,
+    has_missing: Sequence[bool],
+) -> Iterator[Round]:
+    outputs, features = len(loss.outputs), len(bins.features)
+    for first in range(0, settings.trees, settings.together):
+        turns = range(first, min(first + settings.together, settings.trees))
+        shapes = Shapes.unsplit(len(turns) * outputs, settings.most_leaves, bins)
+        for tree in range(len(shapes.feature)):
+            turn = turns[tree // outputs]
+            # In turn; but if there are more features than trees, from all over the table.
+            place = (
+                turn % features if features <= settings.trees else turn * features // settings.trees
+            )
+            shapes.draw(tree, place, bins, turn, has_missing[place])
+        leaves = Leaves(shapes, rows, bins, loss, settings)
+        rows.measure()
+        totals, noise = cohort.total(LEAVES, NoisyLeaves(leaves, len(turns), loss))
+        yield Round(leaves.grow(totals, noise, dispersion=1.0), [])
