@@ -8,13 +8,13 @@ import pytest
 from groves import grown, numbers_of, patients, reaching, stored
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from p2p_gnb.privacy.joins import Ballot
 from support import ALL_TRAIN, Sites, heard, read_json, run, write
 
 from p2p_gnb import PrivacyError
 from p2p_gnb.analyses.trees.levels import Children, Roots
 from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.analyses.trees.shards import Shards
-from p2p_gnb.privacy.joins import Ballot
 from p2p_gnb.site.gate import Gate
 
 ROWS = 330

@@ -17,10 +17,11 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.batch import Batch, Floats, Ints, Rows
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats import draws
-from p2p_gnb.stats.bounded import bounds
+from p2p_gnb.stats.bounded import ONE, bounds
 from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
 from p2p_gnb.stats.precision import first_alike
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally
 
 NAME = "counts for bins"
@@ -29,6 +30,7 @@ _ROUNDS = 24
 _FEW = 5  # people, whose cell is never divided
 _FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 20, 64
 _SAMPLED_ROWS = 100_000  # of all members: more would take longer, and move no edge much
+_BINS_WITH_NOISE = 20
 _HALVINGS = 6  # of the cells beside zero, within bounds
 _NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
 _SLIGHT = 1e-3  # of the spread: an edge may move so far to suit 32 bits
@@ -88,6 +90,22 @@ class _Sampled(Histograms):
         return self._count(batch.take(draws.fresh_bytes(batch.rows) < 256 * self.sample.share))
 
 
+@dataclass(frozen=True)
+class _Noisy(Statistic[tuple[list[Floats], float]]):
+    """Reads as the counts, and the standard deviation of their noise."""
+
+    counts: Histograms
+
+    def tally(self, rows: Rows) -> Tally:
+        return self.counts.tally(rows)
+
+    def read(self, total: Tally, noise: float) -> tuple[list[Floats], float]:
+        return self.counts.read(total, noise), noise / ONE
+
+    def sensitivity(self) -> float:
+        return self.counts.sensitivity()
+
+
 def release(schema: Schema, bins: int, is_exact: bool) -> Release:
     reveals = (
         "how many values of each number lie between round numbers, ever closer together where "
@@ -101,7 +119,7 @@ def release(schema: Schema, bins: int, is_exact: bool) -> Release:
 
 def release_with_noise(schema: Schema) -> Release:
     reveals = "how many values of each number lie between round numbers"
-    return Release(NAME, (reveals,), _between_bounds(schema).size, budget=1.5)
+    return Release(NAME, (reveals,), _between_bounds(schema).size, budget=3)
 
 
 def find(
@@ -110,7 +128,7 @@ def find(
     """Return each feature's edges, by its place. A value on an edge is in the bin above."""
     cells = {place: list[_Cell]() for place in spreads}
     asked = {place: _first_cuts(spread) for place, spread in spreads.items() if spread.sd}
-    for _ in range(_ROUNDS):
+    for number in range(_ROUNDS):
         if not asked:
             break
         lines = tuple(Line(place, ALL, tuple(cuts[1:-1])) for place, cuts in asked.items())
@@ -121,8 +139,9 @@ def find(
                 people = _completed(people / sample.share, known)
             each = zip(pairwise(cuts), people.tolist(), strict=True)
             cells[place] = [_Cell.of(*ends, n, sd) for ends, n in each if n]
-            # Some cell of a sample nearly always seems crowded, unless there is a margin.
-            few, margin = (4 * sample.fewest, 2) if sample else (_FEW, 1)
+            few, margin = _FEW, 1
+            if sample:  # in which some cell would seem crowded in every round, by chance
+                few, margin = max(4 * sample.fewest, known // 1000), min(1 + number, 8)
             if more := _more_cuts(cells[place], bins, few, margin):
                 asked[place] = sorted({*cuts, *more})
     return {at: _edges(found, bins, spreads[at].sd) for at, found in cells.items()}
@@ -141,11 +160,13 @@ def within_bounds(cohort: Cohort, schema: Schema, bins: int) -> dict[int, Floats
     if not schema.numeric:
         return {}
     found, counts = {}, _between_bounds(schema)
-    each = zip(counts.lines, cohort.total(NAME, counts), *bounds(schema), strict=True)
-    for line, people, low, high in each:
+    totals, noise = cohort.total(NAME, _Noisy(counts.bounded()))
+    for line, people, low, high in zip(counts.lines, totals, *bounds(schema), strict=True):
         ends = pairwise([float(low), *line.cuts, float(high)])
-        cells = [_Cell(*two, max(int(n), 1), False) for two, n in zip(ends, people, strict=True)]
-        found[line.place] = _edges(cells, bins, high - low)
+        # A count that noise could explain is taken for a small one, or bins would go to waste.
+        people = np.ceil(np.where(people > 2 * noise, people, noise / 4))
+        cells = [_Cell(*two, int(n), False) for two, n in zip(ends, people, strict=True)]
+        found[line.place] = _edges(cells, min(bins, _BINS_WITH_NOISE), high - low)
     return found
 
 

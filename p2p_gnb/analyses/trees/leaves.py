@@ -8,7 +8,7 @@ import numpy as np
 from p2p_gnb.analyses.trees.bins import Bins
 from p2p_gnb.analyses.trees.kernels import leaves as loops
 from p2p_gnb.analyses.trees.kernels.gradients import BLOCK_BITS
-from p2p_gnb.analyses.trees.kernels.leaves import COUNT
+from p2p_gnb.analyses.trees.kernels.leaves import COUNT, Shrinkage
 from p2p_gnb.analyses.trees.losses import Loss
 from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.analyses.trees.shapes import Shapes
@@ -51,12 +51,8 @@ class Leaves:
         totals = reduce(np.add, self._rows.each(of_part, self._rows.parts, self._reached))
         return np.asarray(totals[self._is_leaf])
 
-    def grow(self, totals: Floats, noise: float, dispersion: float) -> list[Tree]:
-        """Value the leaves by all members' (leaves, 3) totals, and add that to the rows' scores.
-
-        `noise` is the standard deviation that was added to each gradient's total, and `dispersion`
-        is the variance of a row's gradient for each unit of its Hessian.
-        """
+    def grow(self, totals: Floats, shrinkage: Shrinkage) -> list[Tree]:
+        """Value the leaves by all members' (leaves, 3) totals, and add that to the rows' scores."""
         feature, rows = self._shapes.feature, self._rows
         nodes = np.zeros((*feature.shape, 3))
         nodes[self._is_leaf] = totals
@@ -65,7 +61,7 @@ class Leaves:
         scale = self._loss.rows / np.maximum(counted.sum(axis=1, keepdims=True), 1)
         nodes[..., COUNT] = np.maximum(np.rint(counted * scale), self._is_leaf)
         value, gain = np.zeros((2, *feature.shape))
-        loops.estimate(feature, nodes, (noise, dispersion, self._settings.l2), value, gain)
+        loops.estimate(feature, nodes, (*shrinkage, self._settings.l2), value, gain)
         value *= self._settings.learning_rate
 
         def add(part: Shard, reached: Array) -> None:

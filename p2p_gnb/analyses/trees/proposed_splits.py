@@ -17,7 +17,7 @@ import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.trees.bins import Bins
-from p2p_gnb.analyses.trees.kernels.leaves import COUNT
+from p2p_gnb.analyses.trees.kernels.leaves import COUNT, Shrinkage
 from p2p_gnb.analyses.trees.leaves import Leaves
 from p2p_gnb.analyses.trees.losses import Loss
 from p2p_gnb.analyses.trees.proposing import Proposer
@@ -32,8 +32,11 @@ from p2p_gnb.stats.tally import Part, Tally
 
 # The noise in a leaf's gradient, to which one person's class adds 0 or 1: at first, and at least.
 _NOISE, _LEAST_NOISE = 4.0, 0.5
+_LEANING = 1.25  # for each unit of noise
+_CHANCE = 3.0  # above 1, since a proposer chose the splits that suit its own part of the totals
 _UNIT, _WIDTH = 2.0**-8, 6  # a total's step, and its bytes
-_PATIENCE = 2.5  # learning rates: the shortest run of trees whose gain is judged
+_ROWS_A_TREE = 18  # more trees than this allows would give a member too many equations
+_LEAST_STEPS = 4.5  # the total of the trees' learning rates before training may stop
 
 
 class Sent(NamedTuple):
@@ -75,48 +78,57 @@ def held_out_by(cohort: Cohort, rows: float) -> Callable[[Ints], Array]:
 def boost(
     cohort: Cohort, rows: Shards, bins: Bins, loss: Loss, settings: Settings
 ) -> Iterator[Round]:
+    """The held-out rows say when three quarters of the trees are grown, and then train the rest."""
     site, losses = _Site(cohort, rows, bins, loss, settings), list[float]()
-    shapes, turns = Shapes.unsplit(0, settings.leaves(loss.rows), bins), range(0)
-    while True:
-        leaves, is_first = Leaves(shapes, rows, bins, loss, settings), not turns.stop
-        turns = range(turns.stop, min(turns.stop + settings.together, settings.trees))
-        blank = Shapes.unsplit(len(turns) * len(loss.outputs), settings.leaves(loss.rows), bins)
+    size, outputs = settings.leaves(loss.rows), len(loss.outputs)
+    shapes, turns = Shapes.unsplit(0, size, bins), range(0)
+    last, is_judging = settings.trees, True
+    while turns or not turns.stop:
+        leaves, grown = Leaves(shapes, rows, bins, loss, settings), turns.stop
+        turns = range(grown, min(grown + settings.together, last))
+        blank = Shapes.unsplit(len(turns) * outputs, size, bins)
         noise = _noise(loss, losses) if cohort.members > 1 else 0.0
         dispersion = max(losses[-1], 1e-6) if loss.is_squared and losses else 1.0
         own = partial(site.part, leaves, blank, turns, noise, dispersion)
         zeros = Sent(np.zeros((leaves.count, 3)), np.zeros(2), blank.to_words())
         total = cohort.total(LEAVES, _RoundSum(own, zeros))
         shapes = blank.from_words(total.shapes, bins)
-        if is_first:  # it had only shapes
+        if not grown:  # the first sum has only shapes
             continue
 
-        summed, judges = total.held_out.tolist()
-        losses.append(max(summed, 0) / judges if judges else loss.first_loss)
-        reported = [losses[-1] * loss.scale * loss.scale] if judges else []
-        if not leaves.count or _has_levelled(losses, judges, settings):
-            yield Round([], reported)
-            return
         in_total = noise * math.sqrt(cohort.members / max(cohort.members - 1, 1))
-        yield Round(leaves.grow(total.leaves, in_total, dispersion), reported)
+        trees = leaves.grow(
+            total.leaves, Shrinkage(in_total, dispersion, _LEANING * in_total, _CHANCE)
+        )
+        summed, judges = total.held_out.tolist()
+        if is_judging:
+            losses.append(max(summed, 0) / judges if judges else loss.first_loss)
+        yield Round(trees, [losses[-1] * loss.scale * loss.scale] if judges else [])
+        if is_judging and (4 * grown >= 3 * last or _is_enough(losses, judges, loss, settings)):
+            is_judging, last = False, min(last, max(turns.stop, 4 * grown // 3))
+            rows.release()
+
+
+def _unexplained(loss: Loss, losses: Sequence[float]) -> float:
+    """The share of the loss that is left. The less, the less totals can add to the predictions."""
+    return min(losses[-1] / loss.first_loss, 1) if losses else 1
 
 
 def _noise(loss: Loss, losses: Sequence[float]) -> float:
-    """Return the noise that hides the others' rows from any one member.
-
-    It falls with the loss, since there is then less to learn of a person than the model tells.
-    """
-    unexplained = min(losses[-1] / loss.first_loss, 1) if losses else 1
-    return max(_NOISE * math.sqrt(unexplained / max(len(loss.outputs) - 1, 1)), _LEAST_NOISE)
+    """Return the noise that hides the others' rows from any one member."""
+    share = _unexplained(loss, losses) / max(len(loss.outputs) - 1, 1)
+    return max(_NOISE * math.sqrt(share), _LEAST_NOISE)
 
 
-def _has_levelled(losses: Sequence[float], rows: float, settings: Settings) -> bool:
-    """Whether the latest third of the rounds lowered the loss of so many rows by under one's."""
+def _is_enough(losses: Sequence[float], judges: float, loss: Loss, settings: Settings) -> bool:
+    """Whether more trees would gain little on the `judges`, the held-out rows, or tell too much."""
     rounds = len(losses) - 1
-    shortest = math.ceil(_PATIENCE / (settings.together * settings.learning_rate))
-    if rounds < 2 * shortest:
+    if rounds * settings.together * settings.learning_rate < _LEAST_STEPS:
         return False
-    before = losses[rounds - max(shortest, rounds // 3)]
-    return (before - losses[-1]) * rows <= before
+    halfway = losses[rounds // 2]
+    has_levelled = (halfway - losses[-1]) * judges <= halfway  # a gain of one row's loss
+    trees = rounds * settings.together
+    return has_levelled or trees * _unexplained(loss, losses) * _ROWS_A_TREE > loss.rows
 
 
 class _Site:

@@ -24,7 +24,7 @@ from p2p_gnb.stats import draws
 _MOST_ROWS = 25_000  # that a shape is grown on: more take longer, and gain little
 # The share of the features that a tree sees is drawn from this range. With all of them, a proposer
 # would keep fitting the same chance patterns in its own rows.
-_SHARE = 0.15, 0.65
+_SHARE = 0.05, 0.75
 _NOISE = 0.4  # in a row's gradient, as a share of the standard deviation of one
 _PENALTY = 3  # on a leaf's value, in rows
 _UNIT, _LARGEST = 4 * 2.0**-CLASS_BITS, 2**CLASS_BITS - 1  # so a gradient is clipped to 4

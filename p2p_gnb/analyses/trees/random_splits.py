@@ -12,6 +12,7 @@ import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.trees.bins import Bins
+from p2p_gnb.analyses.trees.kernels.leaves import Shrinkage
 from p2p_gnb.analyses.trees.leaves import Leaves
 from p2p_gnb.analyses.trees.losses import Loss
 from p2p_gnb.analyses.trees.settings import LEAVES, Settings
@@ -23,6 +24,7 @@ from p2p_gnb.stats.bounded import wide
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally
 
+_LEANING = 3.0  # for each unit of noise
 _COUNT = 1 / 4  # what a row adds to the counts of a tree for each output, as a length
 
 
@@ -82,4 +84,4 @@ def boost(
         leaves = Leaves(shapes, rows, bins, loss, settings)
         rows.measure()
         totals, noise = cohort.total(LEAVES, NoisyLeaves(leaves, len(turns), loss))
-        yield Round(leaves.grow(totals, noise, dispersion=1.0), [])
+        yield Round(leaves.grow(totals, Shrinkage(noise, 1.0, _LEANING * noise, chance=1.0)), [])

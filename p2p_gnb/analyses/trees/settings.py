@@ -24,7 +24,7 @@ _POOLED_DEFAULTS = {"trees": 100, "depth": 6, "learning_rate": 0.1}
 _USUAL_TREES = 3_900  # over all classes: `export` takes so many full ones as SQL
 _USUAL_LEAF = 45  # rows: smaller leaves tell more of each person, and predict no better
 _FEWEST_ROWS = 3
-_LEAVES_BUDGET = 14  # to the statistics' 1
+_LEAVES_BUDGET = 26  # to the statistics' 1
 
 _SHOWS = (
     "With pooled splits, the trees' histograms show the members most people's outcomes and, as "
@@ -41,9 +41,9 @@ def fewest_rows(min_count: int) -> int:
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     splits: str = PROPOSED
-    trees: int = 400
+    trees: int = 480
     depth: int = 10
-    learning_rate: float = 0.15
+    learning_rate: float = 0.125
     bins: int = 64
     min_leaf: int = 20
     l2: float = 1.0
@@ -100,7 +100,7 @@ class Settings:
             "after each round of trees, the loss on a secret few of the rows",
         )
         # For each leaf, its totals and up to five words of its tree's shape.
-        return [Release(LEAVES, phrases, 8 * self.most_leaves * trees + 2, rounds + 2)]
+        return [Release(LEAVES, phrases, 8 * self.most_leaves * trees + 2, rounds + 1)]
 
     def _pooled_releases(self, schema: Schema) -> list[Release]:
         reveals = (

@@ -12,7 +12,7 @@ from p2p_gnb.batch import Array, Ints, Words
 from p2p_gnb.errors import FederationError
 from p2p_gnb.stats import draws
 
-_RANDOM_RANGES = 6  # the most that a number is divided into at random
+_RANDOM_RANGES = 7  # the most that a number is divided into at random
 
 
 class Shapes(NamedTuple):

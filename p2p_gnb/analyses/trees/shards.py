@@ -45,6 +45,7 @@ class Shards:
         ends = pairwise(training * i // threads for i in range(threads + 1))
         self.parts = [Shard(bins[a:b], outcome[a:b], loss) for a, b in ends]
         self.held_out = Shard(bins[training:], outcome[training:], loss)
+        self._none = Shard(bins[:0], outcome[:0], loss)
         self.training, self._pool = training, ThreadPoolExecutor(threads)
 
     def each(self, work: Callable[..., T], *arguments: Sequence[object]) -> list[T]:
@@ -55,6 +56,11 @@ class Shards:
 
     def measure(self) -> int:
         return sum(self.each(Shard.measure, self.parts))
+
+    def release(self) -> None:
+        """Let the held-out rows train from now on."""
+        self.parts.append(self.held_out)
+        self.held_out = self._none
 
     def close(self) -> None:
         self._pool.shutdown()

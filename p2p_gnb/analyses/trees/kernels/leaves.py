@@ -4,6 +4,8 @@
 The children of a tree's split number s are its nodes 2s + 1 and 2s + 2.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from p2p_gnb.analyses.trees.kernels import kernel
@@ -14,9 +16,14 @@ GRADIENT, HESSIAN, COUNT = range(3)  # the last axis of a node's totals
 _ROWS = 64  # go down a tree together, so that none waits for its own last step
 _BYTES, _INTS, _FLOATS = "uint8[:, ::1]", "int64[:, ::1]", "float64[:, ::1]"
 
-# A node leans towards its parent's value, as far as this much Hessian for each unit of noise.
-_LEANING = 1.25
-_DOUBT = 3.0  # the mean squared z-score at which a level's splits count for half
+
+class Shrinkage(NamedTuple):
+    """How far to believe a round's totals."""
+
+    noise: float  # the standard deviation that was added to a leaf's gradient
+    dispersion: float  # the variance of a row's gradient, for each unit of its Hessian
+    leaning: float  # a node leans towards its parent's value, as if by this much Hessian
+    chance: float  # the mean squared z-score at which a level's splits count for half
 
 
 @kernel(f"void({_BYTES}, {_INTS}, boolean[:, :, ::1], {_BYTES})")
@@ -89,18 +96,17 @@ def add_leaf_values(leaves: Array, values: Floats, scores: Array) -> None:
             own[row] += value[leaf[row]]
 
 
-@kernel(f"void({_INTS}, float64[:, :, ::1], UniTuple(float64, 3), {_FLOATS}, {_FLOATS})")
+@kernel(f"void({_INTS}, float64[:, :, ::1], UniTuple(float64, 5), {_FLOATS}, {_FLOATS})")
 def estimate(
-    feature: Ints, totals: Floats, scales: tuple[float, float, float], value: Floats, gain: Floats
+    feature: Ints, totals: Floats, scales: tuple[float, ...], value: Floats, gain: Floats
 ) -> None:
     """From the leaves' totals, fill in the other nodes', and each node's `value` and `gain`.
 
-    `scales` are the noise in a leaf's gradient, the variance of a gradient for each unit of its
-    Hessian, and `l2`. A proposer's splits may fit only its own rows, and the totals tell: each
-    level's differences are shrunk by how far they stand out from chance, as in empirical Bayes.
+    `scales` are a `Shrinkage`, and then `l2`. A shape may fit only its proposer's rows, or none,
+    and the totals tell: each level's differences are shrunk unless they stand out from chance, as
+    in empirical Bayes.
     """
-    noise, dispersion, l2 = scales
-    leaning, nodes = _LEANING * noise, feature.shape[1]
+    (noise, dispersion, leaning, chance, l2), nodes = scales, feature.shape[1]
     variance, newton, depths = np.empty(nodes), np.empty(nodes), np.zeros(nodes, np.int64)
     for tree in range(len(feature)):
         own, parents = totals[tree], np.flatnonzero(feature[tree] >= 0)
@@ -127,7 +133,7 @@ def estimate(
         value[tree, 0] = newton[0]
         for split, parent in enumerate(parents):
             score = scores[depths[parent]]
-            trust = score / (score + _DOUBT * splits[depths[parent]])
+            trust = score / (score + chance * splits[depths[parent]])
             for child in range(2 * split + 1, 2 * split + 3):
                 step = trust * (newton[child] - newton[parent])
                 value[tree, child] = value[tree, parent] + step
