@@ -51,17 +51,21 @@ def unseen_classes(schema: Schema, summary: Summary) -> Iterator[str]:
         yield f"no site trains on class {listed(unseen)}: its probability is 0"
 
 
+def noisy_classes(schema: Schema, summary: Summary) -> Iterator[str]:
+    each = zip(schema.class_names, summary.rows, strict=False)
+    if faint := [quoted(name) for name, rows in each if rows < 10 * summary.noise_rows]:
+        yield (
+            f"the noise, of about {summary.noise_rows:,.0f} rows, is large beside class "
+            f"{listed(faint)}: more rows, fewer features or a larger privacy.epsilon would help"
+        )
+
+
 def cautions(schema: Schema, summary: Summary) -> Iterator[str]:
     """What a person should know about the pooled rows before trusting a model made from them."""
     classes = np.array([quoted(name) for name in schema.class_names], object)
     features = np.array([quoted(schema.features[i].name) for i in schema.numeric], object)
     seen, measured = summary.rows > 0, summary.known.any(axis=0)
-    if (faint := summary.rows < 10 * summary.noise_rows).any():
-        yield (
-            f"the noise, of about {summary.noise_rows:,.0f} rows, is large beside class "
-            f"{listed([*classes[faint]])}: more rows, fewer features or a larger privacy.epsilon "
-            "would help"
-        )
+    yield from noisy_classes(schema, summary)
     yield from unseen_classes(schema, summary)
     if not measured.all():
         yield f"no site has a value of {listed([*features[~measured]])}, so the model ignores it"

@@ -20,6 +20,8 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
+_MOST_LEFT_OUT = 0.6
+
 
 @dataclass(frozen=True)
 class Trees(Settings, Learner):
@@ -68,12 +70,18 @@ class Trees(Settings, Learner):
         from p2p_gnb.analyses.trees import fitting  # which needs Numba, as nothing else here does
 
         summary = pooled.summary(cohort, self.schema)
-        model, lost = fitting.fit(cohort, self.schema, summary, self)
-        cautions = self._cautions(model, summary)
+        model, lost, left_out = fitting.fit(cohort, self.schema, summary, self)
+        cautions = self._cautions(model, summary, left_out)
         return Fit(model, float(summary.rows.sum()), cautions, sections(model), cut_short=lost)
 
-    def _cautions(self, model: TreesModel, summary: Summary) -> Iterator[str]:
+    def _cautions(self, model: TreesModel, summary: Summary, left_out: float) -> Iterator[str]:
+        yield from pooled.noisy_classes(self.schema, summary)
         yield from pooled.unseen_classes(self.schema, summary)
+        if left_out > _MOST_LEFT_OUT:
+            yield (
+                "the sites are so small that most of their rows were kept out of the trees' "
+                "leaves, so the model is likely to be poor: use `kind: logistic` or `naive-bayes`"
+            )
         losses = model.training.losses
         if model.trees and not model.gains().any():
             yield (

@@ -94,16 +94,16 @@ class _Sampled(Histograms):
 class _Noisy(Statistic[tuple[list[Floats], float]]):
     """Reads as the counts, and the standard deviation of their noise."""
 
-    counts: Histograms
+    histograms: Histograms
 
     def tally(self, rows: Rows) -> Tally:
-        return self.counts.tally(rows)
+        return self.histograms.tally(rows)
 
     def read(self, total: Tally, noise: float) -> tuple[list[Floats], float]:
-        return self.counts.read(total, noise), noise / ONE
+        return self.histograms.read(total, noise), noise / ONE
 
     def sensitivity(self) -> float:
-        return self.counts.sensitivity()
+        return self.histograms.sensitivity()
 
 
 def release(schema: Schema, bins: int, is_exact: bool) -> Release:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,10 +27,15 @@ from p2p_gnb.text import counted
 _TOLD = 10  # lines of progress, for a log or a screen that has no bar
 
 
-def fit(
-    cohort: Cohort, schema: Schema, summary: Summary, settings: Settings
-) -> tuple[TreesModel, RunLost | None]:
-    """If the run is lost on the way, the model has the rounds that were whole."""
+class Grown(NamedTuple):
+    """If the run was `lost` on the way, the model has the rounds that were whole."""
+
+    model: TreesModel
+    lost: RunLost | None
+    left_out: float  # the share of the rows that sites kept out of the leaves, as they had few
+
+
+def fit(cohort: Cohort, schema: Schema, summary: Summary, settings: Settings) -> Grown:
     if (people := summary.rows.sum()) > MAX_ROWS:
         problem = f"there are {people:,.0f} training rows, and the limit for trees is {MAX_ROWS:,}"
         raise FederationError(problem, "use fewer, with `where` or a larger holdout")
@@ -38,13 +44,14 @@ def fit(
         loss = losses.squared(spreads.pop())
     else:
         loss = losses.logarithmic(summary.rows)
-    trees, history, lost = list[Tree](), list[float](), None
+    trees, history, left_out, lost = list[Tree](), list[float](), 0.0, None
     outputs, most = len(loss.outputs), settings.trees
     try:
         for grown in _rounds(cohort, schema, summary, spreads, loss, settings) if outputs else ():
             before = len(trees) // outputs
             trees += grown.trees
             history += grown.losses
+            left_out += grown.left_out * len(grown.trees)
             done = len(trees) // outputs
             if done * _TOLD // most > before * _TOLD // most:
                 at_most = "at most " if settings.splits == PROPOSED else ""
@@ -58,12 +65,13 @@ def fit(
     stopped_by, text = UNFINISHED if lost else FINISHED, f"grew {counted(len(trees), 'tree')}"
     if not lost and len(trees) < most * outputs:
         cohort.progress("growing trees", 1)
-        stopped_by, text = LEVELLED, f"{text}, and stopped as held-out rows showed no more gain"
+        stopped_by, text = LEVELLED, f"{text}, which is enough for these rows"
     cohort.tell(Topic.MODEL, text)
     _, mean, sd = np.array(spreads).reshape(-1, 3).T
     method = settings.splits, settings.together
     training = Training(summary.rows, mean, sd, history, stopped_by, *method)
-    return TreesModel(schema, loss.base(outputs_of(schema)), trees, training, scoring.walk), lost
+    model = TreesModel(schema, loss.base(outputs_of(schema)), trees, training, scoring.walk)
+    return Grown(model, lost, left_out / max(len(trees), 1))
 
 
 def _rounds(
@@ -78,7 +86,7 @@ def _rounds(
     own = int(cohort.alone().total(pooled.NAME, pooled.moments_of(schema)).rows.sum())
     marks = proposed_splits.held_out_by(cohort, loss.rows) if settings.splits == PROPOSED else None
     cells, outcome, training = binned(cohort.rows(settings.release_name), own, bins, loss, marks)
-    if own - training < fewest_rows(cohort.least):  # too few to send their loss, so they train
+    if own - training < fewest_rows(cohort):  # too few to send their loss, so they train
         training = own
     with closing(Shards(cells, outcome, training, loss, cohort.cores)) as rows:
         if settings.splits == POOLED:
@@ -103,15 +111,12 @@ def _bins(
     if settings.splits == RANDOM:
         found = edges.within_bounds(cohort, schema, settings.bins)
     elif settings.splits == PROPOSED and cohort.members > 1:
-        sample = edges.Sample.of(summary.rows.sum(), fewest_rows(cohort.least))
+        sample = edges.Sample.of(summary.rows.sum(), fewest_rows(cohort))
         found = edges.find(cohort, by_place, settings.bins, sample)
     else:
         found = edges.find(cohort, by_place, settings.bins, None)
-    # A category whose noisy count is 0 may still have rows.
-    extra, people = (
-        settings.splits == RANDOM,
-        dict(zip(schema.categorical, summary.categories, strict=True)),
-    )
+    people = dict(zip(schema.categorical, summary.categories, strict=True))
+    extra = int(settings.splits == RANDOM)  # a category whose noisy count is 0 may still have rows
     return Bins(
         [
             OfNumber(found[place])

@@ -107,7 +107,7 @@ class TreesModel(Predictor):
         return self.training.mean, self.training.sd
 
     @cached_property
-    def _nodes(self) -> Nodes:
+    def nodes(self) -> Nodes:
         return Nodes.of(self.trees, self.schema)
 
     def scores(self, values: Floats) -> Floats:
@@ -115,7 +115,7 @@ class TreesModel(Predictor):
         outputs = scores[-len(self.base) :]
         outputs += self.base[:, None]
         if self.trees:
-            self._walker(self._nodes, values, outputs)
+            self._walker(self.nodes, values, outputs)
         scores[self.class_count == 0] = -np.inf
         return scores
 

@@ -103,7 +103,9 @@ def boost(
         summed, judges = total.held_out.tolist()
         if is_judging:
             losses.append(max(summed, 0) / judges if judges else loss.first_loss)
-        yield Round(trees, [losses[-1] * loss.scale * loss.scale] if judges else [])
+        reported = [losses[-1] * loss.scale * loss.scale] if judges else []
+        counted = total.leaves[:, COUNT].sum() / len(trees)
+        yield Round(trees, reported, left_out=1 - 2 * counted / loss.rows)
         if is_judging and (4 * grown >= 3 * last or _is_enough(losses, judges, loss, settings)):
             is_judging, last = False, min(last, max(turns.stop, 4 * grown // 3))
             rows.release()
@@ -138,7 +140,7 @@ class _Site:
         self, cohort: Cohort, rows: Shards, bins: Bins, loss: Loss, settings: Settings
     ) -> None:
         self._cohort, self._rows, self._loss = cohort, rows, loss
-        self._fewest = fewest_rows(cohort.least)
+        self._fewest = fewest_rows(cohort)
         self._proposer = Proposer(rows, bins, loss, settings, self._fewest)
 
     def part(

@@ -41,14 +41,14 @@ class Proposer:
         # Half of a leaf's rows are summed, and a site with under `fewest` of them adds nothing.
         share = math.ceil(settings.usual_leaf(loss.rows) * own / loss.rows)
         self._limits, self._is_too_small = (max(share, 2 * fewest), fewest), own < 4 * fewest
-        self._random = np.random.default_rng()  # for what need not be secret
+        self._random = np.random.default_rng(draws.fresh_bytes(16))  # for what protects nobody
 
     def propose(self, shapes: Shapes, tree: int, dispersion: float) -> None:
         """Fill in one of the shapes, by the gradients as last measured."""
         count, random = len(self._bins.features), self._random
         if self._is_too_small:  # its turn can still serve the others
             place, seed = random.integers([count, 2**32]).tolist()
-            shapes.draw(tree, place, self._bins, seed, has_missing=False)
+            shapes.draw(tree, place, self._bins, seed, most=2, has_missing=False)
             return
         places = random.permutation(count)[: max(1, round(count * random.uniform(*_SHARE)))]
         columns = np.resize(places, loops.padded(len(places)))

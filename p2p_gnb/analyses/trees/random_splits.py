@@ -15,7 +15,7 @@ from p2p_gnb.analyses.trees.bins import Bins
 from p2p_gnb.analyses.trees.kernels.leaves import Shrinkage
 from p2p_gnb.analyses.trees.leaves import Leaves
 from p2p_gnb.analyses.trees.losses import Loss
-from p2p_gnb.analyses.trees.settings import LEAVES, Settings
+from p2p_gnb.analyses.trees.settings import LEAVES, RANDOM_LEAVES, Settings
 from p2p_gnb.analyses.trees.shapes import Shapes
 from p2p_gnb.analyses.trees.shards import Shards
 from p2p_gnb.analyses.trees.tree import Round
@@ -71,16 +71,15 @@ def boost(
     has_missing: Sequence[bool],
 ) -> Iterator[Round]:
     outputs, features = len(loss.outputs), len(bins.features)
+    most = min(settings.most_leaves, RANDOM_LEAVES)
+    stride = max(1, features // settings.trees)  # with too few trees, some from all over the table
     for first in range(0, settings.trees, settings.together):
         turns = range(first, min(first + settings.together, settings.trees))
-        shapes = Shapes.unsplit(len(turns) * outputs, settings.most_leaves, bins)
+        shapes = Shapes.unsplit(len(turns) * outputs, most, bins)
         for tree in range(len(shapes.feature)):
             turn = turns[tree // outputs]
-            # In turn; but if there are more features than trees, from all over the table.
-            place = (
-                turn % features if features <= settings.trees else turn * features // settings.trees
-            )
-            shapes.draw(tree, place, bins, turn, has_missing[place])
+            place = turn * stride % features
+            shapes.draw(tree, place, bins, turn, most, has_missing[place])
         leaves = Leaves(shapes, rows, bins, loss, settings)
         rows.measure()
         totals, noise = cohort.total(LEAVES, NoisyLeaves(leaves, len(turns), loss))

@@ -1,13 +1,13 @@
 """What the report shows of trees: the loss as they grew, and which features matter and how."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from p2p_gnb.analyses.trees.dependence import Dependence
 from p2p_gnb.analyses.trees.model import TreesModel
-from p2p_gnb.analyses.trees.tree import ANY_VALUE, LEAF, Tree
-from p2p_gnb.batch import Array, Floats
+from p2p_gnb.analyses.trees.tree import POOLED
+from p2p_gnb.batch import Floats
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.sections import (
     Axis,
@@ -28,26 +28,36 @@ _STEADY, _MOSTLY = 0.25, 0.5  # the longest move against a trend, as a share of 
 
 
 def sections(model: TreesModel) -> Iterator[Section]:
-    if model.training.losses:
+    if len(model.training.losses) > 1:
         yield _training(model)
     if (gains := model.gains()).any():
         yield from _features(model, gains)
 
 
 def _training(model: TreesModel) -> Section:
-    losses, rounds = np.array(model.training.losses), len(model.training.losses) - 1
-    name = "log loss"
+    training, name = model.training, "log loss"
+    losses, trees = np.array(training.losses), np.arange(len(training.losses)) * training.together
     if model.schema.has_numeric_label:
         name, losses = "RMSE", np.sqrt(losses)
-    axes = Axis("Trees", 0, max(rounds, 5)), Axis(f"Training {name}", 0, 1.05 * losses.max() or 1)
-    series = [Series(0, range(rounds + 1), losses)]
-    chart = Chart("Loss by tree", *axes, series, 200, dots=rounds <= 40)
-    each = " for each class" * (len(model.trees) > rounds)
+    rows, judged = "training" if training.splits == POOLED else "held-out", int(trees[-1])
+    top = 1.05 * losses.max() or 1
+    axes = Axis("Trees", 0, max(judged, 5)), Axis(f"{rows.capitalize()} {name}", 0, top)
+    chart = Chart("Loss by tree", *axes, [Series(0, trees, losses)], 200, dots=len(trees) <= 41)
+    outputs = len({tree.output for tree in model.trees}) or 1
+    each = " for each class" if outputs > 1 else ""
     lead = (
-        f"Over {counted(rounds, 'tree')}{each}, the {name} on the training rows went from "
-        f"{significant(losses[0])} to {significant(losses[-1])}. More trees nearly always lower "
-        "it, so judge the model by rows that it has not seen."
+        f"Over {counted(judged, 'tree')}{each}, the {name} on the {rows} rows went from "
+        f"{significant(losses[0])} to {significant(losses[-1])}. "
     )
+    if training.splits == POOLED:
+        lead += (
+            "More trees nearly always lower it, so judge the model by rows that it has not seen."
+        )
+    else:
+        lead += (
+            "Those are training rows that the first trees did not see, by which the members chose "
+            f"when to stop. The model has {counted(len(model.trees) // outputs, 'tree')}{each}."
+        )
     return Section("rounds", "Training", lead, [Charts([chart])])
 
 
@@ -56,19 +66,18 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
     ranked = [place for place in np.argsort(-shares, kind="stable").tolist() if shares[place]]
     sign = -1 if schema.strata == 2 and not schema.event else 1
     rows, charts = list[list[str | Cell]](), []
+    dependence = Dependence(model)
     for place in ranked[:_MAX_FEATURES]:
         feature, output = schema.features[place], int(gains[:, place].argmax())
         whose = [schema.class_names[output]] if len(gains) > 1 else []
-        trees = [tree for tree in model.trees if tree.output == output and place in tree.feature]
-        splits = [*_of_values(trees, place, feature)]
-        if sum(gain for _, gain in splits) < gains[output, place] / 2:
+        at, gain = dependence.of_values(output, place)
+        if gain < gains[output, place] / 2:
             direction = "differs for gaps"
         elif feature.categories:
             codes = np.arange(len(feature.categories) + 1)
-            direction = _of_categories(feature, sign * _curve(trees, place, codes))
+            direction = _of_categories(feature, sign * dependence.curve(output, place, codes))
         else:
-            at = np.unique([split for split, _ in splits])
-            levels = sign * _curve(trees, place, np.append(-np.inf, at))
+            levels = sign * dependence.curve(output, place, np.append(-np.inf, at))
             direction, sd = _trend(levels), model.training.sd[schema.numeric.index(place)]
             charts.append(_chart(feature.name, whose, at, levels, sd))
         share = Cell(percent(shares[place]), shade=shares[place] / shares.max())
@@ -92,43 +101,6 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
     if charts:
         lead = f"How each number moves {score}, averaged over the training rows."
         yield Section("shapes", "How the numbers matter", lead, [Charts(charts[:_MAX_CHARTS])])
-
-
-def _of_values(trees: list[Tree], place: int, feature: Column) -> Iterator[tuple[Any, float]]:
-    """Yield each split on a feature, with its gain, but for those that only set gaps apart."""
-    of_gaps: list[object] = [ANY_VALUE, [], [*range(len(feature.categories))]]
-    for tree in trees:
-        for node in np.flatnonzero(tree.feature == place).tolist():
-            if tree.split[node] not in of_gaps:
-                yield tree.split[node], tree.gain[node]
-
-
-def _curve(trees: list[Tree], place: int, values: Array) -> Floats:
-    """Return the mean score at each of a feature's values, less that of the training rows.
-
-    A split on any other feature goes both ways, in the shares that those rows did.
-    """
-    levels = np.zeros(len(values))
-    for tree in trees:
-        scores, rows, features = tree.value.tolist(), tree.rows.tolist(), tree.feature.tolist()
-        lefts = tree.left.tolist()
-        for node in reversed(tree.inner.tolist()):  # children first
-            left = lefts[node]
-            if features[node] == place:
-                on_left = _goes_left(values, tree.split[node])
-                scores[node] = np.where(on_left, scores[left], scores[left + 1])
-            else:
-                share = rows[left] / (rows[node] or 1)
-                scores[node] = share * scores[left] + (1 - share) * scores[left + 1]
-        levels += scores[0] - (tree.value * tree.rows)[tree.feature == LEAF].sum() / (rows[0] or 1)
-    return levels
-
-
-def _goes_left(values: Array, split: Any) -> Array:
-    """For categories, `values` counts up from 0. Marking is far quicker than `np.isin`."""
-    marks = np.zeros(len(values), bool)
-    marks[split if isinstance(split, list) else values < split] = True
-    return marks
 
 
 def _of_categories(feature: Column, levels: Floats) -> str:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.trees.model import outputs_of
 from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH, POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Fields
@@ -33,9 +34,9 @@ _SHOWS = (
 )
 
 
-def fewest_rows(min_count: int) -> int:
+def fewest_rows(cohort: Cohort) -> int:
     """The fewest of a site's rows in any total of proposed splits, even with no `min_count`."""
-    return max(min_count, _FEWEST_ROWS)
+    return max(cohort.least, _FEWEST_ROWS) if cohort.members > 1 else _FEWEST_ROWS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,15 +128,16 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     real = {"learning_rate": (1e-6, 1), "l2": (0, 1e9)}
     given: dict[str, Any] = {k: fields[k].integer(*whole[k]) for k in whole if k in fields}
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
+    lists = max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
     splits = fields["splits"].choice([PROPOSED, POOLED]) if "splits" in fields else PROPOSED
     defaults: dict[str, Any] = _POOLED_DEFAULTS
     if splits == PROPOSED:
-        defaults = {"trees": min(Settings.trees, max(_USUAL_TREES // outputs_of(schema), 100))}
+        room = _USUAL_TREES // (outputs_of(schema) * (1 + lists))
+        defaults = {"trees": min(Settings.trees, max(room, 100))}
     given = defaults | given | {"splits": splits}
     settings = Settings(**given)
     widest = settings.widest_level(schema) if splits == POOLED else 0
     nodes = settings.trees * outputs_of(schema) * settings.nodes
-    lists = max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
     counting = f", counting each {1 + lists} times for its many categories" * bool(lists)
     for count, what, limit, cure in (
         (nodes * (1 + lists), f"nodes{counting}", MAX_NODES, "lower `trees` or `depth`"),

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.trees.bins import Bins
-from p2p_gnb.analyses.trees.settings import RANDOM_LEAVES
 from p2p_gnb.analyses.trees.tree import LEAF
 from p2p_gnb.batch import Array, Ints, Words
 from p2p_gnb.errors import FederationError
@@ -63,13 +62,15 @@ class Shapes(NamedTuple):
             hint = "check that every site runs the same release, unchanged"
             raise FederationError("a member proposed a shape that is not a tree", hint)
 
-    def draw(self, tree: int, place: int, bins: Bins, seed: int, has_missing: bool) -> None:
-        """Make one tree divide one feature at random, by a seed that need not be secret."""
-        size, most = int(bins.sizes[place]), self.left.shape[1] + 1
+    def draw(
+        self, tree: int, place: int, bins: Bins, seed: int, most: int, has_missing: bool
+    ) -> None:
+        """Make a tree divide one feature into at `most` so many leaves, by a public seed."""
+        size, most = int(bins.sizes[place]), min(most, self.left.shape[1] + 1)
         order = np.argsort(draws.seeded(seed, np.arange(size)), kind="stable")
         if bins.categorical[place]:
             order = order if has_missing else order[order < size - 1]
-            groups = np.array_split(order, min(len(order), most, RANDOM_LEAVES))
+            groups = np.array_split(order, min(len(order), most))
         else:
             cuts = order[(order > 0) & (order < size - 1)][: _RANDOM_RANGES - 1].tolist()
             if has_missing:

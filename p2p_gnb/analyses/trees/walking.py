@@ -21,7 +21,7 @@ class Nodes(NamedTuple):
 
     roots: Ints
     outputs: Ints
-    depth: int
+    depths: Ints
     feature: Ints
     threshold: Floats
     start: Ints
@@ -49,7 +49,7 @@ class Nodes(NamedTuple):
         return cls(
             roots,
             np.array([tree.output for tree in trees]),
-            max(tree.depth for tree in trees),
+            np.array([tree.depth for tree in trees]),
             feature * inner,
             threshold,
             start,
@@ -66,16 +66,16 @@ def walk(nodes: Nodes, values: Floats, scores: Floats) -> None:
         rows = slice(first, first + _AT_ONCE)
         some, step = np.ascontiguousarray(values[:, rows]), _AT_ONCE // values[0, rows].size
         for tree in range(0, len(nodes.roots), step):
-            leaves = _leaves(nodes, nodes.roots[tree : tree + step], some)
+            leaves = _leaves(nodes, slice(tree, tree + step), some)
             for output, added in zip(nodes.outputs[tree:], nodes.value[leaves], strict=False):
                 scores[output, rows] += added
 
 
-def _leaves(nodes: Nodes, roots: Ints, values: Floats) -> Ints:
-    """Return (roots, rows)."""
+def _leaves(nodes: Nodes, trees: slice, values: Floats) -> Ints:
+    """Return (trees, rows)."""
     rows = np.arange(values.shape[1])
-    node = np.repeat(roots[:, None], len(rows), axis=1)
-    for _ in range(nodes.depth):
+    node = np.repeat(nodes.roots[trees, None], len(rows), axis=1)
+    for _ in range(nodes.depths[trees].max()):
         x = values.take(nodes.feature.take(node) * len(rows) + rows)
         right, gaps = x >= nodes.threshold.take(node), np.isnan(x)
         if len(nodes.goes_right) > 1:

@@ -71,17 +71,17 @@ def add_up_leaves(
 
     A row counts in an output's nth tree, of up to eight, if the nth bit of its coin is set.
     """
-    totals, sums = np.zeros((len(leaves), nodes, 3), np.int64), np.zeros(nodes, np.int64)
+    totals, sums = np.zeros((len(leaves), nodes, 3), np.int64), np.zeros(2 * nodes, np.int64)
     block_bits, hessian_bits = bits
     block, shift = (1 << block_bits) - 1, 2 * block_bits + hessian_bits
     for tree in range(len(leaves)):
         bit, output = divmod(tree, len(words))
         for first in range(0, len(coins), block):
             word, leaf, coin = words[output, first:], leaves[tree, first:], coins[first:]
-            for row in range(min(block, len(coin))):
-                sums[leaf[row]] += word[row] * (coin[row] >> bit & 1)
+            for row in range(min(block, len(coin))):  # all are added: a branch would be a guess
+                sums[np.uint64(2 * leaf[row] + (coin[row] >> bit & 1))] += word[row]
             for node in range(nodes):
-                both, sums[node] = sums[node], 0
+                both, sums[2 * node + 1] = sums[2 * node + 1], 0
                 totals[tree, node, GRADIENT] += both >> shift
                 totals[tree, node, HESSIAN] += (both & ((1 << shift) - 1)) >> block_bits
                 totals[tree, node, COUNT] += both & block

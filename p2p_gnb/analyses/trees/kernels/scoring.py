@@ -7,47 +7,58 @@ from p2p_gnb.analyses.trees.walking import Nodes
 from p2p_gnb.batch import Array, Floats, Ints
 
 _ROWS = 128  # go down a tree together, so that none waits for its own last step
-_INTS, _FLOATS, _MARKS = "int64[::1]", "float64[::1]", "boolean[::1]"
+_INTS, _PLACES, _FLOATS, _MARKS = "int64[::1]", "uint32[::1]", "float64[::1]", "boolean[::1]"
 
 
 def walk(nodes: Nodes, values: Floats, scores: Floats) -> None:
-    _walk(np.require(values, float, "W"), scores, *nodes)
+    column = (2 * nodes.feature + nodes.gaps_go_right).astype(np.uint32)
+    rules = column, nodes.threshold, nodes.start, nodes.goes_right, nodes.left.astype(np.uint32)
+    _walk(
+        np.require(values, float, "W"),
+        scores,
+        nodes.roots,
+        nodes.outputs,
+        nodes.depths,
+        nodes.value,
+        *rules,
+    )
 
 
 @kernel(
-    f"void(float64[:, :], float64[:, ::1], {_INTS}, {_INTS}, int64, {_INTS}, {_FLOATS}, {_INTS}, "
-    f"{_MARKS}, {_MARKS}, {_INTS}, {_FLOATS})"
+    f"void(float64[:, :], float64[:, ::1], {_INTS}, {_INTS}, {_INTS}, {_FLOATS}, {_PLACES}, "
+    f"{_FLOATS}, {_INTS}, {_MARKS}, {_PLACES})"
 )
 def _walk(
     values: Floats,
     scores: Floats,
     roots: Ints,
     outputs: Ints,
-    depth: int,
-    feature: Ints,
+    depths: Ints,
+    value: Floats,
+    column: Array,
     threshold: Floats,
     start: Ints,
     goes_right: Array,
-    gaps_go_right: Array,
-    left: Ints,
-    value: Floats,
+    left: Array,
 ) -> None:
-    some, at = np.empty((len(values), _ROWS)), np.empty(_ROWS, np.uint64)
+    """Each feature has two columns, in which a missing value is the lowest and the highest."""
+    some, at = np.empty((2 * len(values), _ROWS)), np.empty(_ROWS, np.uint32)
+    has_categories = len(goes_right) > 1
     for first in range(0, values.shape[1], _ROWS):
         rows = min(_ROWS, values.shape[1] - first)
         for place in range(len(values)):
             for row in range(rows):
-                some[place, row] = values[place, first + row]
+                x = values[place, first + row]
+                some[2 * place, row] = x if x == x else -np.inf
+                some[2 * place + 1, row] = x if x == x else np.inf
         for tree in range(len(roots)):
             at[:] = roots[tree]
-            for _ in range(depth):
+            for _ in range(depths[tree]):
                 for row in range(rows):
                     node = at[row]
-                    x = some[np.uint64(feature[node]), row]
+                    x = some[column[node], row]
                     right = x >= threshold[node]
-                    if x != x:
-                        right = gaps_go_right[node]
-                    elif start[node]:
+                    if has_categories and start[node] and abs(x) < np.inf:
                         right = goes_right[np.uint64(start[node] + int(x))]
                     at[row] = left[node] + right
             added = scores[outputs[tree], first:]
