@@ -1,11 +1,13 @@
 import gc
 import shutil
+import threading
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import forked
 import hypothesis
+import numpy as np
 import postgres
 import proxies
 import pytest
@@ -13,6 +15,8 @@ import simulation
 from support import ROOT, run
 
 from p2p_gnb.ring.driver import Ring
+from p2p_gnb.site.members import Members
+from p2p_gnb.stats import draws
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -87,6 +91,20 @@ def sums(monkeypatch):
 
     monkeypatch.setattr(Ring, "sum", recording)
     return recorded
+
+
+@pytest.fixture
+def seeded(monkeypatch):
+    """Replace the trees' secret draws in a simulation, so that a test's figures can be replayed."""
+    drawn, members = threading.local(), Members.__init__
+
+    def joining(self, ring, roster):
+        members(self, ring, roster)
+        drawn.random = np.random.default_rng(roster.position)
+
+    monkeypatch.setattr(Members, "__init__", joining)
+    monkeypatch.setattr(draws, "random_bytes", lambda size: bytearray(drawn.random.bytes(size)))
+    monkeypatch.setattr(draws, "secret_table", lambda secret: drawn.random.random(1 << 16))
 
 
 @pytest.fixture(scope="session")

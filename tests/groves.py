@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from support import read_json
+from support import DATA, HOSPITALS, read_json
 
 from p2p_gnb import simulate
 
@@ -31,6 +31,14 @@ def patients(rows, outcome="two", seed=0):
     return x, y, SCHEMA | {"classes": [*range(y.max() + 1)]}
 
 
+def heart():
+    """Return the four hospitals' features, their outcomes, and each row's hospital."""
+    tables = [pd.read_csv(DATA / f"heart/{name}.csv") for name in HOSPITALS]
+    rows = pd.concat(tables)
+    y = (rows.pop("disease") != "absent").to_numpy(int)
+    return rows.to_numpy(float), y, np.repeat(range(4), [len(table) for table in tables])
+
+
 def grown(x, y, schema=None, owners=3, model=(), **config):
     """Train among so many sites, or the given owner of each row. Results are left in `out`."""
     owners = np.arange(len(y)) % owners if isinstance(owners, int) else owners
@@ -38,6 +46,10 @@ def grown(x, y, schema=None, owners=3, model=(), **config):
     config |= {"model": {"kind": "trees", "trees": 5, **dict(model)}}
     with warnings.catch_warnings(action="ignore"):
         return simulate(sites, config=config | ({"schema": schema} if schema else {}), out="out")
+
+
+def pooled(x, y, schema=None, owners=3, model=(), **config):
+    return grown(x, y, schema, owners, {"splits": "pooled", **dict(model)}, **config)
 
 
 def stored():

@@ -239,11 +239,11 @@ import os, pkgutil, time
 from p2p_gnb import cli
 owner = pkgutil.resolve_name("p2p_gnb.{owner}")
 real, calls = owner.{name}, iter(range({calls}))
-def dying(*arguments):
+def dying(*arguments, **options):
     if next(calls, None) is None:
         time.sleep(0.3)
         os._exit(9)
-    return real(*arguments)
+    return real(*arguments, **options)
 owner.{name} = dying
 cli.main()
 """

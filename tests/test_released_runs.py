@@ -140,7 +140,10 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
     assert "so are the settings" in run("verify", study, "--config", study / "peers.yaml").stdout
     assert len([load_model(path) for path in study.glob("*/model.json")]) == 5
     shutil.copy(study / "last-year.json", ".")
-    for each in [start(*node(study, name)) for name in NAMES]:
+    commands = [node(study, name) for name in NAMES]
+    upgraded = Path("peers.yaml").read_text().replace("kind: trees", "kind: trees, splits: pooled")
+    write("peers.yaml", upgraded)
+    for each in [start(*command) for command in commands]:
         finish(each)
     for name in read_json(study, "receipt.json")["digests"]:
         if name.endswith(".csv"):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from groves import grown, patients, stored
+from groves import grown, patients, pooled, stored
 from support import (
     ALL_TRAIN,
     IRIS_X,
@@ -27,6 +27,8 @@ from p2p_gnb import InputError, events, load_model
 from p2p_gnb.analyses.trees.sections import sections
 from p2p_gnb.results import model_file
 
+pytestmark = pytest.mark.usefixtures("seeded")
+
 TREES = ALL_TRAIN + "model: {kind: trees, trees: 6, min_leaf: 5}\n"
 WITHOUT_NUMBA = [
     *(sys.executable, "-c"),
@@ -42,7 +44,9 @@ WITHOUT_NUMBA = [
         ("bins: 256", "bins must be from 2 to 255"),
         ("learning_rate: 2", "learning_rate must be from"),
         ("l2: -1", "l2 must be from 0"),
-        ("trees: 1000, depth: 12", "24,573,000 nodes, and the limit is 2,000,000"),
+        ("splits: random", 'splits cannot be "random"'),
+        ("trees: 6000", "2,286,000 nodes, and the limit is 2,000,000"),
+        ("splits: pooled, trees: 1000, depth: 12", "24,573,000 nodes, and the limit is 2,000,000"),
     ],
 )
 def test_settings_out_of_range(keys, problem):
@@ -50,7 +54,7 @@ def test_settings_out_of_range(keys, problem):
         federation_in(Sites("a", "b", settings=f"model: {{kind: trees, {keys}}}").text)
 
 
-def test_epsilon_dask_and_a_missing_extra_are_refused_before_any_reading():
+def test_dask_and_a_missing_extra_are_refused_before_any_reading():
     sites = Sites("a", "b", settings=TREES)
     write("a.csv", b"\x00 not a table")
     said = run(*sites.node("a", "--dask", "tcp://127.0.0.1:1"), status=2).stderr
@@ -58,8 +62,6 @@ def test_epsilon_dask_and_a_missing_extra_are_refused_before_any_reading():
     for command in ("node", "check"):
         said = run(*sites.node("a", command=command), status=2, command=WITHOUT_NUMBA).stderr
         assert 'pip install "p2p-gnb[trees]"' in said
-    write("peers.yaml", sites.text + "privacy: {epsilon: 1}")
-    assert "a trees model cannot have epsilon" in run(*sites.node("a"), status=2).stderr
 
 
 def test_predicting_and_validating_need_no_numba():
@@ -78,19 +80,26 @@ def test_progress_runs_over_the_trees_and_then_over_the_sites_own():
     kernels, heard = import_module("p2p_gnb.analyses.trees.kernels"), []
     assert len(kernels.loaded) == kernels.KERNELS
     with events.listening(heard.append):
-        grown(*patients(300), owners=2, model={"trees": 4}, evaluation={"alone": True})
+        grown(*patients(300), owners=2, model={"trees": 32}, evaluation={"alone": True})
     bars = [each for each in heard if isinstance(each, events.Progress)]
     steps = [1 / 4, 2 / 4, 3 / 4, 1]
     doings = "growing trees", "growing trees on this site's rows alone"
     assert sorted(bars) == [(doing, step) for doing in doings for step in steps for _ in "ab"]
-    assert "round: tree 4 of 4\n" in Path("out/peer-1/node.log").read_text()
+    assert "round: tree 32 of at most 32\n" in Path("out/peer-1/node.log").read_text()
 
 
-@pytest.mark.parametrize(("outcome", "reference"), [("two", 0), ("two", 1), ("number", None)])
-def test_the_report_says_which_features_matter_and_which_way(outcome, reference):
+@pytest.mark.parametrize(
+    ("outcome", "reference", "splits", "judged"),
+    [
+        ("two", 0, "pooled", "30 trees, the log loss on the training rows"),
+        ("two", 1, "proposed", "16 trees, the log loss on the held-out rows"),
+        ("number", None, "proposed", "16 trees, the RMSE on the held-out rows"),
+    ],
+)
+def test_the_report_says_which_features_matter_and_which_way(outcome, reference, splits, judged):
     x, y, schema = patients(4000, outcome)
     schema = schema | ({"label": {"name": "y", "reference": 1}} if reference else {})
-    model = grown(x, y, schema, model={"trees": 30, "depth": 3})
+    model = grown(x, y, schema, model={"splits": splits, "trees": 30, "depth": 3})
     page = Path("out/peer-1/public-report.html").read_text()
     text = " ".join(re.sub("<.*?>", " ", page.replace("&quot;", '"')).split())
     up, down = ("falls", "rises") if reference else ("rises", "falls")
@@ -98,7 +107,7 @@ def test_the_report_says_which_features_matter_and_which_way(outcome, reference)
     assert f"age {age:.1%} {up} " in text and f"dose {dose:.1%} {down} " in text and age > dose
     assert re.search('lowest for "a"' if reference else 'highest for "a", lowest for "[be]"', text)
     assert re.search(r"stay [\d.]+% differs for gaps", text)
-    assert "Loss by tree" in text and "Over 30 trees, the " in text
+    assert "Loss by tree" in text and f"Over {judged}" in text
 
 
 def test_the_report_tells_a_late_rise_from_a_hump_and_gaps_from_categories():
@@ -107,7 +116,7 @@ def test_the_report_tells_a_late_rise_from_a_hump_and_gaps_from_categories():
     x["k"] = np.where(rng.random(3000) < 0.7, None, rng.choice([*"abc"], 3000))
     y = 9 * (x.late > 0.96) + x.late / 3 + 2 * np.sin(np.pi * x.hump) + x.k.isna()
     schema = {"label": "y", "features": ["late", "hump", {"name": "k", "categories": [*"abc"]}]}
-    grown(x, y, schema, model={"trees": 40, "depth": 3})
+    pooled(x, y, schema, model={"trees": 40, "depth": 3})
     text = " ".join(re.sub("<.*?>", " ", Path("out/peer-1/report.html").read_text()).split())
     for name, direction in ("late", "rises"), ("hump", "up and down"), ("k", "differs for gaps"):
         assert re.search(rf"{name} [\d.]+% {direction}", text)
@@ -117,7 +126,7 @@ def test_a_numbers_curve_is_the_mean_prediction_with_every_row_given_that_value(
     rng = np.random.default_rng(0)
     x = pd.DataFrame({name: rng.random(3000) for name in ("wave", "other")})
     y = np.sin(12 * x.wave) + x.other
-    model = grown(x, y, {"label": "y", "features": [*x]}, model={"trees": 40, "depth": 5})
+    model = pooled(x, y, {"label": "y", "features": [*x]}, model={"trees": 40, "depth": 5})
     *_, features, shapes = sections(model_file.load(Path("out/peer-1/model.json")))
     _, ends, levels = shapes.content[0].charts[0].series[0][:3]
     means = [model.predict(x.assign(wave=v)).mean() for v in (ends[::2] + ends[1::2]) / 2]
@@ -141,19 +150,19 @@ def test_too_few_rows_for_a_split_are_warned_of():
 
 
 def test_a_lost_member_leaves_the_trees_so_far(start):
-    sites = Sites(*"abc", settings=TREES.replace("min_leaf: 5", "depth: 2") + "timeout: 4s\n")
-    whole = grown(IRIS_X, IRIS_Y, model={"trees": 3, "depth": 2})
-    start(*sites.node("a"), command=dying_in("analyses.trees.shards:Shards.add_up", 7))
+    sites = Sites(*"abc", settings=TREES.replace("6", "32") + "timeout: 4s\n")
+    start(*sites.node("a"), command=dying_in("analyses.trees.leaves:Leaves.add_up", 4))
     for said in [finish(node, 3) for node in [start(*sites.node(name)) for name in "bc"]]:
         assert "the model is unfinished" in said and "for a to add" in said
     assert Path("b/model.json").read_bytes() == Path("c/model.json").read_bytes()
     assert read_json("b/model.json")["stopped_by"] == "unfinished"
-    assert np.array_equal(load_model("b").predict_proba(IRIS_X), whole.predict_proba(IRIS_X))
+    assert len(read_json("b/model.json")["trees"]) == 2 * 8 * 3  # rounds, trees and classes
+    assert load_model("b").score(IRIS_X, IRIS_Y) > 0.6
     assert "is unfinished" in run("predict", "b", "b.csv").stderr
 
 
 def test_a_damaged_model_is_refused():
-    grown(*patients(600))
+    pooled(*patients(600))
     tree = stored()["trees"][1]
     number, named = (
         next(i for i, s in enumerate(tree["split"]) if type(s) is t) for t in (float, list)

@@ -20,7 +20,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 
-_MOST_LEFT_OUT = 0.6
+_MOST_LEFT_OUT = 0.5
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ which row, but a count of one shows a person's value. So only pooled splits take
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, rows: float, fewest: int) -> "Sample":
-        return cls(math.ceil(256 * min(0.5, _SAMPLED_ROWS / rows)) / 256, fewest)
+        return cls(min(0.5, _SAMPLED_ROWS / rows), fewest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +84,12 @@ class _Sampled(Histograms):
     sample: Sample
 
     def tally(self, rows: Rows) -> Tally:
-        people = rows.reduce(self._count_some)
+        table = draws.secret_table(draws.fresh_bytes(32).tobytes())
+        people = rows.reduce(partial(self._count_some, table))
         return Tally(people=Part(people * (people >= self.sample.fewest)))
 
-    def _count_some(self, batch: Batch) -> Ints:
-        return self._count(batch.take(draws.fresh_bytes(batch.rows) < 256 * self.sample.share))
+    def _count_some(self, table: Floats, batch: Batch) -> Ints:
+        return self._count(batch.take(draws.looked_up(table, batch.positions) < self.sample.share))
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def find(
         for place, people in zip(list(asked), cohort.total(NAME, statistic), strict=True):
             cuts, (known, _, sd) = asked.pop(place), spreads[place]
             if sample:
-                people = _completed(people / sample.share, known)
+                people = _completed(people / sample.share, cuts, spreads[place], sample)
             each = zip(pairwise(cuts), people.tolist(), strict=True)
             cells[place] = [_Cell.of(*ends, n, sd) for ends, n in each if n]
             few, margin = _FEW, 1
@@ -147,10 +149,17 @@ def find(
     return {at: _edges(found, bins, spreads[at].sd) for at, found in cells.items()}
 
 
-def _completed(people: Floats, known: int) -> Floats:
-    """Spread the values that no count showed evenly over the cells that seem empty."""
-    people, (empty,) = np.rint(people), (people == 0).nonzero()
-    unseen = max(known - int(people.sum()), 0)
+def _completed(people: Floats, cuts: list[float], spread: Spread, sample: Sample) -> Floats:
+    """Spread the values that no count showed evenly over the cells that seem empty.
+
+    If chance explains their number, and all the others are on single values, none lie between.
+    """
+    people, (seen,), (empty,) = np.rint(people), people.nonzero(), (people == 0).nonzero()
+    unseen = max(spread.known - int(people.sum()), 0)
+    if len(seen) and unseen * unseen * sample.share < 16 * spread.known:
+        cells = (_Cell.of(cuts[i], cuts[i + 1], 1, spread.sd) for i in seen.tolist())
+        if all(cell.is_one_value for cell in cells):
+            empty = empty[(empty < seen[0]) | (empty > seen[-1])]
     people[empty] = np.diff(np.arange(len(empty) + 1) * unseen // max(len(empty), 1))
     return people
 

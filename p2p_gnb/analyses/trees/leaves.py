@@ -42,13 +42,13 @@ class Leaves:
         With `halves`, each tree's are over a secret half of the rows, drawn for it alone.
         """
         nodes, bits = self._is_leaf.shape[1], (BLOCK_BITS, self._loss.hessian_bits)
+        sizes = [len(part.bins) for part in self._rows.parts]
+        coins = [draws.fresh_bytes(n) if halves else np.full(n, 0xFF, np.uint8) for n in sizes]
 
-        def of_part(part: Shard, reached: Array) -> Ints:
-            size = len(part.bins)
-            coins = draws.fresh_bytes(size) if halves else np.full(size, 0xFF, np.uint8)
-            return loops.add_up_leaves(part.words, reached, coins, nodes, bits)
+        def of_part(part: Shard, reached: Array, own: Array) -> Ints:
+            return loops.add_up_leaves(part.words, reached, own, nodes, bits)
 
-        totals = reduce(np.add, self._rows.each(of_part, self._rows.parts, self._reached))
+        totals = reduce(np.add, self._rows.each(of_part, self._rows.parts, self._reached, coins))
         return np.asarray(totals[self._is_leaf])
 
     def grow(self, totals: Floats, shrinkage: Shrinkage) -> list[Tree]:

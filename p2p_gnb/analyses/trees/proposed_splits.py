@@ -124,13 +124,17 @@ def _noise(loss: Loss, losses: Sequence[float]) -> float:
 
 def _is_enough(losses: Sequence[float], judges: float, loss: Loss, settings: Settings) -> bool:
     """Whether more trees would gain little on the `judges`, the held-out rows, or tell too much."""
-    rounds = len(losses) - 1
-    if rounds * settings.together * settings.learning_rate < _LEAST_STEPS:
+    trees = (len(losses) - 1) * settings.together
+    if trees * settings.learning_rate < _LEAST_STEPS:
         return False
-    halfway = losses[rounds // 2]
-    has_levelled = (halfway - losses[-1]) * judges <= halfway  # a gain of one row's loss
-    trees = rounds * settings.together
-    return has_levelled or trees * _unexplained(loss, losses) * _ROWS_A_TREE > loss.rows
+    tells_much = trees * _unexplained(loss, losses) * _ROWS_A_TREE > loss.rows
+    return tells_much or _has_levelled(losses, judges)
+
+
+def _has_levelled(losses: Sequence[float], judges: float) -> bool:
+    """Whether the later half of the rounds lowered the judges' total loss by under one row's."""
+    halfway = losses[(len(losses) - 1) // 2]
+    return (halfway - losses[-1]) * judges <= halfway
 
 
 class _Site:

@@ -1,4 +1,4 @@
-"""The trees are those of the pooled rows, however the rows are spread."""
+"""With pooled splits, the trees are those of the pooled rows, however the rows are spread."""
 
 import itertools
 import sys
@@ -8,17 +8,29 @@ import killing
 import numpy as np
 import pandas as pd
 import pytest
-from groves import grown, numbers_of, patients, reaching, stored, stored_bytes
+from groves import numbers_of, patients, pooled, reaching, stored, stored_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.metrics import log_loss
-from support import ALL_TRAIN, KILLED, Sites, each, finish, read_json, run, write_rows
+from support import (
+    ALL_TRAIN,
+    KILLED,
+    Sites,
+    each,
+    federation_in,
+    finish,
+    heard,
+    read_json,
+    run,
+    write_rows,
+)
 
-from p2p_gnb import load_model
-from p2p_gnb.analyses.trees import kernels, shards
+from p2p_gnb import InputError, PrivacyError, load_model
+from p2p_gnb.analyses.trees import kernels, pooled_splits, shards
 from p2p_gnb.analyses.trees.kernels import cells
+from p2p_gnb.analyses.trees.settings import Settings
 
 OUTCOMES = ["two", "many", "number"]
 LIKE_OURS = {"max_leaf_nodes": None, "l2_regularization": 1, "early_stopping": False}
@@ -32,7 +44,7 @@ def predicted(model, x):
 def test_with_a_bin_for_each_value_they_are_scikit_learns(outcome):
     x, y, _ = patients(6000, outcome)
     x = x.drop(columns="ward").assign(age=(x.age // 4).clip(10, 20), dose=(x.dose // 2).clip(0, 6))
-    ours = grown(x, y, model={"trees": 8, "depth": 3, "min_leaf": 50})
+    ours = pooled(x, y, model={"trees": 8, "depth": 3, "min_leaf": 50})
     kind = HistGradientBoostingRegressor if outcome == "number" else HistGradientBoostingClassifier
     theirs = kind(max_iter=8, max_depth=3, min_samples_leaf=50, **LIKE_OURS).fit(x, y)
     np.testing.assert_allclose(predicted(ours, x), predicted(theirs, x), rtol=1e-4)
@@ -44,7 +56,7 @@ def test_with_a_bin_for_each_value_they_are_scikit_learns(outcome):
 
 def test_categories_are_split_by_the_best_of_all_their_subsets():
     x, y, schema = patients(2000, "number")
-    grown(
+    pooled(
         x[["ward"]], y, schema | {"features": schema["features"][3:]}, model={"l2": 0, "depth": 1}
     )
     wards, tree = x.ward.fillna("gap"), stored()["trees"][0]
@@ -58,10 +70,9 @@ def test_categories_are_split_by_the_best_of_all_their_subsets():
     assert tree["gain"][0] == pytest.approx(best, rel=1e-5)
 
 
-@pytest.mark.parametrize("privacy", [{}, {"min_count": 10}])
-def test_each_node_has_the_rows_and_the_value_that_its_rules_give(privacy):
+def test_each_node_has_the_rows_and_the_value_that_its_rules_give():
     x, y, schema = patients(1500)
-    grown(x, y, schema, model={"trees": 12, "min_leaf": 8, "learning_rate": 0.5}, privacy=privacy)
+    pooled(x, y, schema, model={"trees": 12, "min_leaf": 8, "learning_rate": 0.5})
     scores = np.full(len(y), stored()["base"][0])
     for tree in stored()["trees"]:
         marks, p = reaching(tree, numbers_of(x)), expit(scores)
@@ -77,7 +88,7 @@ def test_what_training_never_saw_goes_with_most_rows():
     x = pd.DataFrame({"n": np.arange(400.0), "c": [*"aaab"] * 100})
     features = ["n", {"name": "c", "categories": [*"abz"]}]
     y = 5.0 * (x.n >= 300) + (x.c == "b")
-    model = grown(x, y.to_numpy(), {"label": "y", "features": features}, model={"depth": 2})
+    model = pooled(x, y.to_numpy(), {"label": "y", "features": features}, model={"depth": 2})
     new = pd.DataFrame({"n": [10, np.nan, 10, 10], "c": ["a", "a", "z", None]})
     assert len({*model.predict(new)}) == 1
 
@@ -86,14 +97,14 @@ def test_past_the_limit_the_rarest_categories_share_a_bin():
     names = [f"c{i:03}" for i in range(300)]
     x = pd.DataFrame({"c": names[46:] * 3 + names[:46]})
     schema = {"label": "y", "features": [{"name": "c", "categories": names}]}
-    grown(x, 1.0 * (x.c < "c046").to_numpy(), schema, model={"trees": 1})
+    pooled(x, 1.0 * (x.c < "c046").to_numpy(), schema, model={"trees": 1})
     assert stored()["trees"][0]["split"][0] == [*range(46)]
 
 
 @pytest.mark.parametrize("seen", [[1], [0, 2], [0, 1, 3]])
 def test_a_class_that_no_site_has_gets_no_probability(seen):
     x, y = np.arange(300.0)[:, None], np.repeat(seen, 300 // len(seen))
-    model = grown(
+    model = pooled(
         x, y, {"label": "y", "classes": [0, 1, 2, 3], "features": ["x0"]}, model={"trees": 9}
     )
     for each_model in (model, load_model("out/peer-1")):
@@ -107,25 +118,22 @@ def test_the_same_rows_give_the_same_bytes_at_any_sites_and_on_any_threads(outco
     x["age"] += 1.7e9  # whose mean and variance are the hardest to add alike
     found, rank, pools = set(), np.argsort(np.argsort(y, kind="stable")), []
     for owners in (2, 10, rank * 2 // len(y), rank * 10 // len(y)):
-        grown(x, y, schema, owners, {"trees": 3})
+        pooled(x, y, schema, owners, {"trees": 3})
         found.add(stored_bytes())
     monkeypatch.setattr("p2p_gnb.site.node.cores", lambda shared_by: 8 // shared_by)
     monkeypatch.setattr(kernels, "THREADS", 3)
     monkeypatch.setattr(shards, "_FEWEST_ROWS", 100)
-    monkeypatch.setattr(shards, "_COPIED_BYTES", 0)
+    monkeypatch.setattr(pooled_splits, "_COPIED_BYTES", 0)
     real = shards.ThreadPoolExecutor
     monkeypatch.setattr(shards, "ThreadPoolExecutor", lambda n: pools.append(n) or real(n))
-    grown(x[::-1], y[::-1], schema, 2, {"trees": 3})
+    pooled(x[::-1], y[::-1], schema, 2, {"trees": 3})
     assert found == {stored_bytes()} and pools == [3, 3]
 
 
-@pytest.mark.parametrize(
-    ("write", "privacy"), [(57, ""), (70, ""), (139, "privacy: {min_count: 5}")]
-)
-def test_and_after_a_kill(start, write, privacy):
-    sites = Sites(
-        *"abc", settings=f"{ALL_TRAIN}model: {{kind: trees, trees: 9, min_leaf: 5}}\n{privacy}"
-    )
+@pytest.mark.parametrize("write", [57, 70])
+def test_and_after_a_kill(start, write):
+    model = "model: {kind: trees, splits: pooled, trees: 9, min_leaf: 5}\n"
+    sites = Sites(*"abc", settings=ALL_TRAIN + model)
     others = [start(*sites.node(name)) for name in "ac"]
     dying = start(write, *sites.node("b"), command=[sys.executable, "-c", killing.DYING])
     assert dying.wait(60) == KILLED
@@ -141,7 +149,7 @@ def test_and_after_a_kill(start, write, privacy):
 def test_folds_are_each_fitted_without_their_own_rows():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(600, 3)), rng.integers(2, size=600)
-    model = grown(x, y, model={"min_leaf": 1, "learning_rate": 1}, evaluation={"folds": 3})
+    model = pooled(x, y, model={"min_leaf": 1, "learning_rate": 1}, evaluation={"folds": 3})
     assert model.score(x, y) > 0.85 and model.metrics_["accuracy"] < 0.58
     assert model.metrics_["rows"] == 600
 
@@ -149,7 +157,7 @@ def test_folds_are_each_fitted_without_their_own_rows():
 def thresholds(x, bins):
     """Every edge, which an outcome of noise makes the trees use."""
     y = np.random.default_rng(0).normal(size=len(x))
-    grown(x[:, None], y, model={"bins": bins, "trees": 2, "depth": 12, "min_leaf": 1, "l2": 0})
+    pooled(x[:, None], y, model={"bins": bins, "trees": 2, "depth": 12, "min_leaf": 1, "l2": 0})
     return sorted({split for tree in stored()["trees"] for split in tree["split"]} - {None})
 
 
@@ -197,3 +205,34 @@ def test_packed_parts_add_up_even_at_the_ends_of_their_range(seed, sizes):
     wholes, bits = people[:, None] * row, (count_bits, gradient_bits)
     words = sum(cells.packed(n[:, None] * row, wholes, bits) for n in (first, people - first))
     assert np.array_equal(cells.unpacked(words, wholes, bits), wholes)
+
+
+def test_more_cells_than_were_declared_are_not_sent(monkeypatch, sums):
+    monkeypatch.setattr(Settings, "widest_level", lambda *_: 2)
+    with pytest.raises(PrivacyError, match="a sum of level with more than 7 numbers"):
+        pooled(*patients(900))
+    assert len({sent.name for sent in sums if "level" in sent.name}) == 1  # which says who failed
+
+
+def test_a_cell_of_few_values_is_never_divided(sums):
+    pooled(np.repeat(np.arange(8) / 7, 5)[:, None], np.arange(40) % 2, model={"trees": 1})
+    assert {sent.name for sent in sums if "for bins" in sent.name} == {"counts for bins 1"}
+
+
+def test_min_count_refuses_them_and_either_hint_works():
+    text = Sites(*"abc", settings="model: {kind: trees, splits: pooled}\n").text
+    with pytest.raises(InputError, match=r"line \d+: min_count cannot protect") as refusal:
+        federation_in(text + "privacy: {min_count: 3}")
+    assert "remove `splits: pooled`; or write `privacy: {min_count: 1}`" in refusal.value.hint
+    federation_in(text.replace(", splits: pooled", "") + "privacy: {min_count: 3}")
+    federation_in(text + "privacy: {min_count: 1}")
+
+
+@pytest.mark.parametrize("splits", ["pooled", "proposed"])
+def test_only_they_are_warned_of_before_a_site_joins(splits):
+    with heard() as said:
+        pooled(*patients(300), model={"trees": 1, "splits": splits})
+    before = itertools.takewhile(lambda text: "has begun" not in text, said)
+    report, warning = Path("out/peer-1/report.html").read_text(), "histograms show the members"
+    assert any(warning in text for text in before) == (warning in report) == (splits == "pooled")
+    assert " ".join(stored()["trees"][0]) == "output feature split gaps left value rows gain"
