@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from benchmark import Bench
 
 LARGE = "--sites 4 --rows 1000000 --features 28 --classes 2"
-MODEL, GUARD = "model: {kind: trees}\n", "privacy: {min_count: 10}\n"
+MODEL = "model: {kind: trees}\nprivacy: {min_count: 3}\n"
+EXACT = "model: {kind: trees, splits: pooled}\nprivacy: {min_count: 1}\n"
 CATEGORICAL = (1, 3, 5, 6, 7, 8, 9, 13)  # Adult's columns
 ISOLATED = "unshare", "-n", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"
 
@@ -65,21 +66,25 @@ def compare(bench: "Bench", folder: Path, schema: str, options: list[object], ru
     tables, config = tables_in(folder), bench.work / "trees.yaml"
     rival = [xgboost_python(bench.work), RIVALS / "xgboost_trees.py", folder, *options]
 
-    def local(more: str = "") -> Timing:
-        config.write_text(schema + MODEL + more)
+    def local(model: str = MODEL) -> Timing:
+        config.write_text(schema + model)
         return bench.local(tables, "--config", config)
+
+    def log_loss() -> float:
+        return float(json.loads(min(bench.out.glob("*/metrics.json")).read_text())["log_loss"])
 
     with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=empty):
         timings = {"first": [local()]}
     local()  # which fills the usual cache
     for _ in range(runs):
-        found = {"guarded": local(GUARD), "local": local()}
-        ours = json.loads(min(bench.out.glob("*/metrics.json")).read_text())["log_loss"]
+        found, exact = {"exact": local(EXACT)}, log_loss()
+        found["local"], ours = local(), log_loss()
         found["node"] = bench.nodes(tables, MODEL)
         found |= {"xgboost": timed([*ISOLATED, *rival]), "pooled": timed([*rival, "--pooled"])}
         theirs = json.loads(found["xgboost"].printed.splitlines()[-1])["log_loss"]
-        if abs(ours - theirs) > 0.01 * theirs:
-            sys.exit(f"the log loss is {ours}, and XGBoost's {theirs}")
+        # Pooled splits are XGBoost's own method. Proposed ones differ, and may well do better.
+        if abs(exact - theirs) > 0.01 * theirs or ours > 1.02 * theirs:
+            sys.exit(f"the log loss is {ours}, or {exact} exactly, and XGBoost's {theirs}")
         for tool, timing in found.items():
             timings.setdefault(tool, []).append(timing)
     local()

@@ -50,11 +50,14 @@ class Proposer:
             place, seed = random.integers([count, 2**32]).tolist()
             shapes.draw(tree, place, self._bins, seed, most=2, has_missing=False)
             return
-        places = random.permutation(count)[: max(1, round(count * random.uniform(*_SHARE)))]
-        columns = np.resize(places, loops.padded(len(places)))
         some, parts = slice(random.integers(self._stride), None, self._stride), self._rows.parts
-        bins = np.concatenate([part.bins[some].take(columns, axis=1) for part in parts])
         words = np.concatenate([part.words[tree % len(part.words), some] for part in parts])
+        share = random.uniform(*_SHARE)
+        if words.min() >= 0 or words.max() < 0:  # rows of one class say little of interactions
+            share *= share / _SHARE[1]
+        places = random.permutation(count)[: max(1, round(count * share))]
+        columns = np.resize(places, loops.padded(len(places)))
+        bins = np.concatenate([part.bins[some].take(columns, axis=1) for part in parts])
         feature, left = self._grow(bins, *self._with_noise(words, dispersion), places)
         inner = np.flatnonzero(feature != LEAF)
         shapes.feature[tree, inner] = places[feature[inner]]
