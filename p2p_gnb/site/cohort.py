@@ -24,7 +24,7 @@ from p2p_gnb.site.rows.holdout import Fold, Holdout, fold_count
 from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release, Side
-from p2p_gnb.stats.statistic import Statistic
+from p2p_gnb.stats.statistic import Binned, Statistic
 from p2p_gnb.stats.tally import Tally
 
 T = TypeVar("T")
@@ -72,6 +72,7 @@ class SiteCohort:
         self._without: int | None = None
         self._first_totals: dict[tuple[str, Side, bool], Totals] = {}
         self._own_by_fold: dict[tuple[str, Side, bool], tuple[Statistics, Tally]] = {}
+        self._binned: dict[str, tuple[Statistics, Statistics]] = {}  # as asked for, and as summed
 
     def without(self, fold: int) -> Self:
         view = copy.copy(self)
@@ -107,7 +108,12 @@ class SiteCohort:
 
     def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
         release = self._declared(name, statistics)
+        asked, binned = self._binned.get(name, ((), ()))
+        if self._gate is None and statistics is asked:
+            statistics = binned  # whose tally, from before any merging, spares a second pass
         totals = self._add(release, None, statistics, partial(self._by_fold, release))
+        if isinstance(totals.statistics[0], Binned):
+            self._binned[name] = statistics, totals.statistics
         pairs = zip(totals.statistics, totals.folds, strict=True)
         return [statistic.read(total, totals.noise) for statistic, total in pairs]
 

@@ -79,7 +79,8 @@ class Merging(NamedTuple):
 class Binned(Statistic[T]):
     """Its bins lie in *lines*, each of which holds every row once.
 
-    A line is made of *stretches*, which are joined only if one is thin as a whole.
+    A line is made of *stretches*, which are joined only if one is thin as a whole. `read`
+    also takes a site's own tally, unmerged, for its local figures.
     """
 
     rows: ClassVar[str]  # whose bins they are, for a message

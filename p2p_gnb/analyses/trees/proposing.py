@@ -21,7 +21,7 @@ from p2p_gnb.analyses.trees.tree import LEAF, MAX_BINS
 from p2p_gnb.batch import Array, Ints
 from p2p_gnb.stats import draws
 
-_MOST_ROWS = 25_000  # that a shape is grown on: more take longer, and gain little
+_MOST_ROWS = 15_000  # that a shape is grown on: more take longer, and gain little
 # The share of the features that a tree sees is drawn from this range. With all of them, a proposer
 # would keep fitting the same chance patterns in its own rows.
 _SHARE = 0.05, 0.75
