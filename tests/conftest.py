@@ -13,6 +13,7 @@ import proxies
 import pytest
 import simulation
 from support import ROOT, run
+from threadpoolctl import threadpool_limits
 
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.site.members import Members
@@ -30,6 +31,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks every library that the tests import
     gc.set_threshold(20_000)  # as the commands do
+    threadpool_limits(1, "openmp")  # scikit-learn's threads would spin while other tests run
 
 
 @pytest.fixture(autouse=True)

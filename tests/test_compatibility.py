@@ -142,6 +142,14 @@ def test_trees():
     assert model.feature_importances_ == pytest.approx([0.75, 0.25])
 
 
+def test_trees_from_proposed_splits():
+    """Two trees, each of one split at 5."""
+    model = load_model(SAMPLE.with_name("3") / "trees.json")
+    scores = [-0.891947 - 0.739629, 0.865075 + 0.733235]
+    first, second = model.predict_proba([[1], [9]]).T
+    assert np.log(second / first) == pytest.approx(scores)
+
+
 def test_a_regression():
     """Six rows: a count of 6 in 4 years for u, and of 9 in 2 for v."""
     model = load_model(SAMPLE.with_name("2") / "regression/model.json")

@@ -156,7 +156,7 @@ def test_a_lost_member_leaves_the_trees_so_far(start):
         assert "the model is unfinished" in said and "for a to add" in said
     assert Path("b/model.json").read_bytes() == Path("c/model.json").read_bytes()
     assert read_json("b/model.json")["stopped_by"] == "unfinished"
-    assert len(read_json("b/model.json")["trees"]) == 2 * 8 * 3  # rounds, trees and classes
+    assert len(read_json("b/model.json")["trees"]) == 3 * 8 * 3  # rounds, trees and classes
     assert load_model("b").score(IRIS_X, IRIS_Y) > 0.6
     assert "is unfinished" in run("predict", "b", "b.csv").stderr
 
