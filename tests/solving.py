@@ -8,8 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 from groves import reaching
+from scipy.optimize import brentq
 from scipy.special import expit
 from scipy.stats import binom
+
+
+NOISE = 4  # in a leaf's gradient at first, as the threat model says
 
 
 class Equation(NamedTuple):
@@ -62,28 +66,66 @@ def of_sample(weights, gradient, p, predictions, noise):
     return Equation(weights, weights @ p - gradient, variance)
 
 
-def from_model(model, values, predictions, rate):
+def from_exact_model(model, values, rate=0.1):
     """A leaf's value is Newton's step, and all that it divides by can be worked out."""
     for tree, marks, p in replayed(model, values):
         for leaf in np.flatnonzero(np.equal(tree["feature"], -1)):
             gradient = -tree["value"][leaf] / rate * (marks[leaf] @ (p * (1 - p)) + 1)
-            if "splits" in model:
-                yield of_sample(0.45 * marks[leaf], 0.45 * gradient, p, predictions, noise=3)
-            else:
-                yield Equation(marks[leaf], marks[leaf] @ p - gradient)
+            yield Equation(marks[leaf], marks[leaf] @ p - gradient)
+
+
+def hiding(model):
+    """Yield for each tree the share of the rows that it summed, and the others' noise."""
+    shares, losses = np.divide(model["class_count"], sum(model["class_count"])), model["losses"]
+    unexplained = np.minimum([1, *losses / -(shares @ np.log(shares))], 1)
+    for number in range(len(model["trees"])):
+        rounds = min(number // model["together"], len(losses))
+        yield 0.45 if rounds < len(losses) else 0.5, max(NOISE * np.sqrt(unexplained[rounds]), 0.5)
+
+
+def from_model(model, values, predictions, members, rate=0.125):
+    """Undo the shrinkage of proposed trees, to get back nearly the totals of their leaves."""
+    for (tree, marks, p), (half, noise) in zip(replayed(model, values), hiding(model), strict=True):
+        noise, sizes = noise * np.sqrt(members / (members - 1)), marks.sum(axis=1)
+        chances = half * binom.sf(1, np.maximum(np.rint(sizes / members) - 1, 0), half)
+        is_leaf = np.equal(tree["feature"], -1)
+        summed = np.multiply(tree["rows"], (chances * sizes)[is_leaf].sum() / len(values))
+        hessians = summed * (marks @ (p * (1 - p))) / np.maximum(sizes, 1)
+        gradients = unshrunk(np.divide(tree["value"], rate), is_leaf, hessians, noise)
+        for leaf in np.flatnonzero(is_leaf):
+            yield of_sample(chances[leaf] * marks[leaf], gradients[leaf], p, predictions, noise)
+
+
+def unshrunk(values, is_leaf, hessians, noise):
+    """Return each node's total gradient. A level's trust is the root of one equation."""
+    parents, leaning = np.flatnonzero(~is_leaf), 1.25 * noise
+    lefts, leaves, depths = 1 + 2 * np.arange(len(parents)), 1.0 * is_leaf, np.zeros(len(values))
+    for parent, left in zip(parents[::-1], lefts[::-1], strict=True):
+        leaves[parent] = leaves[left] + leaves[left + 1]
+    for parent, left in zip(parents, lefts, strict=True):
+        depths[left : left + 2] = depths[parent] + 1
+    weights = hessians + leaning + 1
+    variances = (leaves * noise**2 + hessians) / weights**2
+    seen = (values[lefts] - values[lefts + 1]) ** 2 / (variances[lefts] + variances[lefts + 1])
+    steps, above = values.copy(), np.zeros(len(values))
+    for depth in np.unique(depths[parents]):
+        level = depths[parents] == depth
+        score = seen[level].mean() + 1e-9  # which is trust² times 3 trust / (1 - trust)
+        trust = brentq(lambda t, s=score: 3 * t**3 - s * (1 - t), 0, 1)
+        for children in (lefts[level], lefts[level] + 1):
+            above[children] = steps[parents[level]]
+            steps[children] = above[children] + (values[children] - values[parents[level]]) / trust
+    return leaning * above - steps * weights
 
 
 def from_leaves(model, values, predictions, owners, totals):
     """`totals` are the (leaves, 3) of all trees in turn, less the member's own part."""
-    # The noise shows in the counts, where it has half its standard deviation in the gradients.
-    totals, leaves = iter(totals), []
-    for tree, marks, p in replayed(model, values):
-        for leaf in np.flatnonzero(np.equal(tree["feature"], -1)):
-            leaves.append((marks[leaf], p, *next(totals)))
-    is_whole = all(count % 1 == 0 for *_, count in leaves)
-    for rows, p, gradient, _, count in leaves:
-        beside = np.maximum(np.bincount(owners, rows)[owners] - 1, 0)
-        weights = 0.45 * rows * binom.sf(1, beside, 0.45)  # if its site has two more in the half
-        if is_whole and count:
-            weights = np.minimum(weights * count / weights.sum(), 1)
-        yield of_sample(weights, gradient, p, predictions, noise=0.1 if is_whole else 3)
+    has_noise, totals = (totals[:, 2] % 1).any(), iter(totals)
+    for (tree, marks, p), (half, noise) in zip(replayed(model, values), hiding(model), strict=True):
+        for rows in marks[np.equal(tree["feature"], -1)]:
+            gradient, _, count = next(totals)
+            beside = np.maximum(np.bincount(owners, rows)[owners] - 1, 0)
+            weights = half * rows * binom.sf(1, beside, half)  # if its site has two more there
+            if count and not has_noise:
+                weights = np.minimum(weights * count / weights.sum(), 1)
+            yield of_sample(weights, gradient, p, predictions, noise if has_noise else 0.1)

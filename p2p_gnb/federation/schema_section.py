@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from p2p_gnb.federation.scope import Scope
 
 # A model holds only part of a schema, so its formulas may have to spell out their `inputs`.
-_OF_A_LABEL = "reference", "formula", "inputs"
-_OF_AN_OUTCOME = *_OF_A_LABEL, "categories", "bounds"
+_OF_A_LABEL = "reference", "formula", "inputs", "bounds"
+_OF_AN_OUTCOME = *_OF_A_LABEL, "categories"
 _OF_A_FEATURE = *_OF_AN_OUTCOME, "ordered"  # classes are always sorted, as scikit-learn's are
 
 
@@ -59,6 +59,8 @@ def read_schema(element: Element) -> Schema:
 
 def _label(element: Element, classes: Element | None) -> Column:
     label = _column(element, *_OF_A_LABEL)
+    if classes and label.bounds:
+        raise element.error(f"{quoted(label.name)} has both classes and bounds", "keep one")
     if classes:
         label = _with_categories(label, classes, MAX_CLASSES)
         if len(label.categories) < 2:

@@ -65,7 +65,7 @@ def describe(
         return
     shows = (release.shows for declared in releases.values() for release in declared)
     yield from dict.fromkeys(each[privacy.hides_one_person] for each in shows if each)
-    no_guarantee = "The totals are exact, so there is no formal guarantee for individuals"
+    no_guarantee = "Without epsilon there is no formal guarantee for individuals"
     if least := privacy.min_count:
         whose = "at any one site" if privacy.shares_site_totals else "besides any member's own"
         yield (

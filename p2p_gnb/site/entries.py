@@ -193,7 +193,7 @@ def with_noise(entry: Element, analysis: Analysis, where: Element) -> Analysis:
     bounded = analysis.bounded()
     for key, value in analysis.settings().items():
         if (given := entry.get(key)) and bounded.settings().get(key) != value:
-            problem = f"a {analysis.kind} model with epsilon cannot have this {key}"
+            problem = f"a {analysis.kind} model with epsilon cannot have `{key}: {given.text()}`"
             raise given.error(problem, f"remove `{key}`, or epsilon")
     _refuse_without_noise(where, bounded)
     return bounded

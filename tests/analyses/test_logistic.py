@@ -185,9 +185,12 @@ def test_it_says_which_limit_stopped_it(limit, rounds):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (", tol: 0.1}\nprivacy: {epsilon: 1}", "line 9: .* with epsilon cannot have this tol"),
-        (",\n  max_time: 5s}\nprivacy: {epsilon: 1}", "line 10: .* cannot have this max_time"),
-        (", averaging: models}\nprivacy: {epsilon: 1}", "line 9: .* cannot have this averaging"),
+        (", tol: 0.1}\nprivacy: {epsilon: 1}", "line 9: .* with epsilon cannot have `tol: 0.1`"),
+        (",\n  max_time: 5s}\nprivacy: {epsilon: 1}", "line 10: .* cannot have `max_time: 5s`"),
+        (
+            ", averaging: models}\nprivacy: {epsilon: 1}",
+            "line 9: .* cannot have `averaging: models`",
+        ),
         (", alpha: 1}", 'line 9: unknown key "alpha" in a logistic model'),
     ],
 )

@@ -167,6 +167,7 @@ for each_protocol in (LAYOUTS, GUARDED_LAYOUTS, PRIVATE_LAYOUTS):
 LAYOUTS[3] = LAYOUTS[2] | {"products": "x:24*15", "round": "x:14*6"}
 TREE_LAYOUTS = {
     3: {
+        "proposers": "proposes:7*3",
         "leaves 1": "leaves:6*0 held_out:7*2 shapes:8*2",
         "leaves 2": "leaves:6*12 held_out:7*2 shapes:8*0",
         "leaves": "leaves:13*12",
@@ -195,9 +196,9 @@ def test_a_private_runs_sums_are_laid_out_as_this_protocol_has_them(sums):
 
 
 def test_the_trees_sums_are_laid_out_as_this_protocol_has_them(sums):
-    """Two stumps of one number. A private run's shapes are public, and are not sent."""
-    x = np.tile([[1.0], [8.0]], (100, 1))
-    schema = {"label": "y", "classes": [0, 1], "features": [{"name": "x", "bounds": [0, 9]}]}
+    """Two stumps. A private run's shapes are public, and are not sent."""
+    x = np.tile([[1], [8]], (100, 1))
+    schema = {"label": "y", "classes": [0, 1], "features": [{"name": "x", "categories": [1, 8]}]}
     config = {"schema": schema, "model": {"kind": "trees", "trees": 2, "depth": 1}}
     for privacy in ({}, {"epsilon": 1}):
         simulate([(x, np.arange(200) % 2)] * 3, config=config | {"privacy": privacy})

@@ -3,11 +3,12 @@
 from collections import defaultdict
 
 import numpy as np
+import pandas as pd
 import pytest
 import solving
 from groves import grown, heart, numbers_of, patients, pooled, reaching, stored
 from solving import Equation
-from support import needs_data
+from support import DATA, needs_data
 
 from p2p_gnb.analyses.trees import edges, pooled_splits
 from p2p_gnb.analyses.trees.proposing import Proposer
@@ -68,26 +69,39 @@ def test_pooled_splits_give_away_nearly_every_outcome(table, monkeypatch):
             outcomes = rows @ before - histograms[node, cell, 0] / 2**17
             equations.append(Equation(rows[others], outcomes - rows[~others] @ y[~others]))
     member = solving.solve(equations, p[others], y[others])
-    reader = solving.solve(solving.from_model(stored(), x, p, rate=0.1), p, y)
+    reader = solving.solve(solving.from_exact_model(stored(), x), p, y)
     print(f"a member: {member}; a reader: {reader}")
     for solved in (member, reader):
         assert solved.determined > 0.85 and solved.guessed > 0.98
 
 
-@pytest.mark.parametrize("table", TABLES)
-def test_the_defaults_determine_nobodys_and_add_little_to_the_predictions(table, parts):
-    x, y, owners = table()
+def solved_under_the_defaults(x, y, owners, members, parts):
     model = grown(x, y, owners=owners, model=DEFAULTS, privacy={"min_count": 3}, **WHOLE)
     p, found = model.predict_proba(x)[:, 1], {}
-    for member in np.unique(owners):
+    for member in members:
         others = owners != member
         totals = sum(leaves_of(parts, other) for other in np.unique(owners[others]))
         equations = solving.from_leaves(stored(), x[others], p[others], owners[others], totals)
         found[f"member {member}"] = solving.solve(equations, p[others], y[others])
-    found["a reader"] = solving.solve(solving.from_model(stored(), x, p, rate=0.125), p, y)
+    found["a reader"] = solving.solve(solving.from_model(stored(), x, p, owners.max() + 1), p, y)
     print(*found.items(), sep="\n")
-    for solved in found.values():
+    return found.values()
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_the_defaults_determine_nobodys_and_add_little_to_the_predictions(table, parts):
+    x, y, owners = table()
+    for solved in solved_under_the_defaults(x, y, owners, np.unique(owners), parts):
         assert solved.determined == 0 and solved.guessed <= solved.predicted + 0.05
+
+
+@needs_data
+def test_more_rows_allow_more_trees_which_add_more_but_still_determine_nobodys(parts):
+    """The threat model gives these figures, which exceed the five points of the test above."""
+    rows = pd.read_csv(max((DATA / "wine-quality").glob("*.csv")), sep=";").drop_duplicates()[:2400]
+    y = (rows.pop("quality") >= 6).to_numpy(int)
+    for solved in solved_under_the_defaults(rows.to_numpy(), y, np.arange(2400) % 3, [0], parts):
+        assert solved.determined == 0 and solved.guessed <= solved.predicted + 0.1
 
 
 def test_a_site_sums_a_new_half_for_each_tree_with_noise_and_no_leaf_of_few(parts):
@@ -149,6 +163,13 @@ def test_a_shape_is_grown_on_gradients_with_noise(monkeypatch):
     grown(x, np.arange(3000) // 1500, model={"trees": 1}, **WHOLE)
     (gradients,) = found
     assert gradients[:400].std() == pytest.approx(0.2, rel=0.15)
+
+
+def test_no_site_adds_a_small_count_for_the_bins(parts):
+    x = np.random.default_rng(0).lognormal(size=(600, 1))
+    grown(x, np.arange(600) % 2, model={"trees": 1}, privacy={"min_count": 5}, **WHOLE)
+    sent = np.concatenate([tally["people"][0] for tally in parts["counts for bins", 0]])
+    assert sent[sent > 0].min() == 5
 
 
 def test_no_count_for_the_bins_shows_a_lone_value(parts, monkeypatch):

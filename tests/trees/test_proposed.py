@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from groves import grown, numbers_of, patients, reaching, stored
 from hospitals import Hospitals
+from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import log_loss, r2_score, roc_auc_score
 from support import ALL_TRAIN, KILLED, Sites, federation_in, finish, heard, read_json, run
 
@@ -18,6 +19,7 @@ from p2p_gnb import FederationError, InputError, load_model
 from p2p_gnb.analyses.trees import kernels, shards
 from p2p_gnb.analyses.trees.bins import Bins, OfNumber
 from p2p_gnb.analyses.trees.leaves import Leaves
+from p2p_gnb.analyses.trees.proposing import Proposer
 from p2p_gnb.analyses.trees.random_splits import NoisyLeaves
 from p2p_gnb.analyses.trees.shapes import Shapes
 from p2p_gnb.privacy.noise import Noise, multiplier
@@ -99,12 +101,36 @@ def test_any_learning_rate_is_stable(rate, seeded):
     assert r2_score(y, model.predict(x)) > 0.3
 
 
-def test_sites_too_small_to_propose_do_not_spoil_a_large_ones_trees(seeded):
-    x, y, schema = patients(3000)
-    owners = np.maximum(np.arange(3000) - 2960, 0) // 8  # four sites have eight rows each
-    model = grown(x, y, schema, owners, DEFAULTS, **WHOLE)
-    x, y, _ = patients(3000, seed=1)
-    assert roc_auc_score(y, model.predict_proba(x)[:, 1]) > 0.8
+def test_sites_far_smaller_than_the_rest_propose_nothing_and_spoil_nothing(seeded, monkeypatch):
+    proposers, propose = set(), Proposer.propose
+    monkeypatch.setattr(
+        Proposer, "propose", lambda *given: proposers.add(given[0]) or propose(*given)
+    )
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(9000, 8))
+    y = (x[:, 0] * x[:, 1] + x[:, 2] * x[:, 3] + rng.normal(0, 0.5, 9000) > 0).astype(int)
+    owners = np.maximum(np.arange(6000) - 5600, 0) // 80  # four sites have 80 rows each
+    model = grown(x[:6000], y[:6000], owners=owners, model=DEFAULTS, **WHOLE)
+    rival = HistGradientBoostingClassifier(random_state=0).fit(x[:6000], y[:6000])
+    ours, theirs = (
+        roc_auc_score(y[6000:], m.predict_proba(x[6000:])[:, 1]) for m in (model, rival)
+    )
+    assert len(proposers) == 1 and ours > theirs - 0.015
+
+
+def test_a_table_with_room_for_one_leaf_is_never_split(seeded, monkeypatch):
+    """Once the held-out rows have joined, a site has enough to fill two."""
+    monkeypatch.setattr(Proposer, "_grow", None)
+    x = np.random.default_rng(0).normal(size=(1950, 2))
+    grown(x, (x[:, 0] > 0).astype(int), model={"trees": 64, "min_leaf": 1000}, **WHOLE)
+    assert {len(tree["feature"]) for tree in stored()["trees"]} == {1}
+
+
+def test_an_outcome_that_never_varies_is_predicted_exactly_and_may_have_bounds():
+    x = pd.DataFrame({"x": np.arange(300.0)})
+    schema = {"label": {"name": "y", "bounds": [0, 1]}, "features": ["x"]}
+    grown(x, np.full(300, 0.001), schema, **WHOLE)
+    assert load_model("out/peer-1").predict(x) == pytest.approx(0.001, rel=1e-9)
 
 
 def test_if_all_are_too_small_the_run_says_so(seeded):
@@ -178,15 +204,16 @@ def test_a_shape_that_is_no_tree_is_refused(feature):
 
 @pytest.mark.parametrize("outcome", ["two", "many"])
 def test_with_epsilon_no_row_moves_a_sum_further_than_its_noise_allows(outcome, monkeypatch):
-    """Large rates make some rows very wrong. The longest row's part then nears the bound."""
+    """Large rates make some rows very wrong. The worst row's part then nears the bound."""
     shares, tally = [], NoisyLeaves.tally
 
     def measuring(statistic, rows):
-        (part,), trees = statistic.leaves._rows.parts, statistic.trees
-        gradient, hessian = part.words >> 36, (part.words >> 10) & (2**26 - 1)
-        squares = (gradient**2.0 + hessian**2.0 + statistic._count**2).sum(axis=0) * trees
-        shares.append(np.sqrt(squares.max()) / statistic.sensitivity())
-        return tally(statistic, rows)
+        (part,), whole = statistic.leaves._rows.parts, tally(statistic, rows)
+        worst = np.square(part.words >> 36).sum(axis=0).argmax()
+        part.words[:, worst] = 0  # which takes the row out, until it is next measured
+        moved = (whole - tally(statistic, rows))["leaves"].astype(float)
+        shares.append(np.linalg.norm(moved) / statistic.sensitivity())
+        return whole
 
     monkeypatch.setattr(NoisyLeaves, "tally", measuring)
     private(*patients(3000, outcome), epsilon=100, trees=60, learning_rate=0.5)
@@ -217,25 +244,42 @@ def test_with_epsilon_every_sum_has_noise_and_their_shares_add_up_to_the_budget(
     assert roc_auc_score(y, model.predict_proba(x)[:, 1]) > 0.75
 
 
-def test_with_epsilon_the_shapes_and_the_rows_summed_owe_nothing_to_the_data(monkeypatch):
-    counts, add_up = [], Leaves.add_up
+def test_with_epsilon_other_rows_give_the_same_shapes_and_all_are_summed(monkeypatch):
+    counts, shapes, add_up = [], [], Leaves.add_up
 
-    def noting(leaves, halves):
-        counts.append((totals := add_up(leaves, halves))[:, 2].sum())
+    def noting(leaves):
+        counts.append((totals := add_up(leaves))[:, 2].sum())
+        shapes.append(leaves._shapes.to_words().tobytes())
         return totals
 
     monkeypatch.setattr(Leaves, "add_up", noting)
-    schema = {"label": "y", "classes": [0, 1], "features": [{"name": "k", "categories": [*"ab"]}]}
-    x = pd.DataFrame({"k": [*"a" * 29, "b"]})
-    grown(x, np.arange(30) % 2, schema, model={"trees": 8}, privacy={"epsilon": 1}, **WHOLE)
-    assert counts == [8 * 10] * 3
+    features = [{"name": "k", "categories": [*"abcdef"]}]
+    schema = {"label": "y", "classes": [0, 1], "features": features}
+    for cells in ("a" * 29 + "b", "abcdef" * 5):
+        x = pd.DataFrame({"k": [*cells]})
+        grown(x, np.arange(30) % 2, schema, model={"trees": 8}, privacy={"epsilon": 1}, **WHOLE)
+    assert counts == [8 * 10] * 6 and len({*shapes}) == 1
+
+
+def test_with_epsilon_too_few_trees_take_features_from_all_over_and_say_so():
+    x = pd.DataFrame(np.random.default_rng(0).random((90, 10))).add_prefix("x")
+    features = [{"name": name, "bounds": [0, 1]} for name in x]
+    config = {"model": {"trees": 8}, "privacy": {"epsilon": 1}} | WHOLE
+    schema = {"label": "y", "classes": [0, 1], "features": features}
+    with heard() as said:
+        grown(x, np.arange(90) % 2, schema, **config)
+    assert [tree["feature"][0] for tree in stored()["trees"]] == [0, 1, 2, 3, 5, 6, 7, 8]
+    assert any("2 features got no tree" in text for text in said)
+    with pytest.raises(InputError, match='epsilon needs bounds for "x0"'):
+        grown(x, np.arange(90) % 2, schema | {"features": [*x]}, **config)
 
 
 @pytest.mark.parametrize(
     ("model", "problem"),
     [
-        ("splits: pooled", "with epsilon cannot have this splits"),
-        ("min_leaf: 5", "with epsilon cannot have this min_leaf"),
+        ("splits: pooled", "with epsilon cannot have `splits: pooled`"),
+        ("min_leaf: 5", "with epsilon cannot have `min_leaf: 5`"),
+        ("splits: random", "random splits follow from epsilon"),
         ("outcome: n", "epsilon only if its outcome has classes"),
     ],
 )

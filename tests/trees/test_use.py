@@ -44,7 +44,7 @@ WITHOUT_NUMBA = [
         ("bins: 256", "bins must be from 2 to 255"),
         ("learning_rate: 2", "learning_rate must be from"),
         ("l2: -1", "l2 must be from 0"),
-        ("splits: random", 'splits cannot be "random"'),
+        ("splits: exact", 'splits cannot be "exact"'),
         ("trees: 6000", "2,286,000 nodes, and the limit is 2,000,000"),
         ("splits: pooled, trees: 1000, depth: 12", "24,573,000 nodes, and the limit is 2,000,000"),
     ],

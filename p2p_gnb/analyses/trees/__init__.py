@@ -19,6 +19,7 @@ from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
+from p2p_gnb.text import counted
 
 _MOST_LEFT_OUT = 0.5
 
@@ -81,6 +82,11 @@ class Trees(Settings, Learner):
             yield (
                 "the sites are so small that most of their rows were kept out of the trees' "
                 "leaves, so the model is likely to be poor: use `kind: logistic` or `naive-bayes`"
+            )
+        if self.splits == RANDOM and (unused := len(self.schema.features) - self.trees) > 0:
+            yield (
+                f"with epsilon each tree has one feature, so {counted(unused, 'feature')} got no "
+                "tree: use fewer features, or raise `trees`"
             )
         losses = model.training.losses
         if model.trees and not model.gains().any():

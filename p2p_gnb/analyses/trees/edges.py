@@ -33,6 +33,7 @@ _FIRST_PIECES, _FEWEST_PIECES, _MOST_PIECES = 40, 20, 64
 _SAMPLED_ROWS = 100_000  # of all members: more would take longer, and move no edge much
 _BINS_WITH_NOISE = 20
 _HALVINGS = 6  # of the cells beside zero, within bounds
+_MOST_WITHIN_BOUNDS = 128  # cells
 _NARROW = 1e-7  # of the values and of their spread: such a cell counts as one value
 _SLIGHT = 1e-3  # of the spread: an edge may move so far to suit 32 bits
 _ASKEW = 0.0381966  # keeps a rounding's tipping points away from round numbers
@@ -121,7 +122,7 @@ def release(schema: Schema, bins: int, is_exact: bool) -> Release:
 
 def release_with_noise(schema: Schema) -> Release:
     reveals = "how many values of each number lie between round numbers"
-    return Release(NAME, (reveals,), _between_bounds(schema).size, budget=3)
+    return Release(NAME, (reveals,), len(schema.numeric) * _MOST_WITHIN_BOUNDS, budget=3)
 
 
 def find(

@@ -65,7 +65,9 @@ def fit(cohort: Cohort, schema: Schema, summary: Summary, settings: Settings) ->
     stopped_by, text = UNFINISHED if lost else FINISHED, f"grew {counted(len(trees), 'tree')}"
     if not lost and len(trees) < most * outputs:
         cohort.progress("growing trees", 1)
-        stopped_by, text = LEVELLED, f"{text}, which is enough for these rows"
+        stopped_by, text = LEVELLED, f"{text}, and stopped early"
+    elif trees and not lost and settings.splits == PROPOSED:
+        text += ", which is the most allowed: a larger `trees` may predict better"
     cohort.tell(Topic.MODEL, text)
     _, mean, sd = np.array(spreads).reshape(-1, 3).T
     method = settings.splits, settings.together

@@ -21,11 +21,15 @@ _DECIMALS = 6  # of a value, for an outcome near 1: more would only lengthen the
 
 
 class Leaves:
-    """A site's rows in the leaves of one round's shapes, which take the outputs in turn."""
+    """A site's rows in the leaves of one round's shapes, which take the outputs in turn.
+
+    With `halves`, each tree's totals are over a secret half of the rows, drawn for it alone.
+    """
 
     def __init__(
-        self, shapes: Shapes, rows: Shards, bins: Bins, loss: Loss, settings: Settings
+        self, shapes: Shapes, rows: Shards, bins: Bins, loss: Loss, settings: Settings, halves: bool
     ) -> None:
+        self._halves, self.share = halves, 0.5 if halves else 1.0
         self._shapes, self._rows, self._bins = shapes, rows, bins
         self._loss, self._settings, self._is_leaf = loss, settings, shapes.is_leaf
         self.count = int(self._is_leaf.sum())
@@ -36,14 +40,11 @@ class Leaves:
         loops.descend(part.bins, *self._shapes, reached)
         return reached
 
-    def add_up(self, halves: bool) -> Ints:
-        """Return (leaves, 3) totals of the gradients as last measured, the Hessians and the rows.
-
-        With `halves`, each tree's are over a secret half of the rows, drawn for it alone.
-        """
+    def add_up(self) -> Ints:
+        """Return (leaves, 3) totals: the gradients as last measured, the Hessians and the rows."""
         nodes, bits = self._is_leaf.shape[1], (BLOCK_BITS, self._loss.hessian_bits)
         sizes = [len(part.bins) for part in self._rows.parts]
-        coins = [draws.fresh_bytes(n) if halves else np.full(n, 0xFF, np.uint8) for n in sizes]
+        coins = [draws.fresh_bytes(n) if self._halves else np.full(n, 255, np.uint8) for n in sizes]
 
         def of_part(part: Shard, reached: Array, own: Array) -> Ints:
             return loops.add_up_leaves(part.words, reached, own, nodes, bits)
@@ -69,7 +70,7 @@ class Leaves:
 
         rows.each(add, rows.parts, self._reached)
         add(rows.held_out, self._descend(rows.held_out))
-        return list(self._trees(value, nodes[..., COUNT].astype(np.int64), gain * scale))
+        return list(self._trees(value, nodes[..., COUNT].astype(np.int64), gain / self.share))
 
     def _trees(self, value: Floats, rows: Ints, gain: Floats) -> Iterator[Tree]:
         outputs, scale = self._loss.outputs.tolist(), self._loss.scale

@@ -40,8 +40,8 @@ class Loss(NamedTuple):
         return not self.hessian_bits
 
     def base(self, outputs: int) -> Floats:
-        base = np.zeros(outputs)
-        base[self.outputs] = self.centre + self.start
+        base = np.full(outputs, self.centre)
+        base[self.outputs] += self.start
         return base
 
     def mean(self, total: float, rows: float) -> float:
@@ -49,17 +49,19 @@ class Loss(NamedTuple):
 
 
 def squared(spread: Spread) -> Loss:
+    """An outcome that never varies has no outputs, as one class has none."""
     rows, centre, scale = spread.known, spread.mean, spread.sd or 1.0
+    outputs = 1 if spread.sd else 0
 
     def outcome(batch: Batch) -> Array:
-        return np.asarray((batch.values[-1] - centre) / scale * bool(spread.sd))
+        return np.asarray((batch.values[-1] - centre) / scale)
 
     return Loss(
         gradients.of_number,
         outcome,
         rows,
-        outputs=np.zeros(1, np.int64),
-        start=np.zeros(1),
+        outputs=np.zeros(outputs, np.int64),
+        start=np.zeros(outputs),
         gradient_unit=2.0**-gradients.NUMBER_BITS,
         hessian_unit=1.0,
         loss_unit=gradients.SQUARE_UNIT,

@@ -20,18 +20,22 @@ from p2p_gnb.analyses.trees.bins import Bins
 from p2p_gnb.analyses.trees.kernels.leaves import COUNT, Shrinkage
 from p2p_gnb.analyses.trees.leaves import Leaves
 from p2p_gnb.analyses.trees.losses import Loss
-from p2p_gnb.analyses.trees.proposing import Proposer
-from p2p_gnb.analyses.trees.settings import LEAVES, Settings, fewest_rows
+from p2p_gnb.analyses.trees.proposing import MOST_ROWS, Proposer
+from p2p_gnb.analyses.trees.settings import LEAVES, PROPOSERS, Settings, fewest_rows
 from p2p_gnb.analyses.trees.shapes import Shapes
 from p2p_gnb.analyses.trees.shards import Shards
 from p2p_gnb.analyses.trees.tree import Round
 from p2p_gnb.batch import Array, Floats, Ints, Rows, Words
 from p2p_gnb.stats import draws
 from p2p_gnb.stats.statistic import Statistic
-from p2p_gnb.stats.tally import Part, Tally
+from p2p_gnb.stats.tally import Part, Tally, counts
 
 # The noise in a leaf's gradient, to which one person's class adds 0 or 1: at first, and at least.
 _NOISE, _LEAST_NOISE = 4.0, 0.5
+# The other totals' noise, as shares of that. An exact count or Hessian would tell which rows were
+# in the half. A row's Hessian is at most a quarter, or for a number is its count.
+_OF_A_COUNT, _OF_A_HESSIAN, _OF_A_LOSS = 1 / 2, 1 / 8, 1 / 16
+_HELD_OUT, _MANY_ROWS = 0.1, 14_400  # a share of the rows, which falls beyond so many
 _LEANING = 1.25  # for each unit of noise
 _CHANCE = 3.0  # above 1, since a proposer chose the splits that suit its own part of the totals
 _UNIT, _WIDTH = 2.0**-8, 6  # a total's step, and its bytes
@@ -69,9 +73,23 @@ def _tally(sent: Sent) -> Tally:
     return Tally(leaves=Part(leaves, _WIDTH), held_out=Part(held_out), shapes=Part(sent.shapes, 8))
 
 
+@dataclass(frozen=True)
+class _Volunteers(Statistic[list[int]]):
+    """Each member marks its own place if it will propose. It reads as those members' positions."""
+
+    marks: Array
+
+    def tally(self, rows: Rows) -> Tally:
+        return counts(proposes=self.marks)
+
+    def read(self, total: Tally, noise: float) -> list[int]:
+        return np.flatnonzero(total["proposes"]).tolist() or list(range(len(self.marks)))
+
+
 def held_out_by(cohort: Cohort, rows: float) -> Callable[[Ints], Array]:
     """Return what marks, by their positions, the rows that only judge the trees."""
-    table, share = draws.secret_table(cohort.secret), min(0.1, 12 / math.sqrt(rows))
+    table = draws.secret_table(cohort.secret)
+    share = min(_HELD_OUT, _HELD_OUT * math.sqrt(_MANY_ROWS / rows))
     return lambda positions: draws.looked_up(table, positions) < share
 
 
@@ -80,46 +98,34 @@ def boost(
 ) -> Iterator[Round]:
     """The held-out rows say when three quarters of the trees are grown, and then train the rest."""
     site, losses = _Site(cohort, rows, bins, loss, settings), list[float]()
-    size, outputs = settings.leaves(loss.rows), len(loss.outputs)
-    shapes, turns = Shapes.unsplit(0, size, bins), range(0)
     last, is_judging = settings.trees, True
-    while turns or not turns.stop:
-        leaves, grown = Leaves(shapes, rows, bins, loss, settings), turns.stop
+    leaves = site.leaves_of(Shapes.unsplit(0, 1, bins))  # the first sum has only shapes
+    turns = range(min(settings.together, last))
+    _, shapes = site.exchange(leaves, turns, losses)
+    while turns:
+        leaves, grown = site.leaves_of(shapes), turns.stop
         turns = range(grown, min(grown + settings.together, last))
-        blank = Shapes.unsplit(len(turns) * outputs, size, bins)
-        noise = _noise(loss, losses) if cohort.members > 1 else 0.0
-        dispersion = max(losses[-1], 1e-6) if loss.is_squared and losses else 1.0
-        own = partial(site.part, leaves, blank, turns, noise, dispersion)
-        zeros = Sent(np.zeros((leaves.count, 3)), np.zeros(2), blank.to_words())
-        total = cohort.total(LEAVES, _RoundSum(own, zeros))
-        shapes = blank.from_words(total.shapes, bins)
-        if not grown:  # the first sum has only shapes
-            continue
+        total, shapes = site.exchange(leaves, turns, losses)
+        trees = leaves.grow(total.leaves, site.shrinkage(losses))
 
-        in_total = noise * math.sqrt(cohort.members / max(cohort.members - 1, 1))
-        trees = leaves.grow(
-            total.leaves, Shrinkage(in_total, dispersion, _LEANING * in_total, _CHANCE)
-        )
         summed, judges = total.held_out.tolist()
         if is_judging:
             losses.append(max(summed, 0) / judges if judges else loss.first_loss)
         reported = [losses[-1] * loss.scale * loss.scale] if judges else []
         counted = total.leaves[:, COUNT].sum() / len(trees)
-        yield Round(trees, reported, left_out=1 - 2 * counted / loss.rows)
-        if is_judging and (4 * grown >= 3 * last or _is_enough(losses, judges, loss, settings)):
-            is_judging, last = False, min(last, max(turns.stop, 4 * grown // 3))
+        yield Round(trees, reported, left_out=1 - counted / leaves.share / loss.rows)
+
+        is_late = 4 * grown >= 3 * last or turns.stop == last
+        if is_judging and (is_late or _is_enough(losses, judges, loss, settings)):
+            if not is_late:
+                last = min(last, max(turns.stop, 4 * grown // 3))
+            is_judging = False
             rows.release()
 
 
 def _unexplained(loss: Loss, losses: Sequence[float]) -> float:
     """The share of the loss that is left. The less, the less totals can add to the predictions."""
     return min(losses[-1] / loss.first_loss, 1) if losses else 1
-
-
-def _noise(loss: Loss, losses: Sequence[float]) -> float:
-    """Return the noise that hides the others' rows from any one member."""
-    share = _unexplained(loss, losses) / max(len(loss.outputs) - 1, 1)
-    return max(_NOISE * math.sqrt(share), _LEAST_NOISE)
 
 
 def _is_enough(losses: Sequence[float], judges: float, loss: Loss, settings: Settings) -> bool:
@@ -138,31 +144,64 @@ def _has_levelled(losses: Sequence[float], judges: float) -> bool:
 
 
 class _Site:
-    """What one member adds to each sum. A site alone hides nothing from itself."""
+    """One member's side of each sum. A site alone hides nothing from itself."""
 
     def __init__(
         self, cohort: Cohort, rows: Shards, bins: Bins, loss: Loss, settings: Settings
     ) -> None:
-        self._cohort, self._rows, self._loss = cohort, rows, loss
-        self._fewest = fewest_rows(cohort)
+        self._cohort, self._rows, self._bins = cohort, rows, bins
+        self._loss, self._settings, self._fewest = loss, settings, fewest_rows(cohort)
         self._proposer = Proposer(rows, bins, loss, settings, self._fewest)
+        # A site that is far smaller than the rest would waste its turns on poor shapes.
+        own = rows.training + len(rows.held_out.bins)
+        volunteers = own >= min(loss.rows / cohort.members, MOST_ROWS) / 2
+        marks = (np.arange(cohort.members) == cohort.position) & volunteers
+        self._proposers = cohort.total(PROPOSERS, _Volunteers(marks))
 
-    def part(
-        self, leaves: Leaves, blank: Shapes, turns: range, noise: float, dispersion: float
-    ) -> Sent:
-        cohort, loss, held_out = self._cohort, self._loss, self._rows.held_out
+    def leaves_of(self, shapes: Shapes) -> Leaves:
+        halves = self._cohort.members > 1
+        return Leaves(shapes, self._rows, self._bins, self._loss, self._settings, halves)
+
+    def exchange(
+        self, leaves: Leaves, turns: range, losses: Sequence[float]
+    ) -> tuple[Sent, Shapes]:
+        """Sum these leaves, and return the total with the shapes for the next `turns`."""
+        trees, size = len(turns) * len(self._loss.outputs), self._settings.leaves(self._loss.rows)
+        blank = Shapes.unsplit(trees, size, self._bins)
+        own = partial(self._part, leaves, blank, turns, losses)
+        zeros = Sent(np.zeros((leaves.count, 3)), np.zeros(2), blank.to_words())
+        total = self._cohort.total(LEAVES, _RoundSum(own, zeros))
+        return total, blank.from_words(total.shapes, self._bins)
+
+    def shrinkage(self, losses: Sequence[float]) -> Shrinkage:
+        noise = self._own_noise(losses) * math.sqrt(self._cohort.members)
+        return Shrinkage(noise, self._dispersion(losses), _LEANING * noise, _CHANCE)
+
+    def _own_noise(self, losses: Sequence[float]) -> float:
+        """A member knows its own noise, so that of the others must be enough."""
+        if not (others := self._cohort.members - 1):
+            return 0.0
+        share = _unexplained(self._loss, losses) / max(len(self._loss.outputs) - 1, 1)
+        return max(_NOISE * math.sqrt(share), _LEAST_NOISE) / math.sqrt(others)
+
+    def _dispersion(self, losses: Sequence[float]) -> float:
+        return max(losses[-1], 1e-6) if self._loss.is_squared and losses else 1.0
+
+    def _part(self, leaves: Leaves, blank: Shapes, turns: range, losses: Sequence[float]) -> Sent:
+        loss, held_out, noise = self._loss, self._rows.held_out, self._own_noise(losses)
         self._rows.measure()
-        shapes, outputs = Shapes(blank.feature.copy(), blank.left.copy()), len(loss.outputs)
+        shapes = Shapes(blank.feature.copy(), blank.left.copy())
         for tree in range(len(shapes.feature)):
-            if turns[tree // outputs] % cohort.members == cohort.position:
-                self._proposer.propose(shapes, tree, dispersion)
+            turn = turns[tree // len(loss.outputs)]
+            if self._proposers[turn % len(self._proposers)] == self._cohort.position:
+                self._proposer.propose(shapes, tree, self._dispersion(losses))
 
-        own = leaves.add_up(halves=cohort.members > 1)
+        own = leaves.add_up()
         own[own[:, COUNT] < self._fewest] = 0
         totals = own * np.array([loss.gradient_unit, loss.hessian_unit, 1])
-        # A member knows its own noise, so the others' must be enough.
-        noise /= math.sqrt(max(cohort.members - 1, 1))
-        spread = noise * np.array([1, 1 / 2 if loss.is_squared else 1 / 8, 1 / 2])
+        spread = noise * np.array(
+            [1, _OF_A_COUNT if loss.is_squared else _OF_A_HESSIAN, _OF_A_COUNT]
+        )
         totals += spread * draws.fresh_normal(totals.size).reshape(totals.shape)
-        summed = held_out.measure() * loss.loss_unit + noise / 16 * draws.fresh_normal(1)[0]
+        summed = held_out.measure() * loss.loss_unit + noise * _OF_A_LOSS * draws.fresh_normal(1)[0]
         return Sent(totals, np.array([summed, len(held_out.bins)]), shapes.to_words())

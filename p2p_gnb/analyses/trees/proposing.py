@@ -21,7 +21,7 @@ from p2p_gnb.analyses.trees.tree import LEAF, MAX_BINS
 from p2p_gnb.batch import Array, Ints
 from p2p_gnb.stats import draws
 
-_MOST_ROWS = 15_000  # that a shape is grown on: more take longer, and gain little
+MOST_ROWS = 15_000  # that a shape is grown on: more take longer, and gain little
 # The share of the features that a tree sees is drawn from this range. With all of them, a proposer
 # would keep fitting the same chance patterns in its own rows.
 _SHARE = 0.05, 0.75
@@ -36,7 +36,7 @@ class Proposer:
     ) -> None:
         self._rows, self._bins, self._loss, self._depth = rows, bins, loss, settings.depth
         self._leaves = settings.leaves(loss.rows)
-        self._stride = max(1, math.ceil(rows.training / _MOST_ROWS))
+        self._stride = max(1, math.ceil(rows.training / MOST_ROWS))
         own = rows.training // self._stride
         # Half of a leaf's rows are summed, and a site with under `fewest` of them adds nothing.
         share = math.ceil(settings.usual_leaf(loss.rows) * own / loss.rows)
@@ -45,6 +45,8 @@ class Proposer:
 
     def propose(self, shapes: Shapes, tree: int, dispersion: float) -> None:
         """Fill in one of the shapes, by the gradients as last measured."""
+        if self._leaves == 1:
+            return
         count, random = len(self._bins.features), self._random
         if self._is_too_small:  # its turn can still serve the others
             place, seed = random.integers([count, 2**32]).tolist()
@@ -77,7 +79,8 @@ class Proposer:
 
     def _grow(self, bins: Array, words: Ints, hessian: float, places: Ints) -> tuple[Ints, Array]:
         """Return each node's feature, as an index into `places`, and the bins that go left."""
-        nodes = 2 * (most := 2 * self._leaves - 1)  # a level's children may be too many to keep
+        most = 2 * self._leaves - 1
+        nodes = 2 * most + 1  # room for a child on each side of every node that may be kept
         starts = np.append(0, np.cumsum(self._bins.sizes[places]))
         units = _UNIT, self._loss.hessian_unit, _PENALTY * hessian, self._loss.count_bits
         rules = starts, self._bins.categorical[places], units, self._limits

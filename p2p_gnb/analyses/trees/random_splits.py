@@ -42,7 +42,7 @@ class NoisyLeaves(Statistic[tuple[Floats, float]]):
         return int(_COUNT / math.sqrt(len(self.loss.outputs)) / self.loss.gradient_unit)
 
     def tally(self, rows: Rows) -> Tally:
-        return Tally(leaves=wide(self.leaves.add_up(halves=False), [1, 1, self._count]))
+        return Tally(leaves=wide(self.leaves.add_up(), [1, 1, self._count]))
 
     def blank(self, no_rows: Rows) -> Tally:
         return Tally(leaves=wide(np.zeros((self.leaves.count, 3), np.int64)))
@@ -72,15 +72,15 @@ def boost(
 ) -> Iterator[Round]:
     outputs, features = len(loss.outputs), len(bins.features)
     most = min(settings.most_leaves, RANDOM_LEAVES)
-    stride = max(1, features // settings.trees)  # with too few trees, some from all over the table
+    cycle = min(features, settings.trees)  # too few trees take features from all over the table
     for first in range(0, settings.trees, settings.together):
         turns = range(first, min(first + settings.together, settings.trees))
         shapes = Shapes.unsplit(len(turns) * outputs, most, bins)
         for tree in range(len(shapes.feature)):
             turn = turns[tree // outputs]
-            place = turn * stride % features
+            place = turn % cycle * features // cycle
             shapes.draw(tree, place, bins, turn, most, has_missing[place])
-        leaves = Leaves(shapes, rows, bins, loss, settings)
+        leaves = Leaves(shapes, rows, bins, loss, settings, halves=False)
         rows.measure()
         totals, noise = cohort.total(LEAVES, NoisyLeaves(leaves, len(turns), loss))
         yield Round(leaves.grow(totals, Shrinkage(noise, 1.0, _LEANING * noise, chance=1.0)), [])

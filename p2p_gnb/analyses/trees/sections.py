@@ -6,7 +6,7 @@ import numpy as np
 
 from p2p_gnb.analyses.trees.dependence import Dependence
 from p2p_gnb.analyses.trees.model import TreesModel
-from p2p_gnb.analyses.trees.tree import POOLED
+from p2p_gnb.analyses.trees.tree import POOLED, RANDOM
 from p2p_gnb.batch import Floats
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.sections import (
@@ -92,6 +92,8 @@ def _features(model: TreesModel, gains: Floats) -> Iterator[Section]:
         f"direction is that of {score}, on average. Do not report these as effects: features "
         "that go together share their credit, and one with many values gets some by chance."
     )
+    if model.training.splits == RANDOM:
+        lead += " Here the noise for privacy gives each a share too, even one that does not matter."
     if len(rows) < len(shares):
         lead += f" These are the {len(rows)} that matter most, of {len(shares):,}."
     header = ["Feature", "Share", *["Class"] * (len(gains) > 1), "Direction"]

@@ -8,10 +8,11 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.trees.model import outputs_of
 from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH, POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Fields
+from p2p_gnb.federation.peers import MAX_PEERS
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Release
 
-LEAVES, LEVEL, LOSS = "leaves", "level", "last loss"
+PROPOSERS, LEAVES, LEVEL, LOSS = "proposers", "leaves", "level", "last loss"
 
 MAX_TREES = 10_000
 MAX_NODES = 2_000_000  # so that the model's file can be read back
@@ -100,8 +101,11 @@ class Settings:
             "half of the rows and with some noise",
             "after each round of trees, the loss on a secret few of the rows",
         )
-        # For each leaf, its totals and up to five words of its tree's shape.
-        return [Release(LEAVES, phrases, 8 * self.most_leaves * trees + 2, rounds + 1)]
+        size = 8 * self.most_leaves * trees + 2  # a leaf's totals, and up to five words of shape
+        return [
+            Release(PROPOSERS, ("which sites have under half the mean number of rows",), MAX_PEERS),
+            Release(LEAVES, phrases, size, rounds + 1),
+        ]
 
     def _pooled_releases(self, schema: Schema) -> list[Release]:
         reveals = (
@@ -129,6 +133,9 @@ def read(fields: Fields, schema: Schema) -> dict[str, Any]:
     given: dict[str, Any] = {k: fields[k].integer(*whole[k]) for k in whole if k in fields}
     given |= {key: fields[key].number(*real[key]) for key in real if key in fields}
     lists = max(len(f.categories) for f in schema.features) // MAX_BINS  # a split lists them
+    if "splits" in fields and fields["splits"].text().lower() == RANDOM:
+        hint = "remove `splits`, and write `privacy: {epsilon: 1}`"
+        raise fields["splits"].error("random splits follow from epsilon", hint)
     splits = fields["splits"].choice([PROPOSED, POOLED]) if "splits" in fields else PROPOSED
     defaults: dict[str, Any] = _POOLED_DEFAULTS
     if splits == PROPOSED:
