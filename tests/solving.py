@@ -12,7 +12,6 @@ from scipy.optimize import brentq
 from scipy.special import expit
 from scipy.stats import binom
 
-
 NOISE = 4  # in a leaf's gradient at first, as the threat model says
 
 

@@ -134,10 +134,10 @@ def test_an_outcome_that_never_varies_is_predicted_exactly_and_may_have_bounds()
 
 
 def test_if_all_are_too_small_the_run_says_so(seeded):
-    for rows, is_warned in ((80, True), (1200, False)):
+    for rows, is_warned in ((280, True), (320, False)):
         with heard() as said:
             grown(*patients(rows, "number"), owners=20, **WHOLE)
-        assert any("kept out of the trees' leaves" in text for text in said) == is_warned
+        assert any("too few to propose good trees" in text for text in said) == is_warned
 
 
 @pytest.mark.parametrize("spread", [lambda z: 1.7e9 + z, lambda z: np.where(z > 3, 1e30, z)])
@@ -150,7 +150,7 @@ def test_a_sample_finds_bins_however_the_values_lie(spread, sites, seeded):
     assert r2_score(np.sin(2 * z), model.predict(x)) > 0.85
 
 
-@pytest.mark.parametrize("write", [50, 57])
+@pytest.mark.parametrize("write", [80, 87])
 def test_a_killed_member_sends_what_it_had_journalled(start, write):
     """Other coins or shapes for the same sum would give the members different totals."""
     sites = Sites(*"abc", settings=ALL_TRAIN + "model: {kind: trees, learning_rate: 0.02}\n")

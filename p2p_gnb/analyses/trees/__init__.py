@@ -21,7 +21,7 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
 
-_MOST_LEFT_OUT = 0.5
+_SMALL_SITE = 5  # its rows, as a multiple of the fewest in a leaf: most of its shapes are then poor
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,18 @@ class Trees(Settings, Learner):
         from p2p_gnb.analyses.trees import fitting  # which needs Numba, as nothing else here does
 
         summary = pooled.summary(cohort, self.schema)
-        model, lost, left_out = fitting.fit(cohort, self.schema, summary, self)
-        cautions = self._cautions(model, summary, left_out)
+        model, lost = fitting.fit(cohort, self.schema, summary, self)
+        cautions = self._cautions(cohort, model, summary)
         return Fit(model, float(summary.rows.sum()), cautions, sections(model), cut_short=lost)
 
-    def _cautions(self, model: TreesModel, summary: Summary, left_out: float) -> Iterator[str]:
+    def _cautions(self, cohort: Cohort, model: TreesModel, summary: Summary) -> Iterator[str]:
         yield from pooled.noisy_classes(self.schema, summary)
         yield from pooled.unseen_classes(self.schema, summary)
-        if left_out > _MOST_LEFT_OUT:
+        each = summary.rows.sum() / cohort.members
+        if self.splits == PROPOSED and each < _SMALL_SITE * settings.fewest_rows(cohort):
             yield (
-                "the sites are so small that most of their rows were kept out of the trees' "
-                "leaves, so the model is likely to be poor: use `kind: logistic` or `naive-bayes`"
+                f"the sites have about {each:,.0f} training rows each, too few to propose good "
+                "trees: use another kind, such as `logistic` or `regression`"
             )
         if self.splits == RANDOM and (unused := len(self.schema.features) - self.trees) > 0:
             yield (

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import closing
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,15 +26,10 @@ from p2p_gnb.text import counted
 _TOLD = 10  # lines of progress, for a log or a screen that has no bar
 
 
-class Grown(NamedTuple):
-    """If the run was `lost` on the way, the model has the rounds that were whole."""
-
-    model: TreesModel
-    lost: RunLost | None
-    left_out: float  # the share of the rows that sites kept out of the leaves, as they had few
-
-
-def fit(cohort: Cohort, schema: Schema, summary: Summary, settings: Settings) -> Grown:
+def fit(
+    cohort: Cohort, schema: Schema, summary: Summary, settings: Settings
+) -> tuple[TreesModel, RunLost | None]:
+    """If the run was lost on the way, the model has the rounds that were whole."""
     if (people := summary.rows.sum()) > MAX_ROWS:
         problem = f"there are {people:,.0f} training rows, and the limit for trees is {MAX_ROWS:,}"
         raise FederationError(problem, "use fewer, with `where` or a larger holdout")
@@ -44,14 +38,13 @@ def fit(cohort: Cohort, schema: Schema, summary: Summary, settings: Settings) ->
         loss = losses.squared(spreads.pop())
     else:
         loss = losses.logarithmic(summary.rows)
-    trees, history, left_out, lost = list[Tree](), list[float](), 0.0, None
+    trees, history, lost = list[Tree](), list[float](), None
     outputs, most = len(loss.outputs), settings.trees
     try:
         for grown in _rounds(cohort, schema, summary, spreads, loss, settings) if outputs else ():
             before = len(trees) // outputs
             trees += grown.trees
             history += grown.losses
-            left_out += grown.left_out * len(grown.trees)
             done = len(trees) // outputs
             if done * _TOLD // most > before * _TOLD // most:
                 at_most = "at most " if settings.splits == PROPOSED else ""
@@ -73,7 +66,7 @@ def fit(cohort: Cohort, schema: Schema, summary: Summary, settings: Settings) ->
     method = settings.splits, settings.together
     training = Training(summary.rows, mean, sd, history, stopped_by, *method)
     model = TreesModel(schema, loss.base(outputs_of(schema)), trees, training, scoring.walk)
-    return Grown(model, lost, left_out / max(len(trees), 1))
+    return model, lost
 
 
 def _rounds(

@@ -29,7 +29,7 @@ class Leaves:
     def __init__(
         self, shapes: Shapes, rows: Shards, bins: Bins, loss: Loss, settings: Settings, halves: bool
     ) -> None:
-        self._halves, self.share = halves, 0.5 if halves else 1.0
+        self._halves = halves
         self._shapes, self._rows, self._bins = shapes, rows, bins
         self._loss, self._settings, self._is_leaf = loss, settings, shapes.is_leaf
         self.count = int(self._is_leaf.sum())
@@ -64,13 +64,15 @@ class Leaves:
         value, gain = np.zeros((2, *feature.shape))
         loops.estimate(feature, nodes, (*shrinkage, self._settings.l2), value, gain)
         value *= self._settings.learning_rate
+        if self._halves:
+            gain *= 2
 
         def add(part: Shard, reached: Array) -> None:
             loops.add_leaf_values(reached, value, part.scores)
 
         rows.each(add, rows.parts, self._reached)
         add(rows.held_out, self._descend(rows.held_out))
-        return list(self._trees(value, nodes[..., COUNT].astype(np.int64), gain / self.share))
+        return list(self._trees(value, nodes[..., COUNT].astype(np.int64), gain))
 
     def _trees(self, value: Floats, rows: Ints, gain: Floats) -> Iterator[Tree]:
         outputs, scale = self._loss.outputs.tolist(), self._loss.scale

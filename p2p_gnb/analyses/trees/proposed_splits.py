@@ -112,8 +112,7 @@ def boost(
         if is_judging:
             losses.append(max(summed, 0) / judges if judges else loss.first_loss)
         reported = [losses[-1] * loss.scale * loss.scale] if judges else []
-        counted = total.leaves[:, COUNT].sum() / len(trees)
-        yield Round(trees, reported, left_out=1 - counted / leaves.share / loss.rows)
+        yield Round(trees, reported)
 
         is_late = 4 * grown >= 3 * last or turns.stop == last
         if is_judging and (is_late or _is_enough(losses, judges, loss, settings)):

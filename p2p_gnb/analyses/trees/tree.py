@@ -97,7 +97,6 @@ class Round(NamedTuple):
 
     trees: list[Tree]
     losses: list[float]
-    left_out: float = 0.0  # the share of the rows that sites kept out of the leaves
 
 
 def _fits(split: Any, feature: Column) -> bool:
