@@ -17,8 +17,9 @@ from p2p_gnb.api.running import PathLike, Settings
 from p2p_gnb.batch import Array
 from p2p_gnb.errors import FederationError, InputError
 from p2p_gnb.events import Topic
-from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer
+from p2p_gnb.federation.peers import MIN_MEMBERS, Federation, Peer
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.settings import MAX_PEERS
 from p2p_gnb.local import rehearsal, threads
 from p2p_gnb.ring.protocol.vectors import LANE_BYTES, REAL_BYTES, WORD_LIMIT
 from p2p_gnb.ring.transport import proxy

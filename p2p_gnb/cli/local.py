@@ -17,8 +17,8 @@ from p2p_gnb.cli.options import (
     survival_options,
 )
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS
-from p2p_gnb.federation.settings import MAX_SEED
+from p2p_gnb.federation.peers import MIN_MEMBERS
+from p2p_gnb.federation.settings import MAX_PEERS, MAX_SEED
 from p2p_gnb.local import datasets
 from p2p_gnb.local.launch import Rehearsed, launch
 from p2p_gnb.local.plan import DEFAULT_PEERS, Request, Sources

@@ -8,10 +8,16 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.federation import document
 from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.keys import KEYGEN_HINT, link_key, parse_key
-from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Address, Federation, Peer, parse_name
+from p2p_gnb.federation.peers import MIN_MEMBERS, Address, Federation, Peer, parse_name
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import read_schema
-from p2p_gnb.federation.settings import Evaluation, Privacy, read_evaluation, read_privacy
+from p2p_gnb.federation.settings import (
+    MAX_PEERS,
+    Evaluation,
+    Privacy,
+    read_evaluation,
+    read_privacy,
+)
 from p2p_gnb.text import normalise, parse_duration, quoted
 
 FORMAT = 1

@@ -12,7 +12,6 @@ from p2p_gnb.sodium import derive
 from p2p_gnb.text import trimmed, without_marks
 
 MIN_MEMBERS = 2
-MAX_PEERS = 256
 LONGEST_SILENCE_S = 600.0  # time enough to restart a node, or its machine
 WORKING_TIMEOUTS = 100  # for which a peer that keeps working is waited for
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from p2p_gnb.federation.element import Element
 
+MAX_PEERS = 256
 MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
 HIDDEN, SHARED = "hidden", "shared"

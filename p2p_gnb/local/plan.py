@@ -10,9 +10,9 @@ import numpy as np
 from p2p_gnb.batch import Batch, Ints
 from p2p_gnb.errors import InputError
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.peers import MAX_PEERS, MIN_MEMBERS, Federation, Peer, parse_name
+from p2p_gnb.federation.peers import MIN_MEMBERS, Federation, Peer, parse_name
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.federation.settings import Evaluation
+from p2p_gnb.federation.settings import MAX_PEERS, Evaluation
 from p2p_gnb.local.splits import Split
 from p2p_gnb.results.earlier import RESERVED_NAMES
 from p2p_gnb.site import drafting

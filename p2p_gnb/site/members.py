@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from p2p_gnb.errors import FederationError, InputError, RunLost
-from p2p_gnb.federation.peers import MAX_PEERS
+from p2p_gnb.federation.settings import MAX_PEERS
 from p2p_gnb.ring.driver import Ring
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.ring.protocol.vectors import LANE_BYTES, Segment

@@ -87,10 +87,14 @@ def test_the_losses_are_of_rows_that_those_trees_had_not_seen(seeded):
     assert log_loss(y, model.predict_proba(x)) < math.log(2) < stored()["losses"][-1]
 
 
-def test_a_small_table_gets_few_trees_however_they_gain(seeded, monkeypatch):
+@pytest.mark.parametrize("rate", [0.125, 0.01])
+def test_a_small_table_gets_few_trees_however_they_gain(rate, seeded, monkeypatch):
     monkeypatch.setattr("p2p_gnb.analyses.trees.proposed_splits._has_levelled", lambda *_: False)
     rng = np.random.default_rng(0)
-    grown(rng.random((900, 3)), rng.integers(2, size=900), model=DEFAULTS, **WHOLE)
+    model = DEFAULTS | {"learning_rate": rate}
+    with heard() as said:
+        grown(rng.random((900, 3)), rng.integers(2, size=900), model=model, **WHOLE)
+    assert any("raise `learning_rate`" in text for text in said) == (rate == 0.01)
     assert stored()["stopped_by"] == "loss" and len(stored()["trees"]) <= 90
 
 
@@ -129,7 +133,9 @@ def test_a_table_with_room_for_one_leaf_is_never_split(seeded, monkeypatch):
 def test_an_outcome_that_never_varies_is_predicted_exactly_and_may_have_bounds():
     x = pd.DataFrame({"x": np.arange(300.0)})
     schema = {"label": {"name": "y", "bounds": [0, 1]}, "features": ["x"]}
-    grown(x, np.full(300, 0.001), schema, **WHOLE)
+    with heard() as said:
+        grown(x, np.full(300, 0.001), schema, **WHOLE)
+    assert any("the same in every training row" in text for text in said)
     assert load_model("out/peer-1").predict(x) == pytest.approx(0.001, rel=1e-9)
 
 
@@ -150,10 +156,12 @@ def test_a_sample_finds_bins_however_the_values_lie(spread, sites, seeded):
     assert r2_score(np.sin(2 * z), model.predict(x)) > 0.85
 
 
-@pytest.mark.parametrize("write", [80, 87])
+@pytest.mark.parametrize("write", [48, 55])
 def test_a_killed_member_sends_what_it_had_journalled(start, write):
     """Other coins or shapes for the same sum would give the members different totals."""
-    sites = Sites(*"abc", settings=ALL_TRAIN + "model: {kind: trees, learning_rate: 0.02}\n")
+    sites = Sites(
+        *"abc", settings=ALL_TRAIN + "model: {kind: trees, learning_rate: 0.02, bins: 2}\n"
+    )
     others = [start(*sites.node(name)) for name in "ac"]
     dying = start(write, *sites.node("b"), command=[sys.executable, "-c", killing.DYING])
     assert dying.wait(60) == KILLED

@@ -11,7 +11,7 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.trees import edges, settings
-from p2p_gnb.analyses.trees.model import TreesModel
+from p2p_gnb.analyses.trees.model import LEVELLED, TreesModel
 from p2p_gnb.analyses.trees.sections import sections
 from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.analyses.trees.tree import POOLED, PROPOSED, RANDOM
@@ -81,9 +81,17 @@ class Trees(Settings, Learner):
         each = summary.rows.sum() / cohort.members
         if self.splits == PROPOSED and each < _SMALL_SITE * settings.fewest_rows(cohort):
             yield (
-                f"the sites have about {each:,.0f} training rows each, too few to propose good "
+                f"the sites have {each:,.0f} training rows on average, too few to propose good "
                 "trees: use another kind, such as `logistic` or `regression`"
             )
+        grown = len(model.trees) // (len({tree.output for tree in model.trees}) or 1)
+        if model.training.stopped_by == LEVELLED and self.is_too_short(grown):
+            yield (
+                f"more than {grown} trees would tell too much of so few rows, and at this rate "
+                "they fit poorly: raise `learning_rate`"
+            )
+        if self.schema.has_numeric_label and not model.trees:
+            yield "the outcome is the same in every training row: check that it is the right column"
         if self.splits == RANDOM and (unused := len(self.schema.features) - self.trees) > 0:
             yield (
                 f"with epsilon each tree has one feature, so {counted(unused, 'feature')} got no "

@@ -40,7 +40,7 @@ _LEANING = 1.25  # for each unit of noise
 _CHANCE = 3.0  # above 1, since a proposer chose the splits that suit its own part of the totals
 _UNIT, _WIDTH = 2.0**-8, 6  # a total's step, and its bytes
 _ROWS_A_TREE = 18  # more trees than this allows would give a member too many equations
-_LEAST_STEPS = 4.5  # the total of the trees' learning rates before training may stop
+_FEWEST_TREES = 36  # before that applies, or a tiny table would get no model
 
 
 class Sent(NamedTuple):
@@ -130,9 +130,9 @@ def _unexplained(loss: Loss, losses: Sequence[float]) -> float:
 def _is_enough(losses: Sequence[float], judges: float, loss: Loss, settings: Settings) -> bool:
     """Whether more trees would gain little on the `judges`, the held-out rows, or tell too much."""
     trees = (len(losses) - 1) * settings.together
-    if trees * settings.learning_rate < _LEAST_STEPS:
-        return False
     tells_much = trees * _unexplained(loss, losses) * _ROWS_A_TREE > loss.rows
+    if settings.is_too_short(trees):
+        return tells_much and trees >= _FEWEST_TREES
     return tells_much or _has_levelled(losses, judges)
 
 

@@ -8,8 +8,8 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.trees.model import outputs_of
 from p2p_gnb.analyses.trees.tree import MAX_BINS, MAX_DEPTH, POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Fields
-from p2p_gnb.federation.peers import MAX_PEERS
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.settings import MAX_PEERS
 from p2p_gnb.stats.release import Release
 
 PROPOSERS, LEAVES, LEVEL, LOSS = "proposers", "leaves", "level", "last loss"
@@ -26,6 +26,7 @@ _POOLED_DEFAULTS = {"trees": 100, "depth": 6, "learning_rate": 0.1}
 _USUAL_TREES = 3_900  # over all classes: `export` takes so many full ones as SQL
 _USUAL_LEAF = 45  # rows: smaller leaves tell more of each person, and predict no better
 _FEWEST_ROWS = 3
+_LEAST_STEPS = 4.5  # a total of learning rates
 _LEAVES_BUDGET = 26  # to the statistics' 1
 
 _SHOWS = (
@@ -67,6 +68,10 @@ class Settings:
         """The most in a tree."""
         return 2 * self.most_leaves - 1
 
+    def is_too_short(self, trees: int) -> bool:
+        """Whether so many trees, at this rate, go only part of the way to a fit."""
+        return trees * self.learning_rate < _LEAST_STEPS
+
     def usual_leaf(self, rows: float) -> float:
         """The fewest of all members' rows that a proposer aims to leave in a leaf."""
         return max(self.min_leaf, min(_USUAL_LEAF, rows / 5))
@@ -101,9 +106,10 @@ class Settings:
             "half of the rows and with some noise",
             "after each round of trees, the loss on a secret few of the rows",
         )
+        small = "which sites have too few rows, beside the others, to propose trees"
         size = 8 * self.most_leaves * trees + 2  # a leaf's totals, and up to five words of shape
         return [
-            Release(PROPOSERS, ("which sites have under half the mean number of rows",), MAX_PEERS),
+            Release(PROPOSERS, (small,), MAX_PEERS),
             Release(LEAVES, phrases, size, rounds + 1),
         ]
 

@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from p2p_gnb.federation.peers import MAX_PEERS, Federation
+from p2p_gnb.federation.peers import Federation
+from p2p_gnb.federation.settings import MAX_PEERS
 from p2p_gnb.ring.protocol import codec, records
 from p2p_gnb.ring.protocol.batching import Batching
 from p2p_gnb.ring.protocol.records import (
