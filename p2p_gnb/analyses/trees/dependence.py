@@ -63,7 +63,8 @@ class Dependence:
             passes = right[splits.searchsorted(above)] == is_right[:, None]
             reach[below] *= passes * (self._rows[above] / self._rows[step])[:, None]
             child = parent
-        moves = self._mean[left[:, None] + right] - self._mean[splits, None]
+        to_left, to_right = (self._mean[left + side] - self._mean[splits] for side in (0, 1))
+        moves = np.where(right, to_right[:, None], to_left[:, None])
         return np.asarray((reach * moves).sum(axis=0))
 
     def _splits(self, output: int, place: int) -> Ints:

@@ -88,16 +88,27 @@ class Proposer:
         gain, left = np.zeros(nodes), np.empty((nodes, MAX_BINS + 1), bool)
         rows = Partition(bins, words[None], starts, self._loss, nodes, copies=False)
         rows.plant()
-        first, end = 0, 1
-        for _ in range(self._depth):
-            level, histograms = slice(first, end), rows.add_up(np.arange(first, end))
-            if not first:
-                totals[0] = histograms[0, : starts[1]].sum(axis=0)
+        first, end, histograms = 0, 1, rows.add_up(np.arange(1))
+        totals[0] = histograms[0, : starts[1]].sum(axis=0)
+        for depth in range(1, self._depth + 1):
+            level = slice(first, end)
             found = totals[first:], feature[level], gain[level], left[level]
             children = splits.split_level(histograms, *rules, *found)
             if not children or end + children >= most:  # then the best take what room is left
                 feature[level][np.argsort(-gain[level])[(most - end) // 2 :]] = LEAF
                 break
-            rows.divide(first, feature[level], left[level])
-            first, end = end, end + children
+            if depth < self._depth:
+                rows.divide(first, feature[level], left[level])
+                first, end = end, end + children
+                parents = histograms[feature[level] != LEAF]
+                histograms = self._of_children(rows, parents, totals[first:end], first)
         return feature, left
+
+    def _of_children(self, rows: Partition, parents: Ints, totals: Ints, first: int) -> Ints:
+        """Return their histograms. The larger of each pair is its parent less the smaller."""
+        counts = totals[:, 1] & ((1 << self._loss.count_bits) - 1)
+        smaller = np.arange(0, len(counts), 2) + (counts[1::2] < counts[::2])
+        histograms = np.empty((len(counts), *parents.shape[1:]), np.int64)
+        histograms[smaller] = summed = rows.add_up(first + smaller)
+        histograms[smaller ^ 1] = parents - summed
+        return histograms
