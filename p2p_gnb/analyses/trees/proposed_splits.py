@@ -99,14 +99,14 @@ def boost(
     """The held-out rows say when three quarters of the trees are grown, and then train the rest."""
     site, losses = _Site(cohort, rows, bins, loss, settings), list[float]()
     last, is_judging = settings.trees, True
-    leaves = site.leaves_of(Shapes.unsplit(0, 1, bins))  # the first sum has only shapes
-    turns = range(min(settings.together, last))
-    _, shapes = site.exchange(leaves, turns, losses)
+    turns, no_trees = range(min(settings.together, last)), Shapes.unsplit(0, 1, bins)
+    _, shapes = site.exchange(site.leaves_of(no_trees), turns, losses)
     while turns:
         leaves, grown = site.leaves_of(shapes), turns.stop
         turns = range(grown, min(grown + settings.together, last))
         total, shapes = site.exchange(leaves, turns, losses)
         trees = leaves.grow(total.leaves, site.shrinkage(losses))
+        del leaves  # before the next are made: they hold a byte for each row and tree
 
         summed, judges = total.held_out.tolist()
         if is_judging:
