@@ -170,7 +170,7 @@ def test_a_label_that_is_spelt_as_a_missing_value_is_asked_about():
     assert simulate(thirds(X, renamed)).class_count_.tolist() == [50, 50, 30]
 
 
-def test_trees_do_not_take_text_for_amounts():
+def test_trees_do_not_take_text_for_amounts(seeded):
     config = {"model": {"kind": "trees"}}
     with pytest.raises(InputError, match=r"(?s)classes or amounts.*`classes`.*astype\(float\)"):
         simulate(thirds(X, TEXT), config=config)
