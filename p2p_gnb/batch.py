@@ -14,6 +14,7 @@ Ints = np.ndarray[Any, np.dtype[np.int64]]
 Words = np.ndarray[Any, np.dtype[np.uint64]]
 
 NO_LABEL = -1
+PLACES_PER_FILE = 1 << 40  # a table of several files numbers the rows of each from a multiple
 
 
 class Batch(NamedTuple):
@@ -22,12 +23,14 @@ class Batch(NamedTuple):
     `values` is (columns, rows), so that each column is contiguous. It holds a category as its
     index, and a missing cell as NaN. `labels` holds class indices or NO_LABEL; a label that is a
     number is the last of the values, and its one class is 0. `positions` holds each row's place in
-    its table; or, if the schema has an id, a hash that one person's rows share.
+    its table; or, if the schema has an id, a hash that one person's rows share. In that case
+    `own_places` keeps the places, so that a site can say which of its rows were left out.
     """
 
     values: Floats
     labels: Ints
     positions: Ints
+    own_places: Ints | None = None
 
     @classmethod
     def empty(cls, schema: Schema) -> "Batch":
@@ -36,7 +39,13 @@ class Batch(NamedTuple):
 
     @classmethod
     def join(cls, batches: Iterable["Batch"]) -> "Batch":
-        return cls(*(np.concatenate(arrays, axis=-1) for arrays in zip(*batches, strict=True)))
+        columns = zip(*((*batch[:3], batch.places) for batch in batches), strict=True)
+        return cls(*(np.concatenate(arrays, axis=-1) for arrays in columns))
+
+    @property
+    def places(self) -> Ints:
+        """Each row's place in its table, with or without an id."""
+        return self.positions if self.own_places is None else self.own_places
 
     @property
     def rows(self) -> int:
@@ -47,7 +56,7 @@ class Batch(NamedTuple):
         return summarise(self)
 
     def part(self, rows: slice) -> "Batch":
-        return Batch(self.values[:, rows], self.labels[rows], self.positions[rows])
+        return self._with(self.values[:, rows], rows)
 
     def take(self, rows: Array) -> "Batch":
         """Select rows by index or by mask."""
@@ -55,7 +64,11 @@ class Batch(NamedTuple):
             if rows.all():
                 return self
             rows = np.flatnonzero(rows)
-        return Batch(self.values.take(rows, axis=1), self.labels[rows], self.positions[rows])
+        return self._with(self.values.take(rows, axis=1), rows)
+
+    def _with(self, values: Floats, rows: Array | slice) -> "Batch":
+        places = None if self.own_places is None else self.own_places[rows]
+        return Batch(values, self.labels[rows], self.positions[rows], places)
 
 
 class Mergeable(Protocol):

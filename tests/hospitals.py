@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from support import DATA, HOSPITALS, each, free_port, read_json, run, write
+from support import DATA, HOSPITALS, each, floor_for, free_port, read_json, run, write
 
 from p2p_gnb import P2PError, events
 from p2p_gnb.cli import node as command
@@ -63,7 +63,8 @@ class Hospitals:
 
     def options(self, name):
         state = f"state-{self.keys[name].public_key.hex()[:8]}"
-        return ["--key", f"{name}.key", "--data", f"{name}.csv", "--out", name, "--state", state]
+        own = ["--key", f"{name}.key", "--data", f"{name}.csv", "--out", name]
+        return [*own, *floor_for(Path("peers.yaml").read_text()), "--state", state]
 
     def ledger(self, name):
         return read_json(self.options(name)[-1], "ledger.json")["runs"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -37,6 +38,7 @@ IRIS_X, IRIS_Y = load_iris(return_X_y=True)
 IRIS_SCHEMA = "schema: {label: y, classes: [0, 1, 2], features: [x0, x1, x2, x3]}\n"
 KILLED = -9 if os.name == "posix" else 9  # the status of a process that sent itself signal 9
 ALL_TRAIN = "evaluation: {holdout: 0}\n"
+UNGUARDED = "\nprivacy: {min_count: 1}\n"
 
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="set P2P_GNB_DATA to the UCI tables")
 posix_only = pytest.mark.skipif(
@@ -103,6 +105,11 @@ def local(tables, config, *more, status=0):
     return run(
         "local", *each("--site", paths), "--config", write("c.yaml", config), *more, status=status
     )
+
+
+def floor_for(settings):
+    """The option with which a site accepts a file that lowers the guard."""
+    return ["--min-count", "1"] if re.search(r"min_count: [12]\b", settings) else []
 
 
 def config_of(text):
@@ -172,7 +179,7 @@ class Sites:
 
     def node(self, name, *more, command="node"):
         data = [] if name in self.relays else ["--data", f"{name}.csv"]
-        return [command, "--key", f"{name}.key", *data, "--out", name, *more]
+        return [command, "--key", f"{name}.key", *data, "--out", name, *floor_for(self.text), *more]
 
     def assert_pooled(self, *names):
         """The named members hold one model, which is scikit-learn's on their rows."""

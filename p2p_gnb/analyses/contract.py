@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.outcomes.base import Outcome
-from p2p_gnb.batch import Array, Ints, Rows
+from p2p_gnb.batch import Ints, Rows
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.settings import given
 from p2p_gnb.sections import Section
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.stats.statistic import Statistic
 
 T = TypeVar("T")
@@ -33,8 +33,8 @@ class Cohort(Protocol):
     sites: Sequence[str]  # each fold's, if the folds are the sites; otherwise none
     compares_alone: bool  # whether each site is to set a model against that of its own rows
     guarantee: dict[str, float] | None  # the run's `epsilon` and `delta`; None if totals are exact
-    least: int  # how few people a cell of an analysis's own making should hold
-    mended: Collection[str]  # the columns in which `min_count` has changed some values
+    least: int  # the fewest rows that are sure to be `min_count` people; 1 with the guard off
+    emptied: Collection[str]  # the categories whose few rows were all left out, as `column=name`
     left_out: int  # on complete rows, how many others the members have
     has_id: bool  # whether the schema says whose each row is
     has_repeats: bool  # whether some site has several rows for one id; with epsilon, may have
@@ -43,14 +43,18 @@ class Cohort(Protocol):
     position: int  # this site's among them, from 0
     secret: bytes  # known only to this site, and the same after a restart
 
-    def is_few(self, own: Ints, total: Ints) -> Array:
-        """Mark the counts of people that this member finds thin. Others may find others so."""
-
     def total(self, name: str, statistic: Statistic[T]) -> T:
         """Sum a statistic over the members, as the declared release of that name."""
 
     def totals_by_fold(self, name: str, statistics: Sequence[Statistic[T]]) -> list[T]:
         """Sum each fold's own statistic, all in one sum."""
+
+    def merged_bins(self, name: str, own: Sequence[Ints]) -> list[tuple[Ints, Ints]]:
+        """Sum the people in some lines of ordered bins, and merge the bins that are small.
+
+        Return each line's people, and the first bin of each merged one. Nothing else may be summed
+        or shown more finely than that. A line that is small as a whole has no merged bin.
+        """
 
     def rows(self, name: str) -> Rows:
         """This site's rows for that release, to keep in a form of the analysis's own."""
@@ -81,9 +85,6 @@ class Cohort(Protocol):
 
     def warn(self, text: str) -> None:
         """Raise a caution, on the terminal and in the report. The log says only that it was."""
-
-    def changed(self, text: str, serious: bool) -> None:
-        """Record what was done for `min_count`. If it is `serious`, it is a caution too."""
 
 
 class Result(ABC):
@@ -119,19 +120,14 @@ class Analysis(ABC):
 
     `schema` has just the columns that it uses, and its statistics are given rows of that schema.
     If it explains an outcome, that is the schema's label, and rows without it are left out.
-    If it only `tabulates` categories, and sums nothing within them, `min_count` moves no row to
-    another, but joins thin ones under both names. If it `infers` effects, a term must mean one
-    thing in all its rows: `min_count` recodes its columns at every site, or refuses it. If it
-    `holds_rows` in memory from one sum to the next, they cannot stay on a Dask cluster. If it
-    `only_counts` people, by their times, it is compared only with analyses that tell of those.
+    If it `infers` effects, it is fitted on every complete row. If it `holds_rows` in memory from
+    one sum to the next, they cannot stay on a Dask cluster.
     """
 
     kind: ClassVar[str]
     title: ClassVar[str]
-    tabulates: ClassVar[bool] = False
     infers: ClassVar[bool] = False
     holds_rows: ClassVar[bool] = False
-    only_counts: ClassVar[bool] = False
     writes_table: ClassVar[bool] = False  # so that no input of that name is in its way
 
     schema: Schema
@@ -201,6 +197,11 @@ class Analysis(ABC):
     @abstractmethod
     def releases(self) -> list[Release]:
         """Declare its sums. The cohort refuses any other, and tells people of these."""
+
+    def queries(self) -> list[Query]:
+        """Declare the cells that its sums keep apart. By default the guard assumes them all."""
+        every = Within.CLASSES | Within.CATEGORIES | Within.PRODUCTS
+        return [Query(self.schema.columns, every, in_folds=every)]
 
     @abstractmethod
     def run(self, cohort: Cohort) -> Result:

@@ -97,7 +97,7 @@ class Learner(Analysis):
 
     def run(self, cohort: Cohort) -> Tested:
         fit = self.fit(cohort)
-        model = fit.model.with_threshold(self.threshold)
+        model = self._models(cohort, [fit])[0]
         if fit.cut_short:
             cohort.keep(MODEL, predictor.dump(model))
             text = "the model is unfinished: it is the best point that the rounds had reached"
@@ -115,7 +115,7 @@ class Learner(Analysis):
             which = f"{short} of the {len(folds)} folds" if folds[1:] else "the model under test"
             cohort.warn(f"for {which}, {self.if_unconverged}")
         # A table of effects is not there to predict, so it gets no advice on how to.
-        result = tested.run(cohort, model, self._models(folds), warns=not self.infers)
+        result = tested.run(cohort, model, self._models(cohort, folds), warns=not self.infers)
         return replace(
             result,
             training_rows=folds[0].rows if len(folds) == 1 else fit.rows,  # of the model under test
@@ -126,13 +126,14 @@ class Learner(Analysis):
 
     def _alone(self, alone: Cohort, final: Fit) -> list[Predictor]:
         try:
-            return self._models(self.refit(alone, _folds(alone) or [alone], final))
+            return self._models(alone, self.refit(alone, _folds(alone) or [alone], final))
         except FederationError:  # too few rows
             alone.progress("cross-validating" if alone.folds else "training", 1)
             return []
 
-    def _models(self, fits: Iterable[Fit]) -> list[Predictor]:
-        return [fit.model.with_threshold(self.threshold) for fit in fits]
+    def _models(self, cohort: Cohort, fits: Iterable[Fit]) -> list[Predictor]:
+        models = (fit.model.without_categories(cohort.emptied) for fit in fits)
+        return [model.with_threshold(self.threshold) for model in models]
 
 
 def _folds(cohort: Cohort) -> list[Cohort]:

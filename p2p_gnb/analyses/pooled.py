@@ -9,7 +9,7 @@ from p2p_gnb.analyses.outcomes import time_to_event
 from p2p_gnb.errors import FederationError
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import listed, quoted
 
@@ -32,6 +32,11 @@ def release(schema: Schema) -> Release:
         reveals += ["how often each category occurs"] * bool(schema.categorical)
     moments = moments_of(schema)
     return Release(NAME, tuple(reveals), moments.size, budget=1, statistic=moments)
+
+
+def query(schema: Schema, in_folds: Within = Within.ALL_ROWS) -> Query:
+    """The counts of a category in each class show its people's outcomes, so it is a cell too."""
+    return Query(moments_of(schema).schema.features, Within.CLASSES | Within.CATEGORIES, in_folds)
 
 
 def summary(cohort: Cohort, schema: Schema) -> Summary:

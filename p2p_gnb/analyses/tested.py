@@ -24,6 +24,7 @@ from p2p_gnb.stats.tally import Tally
 
 NAME = "test counts"
 
+_LEAST_IN_A_STEP = 10  # more than min_count, since a step also says how many were of the class
 _NO_INTERVALS = "The test's figures have no intervals, since people have several rows."
 _UNTESTED = "There are no figures on test rows, so nothing here says how good the model is."
 
@@ -37,7 +38,8 @@ def release(schema: Schema, budget: float, side: Side) -> Release:
 def run(cohort: Cohort, model: Predictor, folds: Sequence[Predictor], warns: bool) -> "Tested":
     """Score each fold with its own predictor. With none, `model` scores the rows as one fold."""
     outcome = outcomes.of(model.schema)
-    test = Test(model, folds or [model], cohort.sites if len(folds) > 1 else ())
+    least = max(cohort.least, _LEAST_IN_A_STEP) if cohort.least > 1 else 1
+    test = Test(model, folds or [model], cohort.sites if len(folds) > 1 else (), least)
     statistics = outcome.statistics(test)
     metrics = outcome.metrics(test, cohort.totals_by_fold(NAME, statistics), cohort.guarantee)
     if metrics["rows"]:
@@ -76,7 +78,7 @@ class Tested(Result):
     def with_own_figures(self, alone: Cohort) -> Self:
         outcome, test = self.outcome, self.test
         totals = alone.totals_by_fold(NAME, self.statistics)
-        own = outcome.metrics(test, totals, None)
+        own = outcome.metrics(test._replace(least=1), totals, None)
         if own["sites"]:  # the others' folds are empty here
             own["sites"] = {name: site for name, site in own["sites"].items() if site["rows"]}
         own = without_intervals(own) if self.has_repeats else own

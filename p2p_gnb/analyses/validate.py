@@ -12,7 +12,7 @@ from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, Schema, recoding
 from p2p_gnb.federation.schema_section import plain_column
 from p2p_gnb.sodium import sha256
-from p2p_gnb.stats.release import Release, Side
+from p2p_gnb.stats.release import Query, Release, Side, Within
 from p2p_gnb.text import listed, quoted
 
 
@@ -79,6 +79,12 @@ class Validate(Analysis):
 
     def releases(self) -> list[Release]:
         return [tested.release(self.schema, 1, Side.VALIDATION)]
+
+    def queries(self) -> list[Query]:
+        """Testing sums a numeric outcome, and no other column."""
+        if self.schema.has_numeric_label:
+            return [Query(self.schema.columns[-1:], Within.ALL_ROWS)]
+        return []
 
     def run(self, cohort: Cohort) -> tested.Tested:
         cohort.keep(MODEL, predictor.dump(self.model))  # so the receipt says what was tested

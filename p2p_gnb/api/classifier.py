@@ -16,8 +16,8 @@ class FederatedClassifier(ClassifierMixin, Federated):  # type: ignore[misc]
     """A classifier whose `fit` joins a federation, as `p2p-gnb node` does.
 
     `config` is the federation's `peers.yaml`, as a path or a mapping; it also sets the kind of
-    model. `key`, `out`, `state` and `allow_difference` are as for `node`, except that no result
-    files are kept unless `out` is given.
+    model. `key`, `out`, `state`, `allow_difference` and `min_count` are as for `node`, except that
+    no result files are kept unless `out` is given.
     """
 
     __module__ = "p2p_gnb.estimator"  # pickles name it, so it must stay when the code moves

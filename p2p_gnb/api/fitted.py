@@ -1,8 +1,10 @@
 """What the classifier and the regressor share: a `fit` that is a run, and a fitted model."""
 
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,8 +16,10 @@ from p2p_gnb.api import plain, running, scaling
 from p2p_gnb.api.labels import Classes
 from p2p_gnb.api.running import Labelled, PathLike, Settings
 from p2p_gnb.batch import Array, Batch, Floats, Ints
+from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import predictor
-from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
+from p2p_gnb.evaluation.predictor import Predictor, gaps_warning, unknown_warning
+from p2p_gnb.federation.settings import MIN_COUNT
 from p2p_gnb.results import model_file
 from p2p_gnb.ring.transport import proxy
 from p2p_gnb.site import node
@@ -31,6 +35,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
     _predicts_classes: ClassVar[bool]  # it stands for a study's first such model
     _given_names: Sequence[str] = ()  # the features of `fit`, of which a model may use only some
     _fitted_on_arrays: bool | None = None  # a model file does not say
+    min_count = MIN_COUNT  # for an earlier release's pickle
     _class_order: Ints | None = None  # see `Classes`; an earlier release's pickle has none
 
     def __init__(
@@ -41,15 +46,20 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         out: PathLike | None = None,
         state: PathLike | None = None,
         allow_difference: bool = False,
+        min_count: int = MIN_COUNT,
     ) -> None:
         self.config, self.key, self.out, self.state = config, key, out, state
-        self.allow_difference = allow_difference
+        self.allow_difference, self.min_count = allow_difference, min_count
 
     def fit(self, X: Any, y: Any, eval_set: Labelled | None = None) -> Self:
         """Train with the other sites, waiting for them up to the timeout.
 
         Every row trains, unless the file has an `evaluation` section and there is no `eval_set`.
         """
+        if not isinstance(self.min_count, Integral) or self.min_count < 1:
+            raise InputError(
+                f"min_count cannot be {self.min_count!r}", "give a whole number from 1"
+            )
         identity, config = running.identity(self.key), running.config_of(self.config)
         federation, study = agreed(config)
         running.require_folder(study, self.out)
@@ -73,6 +83,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         with running.folder(self.out) as out, running.telling():
             inputs = running.paths(self.config, self.key)
             peer = node.Node(federation, study, identity, data, test, out, state, inputs=inputs)
+            peer = peer._replace(floor=int(self.min_count))
             results = node.run(peer._replace(consent=consent, proxy=proxy.chosen(), tests=tests))
         assert results
         return self._adopt_results(study, results, X, [y])
@@ -110,9 +121,13 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         arrays = self._has_no_names() if self._fitted_on_arrays is None else self._fitted_on_arrays
         source = frames.to_predict(X, schema, self._given_names, arrays)
         scores, gaps = [self._model.scores(Batch.empty(schema).values)], [np.empty(0, bool)]
+        unknown = Counter[str]()
         for batch in SourceTable([source], schema, predicting=True).batches():
             scores.append(self._model.scores(batch.values))
             gaps.append(self._model.lacks(batch.values))
+            unknown += self._model.unknown_in(batch.values)
+        if unknown and warning:
+            warnings.warn(unknown_warning(unknown), stacklevel=3)
         if (lacking := np.concatenate(gaps)).any() and warning:
             warnings.warn(gaps_warning(int(lacking.sum())), stacklevel=3)
         return np.hstack(scores), lacking

@@ -15,6 +15,7 @@ from p2p_gnb.federation.config import Config
 from p2p_gnb.federation.keys import KEYGEN_HINT, Identity
 from p2p_gnb.federation.peers import Address
 from p2p_gnb.federation.schema import Schema
+from p2p_gnb.federation.settings import MIN_COUNT
 from p2p_gnb.report import text
 from p2p_gnb.results.earlier import PUBLIC_REPORT, REPORT
 from p2p_gnb.ring.transport.proxy import chosen
@@ -44,9 +45,17 @@ node_options = together(
     click.option("--proxy", metavar="URL", help="Dial through http://HOST:PORT or socks5://..."),
     click.option("--timeout", type=DURATION, help="How long to wait for arrivals, such as 2h."),
     click.option(
-        "--allow", multiple=True, metavar="CODE", help="Consent to the objection with this code."
+        "--allow", multiple=True, metavar="CODE", help="Say yes to the question with this code."
     ),
-    click.option("--allow-difference", is_flag=True, help="Consent to every objection."),
+    click.option("--allow-difference", is_flag=True, help="Say yes to any such question."),
+    click.option(
+        "--min-count",
+        type=click.IntRange(1),
+        default=MIN_COUNT,
+        show_default=True,
+        metavar="K",
+        help="This site's own floor: refuse a peers.yaml with a lower min_count.",
+    ),
     click.option("--query", metavar="SQL", help="The rows to read, if --data is a database's URL."),
     click.option("--dask", metavar="ADDRESS", help="Read the files on this Dask cluster."),
     read_options,
@@ -65,6 +74,7 @@ def make_node(
     timeout: float | None,
     allow: tuple[str, ...],
     allow_difference: bool,
+    min_count: int,
     dask: str | None,
     **reading: Any,
 ) -> node.Node:
@@ -106,6 +116,7 @@ def make_node(
         consent,
         chosen(proxy),
         inputs=inputs,
+        floor=min_count,
     )
 
 
@@ -124,7 +135,8 @@ def command(**options: Any) -> None:
         click.echo(line)
     click.echo(f"Members: {listed([*results.receipt.members], 20)}")
     click.echo(f"Report: {options['out'] / REPORT}")
-    click.echo(f"To publish, with nothing of this site's own: {options['out'] / PUBLIC_REPORT}")
+    purpose = "To publish, with" if results.is_fit_to_publish else "With small counts, but"
+    click.echo(f"{purpose} nothing of this site's own: {options['out'] / PUBLIC_REPORT}")
     if error := results.error():
         raise error
 

@@ -29,17 +29,21 @@ def of_folds(
     priors: Sequence[Floats],
     sites: Sequence[str] = (),
     guarantee: dict[str, float] | None = None,
+    least: int = 1,
 ) -> Metrics:
     """The contents of `metrics.json`. Without cross-validation there is a single fold.
 
     Each fold was binned about one of the `priors`, and may be one of the `sites`. Counts that come
-    with a `guarantee` hold noise, which intervals and calibration would ignore.
+    with a `guarantee` hold noise, which intervals and calibration would ignore. No step of a curve,
+    and no calibration group, has fewer than `least` rows.
     """
     schema, names, total = model.schema, model.schema.class_names, reduce(add, folds)
     found, histograms = of_scores(schema, total), total["histogram"]
     each = [of_scores(schema, fold) for fold in folds] if len(folds) > 1 else []
     each = [{key: figures[key] for key in _PER_FOLD} for figures in each]
-    rankings = map(curves.ranking, histograms, edges(model.class_prior, histograms.shape[-1]))
+    steps = curves.steps(histograms, least)
+    bin_edges = edges(model.class_prior, histograms.shape[-1])
+    rankings = map(curves.ranking, histograms, bin_edges, steps)
     found |= {
         "event": names[schema.event] if len(names) == 2 else None,
         "threshold": model.threshold,
@@ -58,7 +62,10 @@ def of_folds(
             figures["calibration_fit"] = _fit(schema, [fold], [prior])
     if not guarantee:
         found["intervals"] = _intervals(found) | {"roc_auc": _auc_interval(found, total)}
-        found["calibration"] = dict(zip(names, calibration.groups(folds, priors), strict=True))
+        groups = (
+            calibration.of_steps(total, steps) if least > 1 else calibration.groups(folds, priors)
+        )
+        found["calibration"] = dict(zip(names, groups, strict=True))
         found["calibration_fit"] = _fit(schema, folds, priors)
     return found
 

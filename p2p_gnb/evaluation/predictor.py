@@ -2,6 +2,8 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,8 +14,9 @@ from p2p_gnb.federation.element import Element
 from p2p_gnb.federation.schema import Category, Column, Schema
 from p2p_gnb.federation.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
+from p2p_gnb.stats.linear.design import terms_of
 from p2p_gnb.stats.losses import log_probabilities
-from p2p_gnb.text import counted
+from p2p_gnb.text import counted, listed, quoted
 
 FORMAT = 3
 MODEL, METRICS = "model.json", "metrics.json"  # a predictor's signed files
@@ -37,6 +40,7 @@ class Predictor(ABC):
     schema: Schema
     class_prior: Floats
     threshold: float | None = None  # the probability from which the event is predicted
+    emptied: tuple[str, ...] = ()  # the categories that `min_count` left out, as `column=name`
 
     @abstractmethod
     def scores(self, values: Floats) -> Floats:
@@ -78,7 +82,23 @@ class Predictor(ABC):
 
     def has_seen(self, feature: Column, category: Category) -> bool:
         """Whether it can score one of its own categories, which it cannot if no row had that."""
-        return True
+        return f"{feature.name}={category.name}" not in self.emptied
+
+    def unknown_in(self, values: Floats) -> Counter[str]:
+        """Count the rows in each category that `min_count` left out."""
+        found = Counter[str]()
+        for place in self.schema.categorical if self.emptied else ():
+            feature = self.schema.features[place]
+            for code, name in enumerate(feature.category_names):
+                if (term := f"{feature.name}={name}") in self.emptied:
+                    found[term] = int(np.count_nonzero(values[place] == code))
+        return +found
+
+    def without_categories(self, emptied: Collection[str]) -> Self:
+        """Return a copy that scores these categories as missing, if they are among its own."""
+        model = copy.copy(self)
+        model.emptied = tuple(term for term in terms_of(self.schema) if term in emptied)
+        return model
 
     def equivalent(self) -> Equivalent | None:
         return None
@@ -114,6 +134,14 @@ def gaps_warning(rows: int) -> str:
     )
 
 
+def unknown_warning(rows: Counter[str]) -> str:
+    names = listed([f"{quoted(term)} ({counted(n, 'row')})" for term, n in rows.items()])
+    return (
+        f"the model does not know {names}: too few people had it, so min_count left them out of "
+        "the training, and it is scored as a missing value"
+    )
+
+
 def read_threshold(element: Element | None, schema: Schema) -> float | None:
     if element is None:
         return None
@@ -133,10 +161,12 @@ def dump(model: Predictor) -> bytes:
     """The format is the earliest that holds the model, so older releases read what they can."""
     schema = plain_schema(model.schema)
     columns = [c for c in (schema["label"], *schema["features"]) if isinstance(c, dict)]
-    rule = {} if model.threshold is None else {"threshold": model.threshold}
+    rule: dict[str, Any] = {} if model.threshold is None else {"threshold": model.threshold}
     is_new = rule or any(column.keys() & _COLUMN_KEYS_OF_FORMAT_2 for column in columns)
     is_new = is_new or not model.schema.predicts_classes
     version = 3 if any(map(_needs_format_3, model.schema.with_label)) else 2 if is_new else 1
+    if model.emptied:
+        version, rule = 3, rule | {"left_out_categories": list(model.emptied)}
     head = {"format": version, "classes": model.schema.classes, "schema": schema}
     return to_json(head | {"kind": model.kind} | rule | model.parameters())
 

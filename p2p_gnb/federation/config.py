@@ -13,6 +13,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.federation.schema_section import read_schema
 from p2p_gnb.federation.settings import (
     MAX_PEERS,
+    MIN_COUNT,
     Evaluation,
     Privacy,
     read_evaluation,
@@ -114,6 +115,25 @@ class Config:
     def privacy(self) -> Privacy:
         section = self.section("privacy")
         return read_privacy(section) if section else Privacy()
+
+    def with_min_count(self, default: int) -> "Config":
+        """Return the same file with this `min_count`, unless it has its own, or has `epsilon`."""
+        privacy = self.privacy()
+        if privacy.min_count or privacy.epsilon:
+            return self
+        section = self.section("privacy") or Element.of({}, "privacy", self.root.where)
+        fields = section.fields(*Privacy._fields)
+        fields["min_count"] = Element.of(default, "min_count", section.where)
+        return self.with_section("privacy", section._replace(value=fields))
+
+    def rehearsed(self) -> "Config":
+        """Return the file as a rehearsal runs it, with the guard on only where a node's would be.
+
+        A file that lists no public key is run by one person, who holds every row already.
+        """
+        peers = self.section("peers")
+        is_real = peers and any(entry.get("public_key") for entry in peers.items())
+        return self.with_min_count(MIN_COUNT if is_real else 1)
 
     def with_section(self, name: str, section: Element) -> "Config":
         return Config(self.root._replace(value=self._fields | {name: section}), self.folder)

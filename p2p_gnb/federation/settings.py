@@ -7,6 +7,7 @@ from p2p_gnb.federation.element import Element
 MAX_PEERS = 256
 MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
+MIN_COUNT = 3  # the default, and a site's own floor unless it sets another
 HIDDEN, SHARED = "hidden", "shared"
 
 
@@ -40,9 +41,13 @@ class Privacy(NamedTuple):
     site_totals: str = HIDDEN
 
     @property
-    def hides_one_person(self) -> bool:
-        """A `min_count` of 1 stops nothing."""
-        return (self.min_count or 0) > 1
+    def least(self) -> int:
+        """The fewest people that a cell may hold. With noise no exact count is sent to judge by."""
+        return 1 if self.epsilon else self.min_count or 1
+
+    @property
+    def is_guarded(self) -> bool:
+        return self.least > 1
 
     @property
     def shares_site_totals(self) -> bool:

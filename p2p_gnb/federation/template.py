@@ -19,7 +19,7 @@ _EVALUATIONS = {
 }
 _TAIL = """
 privacy:
-  min_count: 3    # no total may describe fewer of the other sites' people than this
+  min_count: 3    # the default: no total may describe fewer people than this
 
 timeout: 10m      # how long to wait for the others to arrive
 

@@ -68,6 +68,7 @@ class Plan(NamedTuple):
 
 
 def make(request: Request, thorough: bool = False) -> Plan:
+    request = request._replace(config=request.config.rehearsed())
     config = request.config
     given = config.peers(rehearsal=True) if config.has("peers") else ()
     names = [peer.name for peer in given if not peer.relay]

@@ -55,7 +55,7 @@ def staged(
             data, test = (None, None) if peer.relay else next(sites, (None, None))
             folders = out / files.named(peer.name), state / files.named(peer.name)
             node = Node(federation, study, identity, data, test, *folders, port=port)
-            nodes.append(node._replace(neighbours=len(federation.sites), inputs=inputs))
+            nodes.append(node._replace(neighbours=len(federation.sites), inputs=inputs, floor=1))
         folder = Folder(out, [*inputs, *study.input_files])
         stack.enter_context(folder.held())
         _make_room(folder, nodes)

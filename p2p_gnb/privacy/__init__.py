@@ -1,1 +1,1 @@
-"""The guards on the totals. The census and the gate apply them, so every analysis has them."""
+"""The protections on the totals: small cells, merged bins, noise, and the ledger of runs."""

@@ -1,59 +1,59 @@
-"""Merging neighbouring bins until no member finds any thin, with one sum of vetoes.
+"""The one merger of ordered bins, for test scores, histograms, quartiles and survival times.
 
-A *line* is (stretches, bins) of people, in order. A *cut* is the place of the first bin of a
-group. Joining two groups that are safe for a member gives a third, so the cuts that nobody vetoes
-are safe for all. Few of those may be left if the groups on offer are small, so a ladder of ever
-coarser offers is put to the members at once, and the one that keeps most cuts is taken.
+The members sum the people in each bin, vote once, and sum everything else over merged bins.
+
+A *line* is (stretches, bins) of people, in order. A *cut* is the first bin of a merged one. Joining
+two bins that are safe for a member gives a third, so the cuts that nobody vetoes are safe for all.
+Few may be left if the bins on offer are narrow, so several ever coarser offers are put to the
+members at once, and the one that keeps most cuts is taken.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from p2p_gnb.batch import Ints
+from p2p_gnb.stats.small_counts import kept_cuts
 
 Cuts = list[int]
 
 
-class Ballot:
-    """Made from the totals alone: all members' `people` in (..., stretches, bins)."""
+class Merger:
+    """Made from the totals alone, so every member has the same."""
 
-    def __init__(self, people: Ints, least: int) -> None:
-        self._shape, self._least = people.shape, least
-        self._lines = self._each_line(people)
-        self._offers = [_offers(line, least) for line in self._lines]
+    def __init__(self, lines: Sequence[Ints], least: int) -> None:
+        self.lines, self._least = lines, least
+        self._offers = [_offers(line, least) for line in lines]
         self.size = sum(len(cuts) for offers in self._offers for cuts in offers)
 
-    def _each_line(self, people: Ints) -> Ints:
-        return people.reshape(-1, *self._shape[-2:])
-
-    def vetoes(self, watched: Ints) -> list[bool]:
+    def vetoes(self, watched: Sequence[Ints]) -> list[bool]:
         """Mark each cut of each offer that a member with these people cannot let stand."""
         marks = []
-        for line, offers in zip(self._each_line(watched), self._offers, strict=True):
+        for line, offers in zip(watched, self._offers, strict=True):
             before, least = _running(line), self._least
             for cuts in offers:
                 kept = {*_cut(before, line.shape[1], cuts, line.size, least, least)}
                 marks += [cut not in kept for cut in cuts]
         return marks
 
-    def outcome(self, vetoed: Ints) -> list[Cuts] | None:
-        """Return each line's cuts, or None if some line is thin as a whole."""
+    def outcome(self, vetoed: Ints) -> list[Cuts]:
+        """Return each line's cuts. A line that is small as a whole has none."""
         marks = iter(vetoed.tolist())
         left = [
             max(([cut for cut in cuts if not next(marks)] for cuts in offers), key=len)
             for offers in self._offers
         ]
-        return left if all(cuts[:1] == [0] for cuts in left) else None
+        return [cuts if cuts[:1] == [0] else [] for cuts in left]
 
-    def into(self, agreed: list[Cuts], own: Ints) -> Ints:
+    def into(self, agreed: list[Cuts], own: Sequence[Ints]) -> Ints:
         """Return the bin in which a site with these people is to count each of its bins.
 
         That is the middle one of its group. But a site with rows enough for several groups of its
         own puts only one of those there, so that small sites do not blur a large one's detail.
         """
-        into = np.empty((len(agreed), self._lines[0].size), np.int64)
-        each = zip(self._lines, self._each_line(own), agreed, into, strict=True)
+        into = np.empty((len(agreed), self.lines[0].size), np.int64)
+        each = zip(self.lines, own, agreed, into, strict=True)
         for line, mine, cuts, places in each:
             before, occupied = _running(mine), _possible(mine)
             for start, end in pairwise([*cuts, line.size]):
@@ -64,7 +64,7 @@ class Ballot:
                 parts.sort(key=lambda part: max(part[0] - middle, middle - part[1] + 1))
                 for a, b in parts[1:]:
                     places[a:b] = _middle(mine, a, b)
-        return into.reshape(*self._shape[:-2], -1)
+        return into
 
 
 def _middle(line: Ints, start: int, end: int) -> int:
@@ -82,7 +82,7 @@ def _possible(line: Ints) -> Cuts:
 
 
 def _offers(line: Ints, least: int) -> list[Cuts]:
-    """Every offer starts with the cut at 0, which is vetoed only if the whole line is thin."""
+    """Every offer starts with the cut at 0, which is vetoed only if the whole line is small."""
     before, possible = _running(line), _possible(line)
     sizes = [least << step for step in range(max(1, (before[-1] // least).bit_length()))]
     return [_cut(before, line.shape[1], possible, line.size, least, size) or [0] for size in sizes]
@@ -93,17 +93,6 @@ def _cut(before: list[int], width: int, possible: Cuts, end: int, least: int, si
     edges = [possible[0], *(cut for cut in possible[1:] if cut % width == 0)]
     return [
         cut
-        for a, b in pairwise([*_greedy(before, edges, end, least), end])
-        for cut in _greedy(before, [c for c in possible if a <= c < b], b, size) or [a]
+        for a, b in pairwise([*kept_cuts(before, edges, end, least), end])
+        for cut in kept_cuts(before, [c for c in possible if a <= c < b], b, size) or [a]
     ]
-
-
-def _greedy(before: list[int], possible: Cuts, end: int, size: int) -> Cuts:
-    """Keep the cuts that leave each group empty or with `size` people; none if all have fewer."""
-    kept = possible[:1]
-    for cut in possible[1:]:
-        if not 0 < before[cut] - before[kept[-1]] < size:
-            kept.append(cut)
-    while kept and 0 < before[end] - before[kept[-1]] < size:
-        kept.pop()
-    return kept

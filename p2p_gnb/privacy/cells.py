@@ -1,33 +1,95 @@
-"""The cells of a set of rows: the groups of people that totals of its columns can set apart.
+"""Cells: the groups of people that a total can set apart, and when one is small.
 
-They are each class; each class's known values of a number; each category, with gaps as one more;
-and, for a number that is a code such as 0 or 1, the rows that lack its usual value. Any sum that
-multiplies two columns, as a Hessian does, gives the whole records of the people in a cell.
+The mean of one patient is that patient's record. So is the mean of five, to a member that holds
+four of them. A cell is therefore *small* if it holds 1 to k-1 people besides any member's own.
 """
 
-from collections.abc import Iterator
+from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Array, Batch, Ints
-from p2p_gnb.federation.schema import CODES, Column, Schema, explained
+from p2p_gnb.batch import Array, Batch, Floats, Ints
+from p2p_gnb.federation.schema import CODES, Column, Schema
+from p2p_gnb.federation.settings import Privacy
+from p2p_gnb.stats.release import Within
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import quoted
 
+LOGGED = "some totals would be over fewer people than privacy.min_count"  # names no column
+_PLENTY = 1 << 40
+
+
+class Limit(NamedTuple):
+    """`min_count`, as one member applies it. A cell is safe once no member finds it small."""
+
+    least: int
+    within_site: bool = False
+
+    @classmethod
+    def of(cls, privacy: Privacy) -> "Limit":
+        return cls(privacy.least, privacy.shares_site_totals)
+
+    def watched(self, own: Ints, total: Ints) -> Ints:
+        """The people whom this member answers for: the others', or its own if those show."""
+        return own if self.within_site else total - own
+
+    def finds_small(self, own: Ints, total: Ints) -> Array:
+        return is_small(self.watched(own, total), self.least)
+
+    def __str__(self) -> str:
+        where = "at some site" if self.within_site else "in all, or outside any one site,"
+        return f"fewer than {self.least} people {where}"
+
+
+class Kind(Enum):
+    ANY = auto()
+    KNOWN = auto()
+    CATEGORY = auto()
+    UNUSUAL = auto()  # in a number that is nearly always one code, such as 0, the other values
+    MISSING = auto()
+
+
+class Trait(NamedTuple):
+    """What the people in a cell have in common, besides their set of rows."""
+
+    kind: Kind = Kind.ANY
+    column: Column = Column("")
+    value: float = 0  # a category's place, or the usual code
+
+    def holds(self, values: Floats) -> Array:
+        """Mark the rows that have it, given their values of its column."""
+        if self.kind == Kind.CATEGORY:
+            return np.asarray(values == self.value)
+        if self.kind == Kind.MISSING:
+            return np.isnan(values)
+        known = ~np.isnan(values)
+        return np.asarray(known & (values != self.value)) if self.kind == Kind.UNUSUAL else known
+
+    def __str__(self) -> str:
+        name = quoted(self.column.name)
+        if self.kind == Kind.CATEGORY:
+            return f"{name} = {quoted(self.column.categories[int(self.value)].name)}"
+        if self.kind == Kind.UNUSUAL:
+            return f"{name} other than {self.value:g}"
+        return f"no value of {name}" if self.kind == Kind.MISSING else f"a value of {name}"
+
 
 def count(schema: Schema, batch: Batch) -> Tally:
-    """`known` is (classes, numbers), `coded` (CODES, numbers), and `categories` is flat."""
-    labels, numeric = np.maximum(batch.labels, 0), schema.numeric
+    """Count rows by class (`rows`), by class and numeric column (`known`), by code and numeric
+    column (`coded`), and by category, with each column's missing values as its last category."""
+    labels, numeric = batch.labels, schema.numeric
     numbers = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
     rows = np.bincount(labels, minlength=schema.strata)
-    known, gaps = np.repeat(rows[:, None], len(numeric), axis=1), np.isnan(numbers)
-    for place in np.flatnonzero(gaps.any(axis=1)).tolist():
-        known[:, place] -= np.bincount(labels[gaps[place]], minlength=len(rows))
+    known, is_missing = np.repeat(rows[:, None], len(numeric), axis=1), np.isnan(numbers)
+    for place in np.flatnonzero(is_missing.any(axis=1)).tolist():
+        known[:, place] -= np.bincount(labels[is_missing[place]], minlength=len(rows))
     categories = [np.zeros(0, np.int64)]
     for place in schema.categorical:
-        gap = len(schema.features[place].categories)
-        codes = np.nan_to_num(batch.values[place], nan=gap).astype(np.intp)
-        categories.append(np.bincount(codes, minlength=gap + 1))
+        size = len(schema.features[place].categories)
+        codes = np.nan_to_num(batch.values[place], nan=size).astype(np.intp)
+        categories.append(np.bincount(codes, minlength=size + 1))
     return Tally(
         rows=Part(rows),
         known=Part(known),
@@ -37,76 +99,53 @@ def count(schema: Schema, batch: Batch) -> Tally:
 
 
 def _marked(marks: Array) -> Ints:
-    """Count each row's marks. Most rows have none, which is far quicker to find."""
+    """Count each line's marks. Most lines have none, which is far quicker to find."""
     counts, some = np.zeros(len(marks), np.int64), marks.any(axis=1)
     counts[some] = marks[some].view(np.uint8).sum(axis=1, dtype=np.uint32)
     return counts
 
 
-def people(counts: Tally) -> Tally:
-    """Return the people in each cell, from counts with a leading axis of folds.
+class Layout:
+    """The cells of one set of rows, as a flat vector.
 
-    `unusual` are the known values other than each code. `gaps` counts only in a column of codes.
+    First come the rows and the known values of each numeric column: for all classes together, and
+    then for each. The categories follow, then the unusual values, then the missing ones.
     """
-    known, coded = counts["known"].sum(axis=1), counts["coded"]
-    gaps = counts["rows"].sum(axis=1, keepdims=True) - known
-    return Tally(
-        **counts.only(["rows", "known", "categories"]).parts,
-        unusual=Part(known[:, None] - coded),
-        gaps=Part(gaps * (known == coded.sum(axis=1))),
-    )
 
+    def __init__(self, schema: Schema, within: Within) -> None:
+        self._numbers = [schema.features[place] for place in schema.numeric]
+        self._width = 1 + len(self._numbers)
+        self._classes = schema.strata if schema.class_names and Within.CLASSES in within else 0
+        self._by_category = bool(within & (Within.CATEGORIES | Within.PRODUCTS))
+        self._categories: list[Trait] = []
+        for column in (schema.features[place] for place in schema.categorical):
+            self._categories += [
+                Trait(Kind.CATEGORY, column, place) for place in range(len(column.categories))
+            ]
+            self._categories.append(Trait(Kind.MISSING, column))
 
-def categories(schema: Schema) -> Iterator[tuple[int, slice]]:
-    """Yield each categorical feature's place, and where its cells are. The last is its gaps."""
-    start = 0
-    for place in schema.categorical:
-        end = start + len(schema.features[place].categories) + 1
-        yield place, slice(start, end)
-        start = end
+    def rows(self, counts: Tally) -> Ints:
+        """Return the rows in each cell, from what `count` gives."""
+        by_class = np.column_stack([counts["rows"], counts["known"]])
+        whole = by_class.sum(axis=0)
+        parts = [whole, by_class[: self._classes].ravel()]
+        if self._by_category:
+            known, coded = whole[1:], counts["coded"]
+            # Missing values are a category only in a column that holds nothing but codes.
+            missing = np.where(known == coded.sum(axis=0), whole[0] - known, _PLENTY)
+            parts += [counts["categories"], (known - coded).ravel(), missing]
+        return np.concatenate(parts)
 
-
-def constant(schema: Schema, counts: Tally) -> list[Column]:
-    """The features in which counts, over all folds, show that no two rows differ."""
-    same = (counts["coded"] == counts["known"].sum(axis=0)).any(axis=0)
-    places = [place for place, is_same in zip(schema.numeric, same, strict=True) if is_same]
-    places += [i for i, at in categories(schema) if np.count_nonzero(counts["categories"][at]) < 2]
-    return [schema.features[place] for place in places]
-
-
-def changed(schema: Schema, before: Tally, after: Tally) -> set[Column]:
-    """The features whose counts differ."""
-    differ = (after - before).map(lambda counts: (counts != 0).any(axis=(*range(counts.ndim - 1),)))
-    places = [*np.compress(differ["known"] | differ["coded"], schema.numeric)]
-    places += [place for place, at in categories(schema) if differ["categories"][at].any()]
-    return {schema.features[place] for place in places}
-
-
-def name_classes(schema: Schema, marked: Array) -> list[str]:
-    """`marked` is (folds, classes)."""
-    classes = _classes(schema)
-    return [
-        f"{classes[label]} in fold {fold + 1}" if len(marked) > 1 else classes[label]
-        for fold, label in np.argwhere(marked)
-    ]
-
-
-def name_others(schema: Schema, marked: Tally) -> Iterator[tuple[str, str]]:
-    """Yield the feature and the name of each marked cell but those of a marked class."""
-    classes, numbers = _classes(schema), [schema.features[i].name for i in schema.numeric]
-    known = marked["known"] & ~marked["rows"][..., None]
-    for label, place in np.argwhere(known.any(axis=0)):
-        yield numbers[place], f"{quoted(numbers[place])} in {classes[label]}"
-    named = (marked["known"] | marked["rows"][..., None]).any(axis=1, keepdims=True)
-    for code, place in np.argwhere((marked["unusual"] & ~named).any(axis=0)):
-        yield numbers[place], f"{quoted(numbers[place])} other than {CODES[code]:g}"
-    for place, cells in categories(schema):
-        feature = schema.features[place]
-        names = [*(f"category {quoted(c.name)}" for c in feature.categories), "the gaps"]
-        for cell in np.flatnonzero(marked["categories"][:, cells].any(axis=0)):
-            yield feature.name, f"{names[cell]} of {quoted(feature.name)}"
-
-
-def _classes(schema: Schema) -> list[str]:
-    word = "class" if explained(schema.label) else "group"
-    return [f"{word} {quoted(name)}" for name in schema.class_names] or ["the table"]
+    def cell(self, index: int) -> tuple[int | None, Trait]:
+        """Return a cell's class, if it lies within one, and its trait."""
+        line, place = divmod(index, self._width)
+        if line <= self._classes:
+            trait = Trait(Kind.KNOWN, self._numbers[place - 1]) if place else Trait()
+            return (line - 1 if line else None), trait
+        index -= (1 + self._classes) * self._width
+        if index < len(self._categories):
+            return None, self._categories[index]
+        code, place = divmod(index - len(self._categories), len(self._numbers))
+        if code < len(CODES):
+            return None, Trait(Kind.UNUSUAL, self._numbers[place], CODES[code])
+        return None, Trait(Kind.MISSING, self._numbers[place])

@@ -107,12 +107,14 @@ class Comparison:
         growth = np.subtract(new.counts, old.counts)
         return bool(len(growth) * growth.var() < 0.7 * (small + large))
 
-    def near(self, least: int, known: set[str]) -> Iterator[Pair]:
-        """Yield the pairs that few of this site's rows lie between. `least` is `min_count`, and
-        `known` names the new sets to pass over."""
+    def near(self, least: int, known: set[str], repeated: set[str]) -> Iterator[Pair]:
+        """Yield the pairs that few of this site's rows lie between. A class needs `least` rows.
+
+        `known` names the new sets to pass over, and `repeated` the old ones.
+        """
         few = max(FEW_ROWS, least)
         new = [i for i, name in enumerate(self._names[0]) if name not in known]
-        old = [j for j, name in enumerate(self._names[1]) if name not in self.unchanged]
+        old = [j for j, name in enumerate(self._names[1]) if name not in repeated]
         for pair in filter(self._can_be_told, map(Pair._make, product(new, old, [WHOLE], [WHOLE]))):
             if 0 < self.fewest(pair) < few:
                 yield pair
@@ -204,11 +206,13 @@ class Comparison:
         return np.array([0, *(_MANY if count == SLOTS else count for count in slots)])
 
     def describe(self, pair: Pair) -> str:
+        """Complete the sentence "This site's ... of an earlier run"."""
         name, old_name, rows = self._names[0][pair.new], self._names[1][pair.old], self.fewest(pair)
-        where = f"among the {name}" + f", beside its {old_name}" * (name != old_name)
-        if pair == pair.whole:
-            return f"a change of as few as {rows} {where}"
-        return f"{counted(rows, 'row')} of class {quoted(self.new.classes[pair.new_class])} {where}"
+        by = counted(rows, "row")
+        if pair != pair.whole:
+            by += f" of class {quoted(self.new.classes[pair.new_class])}"
+        theirs = "those" if name == old_name else f"the {old_name}"
+        return f"{name} differ by as few as {by} from {theirs}"
 
 
 def _gained_and_lost(change: Ints) -> tuple[int, int]:

@@ -1,18 +1,18 @@
 """What a run would give away when set beside the earlier ones in this site's ledger.
 
 Two totals that differ by little reveal that little by subtraction. A site first has *doubts*, which
-other sites' changes may lay to rest. Those that stand are *objections*, each with a code by which
-the site consents to it and to nothing else.
+other sites' changes may lay to rest. Those that stand make up one *question*, with a code by which
+the site consents to this run and to no other.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from typing import NamedTuple
 
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.federation.settings import SHARED, Privacy
 from p2p_gnb.privacy.differences import Comparison, Pair
-from p2p_gnb.privacy.fingerprint import ALL
 from p2p_gnb.privacy.history import History, Place
 from p2p_gnb.privacy.ledger import (
     ABSENT,
@@ -25,7 +25,7 @@ from p2p_gnb.privacy.ledger import (
     Permit,
     checksum,
 )
-from p2p_gnb.text import counted
+from p2p_gnb.text import listed
 
 FEW_SITES = 2
 
@@ -44,22 +44,44 @@ class Doubt(NamedTuple):
 
 
 class Objection(NamedTuple):
-    code: str
+    """One thing that the run would reveal, through these of its `entries`."""
+
+    kind: str
+    subject: str
     text: str
-    permits: tuple[Permit, ...] = ()
+    entries: Collection[int]
+    permits: Collection[Permit] = ()
+
+
+class Question(NamedTuple):
+    code: str
+    objections: Sequence[Objection]
+
+    @property
+    def entries(self) -> set[int]:
+        return {entry for objection in self.objections for entry in objection.entries}
 
     def __str__(self) -> str:
-        return f"{self.text} [{self.code}]"
+        return "; and ".join(objection.text for objection in self.objections)
 
 
 class Guard:
-    """Judges, and then records, this site's part in a run."""
+    """Judges, and then records, this site's part in a run.
+
+    A class needs `least` rows. `rows_digest` stands for this site's table, as it was read.
+    """
 
     def __init__(
-        self, ledger: Ledger, entries: Sequence[Entry], privacy: Privacy, name: str
+        self,
+        ledger: Ledger,
+        entries: Sequence[Entry],
+        privacy: Privacy,
+        name: str,
+        least: int,
+        rows_digest: bytes,
     ) -> None:
-        self._ledger, self.privacy, self._name = ledger, privacy, name
-        self.history = History(ledger, entries)
+        self._ledger, self.privacy, self._name, self.least = ledger, privacy, name, least
+        self._rows_digest, self.history = rows_digest, History(ledger, entries)
         self.is_resumed = entries[0].run in ledger.runs
 
     @cached_property
@@ -93,56 +115,61 @@ class Guard:
             for permit, repeat in self.history.permits(place, each.old)
             if permit.kind == ROWS and (each.shows_a_change or repeat.splits_as(each.new))
         ]
-        for pair in each.near(self.privacy.min_count or 0, self.history.as_before(place)):
+        passed_over = self.history.as_before(place), self.history.repeated(place)
+        for pair in each.near(self.least, *passed_over):
             rows = each.fewest(pair)
             known = any(rows >= least for least in shown)
             yield Doubt(place, pair, Permit(ROWS, place.run, str(rows)), sites, known)
 
-    def objections(self, standing: Iterable[Doubt]) -> list[Objection]:
-        """This site's own: one for each subject, however many earlier runs and sets show it."""
-        subjects: dict[str, list[Doubt]] = {}
-        for doubt in (each for each in standing if not each.known and each.permit.kind != SITE):
-            kind, run, name = doubt.permit
-            subject = name if kind == ABSENT else [*map(_state, self.history.earlier[run])]
-            subjects.setdefault(self._code(kind, subject), []).append(doubt)
-        found = [
-            Objection(c, self._text(d), (*{e.permit for e in d},)) for c, d in subjects.items()
-        ]
-        return [*found, *self._of_budget()]
+    def question(self, standing: Iterable[Doubt], is_new: bool = False) -> Question | None:
+        """Return what this site must be asked, if anything. `is_new` if the others say so of it."""
+        doubts = [doubt for doubt in standing if not doubt.known]
+        found = [self._of_this_site()] if is_new else []
+        if absent := [doubt for doubt in doubts if doubt.permit.kind == ABSENT]:
+            found.append(self._of_absent(absent))
+        if rows := [doubt for doubt in doubts if doubt.permit.kind == ROWS]:
+            found.append(self._of_changes(rows))
+        if not (found := found + self._of_budget()):
+            return None
+        # The code must outlast a run that is partly held back, so it leaves out the earlier runs.
+        entry, subjects = self.history.entries[0], [each[:2] for each in found]
+        run = [sorted(entry.members), entry.settings, self._rows_digest.hex()]
+        return Question(f"{found[0].kind}-{checksum([subjects, run])[:6]}", found)
 
-    def _text(self, doubts: Sequence[Doubt]) -> str:
-        comparisons, first = self.history.comparisons, doubts[0]
-        what = f"the statistics of {(name := first.permit.subject)}, which only that run has"
-        if name in self.history.entries[0].members.values():
-            what = f"the statistics of {name}, whose key has changed, if its rows have too"
-        if first.permit.kind == ROWS:
-            doubts = [doubt for doubt in doubts if doubt.place.run == first.place.run]
-            first = min(
-                doubts,
-                key=lambda d: (int(d.permit.subject), not comparisons[d.place].shows_a_change),
-            )
-            what = comparisons[first.place].describe(first.pair)
-            what += f", and {counted(len(doubts) - 1, 'like difference')}" if doubts[1:] else ""
-        day = comparisons[first.place].old.time[:10]
-        return f"set beside run {first.place.run[:8]} of {day}, this run would reveal {what}"
+    def _objection(self, subject: str, text: str, doubts: Sequence[Doubt]) -> Objection:
+        entries, permits = {d.place.new for d in doubts}, {d.permit for d in doubts}
+        return Objection(doubts[0].permit.kind, subject, text, entries, permits)
 
-    def of_this_site(self, token: int, known: bool) -> list[Objection]:
-        """What a newcomer is asked. `token` stands for the runs that the others have in mind, and
-        `known` says that it has accepted those before, though perhaps with other rows."""
-        if not token or (known and all(self.history.repeats)):
-            return []
+    def _earlier_run(self, doubt: Doubt) -> str:
+        day = date.fromisoformat(self.history.comparisons[doubt.place].old.time[:10])
+        return f"the run of {day.day} {day:%B %Y}"
+
+    def _of_absent(self, doubts: Sequence[Doubt]) -> Objection:
+        names = listed(sorted({doubt.permit.subject for doubt in doubts}))
         text = (
-            "a run was made without this site's rows, or without this key, so setting the two "
-            "runs side by side would reveal the statistics of this site"
+            f"{self._earlier_run(doubts[0])} had {names}, now absent or under another key, so "
+            f"subtracting the two results would reveal the statistics of {names}"
         )
-        return [Objection(self._code(SITE, token), text)]
+        return self._objection(names, text, doubts)
 
-    def _code(self, kind: str, subject: object) -> str:
-        return f"{kind}-{checksum([subject, self._identity])[:6]}"
+    def _of_changes(self, doubts: Sequence[Doubt]) -> Objection:
+        """The smallest difference speaks for all."""
+        each = self.history.comparisons
+        first = min(doubts, key=lambda d: (int(d.permit.subject), not each[d.place].shows_a_change))
+        text = (
+            f"this site's {each[first.place].describe(first.pair)} of {self._earlier_run(first)}, "
+            "so subtracting the two results would reveal the values in that difference"
+        )
+        if list(each[first.place].new.left_out) != list(each[first.place].old.left_out):
+            text += " (min_count leaves other rows out this time)"
+        return self._objection("", text, doubts)
 
-    @cached_property
-    def _identity(self) -> str:
-        return checksum([[_state(e), e.sums, e.epsilon] for e in self.history.entries])
+    def _of_this_site(self) -> Objection:
+        text = (
+            "an earlier run was made without this site's rows, or without this key, so subtracting "
+            "the two results would reveal the statistics of this site"
+        )
+        return Objection(SITE, "", text, range(len(self.history.entries)))
 
     def overspending(self) -> PrivacyError | None:
         """No consent helps against the budget in this run's own file."""
@@ -162,11 +189,12 @@ class Guard:
         budget, epsilon, spent = self._ledger.budget, self.privacy.epsilon, self._ledger.spent
         if budget is None or self.overspending():
             return []
-        code = self._code(BUDGET, spent)
+        every = range(len(self.history.entries))
         start = f"an earlier run set a budget of {budget:g}, of which epsilon {spent:g} is spent"
         if epsilon:
-            over = spent + epsilon > budget * ROUNDING
-            return [Objection(code, f"{start}, and this run would cost {epsilon:g}")] * over
+            text = f"{start}, and this run would cost {epsilon:g}"
+            is_over = spent + epsilon > budget * ROUNDING
+            return [Objection(BUDGET, f"{spent:g}", text, every)] if is_over else []
         permits = {
             Permit(BUDGET, place.run)
             for place, each in self.history.comparisons.items()
@@ -174,27 +202,21 @@ class Guard:
             if all(permit.kind != BUDGET for permit, _ in self.history.permits(place, each.new))
         }
         text = f"{start}, and this run would give totals of the same rows with no noise at all"
-        return [Objection(code, text, (*permits,))] * bool(permits)
+        return [Objection(BUDGET, f"{spent:g}", text, every, permits)] if permits else []
 
-    def record(
-        self, going: Sequence[bool], accepted: Sequence[Objection], permits: set[Permit]
-    ) -> None:
+    def record(self, going: Sequence[bool], accepted: Question | None, known: set[Permit]) -> None:
         """Call before any value is summed, marking the entries of which some will be.
 
-        `permits` are those that this site did not have to give now.
+        `known` are the permits that this site did not have to give now.
         """
         if self.is_resumed:
             return
-        shown, given = [*map(str, accepted)], sorted(permits.union(*(o.permits for o in accepted)))
+        objections = accepted.objections if accepted else []
+        shown = [f"{accepted} [{accepted.code}]"] if accepted else []
+        given = sorted(known.union(*(objection.permits for objection in objections)))
         chosen = (entry for entry, goes in zip(self.history.entries, going, strict=True) if goes)
         self._ledger.entries += [e._replace(consented_to=shown, permits=given) for e in chosen]
         self._ledger.save()
-
-
-def _state(entry: Entry) -> object:
-    """Whose rows an entry has, which ones, and how they are divided."""
-    rows = entry.sets[ALL]
-    return sorted(entry.members), entry.columns, rows.digests, entry.split
 
 
 def _apart(new: Mapping[str, str], old: Mapping[str, str]) -> tuple[list[str], list[str]] | None:

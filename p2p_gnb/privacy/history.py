@@ -60,6 +60,13 @@ class History:
                 given += [permit for permit in old.permits if permit.run == repeat.run]
                 yield from ((permit._replace(run=old.run), repeat) for permit in given)
 
+    def repeated(self, place: Place) -> set[str]:
+        """The earlier sets that this run has again. It has judged its own sets side by side."""
+        new, old = self.entries[place.new], self.comparisons[place].old
+        shared = new.features.keys() & old.features.keys()
+        others = (self.comparisons.get(place._replace(new=i)) for i in range(len(self.entries)))
+        return {n for c in others if c and shared <= c.new.features.keys() for n in c.unchanged}
+
     def as_before(self, place: Place) -> set[str]:
         """The sets that the earlier run had too: what they show beside its others is known."""
         new, old = self.entries[place.new], self.comparisons[place].old

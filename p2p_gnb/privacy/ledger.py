@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from p2p_gnb.json_text import TooNew, to_json
 from p2p_gnb.privacy.fingerprint import Fingerprint
 from p2p_gnb.sodium import derive, sha256, short_digest
 
-FORMAT = 2
+FORMAT = 3
 ROUNDING = 1 + 1e-9  # by which a sum of epsilons may pass a budget
 SITE, ABSENT, ROWS, BUDGET = "site", "absent", "rows", "budget"  # the kinds of exposure
 
@@ -55,6 +55,7 @@ class Entry(NamedTuple):
 
     A study has an entry for each set of columns that it uses, of which `columns` is a digest.
     `features` maps their names to their tags, and `sums` names the releases that were made of them.
+    `left_out` has the places of the rows that `min_count` took out of this site's table.
     """
 
     run: str
@@ -72,6 +73,7 @@ class Entry(NamedTuple):
     features: dict[str, str]
     sums: list[str]
     permits: list[Permit]
+    left_out: Sequence[int] = ()  # formats 1 and 2 have none
 
     @classmethod
     def without_rows(

@@ -17,7 +17,7 @@ class Chapter(NamedTuple):
     features: int
     settings: Sequence[str]  # those that are not the defaults
     cautions: Sequence[str]
-    guarded: Sequence[str] = ()  # all that `min_count` changed
+    guarded: Sequence[str] = ()  # all that `min_count` did
     figures: Mapping[str, str] = MappingProxyType({})
     sections: Sequence[Section] = ()
     failure: str = ""

@@ -111,7 +111,7 @@ def _article(chapter: Chapter, body: Markup) -> Markup:
 
 
 def _sections(chapter: Chapter) -> list[Section]:
-    guarded = Section("guarded", "What the guard changed", "", [Lines(_sentences(chapter.guarded))])
+    guarded = Section("guarded", "What the guard did", "", [Lines(_sentences(chapter.guarded))])
     return [*chapter.sections, *([guarded] if chapter.guarded and not chapter.failure else [])]
 
 

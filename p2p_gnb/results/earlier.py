@@ -21,11 +21,12 @@ from p2p_gnb.results.receipt import Receipt
 REPORT, PUBLIC_REPORT = "report.html", "public-report.html"
 LOG, TOTALS, PREVIOUS = "node.log", "totals.json", "previous"
 LOCAL = "local-"
+LEFT_OUT = "local-left-out.csv"
 CONFIG = "peers.yaml"
 REHEARSAL_PREFACE = "# Written by `p2p-gnb local`. Its keys and ports were for that run alone."
 
 OF_A_MODEL = MODEL, METRICS, LOCAL + METRICS
-OF_A_RUN = REPORT, PUBLIC_REPORT, settings_file.NAME, receipt.NAME
+OF_A_RUN = LEFT_OUT, REPORT, PUBLIC_REPORT, settings_file.NAME, receipt.NAME
 RESERVED_NAMES = (*OF_A_MODEL, LOG, *OF_A_RUN)
 
 _JSON = rb'\{\s*"format": \d'

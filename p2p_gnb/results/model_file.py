@@ -49,7 +49,11 @@ def parse(data: bytes, path: str) -> Predictor:
         given = (
             Element.of(content["threshold"], "threshold", path) if "threshold" in content else None
         )
-        return kind.load(schema, Parameters(content)).with_threshold(read_threshold(given, schema))
+        emptied = content.get("left_out_categories", [])
+        if not isinstance(emptied, list):
+            raise ValueError("left_out_categories is not a list")
+        model = kind.load(schema, Parameters(content)).without_categories(emptied)
+        return model.with_threshold(read_threshold(given, schema))
     except InputError as error:
         raise InputError(error.message, _HINT) from None
     except (ValueError, RecursionError) as error:

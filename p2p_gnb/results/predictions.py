@@ -1,5 +1,6 @@
 """A model's predictions for a table, streamed as CSV that is safe to open in a spreadsheet."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import IO
 
@@ -11,7 +12,7 @@ from p2p_gnb.batch import NO_LABEL, Batch
 from p2p_gnb.csv_text import cell, lines
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.drift import drifts, warn_of
-from p2p_gnb.evaluation.predictor import Predictor, gaps_warning
+from p2p_gnb.evaluation.predictor import Predictor, gaps_warning, unknown_warning
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Medium, Section
@@ -37,16 +38,19 @@ def write(
     pending = lines([map(cell, header)])  # held back until the table has been opened
     moments = Moments(Schema(None, model.schema.features))
     total = outcome.of_scored(model, model.scores(nothing.values), nothing)
-    summed, incomplete = moments.tally(nothing), 0
+    summed, incomplete, unknown = moments.tally(nothing), 0, Counter[str]()
     for batch, kept in table.batches_with(keep):
         scores, lacking = model.scores(batch.values), model.lacks(batch.values)
         columns = [coded._replace(cells=[*map(cell, coded.cells)]).texts() for coded in kept]
         out.write(pending + lines(zip(*columns, *outcome.columns(model, scores), strict=True)))
         pending, incomplete = b"", incomplete + int(lacking.sum())
+        unknown += model.unknown_in(batch.values)
         summed += moments.tally(batch._replace(labels=np.zeros(batch.rows, np.int64)))
         if (tested := (batch.labels != NO_LABEL) & ~lacking).any():
             total += outcome.of_scored(model, scores[:, tested], batch.take(tested))
     out.write(pending)
+    if unknown:
+        events.warn(Topic.MODEL, unknown_warning(unknown))
     if incomplete:
         events.warn(Topic.MODEL, gaps_warning(incomplete))
     warn_of(Topic.MODEL, drifts(model, moments.read(summed, 0)))

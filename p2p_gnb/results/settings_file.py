@@ -1,4 +1,4 @@
-"""`settings.json`: what a run was asked to do, and what `min_count` changed. All sign it."""
+"""`settings.json`: what a run was asked to do, and what `min_count` did. All sign it."""
 
 import json
 from collections.abc import Mapping, Sequence

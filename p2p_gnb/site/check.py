@@ -1,28 +1,36 @@
 """Is this site ready for a run? Nothing here writes a file or sends a statistic."""
 
+import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from p2p_gnb import events
 from p2p_gnb.errors import FederationError, InputError, PrivacyError
 from p2p_gnb.events import Topic
-from p2p_gnb.privacy import cells
+from p2p_gnb.federation.flow import flow
+from p2p_gnb.privacy.fingerprint import ALL
 from p2p_gnb.privacy.guard import Doubt, Guard
 from p2p_gnb.privacy.ledger import ROWS, SITE
-from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.probe import probe
 from p2p_gnb.site import custom, state
 from p2p_gnb.site.node import Node
+from p2p_gnb.site.opening import consent
+from p2p_gnb.site.opening.cell_tables import Cell, OwnCells
 from p2p_gnb.site.opening.consent import how_to_allow
-from p2p_gnb.site.opening.groups import groups_of
+from p2p_gnb.site.opening.refusals import broadest
 from p2p_gnb.site.opening.site_totals import LEAST_SITES
 from p2p_gnb.site.rows.data import SiteData
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.text import counted, listed
+
+_MOST_CHANGES = 12
 
 
 class Finding(NamedTuple):
@@ -37,6 +45,8 @@ def of_files(node: Node) -> Iterator[Finding]:
     federation, peer = node.federation, node.peer
     yield Finding(f"peers.yaml is valid, with {counted(len(federation.peers), 'peer')}")
     yield Finding(f"the key is the one listed for {peer.name}")
+    if refusal := node.below_floor():
+        yield Finding(refusal.message, refusal.hint, refusal.status)
     for folder, option in ((node.out, "--out"), (node.state_folder, "--state")):
         if not _is_writable(folder):
             yield Finding(
@@ -69,32 +79,85 @@ def _is_writable(folder: Path) -> bool:
 
 
 def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
-    """Judge a run of all the sites, as far as one site can."""
-    ledger, sites = state.ledger(node.state_folder), node.federation.sites
-    guard = node.guard(ledger, own, {peer.name: peer.public_key for peer in sites})
+    """Judge a run of all the sites, as far as one site can.
+
+    Only a run shows which rows `min_count` leaves out, so they are taken to be the last run's.
+    """
+    ledger, study = state.ledger(node.state_folder), node.study
+    left_out = ledger.entries[-1].left_out if ledger.entries and study.privacy.is_guarded else ()
+    least = (study.privacy.least - 1) * (own.most_rows_of_a_person() if study.schema.id else 1) + 1
+    members = {peer.name: peer.public_key for peer in node.federation.sites}
+    kept = own.without(left_out) if left_out else own
+    entries = consent.entries(node.federation, node.identity, kept, study.schemas, members, b"")
+    guard = Guard(ledger, entries, study.privacy, node.peer.name, least, own.digest)
+    yield from _since_the_last_run(guard)
+
     doubts, status = [doubt for doubt in guard.doubts if not doubt.known], PrivacyError.status
-    objections, certain = guard.objections(doubts), {o.code for o in guard.objections([])}
-    likely = {o.code for o in guard.objections(d for d in doubts if _is_likely(guard, d))}
     findings = [Finding(e.message, e.hint, status) for e in filter(None, [guard.overspending()])]
-    for objection in objections:
-        text, hint = str(objection), how_to_allow([objection])
-        if objection.code not in certain:
+    if question := guard.question(doubts):
+        text = str(question)
+        if not guard.question([]):
             text += ", unless other sites' changes hide it"
-        if node.consent.covers(objection):
+        if node.consent.covers(question):
             findings.append(Finding(f"by your consent: {text}"))
         else:
-            findings.append(Finding(text, hint, status * (objection.code in likely)))
+            is_likely = guard.question(doubt for doubt in doubts if _is_likely(guard, doubt))
+            findings.append(Finding(text, how_to_allow(question), status if is_likely else 0))
     yield from findings
     if new := listed(sorted({d.permit.subject for d in doubts if d.permit.kind == SITE})):
         text = f"beside an earlier run, this one may reveal the statistics of {new}"
         yield Finding(text, f"if so, the run tells {new}, and goes on only with consent from there")
-    if unused := listed(node.consent.unused(objections)):
+    if unused := listed(node.consent.unused(question)):
         hint = "only a run can show one that starts with `site-`"
-        yield Finding(f"no objection here has the code {unused}", hint)
+        yield Finding(f"nothing here asks for the code {unused}", hint)
     if not any(finding.status for finding in findings):
         spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
         earlier = counted(len(ledger.runs), "earlier run")
         yield Finding(f"the ledger, with {earlier}{spent}, allows this one")
+
+
+def _since_the_last_run(guard: Guard) -> Iterator[Finding]:
+    if not guard.history.earlier:
+        return
+    run, (last, *_) = next(reversed(guard.history.earlier.items()))
+    now = guard.history.entries[0]
+    then, found = ({"peers": sorted(e.members.values()), **e.settings} for e in (last, now))
+    changes = list(_changes("", then, json.loads(json.dumps(found))))
+    alike = [c for place, c in guard.history.comparisons.items() if place.run == run]
+    alike = [c for c in alike if c.new.columns == c.old.columns]
+    if alike and not any(each.has_same_rows for each in alike):
+        sizes = [sum(entry.sets[ALL].counts) for entry in (alike[0].old, alike[0].new)]
+        changes.append("the rows, from {:,} to {:,}".format(*sizes))
+    since = f"since this site's last run, on {last.time[:10]},"
+    if changes:
+        if more := len(changes[_MOST_CHANGES:]):
+            changes[_MOST_CHANGES:] = [f"and {more} more"]
+        yield Finding(f"{since} these have changed: {'; '.join(changes)}")
+    else:
+        yield Finding(f"{since} nothing has changed")
+
+
+def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
+    """Name each difference between two runs' settings. A list's entries go by their names."""
+    if old == new:
+        return
+    if isinstance(old, list) or isinstance(new, list):
+        old, new = _by_name(old), _by_name(new)
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        yield f"{path} from {flow(old)} to {flow(new)}"
+        return
+    for key in old | new:
+        if key in old and key in new:
+            yield from _changes(f"{path}.{key}" if path else key, old[key], new[key])
+        else:
+            value = new.get(key, old.get(key))
+            what = key if value == key or isinstance(value, dict) else f"{key}: {flow(value)}"
+            yield f"{path or 'the file'} {'gains' if key in new else 'loses'} {what}"
+
+
+def _by_name(entries: Any) -> dict[str, Any]:
+    entries = entries if isinstance(entries, list) else [entries]
+    return {str(each["name"] if isinstance(each, dict) else each): each for each in entries}
 
 
 def of_custom_sums(node: Node) -> Iterator[Finding]:
@@ -114,33 +177,34 @@ def _is_likely(guard: Guard, doubt: Doubt) -> bool:
 
 def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:
     """What this site's own counts already say of the census."""
-    study, limit = node.study, Limit.of(node.study.privacy)
-    if study.privacy.epsilon:
+    study, privacy = node.study, node.study.privacy
+    if privacy.epsilon:
         return
     training, tested = own.sizes(study.main_outcome)
     if not training or (not tested and study.evaluation.holdout):
         rows = "test rows" if training else "rows"
-        outcome = (
-            "min_count refuses the run" if limit and not limit.within_site else "all are warned"
-        )
+        refuses = privacy.is_guarded and not privacy.shares_site_totals
+        outcome = "min_count refuses the run" if refuses else "all are warned"
         hint = f"if fewer than {LEAST_SITES} sites have any, {outcome}"
         yield Finding(f"this site has no {rows}{study.qualifier}", hint)
-    if not limit:
+    cells: list[Cell] = []
+    for use, counts in own.cells.items():
+        table = OwnCells(use)
+        cells += map(
+            table.cell, np.flatnonzero(is_small(table.rows(counts), privacy.least)).tolist()
+        )
+    if not (cells := broadest(cells)):
         return
-    for group, counts in zip(groups_of(study), own.cells, strict=True):
-        small = cells.name_classes(group.schema, is_thin(counts["rows"], limit.least))
-        if not small or group.outcomes[1:]:
-            continue
-        text = f"this site has fewer than {limit.least} rows for {listed(small)}"
-        if limit.within_site:
-            hint = "with `site_totals: shared`, min_count holds within each site"
-            yield Finding(text, hint, PrivacyError.status)
-        elif group.is_described and group.schema.label:
-            hint = (
-                "unless other sites have enough, the description will be refused: before the first "
-                "run, merge the group with another, or leave its rows out with `where`"
-            )
-            yield Finding(text, hint)
+    names = listed(list(dict.fromkeys(map(str, cells))), 6)
+    text = f"this site has fewer than {privacy.least} rows in {names}"
+    if not privacy.shares_site_totals:
+        yield Finding(text, "if the other sites have too few as well, these rows are left out")
+        return
+    hint = (
+        "with `site_totals: shared`, min_count holds within each site, so these rows are left out; "
+        "if they are too many, the analysis is refused"
+    )
+    yield Finding(text, hint)
 
 
 def of_network(node: Node, longest_s: float) -> Iterator[Finding]:

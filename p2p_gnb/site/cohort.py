@@ -8,24 +8,24 @@ from functools import partial
 from typing import Self, TypeVar
 
 from p2p_gnb import events
-from p2p_gnb.batch import Array, Batch, Ints, Rows
+from p2p_gnb.batch import Batch, Ints, Rows
 from p2p_gnb.events import Progress, Topic
-from p2p_gnb.federation.schema import MAX_FEATURES
+from p2p_gnb.federation.schema import Column
 from p2p_gnb.federation.settings import Evaluation
-from p2p_gnb.privacy import mending
-from p2p_gnb.privacy.thin import Limit
 from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.site.comparison import Comparison
-from p2p_gnb.site.gate import Gate, Statistics, Tallier, Totals, undeclared
+from p2p_gnb.site.gate import EACH_FOLD, Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening.census import WARNED, Census
+from p2p_gnb.site.opening.small_cells import FIGURES
 from p2p_gnb.site.rows.first_pass import Wanted
 from p2p_gnb.site.rows.holdout import Fold, Holdout, fold_count
 from p2p_gnb.site.rows.selection import Selection
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.release import Release, Side
+from p2p_gnb.stats.release import Release, Side, Within
 from p2p_gnb.stats.statistic import Binned, Statistic
 from p2p_gnb.stats.tally import Tally
+from p2p_gnb.text import listed, quoted
 
 T = TypeVar("T")
 
@@ -44,13 +44,12 @@ class SiteCohort:
     ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
-        if study.only_tabulates(analysis.schema.label):
-            data = data._replace(mends=mending.unmoving(data.mends))
-        evaluation = study.evaluation
-        if not analysis.is_tested:
+        withheld, evaluation = census.guard.withheld.get(name, {}), study.evaluation
+        is_tested = analysis.is_tested and FIGURES not in withheld
+        if not is_tested:
             evaluation, data = Evaluation(0.0), data.untested()
-        self._holdout_is_a_fold = study.refits_for_holdout(analysis)
-        self.mended: Collection[str] = {mend.column.name for mend in census.mends_of(name)}
+        self._holdout_is_a_fold = is_tested and study.refits_for_holdout(analysis)
+        self.emptied: Collection[str] = census.guard.emptied
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
         self.cores, self.members, self.position = cores, members.size, members.position
@@ -59,19 +58,21 @@ class SiteCohort:
         self.compares_alone = evaluation.alone
         self.guarantee = study.privacy.guarantee
         self.sites: Sequence[str] = members.names if evaluation.by_site else []
-        self._limit = Limit.of(study.privacy) or Limit(1)
-        self.least = self._limit.least
-        self.cautions = [*census.cautions[name], *census.mends_in_words(name)]
-        self.guarded = census.mends_in_words(name, most=MAX_FEATURES)  # all that min_count changed
+        self.least = census.least
+        self.guarded = census.left_out_in_words()  # all that min_count did
+        if FIGURES in withheld:
+            self.guarded.append(_untested(study.privacy.least, withheld[FIGURES].columns))
+        self.cautions = [*census.cautions[name], *self.guarded]
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
-        self._evaluation, self._limited = evaluation, bool(study.privacy.min_count)
+        self._evaluation = evaluation
+        self._folds_by_class = any(Within.CLASSES in each.in_folds for each in analysis.queries())
         self._selection = Selection(study.schema, analysis.schema)
-        self._gate: Gate | None = Gate(study, name, members, self.changed)
+        self._gate: Gate | None = Gate(study, name, members, self._note, self.least, withheld)
         self._comparison = comparison
         self._without: int | None = None
-        self._first_totals: dict[tuple[str, Side, bool], Totals] = {}
-        self._own_by_fold: dict[tuple[str, Side, bool], tuple[Statistics, Tally]] = {}
+        self._first_totals: dict[tuple[str, Side, bool, bool], Totals] = {}
+        self._own_by_fold: dict[tuple[str, Side], tuple[Statistics, Tally]] = {}
         self._binned: dict[str, tuple[Statistics, Statistics]] = {}  # as asked for, and as summed
 
     def without(self, fold: int) -> Self:
@@ -83,11 +84,11 @@ class SiteCohort:
         view = copy.copy(self)
         view._gate = view.guarantee = None
         view.members, view.position = 1, 0
-        view._data = self._data._replace(mends=())
         return view
 
-    def is_few(self, own: Ints, total: Ints) -> Array:
-        return self._limit.marks(own, total) > 0
+    def merged_bins(self, name: str, own: Sequence[Ints]) -> list[tuple[Ints, Ints]]:
+        assert self._gate, "a site's own bins need no merging"
+        return self._gate.merged_bins(self._declared(name, []), own)
 
     def total(self, name: str, statistic: Statistic[T]) -> T:
         release = self._declared(name, [statistic])
@@ -150,25 +151,34 @@ class SiteCohort:
         return Totals(statistics, tallier(statistics))
 
     def _from_first_pass(self, release: Release, statistic: Statistic[T]) -> Totals:
-        """One sum holds every fold's total, so it serves all the views."""
+        """The final fit has a sum of all its rows. One more holds each fold's, for the views.
+
+        With noise the second serves for both, since the first would cost as much again.
+        """
+        by_fold = self._without is not None or bool(self.guarantee)
+        is_blind = self._without is not None and not (self._folds_by_class or self.guarantee)
+        each = [statistic] * fold_count(self._evaluation, release.side)
 
         def tallied(forms: Statistics) -> Tally:
             found = self._data.tallied(Wanted(self._schema, release.side, forms[0]))
-            return found or self._by_fold(release, forms)
+            folds = found or self._by_fold(release, [forms[0]] * len(each))
+            if is_blind:
+                return Tally.stack([statistic.without_classes(fold) for fold in folds.unstack()])
+            return folds if by_fold else Tally.stack([folds.total()])
 
-        if (key := (release.name, release.side, self._gate is None)) not in self._first_totals:
-            statistics = [statistic] * fold_count(self._evaluation, release.side)
-            totals = self._first_totals[key] = self._add(release, None, statistics, tallied)
-            if self._gate and not self.guarantee and isinstance(statistic, Moments):
+        key = release.name, release.side, by_fold, self._gate is None
+        if key not in self._first_totals:
+            part = EACH_FOLD if by_fold and not self.guarantee else None
+            totals = self._add(release, part, each if by_fold else each[:1], tallied)
+            self._first_totals[key] = totals
+            if self._gate and not by_fold and isinstance(statistic, Moments):
                 summed = statistic.schema._replace(label=self._schema.label)
-                self._comparison.compare(
-                    summed, tallied(statistics).total(), totals.whole, release.side
-                )
+                self._comparison.compare(self._name, summed, tallied(each).total(), totals.whole)
         return self._first_totals[key]
 
     def _by_fold(self, release: Release, statistics: Statistics) -> Tally:
         """The latest is kept, since a site wants its own figures beside the members'."""
-        key = release.name, release.side, bool(self._data.mend) and not release.side.is_scored
+        key = release.name, release.side
         earlier, tally = self._own_by_fold.get(key, ((), Tally()))
         if not earlier or not all(map(operator.is_, statistics, earlier)):
             tally = self._tally_folds(release.side, statistics)
@@ -211,9 +221,9 @@ class SiteCohort:
             self.cautions.append(text)
             events.warn(Topic.MODEL, self._about(text), self._about(WARNED))
 
-    def changed(self, text: str, serious: bool) -> None:
-        """The gate, too, says here what it did to a sum, or found in one."""
-        self.guarded += [text] if self._limited else []
+    def _note(self, text: str, serious: bool) -> None:
+        """The gate says here what it did to a sum. If that is `serious`, it is a caution too."""
+        self.guarded.append(text)
         if serious:
             self.warn(text)
         else:
@@ -221,6 +231,14 @@ class SiteCohort:
 
     def _about(self, text: str) -> str:
         return f"{self._name}: {text}" if self._name else text
+
+
+def _untested(least: int, columns: Sequence[Column]) -> str:
+    names = listed([quoted(column.name) for column in columns])
+    return (
+        f"for min_count {least}, the model is kept but was not tested, since the rows that test it "
+        f"have too few people{f' for {names}' if names else ''}: use fewer folds, or a holdout"
+    )
 
 
 def _tally_folds(holdout: Holdout, side: Side, statistics: Statistics, batch: Batch) -> Tally:

@@ -20,7 +20,6 @@ from p2p_gnb.site.opening.census import WARNED, Census
 from p2p_gnb.stats import likeness
 from p2p_gnb.stats.likeness import Sample
 from p2p_gnb.stats.moments import summarise
-from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.text import counted, listed, quoted
@@ -41,18 +40,16 @@ class Comparison:
         self._census, self._doubts = census, {**census.data.drifts}
         self._compared = set[str]()
 
-    def compare(self, schema: Schema, own: Tally, total: Tally, side: Side) -> None:
+    def compare(self, analysis: str, schema: Schema, own: Tally, total: Tally) -> None:
         """Both are tallies of `Moments`. Each column is judged once, by class if it ever is."""
         census, done = self._census, {*self._compared}
         if not explained(schema.label):
-            by_class = (s for s in census.study.summing.values() if explained(s.label))
+            by_class = (use.query for use in census.study.uses() if explained(use.label))
             done |= {feature.name for each in by_class for feature in each.columns}
         if not (names := [f.name for f in schema.features if f.name not in done]):
             return
         sides = summarise(schema, own), summarise(schema, total - own)
-        moved = {mend.column.name for mend in census.mends}  # at some sites, and not at others
-        doubts = [doubt for doubt in _of_categories(schema, *sides) if doubt.name not in moved]
-        doubts = [*self._of_numbers(schema, *sides, side), *doubts]
+        doubts = [*self._of_numbers(analysis, schema, *sides), *_of_categories(schema, *sides)]
         new = {name: text for name, text in doubts if name not in done and name not in self._doubts}
         self._compared.update(names)
         self._doubts |= new
@@ -61,11 +58,11 @@ class Comparison:
             events.warn(Topic.MODEL, some_site_differs(unclear), WARNED)
 
     def _of_numbers(
-        self, schema: Schema, own: Summary, others: Summary, side: Side
+        self, analysis: str, schema: Schema, own: Summary, others: Summary
     ) -> Iterator[Doubt]:
         census = self._census
         places = {column.name: i for i, column in enumerate(census.study.schema.columns)}
-        coded = census.coded(schema.label, side)
+        coded = census.codes_of(analysis)
         ends, at_ends = (each.T.tolist() for each in census.data.extremes)
         by_mix = _explained_by_classes(schema, own, others)
         mine, theirs = own.samples(), others.samples()

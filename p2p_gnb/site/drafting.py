@@ -82,7 +82,8 @@ def drafted(
     if not label and entries.explains(config):
         raise InputError("which column is to be predicted?", "give --label COLUMN")
     # A predictor's metrics are true whatever its features hold, but a published figure is not.
-    publishes = any(kind.infers or kind.tabulates for kind, _ in entries.kinds_in(config))
+    tables = (kind for kind, _ in entries.kinds_in(config) if kind.writes_table)
+    publishes = any(kind.infers or not kind.outcome_types(None) for kind in tables)
     found = draft(
         sites,
         label,

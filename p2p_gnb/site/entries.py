@@ -40,7 +40,8 @@ def stated_schema(config: Config) -> Schema | None:
 
 def _as_known(model: Predictor, column: Column) -> Column:
     """Return a model's column without what only its training needed, or what that never saw."""
-    seen = tuple(category for category in column.categories if model.has_seen(column, category))
+    is_strict = model.schema.label and model.schema.label.needs  # others score those as missing
+    seen = tuple(c for c in column.categories if not is_strict or model.has_seen(column, c))
     return column._replace(needs=(), categories=seen)
 
 

@@ -1,33 +1,37 @@
 """The gate: all that an analysis sends leaves through here, so each guard is applied once.
 
 A sum must have been declared, and keep within its declaration. It then gets noise if the run is
-private. With `min_count`, the census has already mended the rows; any cells of the sum's own making
-are counted first, and merged or refused if they are thin.
+private. With `min_count`, the census has already left out the rows of small cells. Any cells of the
+sum's own making are counted first, and merged or refused if they are small.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats
+from p2p_gnb.batch import Batch, Floats, Ints
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy import bins, budget, thin
+from p2p_gnb.privacy import budget
+from p2p_gnb.privacy.bins import Cuts, Merger
+from p2p_gnb.privacy.cells import LOGGED, Limit
 from p2p_gnb.privacy.noise import Noise
-from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.reals import Record, flattened, shaped_like
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts
-from p2p_gnb.text import counted
+from p2p_gnb.text import counted, listed
 
 Statistics = Sequence[Statistic[Any]]
 Tallier = Callable[[Statistics], Tally]
 """Gives this site's part of each statistic, stacked."""
+
+EACH_FOLD = -1  # in place of the fold that a sum is without
 
 _FLOAT_BYTES = 10  # the 64 bits of a float, and the room that any sum needs
 
@@ -55,12 +59,22 @@ class Gate:
     """For one analysis in one run."""
 
     def __init__(
-        self, study: Study, name: str, members: Members, note: Callable[[str, bool], None]
+        self,
+        study: Study,
+        name: str,
+        members: Members,
+        note: Callable[[str, bool], None],
+        least: int,
+        withheld: Collection[str],
     ) -> None:
-        """`note` is told what a guard did or found, and whether that calls for a warning."""
+        """`note` is told what the guard did, and whether that calls for a warning.
+
+        A cell needs `least` rows, and the `withheld` releases are not sent.
+        """
         self._study, self._members, self._note = study, members, note
-        self._limit = Limit.of(study.privacy)
-        self._releases, self._suffix = study.releases(name), f" for {name}" if name else ""
+        self._limit = Limit.of(study.privacy)._replace(least=least)
+        self._releases = [each for each in study.releases(name) if each.name not in withheld]
+        self._suffix = f" for {name}" if name else ""
         self._no_rows = Batch.empty(study.analyses[name].schema)
         self._sums = Counter[tuple[str, int | None]]()
         self._premise = ""  # the digests of the files that the analysis has kept so far
@@ -74,7 +88,7 @@ class Gate:
         self, release: Release, without: int | None, statistics: Statistics, tallier: Tallier
     ) -> Totals:
         if all(release.name != each.name for each in self._releases):
-            # The study withholds it (`budget.released`), so it reads as if there were no rows.
+            # It is withheld, so it reads as if there were no rows.
             return Totals(statistics, self._blank(statistics))
         if release.for_each_fold:
             folds = self._study.evaluation.folds or 1
@@ -84,8 +98,8 @@ class Gate:
         tallier = partial(_within, release, tallier)
         if self._study.privacy.epsilon:
             return self._add_with_noise(name, release, statistics, tallier)
-        if self._limit and (forms := [*filter(None, (each.binned() for each in statistics))]):
-            return self._add_merged(name, forms, tallier, self._limit)
+        if self._limit.least > 1 and (forms := [*filter(None, (s.binned() for s in statistics))]):
+            return self._add_merged(name, forms, tallier)
         return self._add_exactly(name, statistics, tallier)
 
     def _next_name(self, release: Release, without: int | None) -> str:
@@ -93,7 +107,9 @@ class Gate:
         if (number := self._sums[release.name, without]) > release.times:
             raise undeclared(f"sum number {number} of {release.name}")
         name = f"{release.name} {number}" if release.times > 1 else release.name
-        if without is not None:
+        if without == EACH_FOLD:
+            name += " in each fold"
+        elif without is not None:
             is_a_fold = self._study.evaluation.folds
             name += f" without fold {without + 1}" if is_a_fold else " without the test rows"
         return name + self._suffix
@@ -107,48 +123,63 @@ class Gate:
     def _add_exactly(self, name: str, statistics: Statistics, tallier: Tallier) -> Totals:
         own, blank = cache(partial(tallier, statistics)), partial(self._blank, statistics)
         limit, parts = self._limit, statistics[0].counts
-        if limit and parts:  # these go first, so that every member can refuse alike
+        if limit.least > 1 and parts:  # these go first, so that every member can refuse alike
             mine, none = lambda: own().only(parts), lambda: blank().only(parts)
             people = self._sum(f"counts in {name}", mine, none)
 
             def marks() -> Tally:
-                return counts(**{part: limit.marks(own()[part], people[part]) for part in parts})
+                return counts(**{p: limit.finds_small(own()[p], people[p]) for p in parts})
 
-            marked = self._sum(f"the thin cells in {name}", marks, none)
+            marked = self._sum(f"votes on small cells in {name}", marks, none)
             if small := [part for part in parts if marked[part].any()]:
-                raise limit.refusal(small, "bring in more rows")
-        total = self._sum(name, own, blank)
-        if not limit and (small := [p for p in parts if is_thin(total[p], USUAL_LEAST).any()]):
-            self._note(thin.caution(small), True)
-        return Totals(statistics, total)
+                problem = f"there are {limit} in {listed(small)}, so no value was summed"
+                raise PrivacyError(problem, "bring in more rows, or more sites", LOGGED)
+        return Totals(statistics, self._sum(name, own, blank))
 
-    def _add_merged(
-        self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier, limit: Limit
-    ) -> Totals:
+    def merged_bins(self, release: Release, own: Sequence[Ints]) -> list[tuple[Ints, Ints]]:
+        """See `Cohort.merged_bins`."""
+        name, flat = self._next_name(release, None), np.concatenate([np.zeros(0, np.int64), *own])
+        if (tally := counts(people=flat)).size > release.size:
+            raise undeclared(f"a sum of {release.name} with more than {release.size:,} numbers")
+        people = self._sum(name, lambda: tally, lambda: tally)["people"]
+        lines = np.split(people, np.cumsum([len(line) for line in own]))[:-1]
+        merger = Merger([line[None] for line in lines], self._limit.least)
+        agreed = self._vote(name, merger, lambda: [line[None] for line in own])
+        return [(line, np.array(cuts, np.int64)) for line, cuts in zip(lines, agreed, strict=True)]
+
+    def _vote(self, name: str, merger: Merger, own: Callable[[], Sequence[Ints]]) -> list[Cuts]:
+        def vetoes() -> Tally:
+            watched = map(self._limit.watched, own(), merger.lines)
+            return counts(no=merger.vetoes(list(watched)))
+
+        blank = partial(counts, no=[0] * merger.size)
+        return merger.outcome(self._sum(f"votes on small bins in {name}", vetoes, blank)["no"])
+
+    def _add_merged(self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier) -> Totals:
         own, blank = cache(partial(tallier, forms)), partial(self._blank, forms)
-        form, because = forms[0], f"for min_count {limit.least},"
+        form, because = forms[0], f"for min_count {self._study.privacy.least},"
 
         def people(tally: Callable[[], Tally]) -> Tally:
             return counts(people=[*map(form.people, tally().unstack())])
 
-        def merged() -> Tally:
-            into = ballot.into(agreed or [], people(own)["people"])
-            mergings = map(Merging, everyone, is_thin(everyone.sum(axis=-1), limit.least), into)
-            return Tally.stack([*map(form.merged, own().unstack(), mergings)])
+        def own_lines() -> list[Ints]:
+            return list(people(own)["people"].reshape(-1, *everyone.shape[-2:]))
 
-        def vetoes() -> Tally:
-            return counts(no=ballot.vetoes(limit.watched(people(own)["people"], everyone)))
+        def merged() -> Tally:
+            into = merger.into(agreed, own_lines()).reshape(*everyone.shape[:-2], -1)
+            few = is_small(everyone.sum(axis=-1), self._limit.least)
+            mergings = map(Merging, everyone, few, into)
+            return Tally.stack([*map(form.merged, own().unstack(), mergings)])
 
         mine, none = partial(people, own), partial(people, blank)
         everyone = self._sum(f"counts in {name}", mine, none)["people"]
-        ballot = bins.Ballot(everyone, limit.least)
-        vetoed = self._sum(f"the thin bins in {name}", vetoes, lambda: counts(no=[0] * ballot.size))
-        if (agreed := ballot.outcome(vetoed["no"])) is None:
+        merger = Merger(list(everyone.reshape(-1, *everyone.shape[-2:])), self._limit.least)
+        if not all(agreed := self._vote(name, merger, own_lines)):
             self._note(f"{because} there are too few {form.rows} to release their figures", True)
             return Totals(forms, blank())
         totals = Totals(forms, total := self._sum(name, merged, blank))
         if (people(lambda: total)["people"] != everyone).any():
-            self._note(f"{because} thin bins of {form.rows} were merged with neighbours", False)
+            self._note(f"{because} small bins of {form.rows} were merged with neighbours", False)
         for text in form.cautions(everyone.sum(axis=0), totals.whole):
             self._note(f"{because} {text}", True)
         return totals

@@ -2,22 +2,23 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from p2p_gnb import events, files
-from p2p_gnb.errors import InputError
+from p2p_gnb.errors import InputError, PrivacyError
 from p2p_gnb.events import Event, Progress, Topic
 from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Address, Federation, Peer
+from p2p_gnb.federation.settings import MIN_COUNT
 from p2p_gnb.privacy.guard import Guard
 from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.report import page
 from p2p_gnb.results import log
-from p2p_gnb.results.earlier import LOG, PUBLIC_REPORT, REPORT
+from p2p_gnb.results.earlier import LEFT_OUT, LOG, PUBLIC_REPORT, REPORT
 from p2p_gnb.results.folder import Folder
 from p2p_gnb.results.log import LogLine
 from p2p_gnb.ring.driver import Ring, RunAbandoned
@@ -39,7 +40,7 @@ from p2p_gnb.site.sitting import Results
 from p2p_gnb.site.study import Study
 from p2p_gnb.tables.table import Table
 from p2p_gnb.tables.threads import cores
-from p2p_gnb.text import listed
+from p2p_gnb.text import counted, listed
 
 
 def _never() -> bool:
@@ -49,7 +50,8 @@ def _never() -> bool:
 class Node(NamedTuple):
     """Everything one peer is given. `port` is its own port, if that is already open.
 
-    A site that is told to train on every row `tests` nothing, whatever the holdout.
+    A site that is told to train on every row `tests` nothing, whatever the holdout. It takes
+    part in no run whose `min_count` is below its `floor`.
     """
 
     federation: Federation
@@ -67,6 +69,7 @@ class Node(NamedTuple):
     cancelled: Callable[[], bool] = _never
     neighbours: int = 1  # the sites that share this machine's cores
     inputs: Sequence[Path] = ()  # the files that all this was read from
+    floor: int = MIN_COUNT
 
     @property
     def peer(self) -> Peer:
@@ -92,16 +95,21 @@ class Node(NamedTuple):
             raise InputError(f"{peer.name} needs its table", "give it with --data")
         return self.data
 
+    def below_floor(self) -> PrivacyError | None:
+        """Noise protects more than any `min_count` does, and a custom model has no guard."""
+        privacy, least = self.study.privacy, self.study.privacy.least
+        if self.peer.relay or self.study.is_custom or privacy.epsilon or least >= self.floor:
+            return None
+        return PrivacyError(
+            f"peers.yaml gives min_count {least}, below this site's own floor of {self.floor}",
+            f"have all sites write `privacy: {{min_count: {self.floor}}}`; or, if this site "
+            f"accepts the lower one, give --min-count {least} (in Python, min_count={least})",
+        )
+
     def read(self, table: Table, coins: bytes = b"", also: Sequence[Wanted] = ()) -> SiteData:
         self.study.prepare()
         key = self.identity.subkey("rows")
         return data.read(self.study, table, self.test, key, coins or os.urandom(32), also)
-
-    def guard(
-        self, ledger: Ledger, own: SiteData, members: Mapping[str, bytes], run: bytes = b""
-    ) -> Guard:
-        entries = consent.entries(self.federation, self.identity, own, members, run)
-        return Guard(ledger, entries, self.study.privacy, self.peer.name)
 
     def listen(self) -> socket.socket | None:
         if self.bind and not self.peer.address:
@@ -165,6 +173,8 @@ def _logging(folder: Folder, name: str, resuming: bool) -> Iterator[list[LogLine
 def run(node: Node) -> Results | None:
     """Take part in one run. A relay has no results."""
     table = node.own_table()
+    if refusal := node.below_floor():
+        raise refusal
     with attending(node) as (connect, saved, ledger, folder, steps), pulse.beating(bool(table)):
         if table is None:
             with connect() as ring:
@@ -212,30 +222,51 @@ def _take_part(ring: Ring, node: Node, own: SiteData, ledger: Ledger, folder: Fo
         roster = join(ring, node.federation, own.digest)
         try:
             members = Members(ring, roster)
-            counted = _open(node, own, node.guard(ledger, own, roster.members, roster.run), members)
-            told = [*eligibility.count(own, members), *eligibility.formulas(own.study.schema)]
+            opened = _open(node, own, ledger, members, roster)
+            told = [*eligibility.count(opened, members), *eligibility.formulas(own.study.schema)]
             files = folder.begin(roster.run, roster.members)
             own_cores = cores(node.neighbours)
-            results = sitting.run(ring, members, counted, files, node.federation, own_cores)
+            results = sitting.run(ring, members, opened, files, node.federation, own_cores)
+            _list_left_out(node, opened, folder)
             return results._replace(eligibility=told)
         except RunAbandoned as reason:
             events.warn(Topic.RESTART, f"{reason}, so the run starts again")
 
 
-def _open(node: Node, own: SiteData, guard: Guard, members: Members) -> Census:
-    """All that comes before the first value is summed: consent, the census, and the ledger."""
-    study, opening = node.study, consent.obtain(guard, node.consent, members, node.tests)
+def _open(node: Node, own: SiteData, ledger: Ledger, members: Members, roster: Roster) -> Census:
+    """All that comes before the first value is summed: the census, consent, and the ledger.
+
+    Consent follows the census, since it is the rows that remain which differ from an earlier run's.
+    """
+    study, opened = node.study, census.take(node.study, own, members)
+    schemas = list(dict.fromkeys(study.analyses[name].schema for name in opened.going))
+    if not schemas:
+        return opened
+    whose = node.federation, node.identity
+    entries = consent.entries(*whose, opened.data, schemas, roster.members, roster.run)
+    guard = Guard(ledger, entries, study.privacy, node.peer.name, opened.least, own.digest)
+    opening = consent.obtain(guard, node.consent, members, node.tests)
+    for entry, error in opening.held_back.items():
+        names = [name for name, each in study.analyses.items() if each.schema == schemas[entry]]
+        opened = opened.refusing(dict.fromkeys(names, error))
+    going = [entry not in opening.held_back for entry in range(len(schemas))]
+    guard.record(going, opening.accepted, opening.permits)
+    opened = census.finish(opened, members)
     if not opening.tests:
         study = study._replace(evaluation=study.evaluation._replace(holdout=0.0))
-    counted = census.take(study, own, members)
-    going = {each.schema for name, each in study.analyses.items() if name not in counted.refusals}
-    guard.record([schema in going for schema in study.schemas], opening.accepted, opening.permits)
-    if not study.evaluation.by_site:
-        return counted
-    study = counted.study.in_folds(members.size)
-    return counted._replace(
-        study=study, data=counted.data.as_fold(members.position, study.evaluation)
-    )
+    if study.evaluation.by_site:
+        study = study.in_folds(members.size)
+        in_folds = opened.data.as_fold(members.position, study.evaluation)
+        opened = opened._replace(guard=opened.guard._replace(data=in_folds))
+    return opened._replace(study=study)
+
+
+def _list_left_out(node: Node, opened: Census, folder: Folder) -> None:
+    if node.data and opened.guard.own:
+        folder.write(LEFT_OUT, eligibility.own_left_out(opened, node.data))
+        rows = counted(len(opened.guard.own), "row")
+        text = f"min_count left out {rows} of this site: see {folder.path / LEFT_OUT}"
+        events.info(Topic.NODE, text, f"listed the rows that were left out in {LEFT_OUT}")
 
 
 def _announce(node: Node) -> None:
@@ -246,12 +277,12 @@ def _announce(node: Node) -> None:
     if len(node.federation.sites) == 2:
         text = "with two sites, each can subtract its own part and see the other's statistics"
         events.warn(Topic.NODE, text)
-    if study.privacy.epsilon and study.privacy.min_count:
+    if study.privacy.epsilon and (study.privacy.min_count or 1) > 1:
         text = "min_count is ignored with epsilon: the check itself would reveal exact counts"
         events.warn(Topic.NODE, text)
     declared = (release for each in study.analyses.values() for release in each.releases())
-    shown = (r.shows[0] for r in declared if r.shows and not study.privacy.hides_one_person)
-    for text in dict.fromkeys(shown):
+    shown = [release.shows for release in declared if release.shows]
+    for text in [] if study.privacy.is_guarded else dict.fromkeys(shown):
         events.warn(Topic.NODE, text[0].lower() + text[1:-1])
     if any(len(study.releases(name)) < len(a.releases()) for name, a in study.analyses.items()):
         events.info(Topic.NODE, "with epsilon and a holdout of 0, no global metrics are released")

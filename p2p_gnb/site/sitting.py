@@ -21,7 +21,8 @@ from p2p_gnb.sections import Section
 from p2p_gnb.site.cohort import SiteCohort
 from p2p_gnb.site.comparison import Comparison, some_site_differs
 from p2p_gnb.site.members import RESUMABLE, Members
-from p2p_gnb.site.opening.census import Census
+from p2p_gnb.site.opening.census import WARNED, Census
+from p2p_gnb.site.opening.small_cells import FIGURES
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import listed
 
@@ -36,6 +37,7 @@ class Results(NamedTuple):
     class_rows: list[int]
     receipt: Receipt
     released: list[str]  # in words
+    is_fit_to_publish: bool  # whether small counts are hidden, by min_count or by noise
     eligibility: Sequence[Section] = ()  # and what formulas worked out
 
     def printed(self) -> str:
@@ -86,8 +88,11 @@ def run(
         if name:
             events.info(Topic.ANALYSIS, f"{name}: analysis {number} of {len(study.analyses)}")
         with going_on_after(name):
-            if name in census.refusals:
-                raise census.refusals[name]
+            if name in census.guard.refusals:
+                raise census.guard.refusals[name]
+            if FIGURES in census.guard.withheld.get(name, {}):
+                text = cohorts[name].guarded[-1]
+                events.warn(Topic.MODEL, f"{name}: {text}" if name else text, WARNED)
             finished[name] = analysis.run(cohorts[name])
             for file, content in finished[name].files().items():
                 files.keep(name, file, content)
@@ -114,7 +119,9 @@ def run(
         chapters[name] = chapters[name]._replace(failure=failure, hint=error.hint)
     overview = None if study.is_one_model else side_by_side([*chapters.values()], _basis(study))
     rows, released = census.data.class_rows, study.disclosure(members.names, census.shown)
-    return Results(finished, failed, [*chapters.values()], overview, rows, receipt, released)
+    is_fit = study.privacy.is_guarded or bool(study.privacy.epsilon)
+    written = list(chapters.values())
+    return Results(finished, failed, written, overview, rows, receipt, released, is_fit)
 
 
 def sign(
@@ -142,7 +149,9 @@ def _chapter(study: Study, name: str, cohort: SiteCohort) -> Chapter:
         for k, v in analysis.settings().items()
         if v != getattr(type(analysis), k, None)
     ]
-    outcome = label.name if label and not analysis.only_counts else ""
+    outcome = (
+        label.name if label and (analysis.outcome_types(None) or analysis.finished_model()) else ""
+    )
     return Chapter(name, analysis.title, outcome, features, chosen, cohort.cautions, cohort.guarded)
 
 

@@ -1,24 +1,43 @@
 """What a run is to work out: the analyses of `peers.yaml`, and the settings that they share."""
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2p_gnb.analyses import kinds
 from p2p_gnb.analyses.contract import TABLE, Analysis
 from p2p_gnb.federation.config import Config
-from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.peers import Federation
-from p2p_gnb.federation.schema import Column, Schema, explained, in_a_formula
+from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.federation.schema_section import plain_schema
-from p2p_gnb.federation.settings import Evaluation, Privacy
+from p2p_gnb.federation.settings import MIN_COUNT, Evaluation, Privacy
 from p2p_gnb.privacy import budget, disclosure
 from p2p_gnb.results.earlier import TOTALS
 from p2p_gnb.results.receipt import MODEL_FILES
 from p2p_gnb.site import entries
 from p2p_gnb.site.size import Account
-from p2p_gnb.stats.release import Release, Side
+from p2p_gnb.stats.release import Query, Release, Side
+
+
+class Use(NamedTuple):
+    """A query, on the rows of one `side` that have the `label`.
+
+    Its rows are also summed in so many `folds`. If a holdout is summed apart, that makes two.
+    """
+
+    label: Column | None
+    side: Side
+    query: Query
+    folds: int
+
+    @property
+    def schema(self) -> Schema:
+        return Schema(self.label, self.query.columns)
+
+    @property
+    def is_counted(self) -> bool:
+        """An optional query has no cells of its own, beyond those that its analysis needs."""
+        return not self.query.optional
 
 
 class Study(NamedTuple):
@@ -42,11 +61,12 @@ class Study(NamedTuple):
             if (section := config.section("privacy")) and study.privacy.epsilon:
                 where = entry if name else section
                 analysis = study.analyses[name] = entries.with_noise(entry, analysis, where)
-            if to_run and study.privacy.hides_one_person:
+            if to_run and study.privacy.is_guarded:
                 entries.refuse_unguarded(analysis, entry)
             account.add(analysis, entry if name else config.section("schema") or entry)
         floors = (floor for part in study.schemas for floor in part.floors)
-        labels = (a.schema.label for a in study.analyses.values() if a.infers or a.only_counts)
+        fitted = (each for each in study.analyses.values() if not each.finished_model())
+        labels = (each.schema.label for each in fitted if each.infers or each.schema.outcomes)
         assumed = frozenset(label.name for label in labels if label) - schema.referenced
         schema = schema._replace(floors=tuple(dict.fromkeys(floors)), assumed=assumed)
         study = study._replace(schema=schema)
@@ -58,14 +78,21 @@ class Study(NamedTuple):
     def trains(self) -> bool:
         return any(r.side == Side.TRAINING for a in self.analyses.values() for r in a.releases())
 
-    @property
-    def summing(self) -> dict[str, Schema]:
-        """The columns whose values each analysis sums. Testing sums just a numeric outcome's."""
-        return {
-            name: each.schema if entries.sums_values(each) else Schema(each.schema.label, ())
-            for name, each in self.analyses.items()
-            if entries.sums_values(each) or each.schema.has_numeric_label
-        }
+    def uses(self, names: Iterable[str] | None = None) -> dict[Use, list[str]]:
+        """Return what these analyses sum, or what all do, with the names of those that share it."""
+        found: dict[Use, list[str]] = {}
+        for name in self.analyses if names is None else names:
+            analysis, evaluation = self.analyses[name], self.evaluation
+            is_tested = analysis.is_tested and bool(analysis.outcome_types(None))
+            side, folds = Side.ALL, (evaluation.folds or 0) if is_tested else 0
+            if self.refits_for_holdout(analysis):
+                folds = 2
+            elif evaluation.holdout and any(r.side == Side.TRAINING for r in analysis.releases()):
+                side = Side.TRAINING if analysis.is_tested else Side.ALL
+            for query in analysis.queries():
+                use = Use(analysis.schema.label, side, query, 0 if query.optional else folds)
+                found.setdefault(use, []).append(name)
+        return found
 
     @property
     def is_custom(self) -> bool:
@@ -120,38 +147,9 @@ class Study(NamedTuple):
         fitted = [a for a in self.analyses.values() if a.schema.label == self.main_outcome]
         return bool(fitted) and all(analysis.infers for analysis in fitted)
 
-    def only_tabulates(self, label: Column | None) -> bool:
-        """Whether that holds of every analysis that sums values by this label."""
-        return all(analysis.tabulates for analysis in self._summing_by(label))
-
-    def only_counts(self, label: Column | None) -> bool:
-        return all(analysis.only_counts for analysis in self._summing_by(label))
-
-    def is_untested(self, label: Column | None) -> bool:
-        return not any(analysis.is_tested for analysis in self._summing_by(label))
-
     def refits_for_holdout(self, analysis: Analysis) -> bool:
         """Whether it is fitted twice: on every row for its table, and without the holdout."""
         return analysis.infers and analysis.is_tested and bool(self.evaluation.holdout)
-
-    def shows_values(self, analysis: Analysis) -> bool:
-        """Counts by a number are as good as a sum of it, beside an analysis that makes one."""
-        if not analysis.only_counts:
-            return True
-        others = (each.schema for each in self.analyses.values() if not each.only_counts)
-        summed = {c.name for each in others for c in each._replace(outcomes=()).read}
-        return any(c.name in summed for each in analysis.schema.outcomes for c in each.read)
-
-    def can_subtract(self, one: Column | None, other: Column | None) -> bool:
-        """Whether some totals by these two labels are of one sort: values, or only counts."""
-        pairs = product(self._summing_by(one), self._summing_by(other))
-        return any(
-            all(map(self.shows_values, two)) or all(each.only_counts for each in two)
-            for two in pairs
-        )
-
-    def _summing_by(self, label: Column | None) -> list[Analysis]:
-        return [self.analyses[n] for n, schema in self.summing.items() if schema.label == label]
 
     def prepare(self) -> None:
         for analysis in self.analyses.values():
@@ -167,15 +165,13 @@ class Study(NamedTuple):
         """`shown` are the ways, found in a run, in which a site's own totals can be told."""
         if self.is_custom:
             return disclosure.of_custom_sums(self.privacy, members)
-        releases = {name: self.releases(name) for name in self.analyses}
-        labels = dict.fromkeys(explained(schema.label) for schema in self.summing.values())
-        outcomes = [label.subject if label else "every row" for label in labels]
+        releases = [release for name in self.analyses for release in self.releases(name)]
+        in_parts = self.evaluation.cross_validates or any(use.folds for use in self.uses())
         return [
-            *disclosure.describe(releases, outcomes, self.evaluation, self.privacy, members, shown),
-            *disclosure.of_refits(
-                [n for n, a in self.analyses.items() if self.refits_for_holdout(a)]
-            ),
-            *disclosure.of_rows(self.schema, self.privacy),
+            disclosure.of_totals(releases, members, self.evaluation if in_parts else None),
+            disclosure.of_counts(self.schema, self.privacy),
+            disclosure.of_sites(self.privacy, len(members), shown),
+            *disclosure.of_people(releases, self.schema, self.privacy),
         ]
 
     def settings(self, to_run: bool = False) -> dict[str, Any]:
@@ -202,19 +198,12 @@ class Study(NamedTuple):
         return head | analysis.chosen(self.schema) | analysis.settings()
 
 
-def same_rows(*labels: Column | None) -> str:
-    """How to give two analyses the same rows, if one of them leaves out those with a gap."""
-    if not any(label and label.needs for label in labels):
-        return ""
-    one, other = ({c.name, *c.needs} if c else set() for c in map(explained, labels))
-    conditions = [flow(f"not missing({in_a_formula(name)})") for name in sorted(one ^ other)]
-    return f"give both the same rows, with `where: [{', '.join(conditions)}]`" * bool(conditions)
-
-
 def agreed(config: Config) -> tuple[Federation, Study]:
     """Read the whole of a real federation's file."""
     peers = config.peers()
-    study = _custom(config) or Study.read(config, entries.stated_schema(config) or config.schema())
+    if not (study := _custom(config)):
+        schema = entries.stated_schema(config) or config.schema()
+        study = Study.read(config.with_min_count(MIN_COUNT), schema)
     return config.federation(peers, study.settings()), study
 
 
@@ -222,7 +211,7 @@ def agreed_under_first_defaults(config: Config) -> Federation:
     """Read a file as the release did that signed the first settings, to verify its results.
 
     It tested every model, took the model's own errors, and took the second category for the event.
-    Its trees had pooled splits, which its settings did not name.
+    Its trees had pooled splits, which its settings did not name, and it had no guard unless asked.
     """
     if _custom(config):
         return agreed(config)[0]

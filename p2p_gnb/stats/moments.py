@@ -40,6 +40,16 @@ class Moments(Statistic[Summary]):
     def read(self, total: Tally, noise: float) -> Summary:
         return summarise(self.schema, total)
 
+    def without_classes(self, tally: Tally) -> Tally:
+        """Only the rows are still counted by class. The first class takes everything else."""
+
+        def pooled(by_class: Array) -> Array:
+            values = np.zeros_like(by_class)
+            values[0] = by_class.sum(axis=0)
+            return values
+
+        return Tally(**tally.map(pooled).parts | {"rows": tally.parts["rows"]})
+
     def bounded(self) -> BoundedMoments:
         return BoundedMoments(self.schema)
 

@@ -1,8 +1,9 @@
-"""A release: a sum that an analysis declares before the run."""
+"""What an analysis declares before the run: each sum, and the cells that it sums within."""
 
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from typing import Any, NamedTuple
 
+from p2p_gnb.federation.schema import Column
 from p2p_gnb.stats.statistic import Statistic
 
 
@@ -16,8 +17,30 @@ class Side(Enum):
 
     @property
     def is_scored(self) -> bool:
-        """Such rows are never mended: a model is tested on rows as it will meet them."""
+        """Whether a model's results on these rows are summed, and not their values."""
         return self in (Side.TEST, Side.VALIDATION)
+
+
+class Within(Flag):
+    """The groups of rows that have totals of their own, besides all the rows together."""
+
+    ALL_ROWS = 0
+    CLASSES = auto()  # of the outcome, or a description's groups
+    CATEGORIES = auto()  # of any column; a number's usual codes 0, 1 and 2 count as categories
+    PRODUCTS = auto()  # each category has exact totals of the other columns
+
+
+class Query(NamedTuple):
+    """Which `columns` an analysis sums over its rows. The guard derives its cells from these.
+
+    `in_folds` is for the totals of the rows that one test leaves out. If the analysis can do
+    without this query, `optional` names its release, and no row is left out for its sake.
+    """
+
+    columns: tuple[Column, ...]
+    within: Within
+    in_folds: Within = Within.ALL_ROWS
+    optional: str = ""
 
 
 class Release(NamedTuple):
@@ -29,8 +52,7 @@ class Release(NamedTuple):
     budget: float = 0.0  # its weight among the analysis's releases; with none, epsilon is refused
     side: Side = Side.ALL
     for_each_fold: bool = False  # if so, one sum holds `size` and `update` numbers for each fold
-    # What its totals show of people, in sentences of their own: without min_count, and with it.
-    shows: tuple[str, str] | None = None
+    shows: str = ""  # what its totals show of single people with the guard off, as a sentence
     # If `min_count` cannot protect its totals: the setting that asks for them, for the refusal.
     unguarded: str = ""
     # If it is known beforehand and adds up over batches, it is tallied as the tables are read.

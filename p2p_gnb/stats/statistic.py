@@ -15,7 +15,7 @@ class Statistic(ABC, Generic[T]):
     """It must pickle, to go to Dask. One that a release names must also compare by value."""
 
     # The tally's parts that count people in cells of its own making, for min_count to refuse if
-    # thin. Classes, categories and gaps need no mention: the cohort has seen to those.
+    # small. Classes, categories and missing values need no mention: a `Query` covers those.
     counts: ClassVar[tuple[str, ...]] = ()
     # Whether the tallies of two batches add up to that of both. Counts of pairs of rows do not.
     adds_up: ClassVar[bool] = True
@@ -32,8 +32,12 @@ class Statistic(ABC, Generic[T]):
         """Return any tally of that layout, as cheaply as can be. It is never sent."""
         return self.tally(no_rows)
 
+    def without_classes(self, tally: Tally) -> Tally:
+        """Return a tally of the same layout in which no value can be told by its class."""
+        return tally
+
     def binned(self) -> "Binned[T] | None":
-        """Return the form for min_count, if it has ordered bins that can be merged when thin."""
+        """Return the form for min_count, if it has ordered bins that can be merged when small."""
         return None
 
     def bounded(self) -> "Statistic[T]":
@@ -79,7 +83,7 @@ class Merging(NamedTuple):
 class Binned(Statistic[T]):
     """Its bins lie in *lines*, each of which holds every row once.
 
-    A line is made of *stretches*, which are joined only if one is thin as a whole. `read`
+    A line is made of *stretches*, which are joined only if one is small as a whole. `read`
     also takes a site's own tally, unmerged, for its local figures.
     """
 

@@ -127,6 +127,9 @@ class _Files(Table):
         finding = self._cluster.submit(sources.find, self._location, self._options)
         return list(self._cluster.result(finding))
 
+    def file_name(self, number: int) -> str:
+        return self._sources[number].name
+
     def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, "_Kept"]:
         cluster = self._cluster
         scanned = [
@@ -174,7 +177,7 @@ def _scan_file(
             summary, rows = summarise(batch)
             total = total + summary
             kept.append(rows)
-            for array in batch:
+            for array in batch[:3]:
                 checksum = zlib.crc32(array.tobytes(), checksum)
     warnings = [e for e in heard if isinstance(e, Event) and e.level >= Level.WARNING]
     return total, kept, warnings, table.losses, [checksum]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Converted(NamedTuple):
-    """`chunk` has the batch's rows alone. Without an id, positions count from the whole chunk's."""
+    """`chunk` has the batch's rows alone. Their places count from the whole chunk's first."""
 
     batch: Batch
     chunk: Chunk
@@ -95,7 +95,8 @@ class Converter:
         else:
             labels = codes(self._label) if self._label else np.full(chunk.rows, NO_LABEL)
         if person:
-            rows = ids.positions(person, cells(person), self._values.gaps(person), chunk.place)
+            hashes = ids.positions(person, cells(person), self._values.gaps(person), chunk.place)
+            return Batch(values, labels, hashes, rows)
         return Batch(values, labels, rows)
 
 

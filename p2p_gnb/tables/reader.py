@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from p2p_gnb.batch import Batch
+from p2p_gnb.batch import PLACES_PER_FILE, Batch
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.tables import header
 from p2p_gnb.tables.convert import Converter
@@ -12,8 +12,6 @@ from p2p_gnb.tables.grid import Chunk, Coded, Source, conversions_of
 from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.table import StreamedTable
 from p2p_gnb.tables.threads import MAX_THREADS, cores, in_order
-
-_POSITIONS_PER_SOURCE = 1 << 40
 
 _Piece = tuple[int, Batch, Losses, list[Coded]]  # with the number of its source
 
@@ -35,6 +33,9 @@ class SourceTable(StreamedTable):
         self._sources, self._first_source = sources, first_source
         self._recipe = Recipe(schema, conversions_of(sources[0]), predicting)
 
+    def file_name(self, number: int) -> str:
+        return self._sources[number].name
+
     def batches(self) -> Iterator[Batch]:
         return (batch for batch, _ in self.batches_with())
 
@@ -43,11 +44,13 @@ class SourceTable(StreamedTable):
         next_positions: dict[int, int] = {}
         total, schema = Losses(), self._recipe.schema
         for source, batch, losses, texts in in_order(self._work(keep), self.threads):
-            first = next_positions.get(source, source * _POSITIONS_PER_SOURCE)
+            first = next_positions.get(source, source * PLACES_PER_FILE)
             next_positions[source] = first + losses.rows  # a row that is removed moves no other
             total += losses
-            positions = batch.positions if schema.id else batch.positions + first
-            yield batch._replace(positions=positions), texts
+            if schema.id:
+                yield batch._replace(own_places=batch.places + first), texts
+            else:
+                yield batch._replace(positions=batch.positions + first), texts
         self.losses = total
         if self._first_source is None:
             total.tell(self.name, schema)

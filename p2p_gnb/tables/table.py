@@ -14,7 +14,7 @@ from typing import IO
 import numpy as np
 
 from p2p_gnb import files
-from p2p_gnb.batch import Batch, M, Rows
+from p2p_gnb.batch import Array, Batch, M, Rows
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.threads import in_order
@@ -30,6 +30,10 @@ class Table(ABC):
 
     def __init__(self, name: str, schema: Schema) -> None:
         self.name, self.schema, self.losses = name, schema, Losses()
+
+    def file_name(self, number: int) -> str:
+        """Name one of the files that make up the table."""
+        return self.name
 
     @abstractmethod
     def scan(self, summarise: Callable[[Batch], tuple[M, Batch]]) -> tuple[M, Rows]:
@@ -83,10 +87,14 @@ class Spool(StreamedTable):
     def append(self, batch: Batch) -> None:
         if not batch.rows:
             return
-        before, self._bytes = self._bytes, self._bytes + sum(array.nbytes for array in batch)
+        before = self._bytes
+        self._bytes += sum(array.nbytes for array in self._arrays(batch))
         self._kept.append(batch if self._bytes <= _MEMORY_BYTES else self._spilled(batch))
         if before <= 8 * _MEMORY_BYTES < self._bytes:  # those in memory now save little reading
             self._kept = [self._spilled(k) if isinstance(k, Batch) else k for k in self._kept]
+
+    def _arrays(self, batch: Batch) -> list[Array]:
+        return [*batch[:3], batch.places] if self.schema.id else list(batch[:3])
 
     def _spilled(self, batch: Batch) -> slice:
         import tempfile
@@ -97,7 +105,7 @@ class Spool(StreamedTable):
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the table)
                 weakref.finalize(self, self._file.close)
             start = self._file.seek(0, os.SEEK_END)
-            for array in batch:
+            for array in self._arrays(batch):
                 self._file.write(np.ascontiguousarray(array).data)
             self._file.flush()
             return slice(start, self._file.tell())
@@ -109,6 +117,8 @@ class Spool(StreamedTable):
                 with _seeking:
                     self._file.seek(kept.start)
                     data = self._file.read(kept.stop - kept.start)
-                words = np.frombuffer(data, np.int64).reshape(len(self.schema.columns) + 2, -1)
-                kept = Batch(words[:-2].view(np.float64), words[-2], words[-1])
+                columns = len(self.schema.columns)
+                arrays = columns + (3 if self.schema.id else 2)
+                words = np.frombuffer(data, np.int64).reshape(arrays, -1)
+                kept = Batch(words[:columns].view(np.float64), *words[columns:])
             yield kept

@@ -10,33 +10,30 @@ from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses import pooled
+from p2p_gnb.analyses import ordered, pooled
 from p2p_gnb.analyses.contract import Analysis, Cohort
-from p2p_gnb.analyses.describe.table import Bars, Description, Key, Spread, spreads
+from p2p_gnb.analyses.describe import shapes
+from p2p_gnb.analyses.describe.shapes import BARS, QUARTILES, Shapes
+from p2p_gnb.analyses.describe.table import Bars, Description, Spread, spreads
 from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.ordered import Key
 from p2p_gnb.errors import FederationError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats import quantiles
 from p2p_gnb.stats.histograms import ALL, Histograms, Line, round_cuts
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.ranges import interpolated
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.text import listed, quoted
 
 MAX_LINES = 10_000  # numbers times groups
-MAX_ROUNDS = 100
 
-_HISTOGRAMS, _QUARTILES = "histograms", "quartiles"
-_BARS = 40
-_BARS_REACH = 3.5  # standard deviations
-
-Shapes = tuple[dict[int, Bars], dict[Key, list[float]]]
+_HISTOGRAMS = "histograms"
 
 
 @dataclass(frozen=True)
 class Describe(Analysis):
     kind, title = "describe", "Description"
-    tabulates = True
     writes_table = True
 
     by: str | None = None
@@ -72,14 +69,13 @@ class Describe(Analysis):
         return [first, *self._of_shapes()] if schema.numeric else [first]
 
     def _of_shapes(self) -> list[Release]:
-        numbers = len(self.schema.numeric)
-        bars = "how many values are in each bar of a histogram"
-        cuts = f"how many are below or equal to each of some cuts near the quartiles{self._groups}"
-        size = numbers * self.schema.strata * quantiles.MOST_CUTS
-        return [
-            Release(_HISTOGRAMS, (bars,), numbers * (_BARS + 2)),
-            Release(_QUARTILES, (cuts,), size, MAX_ROUNDS),
-        ]
+        reveals = f"how many values are in some ranges: bars, and near quartiles{self._groups}"
+        lines = len(self.schema.numeric) * (self.schema.strata + 1)
+        return ordered.releases(reveals, lines * shapes.MOST_COUNTS)
+
+    def queries(self) -> list[Query]:
+        """Categories are only counted, and the table hides any count that is small."""
+        return [Query(self.schema.features, Within.CLASSES)]
 
     def run(self, cohort: Cohort) -> Description:
         summary = cohort.total(pooled.NAME, Moments(self.schema))
@@ -87,7 +83,16 @@ class Describe(Analysis):
             hint = "look at what `where` removes, with `p2p-gnb check`"
             raise FederationError("no site has any rows to describe", hint)
         found = spreads(self.schema, summary)
-        bars, quartiles = self._shapes(cohort, found) if self.schema.numeric else ({}, {})
+        bars, quartiles, unfinished = Shapes({}, {}, set())
+        if self.schema.numeric:
+            bars, quartiles, unfinished = self._shapes(cohort, found)
+        if unfinished:
+            names = listed(
+                [quoted(self.schema.features[place].name) for place in sorted(unfinished)]
+            )
+            cohort.warn(
+                f"the quartiles of {names} are rough: its values span too many powers of ten"
+            )
         if (faint := summary.rows[: -1 if self.by else None].min()) < 10 * summary.noise_rows:
             cohort.warn(
                 f"the noise, of about {summary.noise_rows:,.0f} rows in each count, is large "
@@ -95,44 +100,10 @@ class Describe(Analysis):
                 "would help"
             )
         cohort.tell(Topic.MODEL, "described the rows")
-        return Description(
-            self.schema, summary, found, quartiles, bars, cohort.least, cohort.mended
-        )
+        return Description(self.schema, summary, found, quartiles, bars, cohort.least)
 
     def _shapes(self, cohort: Cohort, found: dict[Key, Spread]) -> Shapes:
-        least = cohort.least
-        lines = [
-            Line(place, ALL, (*round_cuts(*_reach(each), min(_BARS, each.people // least + 1)),))
-            for (place, label), each in found.items()
-            if label == ALL and each.sd
-        ]
-        counted = cohort.total(_HISTOGRAMS, Histograms((*lines,)))
-        bars = {
-            place: Bars([low, *cuts, high], people)
-            for (place, _, cuts), people in zip(lines, counted, strict=True)
-            for low, high in [_outer_edges(cuts, found[place, ALL].sd or 0)]
-        }
-        searches = {
-            key: quantiles.Search(each.people, each.mean, each.sd or 0, least)
-            for key, each in found.items()
-            if least == 1 or each.people > 2 * least  # or a cut beyond every value is near enough
-        }
-        going = searches
-        for _ in range(MAX_ROUNDS):
-            if not (lines := [Line(*k, cuts) for k, s in going.items() if (cuts := s.cuts())]):
-                break
-            going = {line[:2]: searches[line[:2]] for line in lines}
-            cohort.progress("finding quartiles", 1 - len(going) / len(searches))
-            counted = cohort.total(_QUARTILES, Histograms((*lines,)))
-            for line, people in zip(lines, counted, strict=True):
-                going[line[:2]].learn(line.cuts, people)
-        cohort.progress("finding quartiles", 1)
-        if rough := {self.schema.features[k[0]].name for k, s in going.items() if s.cuts()}:
-            names = listed([*map(quoted, sorted(rough))])
-            cohort.warn(
-                f"the quartiles of {names} are rough: its values span too many powers of ten"
-            )
-        return bars, {key: search.quartiles() for key, search in searches.items()}
+        return shapes.find(cohort, found)
 
 
 class NoisyDescribe(Describe):
@@ -148,7 +119,7 @@ class NoisyDescribe(Describe):
         """The first and last cells are the values at the bounds, where clipping puts many."""
         for place in self.schema.numeric:
             low, high = self.schema.features[place].bounds or (0, 1)  # a study requires them
-            yield place, [low, low, *round_cuts(low, high, _BARS), high, high]
+            yield place, [low, low, *round_cuts(low, high, BARS), high, high]
 
     def _histograms(self) -> Histograms:
         lines = (
@@ -164,20 +135,9 @@ class NoisyDescribe(Describe):
         for place, edges in self._edges():
             each = {label: next(counted) for label in range(self.schema.strata)}
             each[ALL] = people = np.array([*map(math.fsum, zip(*each.values(), strict=True))])
-            quartiles |= {(place, k): quantiles.interpolated(edges, v) for k, v in each.items()}
+            quartiles |= {(place, k): interpolated(edges, v, QUARTILES) for k, v in each.items()}
             inner = people[1:-1].copy()
             inner[0] += people[0]
             inner[-1] += people[-1]
             bars[place] = Bars(edges[1:-1], np.maximum(inner, 0))
-        return bars, quartiles
-
-
-def _reach(spread: Spread) -> tuple[float, float]:
-    reach = _BARS_REACH * (spread.sd or 0) + 4 * math.ulp(spread.mean)
-    return spread.mean - reach, spread.mean + reach
-
-
-def _outer_edges(cuts: tuple[float, ...], sd: float) -> tuple[float, float]:
-    """The end bars are open, since the extremes are some person's. They are drawn like the rest."""
-    step = cuts[1] - cuts[0] if cuts[1:] else _BARS_REACH * sd + 4 * math.ulp(cuts[0])
-    return cuts[0] - step, cuts[-1] + step
+        return Shapes(bars, quartiles, set())

@@ -1,25 +1,24 @@
 """A description's figures, as `table.csv` and as the report's first table and histograms."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
-from p2p_gnb.batch import Floats
+from p2p_gnb.analyses.ordered import Key
+from p2p_gnb.batch import Array, Ints
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Axis, Chart, Charts, Content, Medium, Section, Series, Table
+from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.histograms import ALL
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, quoted
-
-Key = tuple[int, int]  # a column's place, and a group or ALL
 
 _HEADER = "column,category,group,rows,missing,mean,sd,q1,median,q3"
 _MAX_COLUMNS = 60
@@ -36,7 +35,7 @@ class Spread(NamedTuple):
 
 class Bars(NamedTuple):
     edges: Sequence[float]
-    people: Floats
+    people: Array
 
 
 def spreads(schema: Schema, summary: Summary) -> dict[Key, Spread]:
@@ -61,7 +60,7 @@ def _labels(schema: Schema) -> list[int]:
 
 @dataclass
 class Description(Result):
-    """No bar is drawn with fewer people than `least`."""
+    """No count under `least` is shown, or can be worked out from the others."""
 
     schema: Schema
     summary: Summary
@@ -69,7 +68,6 @@ class Description(Result):
     quartiles: dict[Key, list[float]]
     bars: dict[int, Bars]
     least: int
-    mended: Collection[str]
 
     @cached_property
     def _rows(self) -> list[int]:
@@ -80,6 +78,41 @@ class Description(Result):
     def _categories(self) -> dict[int, list[list[int]]]:
         tables = (np.vstack([t, t.sum(axis=0)]).astype(np.int64) for t in self.summary.categories)
         return dict(zip(self.schema.categorical, (t.tolist() for t in tables), strict=True))
+
+    @cached_property
+    def _hidden(self) -> dict[int, Array]:
+        """For each column, marks (its categories and then its missing values, groups and ALL).
+
+        A number has one category, its known values. If it is only ever 0 or 1, its mean is a count
+        as well, so it has two: its 1s and its 0s.
+        """
+        found = {}
+        for place in range(len(self.schema.features)):
+            inner = self._counts(place)
+            table = small_counts.with_totals(
+                np.vstack([inner, self._rows[:-1] - inner.sum(axis=0)])
+            )
+            found[place] = small_counts.hidden(table, self.least)[:-1]
+        return found
+
+    def _counts(self, place: int) -> Ints:
+        if place in self._categories:
+            return np.array(self._categories[place][:-1]).T
+        i = self.schema.numeric.index(place)
+        known, mean = self.summary.known[:, i], self.summary.overall_mean[i]
+        if not math.isclose(self.summary.overall_variance[i], mean * (1 - mean)):
+            return known[None].astype(np.int64)
+        ones = np.rint(known * self.summary.mean[:, i])
+        return np.array([ones, known - ones], np.int64)
+
+    def _is_hidden(self, place: int, row: int, label: int) -> bool:
+        return self.least > 1 and bool(self._hidden[place][row, label])
+
+    def _shown(self, count: int | None, place: int, row: int, label: int) -> int | str | None:
+        """`row` is a category, or -1 for the missing values. A number's known ones give those."""
+        if count is None:
+            return None
+        return small_counts.published(count, self._is_hidden(place, row, label), self.least)
 
     def _name(self, label: int) -> str:
         return EVERYONE if label == ALL else self.schema.class_names[label]
@@ -102,6 +135,8 @@ class Description(Result):
         spread = self.spreads.get((place, label))
         if not spread or self._is_lost(spread.people, 1, label):
             return [None] * 5
+        if self.least > 1 and len(marks := self._hidden[place]) > 2 and marks[:, label].any():
+            return [None] * 5
         return [*spread[1:], *self.quartiles.get((place, label), [None] * 3)]
 
     def _is_lost(self, people: int, cells: int, label: int) -> bool:
@@ -117,10 +152,11 @@ class Description(Result):
         for place, column in enumerate(self.schema.features):
             for i, category in enumerate([c.name for c in column.categories] or [""]):
                 for label in _labels(self.schema):
-                    rows = self._known(place, label)
+                    rows = self._shown(self._known(place, label), place, -1, label)
                     if category:
-                        rows = self._categories[place][label][i]
-                    gaps, figures = self._gaps(place, label), self._figures(place, label)
+                        rows = self._shown(self._categories[place][label][i], place, i, label)
+                    gaps = self._shown(self._gaps(place, label), place, -1, label)
+                    figures = self._figures(place, label)
                     yield [column.name, category, self._name(label), rows, gaps, *figures]
 
     def sections(self) -> Iterator[Section]:
@@ -129,11 +165,11 @@ class Description(Result):
         tables: list[Content] = [self._table(labels[i : i + _GROUPS_ACROSS]) for i in firsts]
         yield Section("table", "Who is in the study", self._lead(), tables, Medium.BOTH)
         names = [column.name for column in self.schema.features]
-        charts = [_chart(names[i], bars, self.least) for i, bars in self.bars.items()]
+        charts = [_chart(names[i], bars) for i, bars in self.bars.items()]
         if drawn := [*filter(None, charts)][:_MAX_COLUMNS]:
             lead = "Of all rows. The bars at the ends also hold any values beyond them."
             if self.least > 1:
-                lead += f" A bar of fewer than {self.least} rows is joined to its neighbour."
+                lead += " For min_count, bars with few rows are joined."
             yield Section("histograms", "How the numbers are spread", lead, [Charts(drawn)])
 
     def _lead(self) -> str:
@@ -152,11 +188,14 @@ class Description(Result):
             )
         if self.least > 1 and schema.numeric:
             lead += (
-                f" For min_count, a quartile may be {self.least / 2:g} rows from its rank, and "
-                f"needs more than {2 * self.least} values."
+                " For min_count, a quartile may be a few rows from its rank, and needs more than "
+                f"{2 * self.least} values."
             )
-        if self.mended:
-            lead += " † marks a column in which min_count changed some values, as its warning says."
+        if self.least > 1 and any(marks.any() for marks in self._hidden.values()):
+            lead += (
+                f" A count under {self.least} is shown as <{self.least}, and one that would give "
+                f"it back as {small_counts.HIDDEN}."
+            )
         widest = max(len(column.categories) for column in schema.features)
         sizes = len(schema.features), widest, schema.strata - 1
         if np.greater(sizes, (_MAX_COLUMNS, _MAX_CATEGORIES, _MAX_GROUPS)).any():
@@ -172,18 +211,26 @@ class Description(Result):
             cells = zip(*(self._cells(place, label) for label in labels), strict=True)
             titles = [f": {c.name}" for c in column.categories[:_MAX_CATEGORIES]]
             titles = titles or [", mean (SD)", ", median [quartiles]"]
-            name = column.name + "†" * (column.name in self.mended)
-            rows += [[name + t, *row] for t, row in zip(titles, cells, strict=True)]
+            rows += [[column.name + t, *row] for t, row in zip(titles, cells, strict=True)]
             if self._gaps(place, ALL):
-                gaps = (self._gaps(place, label) for label in labels)
-                rows.append([f"{name}, gaps", *(_rounded(n, 100) for n in gaps)])
+                gaps = (self._shown(self._gaps(place, k), place, -1, k) for k in labels)
+                texts = (n if isinstance(n, str) else _rounded(n, 100) for n in gaps)
+                rows.append([f"{column.name}, gaps", *texts])
         names = (f"{by.name}: {self._name(i)}" if by and i != ALL else "All" for i in labels)
         return Table(["", *names], rows)
 
     def _cells(self, place: int, label: int) -> list[str]:
         if place in self._categories:
             people, known = self._categories[place][label], self._known(place, label)
-            return [f"{n:,} ({n / known:.1%})" if known else "–" for n in people[:_MAX_CATEGORIES]]
+            texts = []
+            for row, count in enumerate(people[:_MAX_CATEGORIES]):
+                text = self._shown(count, place, row, label)
+                if not isinstance(text, str):
+                    text = f"{count:,}" if known else "–"
+                    if known and not self._is_hidden(place, -1, label):  # or a share gives it back
+                        text += f" ({count / known:.1%})"
+                texts.append(text)
+            return texts
         if (figures := self._figures(place, label))[0] is None:
             return ["–", "–"]
         scale = self.spreads[place, ALL].sd or abs(figures[0]) or 1
@@ -203,17 +250,13 @@ def _rounded(value: float | None, scale: float, short: bool = False) -> str:
     return text.rstrip("0").rstrip(".") if short and decimals else text
 
 
-def _chart(name: str, bars: Bars, least: int) -> Chart | None:
+def _chart(name: str, bars: Bars) -> Chart | None:
     if not (used := np.flatnonzero(bars.people)).size:
         return None
-    before, end = np.cumsum([0, *bars.people]), int(used[-1]) + 1
-    kept = [int(used[0])]
-    for cut in range(kept[0] + 1, end):
-        if not 0 < before[cut] - before[kept[-1]] < least and before[end] - before[cut] >= least:
-            kept.append(cut)
-    x, y = [bars.edges[kept[0]]], [0.0]
-    for a, b in pairwise([*kept, end]):
-        x += bars.edges[a], bars.edges[b]
-        y += [(before[b] - before[a]) / (bars.edges[b] - bars.edges[a])] * 2
+    x, y = [bars.edges[used[0]]], [0.0]
+    for place in range(used[0], used[-1] + 1):
+        low, high = bars.edges[place : place + 2]
+        x += low, high
+        y += [bars.people[place] / (high - low)] * 2
     axes = Axis("", x[0], x[-1]), Axis(None, 0, max(y))
     return Chart(name, *axes, [Series(0, [*x, x[-1]], [*y, 0])], 120, filled=True)

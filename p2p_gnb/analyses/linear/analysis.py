@@ -25,7 +25,7 @@ from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.sections import Section
 from p2p_gnb.stats.linear.design import Design, inputs_of
 from p2p_gnb.stats.linear.optimisers import Gradients, Objective
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.stats.summary import Summary
 
 MAX_ROUNDS = 2000
@@ -95,6 +95,12 @@ class EffectsModel(Learner):
             *rounds.releases(inputs, MAX_ROUNDS),
             *inference.releases(inputs, self.errors == ROBUST_ERRORS),
         ]
+
+    def queries(self) -> list[Query]:
+        """A linear gradient, at enough points, gives the products of the rows that it is over."""
+        in_folds = Within.CATEGORIES if self.family_type.is_linear else Within.ALL_ROWS
+        moments = pooled.query(self.schema, in_folds)
+        return [moments._replace(within=moments.within | Within.PRODUCTS)]
 
     def fit(self, cohort: Cohort) -> Fit:
         summary = pooled.summary(cohort, self.schema)

@@ -78,11 +78,11 @@ class Estimates(NamedTuple):
             )
         yield from self.family.warnings(self.inferred.loss, len(used), self.robust)
 
-    def sections(self, fit: str, left_out: int) -> Iterator[Section]:
+    def sections(self, fit: str, left_out: str) -> Iterator[Section]:
         """`fit` has the model's own figures, in words."""
         table, ratio, rows = self.effects, self.family.ratio, int(self.family.rows)
         lead = f"{self.family.subject}, fitted on {counted(rows, 'complete row')}. "
-        lead += f"Rows left out for a gap in the outcome or a feature: {left_out:,}."
+        lead += f"Rows left out for a gap in the outcome or a feature: {left_out}."
         content: list[Content] = [effects.shown(table, ratio), " ".join([fit, *self._notes()])]
         yield Section("estimates", "Estimates", lead, content, Medium.BOTH)
         if plotted := [e for e in table if e.estimate is not None and e.term != INTERCEPT]:

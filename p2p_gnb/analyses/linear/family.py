@@ -20,6 +20,7 @@ class Family:
 
     ratio: ClassVar[str] = ""  # the title of an estimate's exponential, if that means anything
     has_intercept: ClassVar[bool] = True
+    is_linear: ClassVar[bool] = False  # whether the Hessian is the same at every point
     robust_errors: ClassVar[str] = "HC0"
     aliased: ClassVar[str] = ""  # where a term may follow from others, if not in all the rows
     unbounded: ClassVar[str] = "separation"  # what it is called when an estimate is infinite

@@ -16,7 +16,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.linear.optimisers import Gradients, Models, Optimiser, Pair
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import parse_duration
 
@@ -76,6 +76,13 @@ class Logistic(Learner):
         releases += rounds.releases(parameters, self.max_rounds, vector)
         return [*releases, release_of_check(parameters)] if self._averages else releases
 
+    def queries(self) -> list[Query]:
+        """The products only save rounds."""
+        moments = pooled.query(self.schema)
+        if inputs_of(self.schema) > rounds.MAX_INPUTS:
+            return [moments]
+        return [moments, Query(moments.columns, Within.PRODUCTS, optional=rounds.PRODUCTS)]
+
     @property
     def _averages(self) -> bool:
         return self.averaging == "models"
@@ -88,7 +95,8 @@ class Logistic(Learner):
         problem = Problem(self.schema, pooled.summary(cohort, self.schema), self.C)
         if (inputs := problem.design.size) <= rounds.MAX_INPUTS:
             likelihood = problem.objective.likelihood
-            problem.products = rounds.products(cohort, likelihood, inputs, problem.rows)
+            products = rounds.products(cohort, likelihood, inputs, problem.rows)
+            problem.products = products if products.any() else None  # the guard may withhold them
         optimiser = self._optimiser(cohort, problem, problem.null_point(), (), 1)
         best, history = rounds.minimise(cohort, optimiser, self._limits)
         distance = None

@@ -14,7 +14,7 @@ from p2p_gnb.analyses.naive_bayes.model import NaiveBayesModel
 from p2p_gnb.analyses.naive_bayes.sections import sections
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import listed, quoted
 
@@ -48,10 +48,15 @@ class NaiveBayes(Learner):
     def fit_releases(self) -> list[Release]:
         return [pooled.release(self.schema)]
 
+    def queries(self) -> list[Query]:
+        """A fold's model is made of its classes' totals."""
+        return [pooled.query(self.schema, in_folds=Within.CLASSES)]
+
     def fit(self, cohort: Cohort) -> Fit:
         summary = pooled.summary(cohort, self.schema)
         model, rows = self.model_of(summary), math.fsum(summary.rows)
-        return Fit(model, rows, _cautions(model, summary), sections(self.schema, summary))
+        shown = sections(self.schema, summary, cohort.least)
+        return Fit(model, rows, _cautions(model, summary), shown)
 
     def model_of(self, summary: Summary) -> NaiveBayesModel:
         epsilon = self.var_smoothing * float(summary.overall_variance.max(initial=0))

@@ -97,11 +97,13 @@ class NaiveBayesModel(Predictor):
     @cached_property
     def _category_log_probability(self) -> list[Floats]:
         tables = []
-        for counts in self.category_count:
-            smoothed = counts + self.alpha
+        for place, counts in zip(self.schema.categorical, self.category_count, strict=True):
+            feature = self.schema.features[place]
+            is_known = np.array([self.has_seen(feature, each) for each in feature.categories])
+            smoothed = (counts + self.alpha) * is_known
             smoothed[smoothed.sum(axis=1) == 0] = 1
             shares = smoothed / smoothed.sum(axis=1, keepdims=True)
-            tables.append(np.log(np.maximum(shares, _LEAST_PROBABILITY)))
+            tables.append(np.where(is_known, np.log(np.maximum(shares, _LEAST_PROBABILITY)), 0))
         return tables
 
     @cached_property

@@ -7,6 +7,7 @@ import numpy as np
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.sections import MAX_SERIES, Axis, Cell, Chart, Charts, Section, Series, Table
+from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.summary import Summary
 
 _MAX_NUMERIC = 12
@@ -15,7 +16,7 @@ _MAX_CATEGORIES = 10
 _STEPS = np.linspace(-3.5, 3.5, 29)  # standard deviations
 
 
-def sections(schema: Schema, summary: Summary) -> Iterator[Section]:
+def sections(schema: Schema, summary: Summary, least: int) -> Iterator[Section]:
     classes = np.sort(np.argsort(-summary.rows, kind="stable")[:MAX_SERIES])
     names = [schema.class_names[label] for label in classes]
     shares = summary.rows / summary.rows.sum()
@@ -31,7 +32,7 @@ def sections(schema: Schema, summary: Summary) -> Iterator[Section]:
         key=lambda pair: -_unevenness(pair[1]),
     )
     tables = [
-        _shares(schema.features[i], names, counts[classes])
+        _shares(schema.features[i], names, counts, classes, least)
         for i, counts in counted[:_MAX_CATEGORICAL]
     ]
     lead = "From all sites' training rows, with the most telling features first."
@@ -39,6 +40,8 @@ def sections(schema: Schema, summary: Summary) -> Iterator[Section]:
         lead += " A bell shows a class's mean and spread, not its true shape."
     if (shown := len(bells) + len(tables)) < len(schema.features):
         lead += f" These are {shown} of {len(schema.features):,} features."
+    if any(small_counts.HIDDEN in row for table in tables for row in table.rows):
+        lead += f" A share that would show a small count is {small_counts.HIDDEN}."
     charts = [Charts([*filter(None, bells)], names)] if bells else []
     yield Section("features", "What sets the classes apart", lead, [*charts, *tables])
 
@@ -67,11 +70,19 @@ def _unevenness(counts: Floats) -> float:
     return float(np.abs(counts - np.outer(counts.sum(axis=1), counts.sum(axis=0)) / total).sum())
 
 
-def _shares(feature: Column, names: list[str], counts: Floats) -> Table:
-    common = np.sort(np.argsort(-counts.sum(axis=0), kind="stable")[:_MAX_CATEGORIES])
-    shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[:, common]
-    rows: list[list[str | Cell]] = [
-        [name, *(Cell(f"{share:.0%}", shade=share) for share in row)]
-        for name, row in zip(names, shares, strict=True)
-    ]
+def _shares(feature: Column, names: list[str], counts: Floats, classes: Ints, least: int) -> Table:
+    """A share of a class gives its count back, so it passes the same filter."""
+    by_category = small_counts.with_totals(counts.T.astype(np.int64))
+    is_hidden = small_counts.hidden(by_category, least).T
+    common = np.sort(np.argsort(-counts[classes].sum(axis=0), kind="stable")[:_MAX_CATEGORIES])
+    rows: list[list[str | Cell]] = []
+    for name, label in zip(names, classes, strict=True):
+        shares = np.where(
+            is_hidden[label, :-1], np.nan, counts[label] / max(counts[label].sum(), 1)
+        )
+        cells = (
+            small_counts.HIDDEN if np.isnan(x) else Cell(f"{x:.0%}", shade=x)
+            for x in shares[common]
+        )
+        rows.append([name, *cells])
     return Table([feature.name, *(feature.categories[i].name for i in common)], rows, "heat")

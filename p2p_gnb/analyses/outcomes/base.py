@@ -21,11 +21,15 @@ from p2p_gnb.text import quoted
 
 
 class Test(NamedTuple):
-    """Each fold of the test rows is scored by its own predictor. The folds may be the `sites`."""
+    """Each fold of the test rows is scored by its own predictor. The folds may be the `sites`.
+
+    Under the guard, `least` is how many rows a step of a published curve must hold.
+    """
 
     model: Predictor
     folds: Sequence[Predictor]
     sites: Sequence[str] = ()
+    least: int = 1
 
 
 class Outcome(ABC):

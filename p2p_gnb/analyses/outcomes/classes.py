@@ -62,7 +62,7 @@ class Classes(Outcome):
         self, test: Test, totals: Sequence[Tally], guarantee: dict[str, float] | None
     ) -> Metrics:
         priors = [each.prior for each in self.statistics(test)]
-        return of_folds(test.model, totals, priors, test.sites, guarantee)
+        return of_folds(test.model, totals, priors, test.sites, guarantee, test.least)
 
     def figures(self, metrics: Metrics) -> list[Figure]:
         fit, ends = metrics.get("calibration_fit"), interval(metrics, "roc_auc")

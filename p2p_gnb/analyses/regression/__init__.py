@@ -24,6 +24,7 @@ from p2p_gnb.evaluation.sums import Rate, Sum, Sums, linear
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Column, Floor, Schema
 from p2p_gnb.sections import Section
+from p2p_gnb.stats.small_counts import shown
 from p2p_gnb.text import quoted
 
 
@@ -187,7 +188,7 @@ class Regression(EffectsModel):
         saturated = found.information.saturated
         figures = family.figures(loss, found.null_loss, saturated, len(found.basis))
         model = self.model_of(family, found.inferred.estimates)
-        sections = found.sections(family.in_words(figures), cohort.left_out)
+        sections = found.sections(family.in_words(figures), shown(cohort.left_out, cohort.least))
         return replace(model, figures=figures), list(sections)
 
 

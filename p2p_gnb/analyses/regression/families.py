@@ -103,7 +103,7 @@ class Binomial(GLM):
 
 
 class Gaussian(GLM):
-    estimator = "LinearRegression"
+    estimator, is_linear = "LinearRegression", True
 
     def loss(self, terms: Terms, summary: Summary) -> Loss:
         mean = summary.overall_mean[-1]

@@ -17,7 +17,7 @@ from p2p_gnb.analyses.trees.settings import Settings
 from p2p_gnb.analyses.trees.tree import POOLED, PROPOSED, RANDOM
 from p2p_gnb.federation.element import Element, Fields
 from p2p_gnb.federation.schema import Schema
-from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.release import Query, Release
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
 
@@ -52,6 +52,10 @@ class Trees(Settings, Learner):
         elif schema.numeric:
             releases.append(edges.release(schema, self.bins, is_exact=self.splits == POOLED))
         return releases + self.tree_releases(schema)
+
+    def queries(self) -> list[Query]:
+        """Each site sees to its own part of a leaf, so only the moments have cells."""
+        return [pooled.query(self.schema)]
 
     def bounded(self) -> Self:
         return replace(self, splits=RANDOM)

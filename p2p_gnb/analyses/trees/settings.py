@@ -122,7 +122,7 @@ class Settings:
             LEVEL, (reveals,), 3 * self.widest_level(schema) + 1, self.trees * self.depth
         )
         return [
-            levels._replace(shows=(_SHOWS, _SHOWS), unguarded=f"splits: {POOLED}"),
+            levels._replace(shows=_SHOWS, unguarded=f"splits: {POOLED}"),
             Release(LOSS, ("the training loss after each tree",), 1),
         ]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.portable import total
 
 
@@ -47,24 +48,40 @@ def auc_error(histogram: Ints) -> float | None:
     return math.sqrt(total((histogram * np.square(influence(histogram))).ravel()))
 
 
-def ranking(histogram: Ints, edges: Floats) -> dict[str, Any] | None:
-    """A point for each threshold. `recall` is also the ROC curve's true positive rate.
+def steps(histograms: Ints, least: int) -> list[Ints]:
+    """Return, for each class, the first bin of each step. Each step has `least` rows, or more."""
+    found = []
+    for people in histograms.sum(axis=1):
+        used = np.flatnonzero(people)
+        found.append(used[small_counts.joined(people[used], least)] if least > 1 else used)
+    if len(found) == 2 and len(found[1]):  # two sets of steps would differ by a few rows
+        used = np.flatnonzero(histograms[1].any(axis=0))
+        lasts = used[np.append(used.searchsorted(found[1][1:]), len(used)) - 1]
+        found[0] = histograms.shape[-1] - 1 - lasts[::-1] if least > 1 else found[0]
+    return found
 
-    `edges` are the probabilities at which the bins begin.
+
+def ranking(histogram: Ints, edges: Floats, firsts: Ints) -> dict[str, Any] | None:
+    """A point for each step. `recall` is also the ROC curve's true positive rate.
+
+    `edges` are the probabilities at which the bins begin, and `firsts` the bins that begin a step.
     """
     negatives, positives = _occupied(histogram)
-    if not (sum(negatives) and sum(positives)):
+    if not (sum(negatives) and sum(positives) and len(firsts)):
         return None
-    false, true = np.cumsum(negatives), np.cumsum(positives)
-    precision = true / (true + false)
+    true = np.cumsum(positives)
+    precision = true / (true + np.cumsum(negatives))
+    average_precision = math.fsum(precision * positives) / sum(positives)
+    false, true = np.cumsum(np.add.reduceat(histogram, firsts, axis=1)[:, ::-1], axis=1)
     # Any edge between two bins would do, but merged bins reach about halfway to each other.
-    used = np.flatnonzero(histogram.any(axis=0))[::-1]
+    used = np.flatnonzero(histogram.any(axis=0))
+    below = used[used.searchsorted(firsts[1:]) - 1]
     return {
-        "average_precision": math.fsum(precision * positives) / sum(positives),
+        "average_precision": average_precision,
         "false_positive_rate": rounded(false / false[-1]),
         "recall": rounded(true / true[-1]),
-        "precision": rounded(precision),
-        "threshold": [*edges[(used[:-1] + used[1:] + 1) // 2].tolist(), 0.0],
+        "precision": rounded(true / (true + false)),
+        "threshold": [*edges[(firsts[1:] + below + 1) // 2][::-1].tolist(), 0.0],
     }
 
 

@@ -1,238 +1,141 @@
-"""The census: before any value is summed, the members count the people in each cell.
+"""The counts that open a run, before any value is summed.
 
-With `min_count`, thin cells are then mended and counted again, until no member finds any, and an
-analysis is refused only where that cannot help. Every analysis then works on the mended rows.
-Without it, the same counts give the warnings.
+They find the analyses that would show one site's own totals, and the rows that `min_count` leaves
+out. With the guard off, the first kind is only warned of.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import count
 from types import MappingProxyType
 from typing import NamedTuple
 
+import numpy as np
+
 from p2p_gnb import events
-from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.batch import Ints
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column
-from p2p_gnb.privacy import cells, mending, thin
-from p2p_gnb.privacy.mending import Mend, Mender
-from p2p_gnb.privacy.thin import USUAL_LEAST, Limit, is_thin
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening import refusals, site_totals
-from p2p_gnb.site.opening.groups import Group, groups_of
+from p2p_gnb.site.opening import site_totals, small_cells
 from p2p_gnb.site.rows.data import SiteData
-from p2p_gnb.site.study import Study
-from p2p_gnb.stats.release import Side
-from p2p_gnb.stats.tally import Part, Tally, counts
+from p2p_gnb.site.study import Study, Use
+from p2p_gnb.stats import small_counts
+from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import listed, quoted
 
-_SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
-_FOR_FOLDS = "min_count holds in each fold, so with `evaluation: {holdout: 0}` it may change less"
-_IN_A_SENTENCE = 8
 WARNED = "gave a warning, whose words are not logged since they may quote a cell"
 
-Joined = dict[Column | None, dict[Column, Column]]  # for each label's table, its columns as shown
+_SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
+# How many rows one person may have. A site says only which of these steps its largest reaches.
+_STEPS = np.array(
+    [1, 2, 3, 4, 5, *(factor << power for power in range(1, 40) for factor in (3, 4))]
+)
 
 
 class Census(NamedTuple):
-    """The study and this site's rows as mended, and by analysis what was refused and warned of.
+    """`guard` has this site's remaining rows, and what was refused.
 
-    `shown` says how any site's own totals can be told from the rest. `counts` are all members' for
-    each of the `groups`. `joined` are the columns of a table that have thin categories. `lacking`
-    has all members' rows that are left out for a gap, by each label that needs other columns.
+    `shown` says how any site's own totals can be told from the rest. Any `least` rows are those of
+    `min_count` people or more. `coded` has all members' 0s, 1s and 2s for each use, and `lacking`
+    their rows that miss a value, for each label that needs complete ones.
     """
 
     study: Study
-    data: SiteData
-    refusals: dict[str, PrivacyError]
+    guard: small_cells.Outcome
     cautions: dict[str, list[str]]
-    mends: Sequence[Mend] = ()
     shown: Sequence[str] = ()
-    groups: Sequence[Group] = ()
-    counts: Sequence[Tally] = ()
-    joined: Sequence[Column] = ()
-    lacking: Mapping[Column | None, int] = MappingProxyType({})
+    least: int = 1
     has_repeats: bool = False
+    coded: Mapping[Use, Ints] = MappingProxyType({})
+    lacking: Mapping[Column | None, int] = MappingProxyType({})
 
-    def coded(self, label: Column | None, side: Side) -> dict[str, tuple[list[int], list[int]]]:
-        """For each number, its 0s, 1s and 2s here and elsewhere, in the rows that are summed."""
-        place = next(i for i, group in enumerate(self.groups) if group.outcomes == [label])
-        schema = self.groups[place].schema
-        own, total = self.data.cells[place]["coded"], self.counts[place]["coded"]
-        is_all = side == Side.ALL or self.study.evaluation.folds
-        parts = len(own) if is_all else 1  # any other is the rows held out
-        own, others = own[:parts].sum(axis=0), (total - own)[:parts].sum(axis=0)
-        names = (schema.features[i].name for i in schema.numeric)
-        return dict(zip(names, zip(own.T.tolist(), others.T.tolist(), strict=True), strict=True))
+    @property
+    def data(self) -> SiteData:
+        return self.guard.data
 
-    def mends_of(self, *names: str) -> list[Mend]:
-        """What was changed in the rows of these analyses."""
-        if not self.mends:
+    @property
+    def going(self) -> list[str]:
+        return [name for name in self.study.analyses if name not in self.guard.refusals]
+
+    def refusing(self, more: Mapping[str, PrivacyError]) -> "Census":
+        return self._replace(guard=self.guard._replace(refusals={**more, **self.guard.refusals}))
+
+    def codes_of(self, name: str) -> dict[str, tuple[list[int], list[int]]]:
+        """For each number that an analysis sums, its 0s, 1s and 2s here and at the other sites."""
+        use = next(iter(self.data.study.uses([name])))
+        own = self.data.cells[use].total()["coded"]
+        both = zip(own.T.tolist(), (self.coded[use] - own).T.tolist(), strict=True)
+        names = [column.name for column in use.query.columns if not column.categories]
+        return dict(zip(names, both, strict=True))
+
+    def left_out_in_words(self) -> list[str]:
+        """Readers of the report see this, so it names no category, and no class."""
+        if not self.guard.rows:
             return []
-        schemas = [schema for name, schema in self.study.summing.items() if name in names]
-        moving = [schema for schema in schemas if not self.study.only_tabulates(schema.label)]
-        used, moved = ({f.name for s in some for f in s.columns} for some in (schemas, moving))
-        return [mend for mend in self.mends if mend.column.name in (moved if mend.moves else used)]
-
-    def mends_in_words(self, *names: str, most: int = _IN_A_SENTENCE) -> list[str]:
-        least = self.study.privacy.min_count or 0
-        used = {feature for name in names for feature in self.study.analyses[name].schema.features}
-        joined = [quoted(column.name) for column in dict.fromkeys(self.joined) if column in used]
-        said = f"for min_count {least}, thin categories are counted with another, under both names"
-        mends = self.mends_of(*names)
-        costly = self.study.evaluation.folds and any(mend.everywhere for mend in mends)
+        names = (quoted(column.name) for cell in self.guard.cells for column in cell.columns)
+        reasons = [f"rare in {listed(columns)}"] if (columns := list(dict.fromkeys(names))) else []
+        if any(cell.sets[1:] for cell in self.guard.cells):
+            reasons.append("among the few that only some analyses would use")
+        rows = small_counts.shown(self.guard.rows, self.study.privacy.least)
         return [
-            *mending.describe(mends, least, most),
-            *([_FOR_FOLDS] if costly else []),
-            *([f"{said}, in {listed(joined, most)}"] if joined else []),
+            f"for min_count {self.study.privacy.least}, {rows} rows were left out of the whole "
+            f"study, as they were {', or '.join(reasons) or 'too few'}"
         ]
 
 
 def take(study: Study, data: SiteData, members: Members) -> Census:
-    census = Census(study, data, {}, {name: [] for name in study.analyses})
+    census = Census(study, small_cells.Outcome(data, {}), {name: [] for name in study.analyses})
     if study.privacy.epsilon:  # nothing exact may be sent
         return census._replace(has_repeats=study.schema.id is not None)
-    groups, limit = groups_of(study), Limit.of(study.privacy)
-    choosy = [label for label in study.outcomes if label and label.needs]
-    own = [*data.cells, site_totals.tally(study, data)]
-    own += [counts(lacking=[data.left_out[label]]) for label in choosy]
-    own += [counts(repeats=[data.has_repeats()])] if study.schema.id else []
-    summed = members.count("the census", Tally.joined(own)).split()
-    has_repeats = bool(study.schema.id and summed.pop()["repeats"][0])
-    totals, (of_sites, *gaps) = summed[: len(data.cells)], summed[len(data.cells) :]
-    lacking: dict[Column | None, int] = {
-        label: int(total["lacking"][0]) for label, total in zip(choosy, gaps, strict=True)
-    }
-    census = census._replace(groups=groups, counts=totals, lacking=lacking, has_repeats=has_repeats)
-    shown = [*site_totals.shown(study, data, members, groups, totals, of_sites)]
-    for reason, names in shown:
-        for name in names:
-            if limit and not limit.within_site:
-                refusal = thin.refusal(reason.text, f"{reason.hint}; {_SHARE}", reason.logged)
-                census.refusals.setdefault(name, refusal)
-            elif not study.privacy.shares_site_totals:
+    own_most = data.most_rows_of_a_person() if study.schema.id else 1
+    own = counts(incomplete=data.missing > 0, reaches=own_most > _STEPS)
+    sites, total = members.count("the census", Tally.joined([site_totals.tally(data), own])).split()
+    most, least = int(_STEPS[np.count_nonzero(total["reaches"])]), study.privacy.least
+    census = census._replace(least=(least - 1) * most + 1, has_repeats=most > 1)
+    census = _with_site_totals(census, members, sites)
+    if not study.privacy.is_guarded:
+        return census
+
+    columns = zip(study.schema.with_label, total["incomplete"], strict=True)
+    incomplete = {column.name for column, sites_missing in columns if sites_missing}
+    rule = small_cells.Rule(data, members, incomplete, (least - 1) * own_most + 1)
+    refused = census.guard.refusals
+    census = census._replace(guard=rule.apply(refused)).refusing(refused)
+    if census.guard.rows:  # a site that had only a few rows may now have none
+        sites = members.count("the sites that are left", site_totals.tally(census.data))
+        census = _with_site_totals(census, members, sites)
+    return census
+
+
+def _with_site_totals(census: Census, members: Members, sites: Tally) -> Census:
+    privacy, shown = census.study.privacy, []
+    for reason, names in site_totals.shown(census.data, members, sites):
+        if privacy.is_guarded and not privacy.shares_site_totals:
+            problem = f"{reason.text}, so no value was summed"
+            refusal = PrivacyError(problem, f"{reason.hint}; {_SHARE}", reason.logged)
+            census = census.refusing(dict.fromkeys(names, refusal))
+        elif names:
+            shown.append(reason.text)
+            for name in [] if privacy.shares_site_totals else names:
                 census.cautions[name].append(reason.text)
-    if limit:
-        census = _mended(census, members, groups, totals, limit)
-    else:
-        _caution(census, groups, totals)
-    going = [reason.text for reason, names in shown if {*names} - {*census.refusals}]
-    said = [text for name in study.analyses for text in census.cautions[name]]
-    said += census.mends_in_words(*(name for name in study.analyses if name not in census.refusals))
-    for text in dict.fromkeys(said):
+    return census._replace(shown=shown)
+
+
+def finish(census: Census, members: Members) -> Census:
+    """Add the exact counts, which wait until the rows are settled and every site has consented."""
+    if census.study.privacy.epsilon or not census.going:
+        return census
+    for text in dict.fromkeys(text for texts in census.cautions.values() for text in texts):
         events.warn(Topic.MODEL, text, WARNED)
-    return census._replace(shown=going)
-
-
-def _caution(census: Census, groups: Sequence[Group], totals: Sequence[Tally]) -> None:
-    for group, total in zip(groups, totals, strict=True):
-        if len(group.outcomes) > 1:  # each site has been warned of those as it read its table
-            continue
-        marked = cells.people(total).map(lambda people: is_thin(people, USUAL_LEAST))
-        others = [*cells.name_others(group.schema, marked)]
-        for name in group.analyses:
-            used = {feature.name for feature in census.study.analyses[name].schema.columns}
-            small = cells.name_classes(group.schema, marked["rows"])
-            small += [cell for feature, cell in others if feature in used]
-            census.cautions[name] += [thin.caution(small)] if small else []
-
-
-def _mended(
-    census: Census, members: Members, groups: Sequence[Group], totals: Sequence[Tally], limit: Limit
-) -> Census:
-    data, mender = census.data, Mender(limit.least)
-    for number in count(2):
-        own_marks = Tally.joined([*map(partial(_marks, limit), groups, data.cells, totals)])
-        marks = members.count("the thin cells", own_marks).map(lambda n: n > 0).split()
-        joined: Joined = {}
-        for group, total, marked in zip(groups, totals, marks, strict=True):
-            if marked["rows"].any() and _is_summed(census, group):
-                refusal = refusals.of_thin_rows(census.study, group, marked["rows"], limit)
-                for name in group.analyses:
-                    census.refusals.setdefault(name, refusal)
-            if group.is_tabulated:
-                joined.setdefault(group.schema.label, {}).update(_joined(group, total, marked))
-                marked["categories"][:] = marked["gaps"][:] = False  # so nothing moves for its sake
-        agreed, applied = len(mender.agreed), len(mender.own)
-        described = (g.schema.label for g in groups if g.is_described and _is_summed(census, g))
-        mender.next_round({by.name for by in described if by}, _inferred(census))
-        for group, *tallies in zip(groups, data.cells, totals, marks, strict=True):
-            if _is_summed(census, group):
-                mender.mend(group.schema, group.labels, bool(group.sets[1:]), *tallies)
-        if len(mender.agreed) == agreed:
-            break
-        if len(mender.own) > applied:
-            data = data.mended(mender.own)
-        before, totals = totals, members.count(f"census {number}", Tally.joined(data.cells)).split()
-        for group, *counted in zip(groups, before, totals, strict=True):
-            if group.sets[1:]:
-                continue
-            changed, latest = cells.changed(group.schema, *counted), mender.agreed[agreed:]
-            for name in group.analyses:
-                if spoilt := refusals.of_changes(census.study, name, changed, latest):
-                    census.refusals.setdefault(name, spoilt)
-    study = _narrowed(census.study, mender.agreed, joined, groups, totals)
-    for group, total in zip(groups, totals, strict=True):
-        if len(group.sets) == 1:
-            mender.note_spent(cells.constant(group.schema, total.total()))
-    data = data if study == census.study else data.whole()
-    renamed = [new for each in joined.values() for old, new in each.items() if new != old]
+    for text in census.left_out_in_words():
+        events.warn(Topic.MODEL, text, WARNED)
+    data, uses = census.data, [use for use in census.study.uses(census.going) if use.is_counted]
+    going = [census.study.analyses[name].schema.label for name in census.going]
+    labels = list(dict.fromkeys(label for label in going if label and label.needs))
+    own = [data.cells[use].total().only(["coded"]) for use in uses]
+    own.append(counts(lacking=[data.lacking[label] for label in labels]))
+    *coded, lacking = members.count("the codes", Tally.joined(own)).split()
     return census._replace(
-        study=study, data=data, mends=mender.agreed, counts=totals, joined=renamed
+        coded={use: total["coded"] for use, total in zip(uses, coded, strict=True)},
+        lacking=dict(zip(labels, lacking["lacking"].tolist(), strict=True)),
     )
-
-
-def _inferred(census: Census) -> set[str]:
-    going = (each for name, each in census.study.analyses.items() if name not in census.refusals)
-    return {column.name for each in going if each.infers for column in each.schema.columns}
-
-
-def _marks(limit: Limit, group: Group, own: Tally, total: Tally) -> Tally:
-    watched = Tally(**{k: Part(limit.watched(own[k], total[k])) for k in own.parts})
-    marks = {k: is_thin(p.values, limit.least) for k, p in cells.people(watched).parts.items()}
-    for part in marks:
-        marks[part] &= group.shows(part)
-    return counts(**marks)
-
-
-def _is_summed(census: Census, group: Group) -> bool:
-    """Whether each outcome that the group rests on still has an analysis."""
-    summing = census.study.summing
-    going = {schema.label for name, schema in summing.items() if name not in census.refusals}
-    return going >= {*group.outcomes}
-
-
-def _joined(group: Group, total: Tally, marked: Tally) -> dict[Column, Column]:
-    thin, people = marked["categories"][0], total["categories"][0]
-    places = ((group.schema.features[place], at) for place, at in cells.categories(group.schema))
-    return {each: mending.joined(each, thin[at][:-1], people[at][:-1]) for each, at in places}
-
-
-def _narrowed(
-    study: Study,
-    mends: Sequence[Mend],
-    joined: Joined,
-    groups: Sequence[Group],
-    totals: Sequence[Tally],
-) -> Study:
-    left: dict[Column, Ints] = {}
-    for group, total in zip(groups, totals, strict=True):
-        for place, at in [] if group.is_tabulated else cells.categories(group.schema):
-            column = group.schema.features[place]
-            left[column] = left.get(column, 0) + total["categories"][:, at].sum(axis=0)[:-1]
-    columns = {column: mending.narrowed(column, mends, people) for column, people in left.items()}
-
-    def narrow(analysis: Analysis) -> Analysis:
-        label = (schema := analysis.schema).label
-        new = joined[label] if study.only_tabulates(label) else columns
-        features = tuple(new.get(f, f) for f in schema.features)
-        return dataclasses.replace(analysis, schema=schema._replace(features=features))
-
-    narrowed = {
-        name: narrow(study.analyses[name]) for name, s in study.summing.items() if s.features
-    }
-    return study._replace(analyses=study.analyses | narrowed)

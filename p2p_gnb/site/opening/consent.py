@@ -1,7 +1,7 @@
 """The opening of a run: what it would reveal beside earlier ones, and whether those exposed agree.
 
 Each site knows only its own ledger. So the members tell a newcomer that its totals would show, add
-up any difference in rows over all sites, and go on only if nobody declines.
+up any difference in rows over all sites, and hold back each analysis that some site declines.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,13 +16,14 @@ from p2p_gnb.federation.keys import Identity
 from p2p_gnb.federation.peers import Federation
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.privacy import fingerprint
+from p2p_gnb.privacy.cells import Limit
 from p2p_gnb.privacy.differences import FEW_ROWS, FIGURES, Pair
-from p2p_gnb.privacy.guard import FEW_SITES, Doubt, Guard, Objection
+from p2p_gnb.privacy.guard import FEW_SITES, Doubt, Guard, Question
 from p2p_gnb.privacy.history import Place
 from p2p_gnb.privacy.ledger import ROWS, SITE, Entry, Permit, RowSet, checksum
-from p2p_gnb.privacy.thin import Limit, is_thin
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.rows.data import SiteData
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import listed
 
@@ -38,18 +39,17 @@ class Consent(NamedTuple):
     codes: tuple[str, ...] = ()
     to_all: bool = False
 
-    def covers(self, objection: Objection) -> bool:
-        return self.to_all or objection.code in self.codes
+    def covers(self, question: Question) -> bool:
+        return self.to_all or question.code in self.codes
 
-    def unused(self, objections: Sequence[Objection]) -> list[str]:
-        return [code for code in self.codes if all(code != each.code for each in objections)]
+    def unused(self, question: Question | None) -> list[str]:
+        return [code for code in self.codes if not question or code != question.code]
 
 
-def how_to_allow(objections: Sequence[Objection]) -> str:
-    options = " ".join(f"--allow {objection.code}" for objection in objections)
-    hint = f"if this site accepts that, run again with {options} (--allow-difference accepts all)"
-    if any(objection.code.startswith(ROWS) for objection in objections):
-        hint += "; or keep the earlier rows, `schema` and `evaluation` until more rows have changed"
+def how_to_allow(question: Question) -> str:
+    hint = f"does this site accept that? If so, run again with --allow {question.code}"
+    if any(objection.kind == ROWS for objection in question.objections):
+        hint += "; if not, keep the earlier rows and settings until more rows have changed"
     return hint
 
 
@@ -57,17 +57,18 @@ def entries(
     federation: Federation,
     identity: Identity,
     own: SiteData,
+    schemas: Sequence[Schema],
     members: Mapping[str, bytes],
     run: bytes,
 ) -> list[Entry]:
-    """Return this run as the ledger would hold it: an entry for each of the study's schemas."""
+    """Return this run as the ledger would hold it: an entry for each of these schemas."""
     study, key = own.study, identity.subkey("ledger")
     privacy, bare = study.privacy, Entry.without_rows(federation, members, run)
     places = {column.name: place for place, column in enumerate(study.schema.columns)}
 
     def tags(schema: Schema) -> dict[str, str]:
         """The columns that formulas read have none, but are listed, to be found in common."""
-        sums = own.column_sums[study.outcomes.index(schema.label)]
+        sums = own.findings.counts["column_sums"][study.outcomes.index(schema.label)]
         found = {c.name: "" for feature in schema.columns for c in (feature, *feature.read)}
         # A private run gives its rows secret positions, so its slots say nothing.
         used = [] if privacy.epsilon else [f.name for f in schema.columns if f.name in places]
@@ -85,9 +86,10 @@ def entries(
             classes=schema.class_names,
             features=tags(schema),
             sums=sorted({release.name for name in names for release in study.releases(name)}),
+            left_out=list(own.left_out),
         )
 
-    return [*map(entry, study.schemas)]
+    return [*map(entry, schemas)]
 
 
 def _definition(column: Column) -> str:
@@ -99,39 +101,48 @@ def _definition(column: Column) -> str:
 
 
 class Opening(NamedTuple):
-    """What this site `accepted`, the `permits` that it had already, and whether anyone `tests`."""
+    """What this site `accepted`, the `permits` that it had already, and whether anyone `tests`.
 
-    accepted: list[Objection]
+    `held_back` says why, for each of the run's entries that some site declined.
+    """
+
+    accepted: Question | None
     permits: set[Permit]
     tests: bool
+    held_back: dict[int, PrivacyError]
 
 
 def obtain(guard: Guard, consent: Consent, members: Members, tests: bool) -> Opening:
-    """Raise PrivacyError if any member declines.
-
-    `tests` says whether this one has rows to test on: by how it was started, not by its rows.
-    """
+    """`tests` says whether this site has rows to test on: by how it was started, not by them."""
     # A newcomer must hear even of what it has accepted, since its own rows may have changed.
     doubts = [doubt for doubt in guard.doubts if not doubt.known or doubt.permit.kind == SITE]
     asked, overspending = doubts[:MAX_DOUBTS], guard.overspending()
-    objecting = bool(overspending or guard.objections([]))
+    objecting = bool(overspending or guard.question([]))
     own = counts(doubts=_at(members, len(asked)), objecting=[objecting], testing=[tests])
     called = members.count("the roll call", own)
-    standing, objections = list[Doubt](), list[Objection]()
+    standing, is_new = list[Doubt](), False
     if any(sizes := called["doubts"].tolist()):
         standing = [*_standing(guard, asked, sizes, members), *doubts[MAX_DOUBTS:]]
-        objections = guard.of_this_site(*_tell_newcomers(standing, members))
-    objections += guard.objections(standing)
-    if not guard.is_resumed and (unused := consent.unused(objections)):
-        events.warn(Topic.NODE, f"no objection has the code {listed(unused)}")
+        is_new = _tell_newcomers(guard, standing, members)
+    question = None if guard.is_resumed else guard.question(standing, is_new)
+    if not guard.is_resumed and (unused := consent.unused(question)):
+        events.warn(Topic.NODE, f"nothing here asks for the code {listed(unused)}")
+
+    refusal, declined = None, set[int]()
+    if overspending and not guard.is_resumed:
+        refusal, declined = overspending, set(range(len(guard.history.entries)))
+    elif question and not consent.covers(question):
+        logged = "set beside an earlier run, it would reveal more than that site has agreed to"
+        refusal = PrivacyError(str(question), how_to_allow(question), logged)
+        declined, question = question.entries, None
+    held_back = {}
     if any(sizes) or called["objecting"].any():
-        refusal = overspending or _refusal(objections, consent)
-        _hear_verdicts(members, None if guard.is_resumed else refusal)
-    for objection in [] if guard.is_resumed else objections:
-        events.warn(Topic.NODE, f"by your consent: {objection}", f"consented to {objection.code}")
+        held_back = _hear_verdicts(members, len(guard.history.entries), declined, refusal)
+    if question:
+        events.warn(Topic.NODE, f"by your consent: {question}", f"consented to {question.code}")
     permits = {doubt.permit for doubt in guard.doubts if doubt.known}
     permits |= {doubt.permit for doubt in standing if doubt.permit.kind == SITE}
-    return Opening(objections, permits, bool(called["testing"].any()))
+    return Opening(question, permits, bool(called["testing"].any()), held_back)
 
 
 def _at(members: Members, value: int) -> list[int]:
@@ -148,13 +159,14 @@ def _standing(
     everyones = members.count("the doubts", counts(doubts=slots))["doubts"].tolist()
     questions = {each: i for i, each in enumerate(dict.fromkeys(map(tuple, everyones)))}
 
-    limit, own = Limit.of(guard.privacy), _answers(guard, [*questions])
+    limit = Limit.of(guard.privacy)._replace(least=guard.least)
+    own = _answers(guard, [*questions])
     total = members.count("the changed rows", own)
     # Few in a class count by themselves where the rows are much the same, and only classes differ.
-    few = is_thin(total["rows"], FEW_ROWS) & (total["whole"] < FEW_ROWS)
-    if limit:
-        marks = counts(thin=limit.marks(own["rows"], total["rows"]))
-        few |= members.count("the thin changes", marks)["thin"] > 0
+    few = is_small(total["rows"], FEW_ROWS) & (total["whole"] < FEW_ROWS)
+    if limit.least > 1:
+        votes = counts(small=limit.finds_small(own["rows"], total["rows"]))
+        few |= members.count("votes on small changes", votes)["small"] > 0
     return [
         doubt
         for doubt, i in zip(doubts, map(questions.__getitem__, mine), strict=True)
@@ -178,41 +190,42 @@ def _answers(guard: Guard, questions: Sequence[tuple[int, ...]]) -> Tally:
         if found := guard.history.comparisons.get(Place(runs.get(run, ""), new, old)):
             pair, sites[i] = Pair(*places), found.has_changed_much
             rows[:, i] = found.apart(pair), found.apart(pair.whole)
-    rows = np.minimum(rows, max(FEW_ROWS, guard.privacy.min_count or 0))  # more changes nothing
+    rows = np.minimum(rows, max(FEW_ROWS, guard.least))  # more changes nothing
     return counts(rows=rows[0], whole=rows[1], sites=sites)
 
 
-def _tell_newcomers(standing: Sequence[Doubt], members: Members) -> tuple[int, bool]:
-    """Return a token for the runs beside which this site would show, and whether all knew that."""
+def _tell_newcomers(guard: Guard, standing: Sequence[Doubt], members: Members) -> bool:
+    """Return whether this site's totals would show, and it has not accepted that for these rows."""
     of_sites = [doubt for doubt in standing if doubt.permit.kind == SITE]
     about = [[d for d in of_sites if d.permit.subject == name] for name in members.names]
-    runs = [sorted({doubt.place.run for doubt in some}) for some in about]
     own = counts(
-        tokens=[1 + int(checksum(some)[:8], 16) if some else 0 for some in runs],
+        shows=[bool(some) for some in about],
         news=[not all(doubt.known for doubt in some) for some in about],
     )
     told = members.count("the newcomers", own)
-    return int(told["tokens"][members.position]), not told["news"][members.position]
+    has_rows = any(any(entry.sets[fingerprint.ALL].counts) for entry in guard.history.entries)
+    is_accepted = not told["news"][members.position] and all(guard.history.repeats)
+    return bool(told["shows"][members.position]) and has_rows and not is_accepted
 
 
-def _refusal(objections: Sequence[Objection], consent: Consent) -> PrivacyError | None:
-    if not (remaining := [each for each in objections if not consent.covers(each)]):
-        return None
-    return PrivacyError(
-        "; also, ".join(map(str, remaining)),
-        how_to_allow(objections),
-        "set beside an earlier run, it would reveal more than that site has agreed to",
-    )
-
-
-def _hear_verdicts(members: Members, refusal: PrivacyError | None) -> None:
+def _hear_verdicts(
+    members: Members, entries: int, declined: set[int], refusal: PrivacyError | None
+) -> dict[int, PrivacyError]:
+    """Return why each entry is held back. If all are, there is no run, and that is raised."""
+    own = counts(no=[_at(members, entry in declined) for entry in range(entries)])
     try:
-        declining = members.count("the verdicts", counts(no=_at(members, bool(refusal))))["no"]
+        verdicts = members.count("the verdicts", own)["no"]
     except PrivacyError:  # another has declined and left already
-        if not refusal:
-            raise
-    if refusal:
-        raise refusal
-    if who := listed([name for name, no in zip(members.names, declining, strict=True) if no]):
+        if refusal:
+            raise refusal from None
+        raise
+    held_back = {}
+    for entry in np.flatnonzero(verdicts.any(axis=1)).tolist():
+        who = listed([name for name, no in zip(members.names, verdicts[entry], strict=True) if no])
         hint = f"ask {who}, whose screen says what would be revealed and what to do"
-        raise PrivacyError(f"{who} declined this run", hint).as_secondhand()
+        theirs = PrivacyError(f"{who} declined this run", hint)
+        theirs.as_secondhand()
+        held_back[entry] = refusal if refusal and entry in declined else theirs
+    if len(held_back) == entries:
+        raise refusal or held_back[0]
+    return held_back

@@ -1,20 +1,20 @@
 """Finding the ways in which a run would show one site's own totals, although its part is masked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints
-from p2p_gnb.federation.schema import Column
-from p2p_gnb.privacy import cells
-from p2p_gnb.privacy.thin import USUAL_LEAST, is_thin
+from p2p_gnb.federation.schema import Column, explained
+from p2p_gnb.federation.settings import MIN_COUNT
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening.groups import Group
 from p2p_gnb.site.rows.data import SiteData
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, Use
 from p2p_gnb.stats.draws import scramble
 from p2p_gnb.stats.release import Side
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.text import quoted
 
@@ -29,70 +29,40 @@ class Reason(NamedTuple):
     logged: str = "the run would show some site's own totals"
 
 
-def tally(study: Study, data: SiteData) -> Tally:
-    """Whether this site has rows and test rows of each outcome, and varies in each feature."""
-    has_rows = [[rows > 0 for rows in data.sizes(outcome)] for outcome in study.outcomes]
-    own = counts(has_rows=has_rows, varies=data.extremes.low < data.extremes.high)
-    if _refitted(study):
-        # The two fits differ by the rows held out of --data, which a site with --test has none of.
-        holding = [tested and not data.has_test_table for _, tested in has_rows]
-        own = Tally(**own.parts, **counts(holds_out=holding).parts)
-    if not (study.schema.id and study.evaluation.folds):
-        return own
-    # An id with few values, such as a hospital's, can put all of a site in one fold.
+def tally(data: SiteData) -> Tally:
+    """Say whether this site has rows of each kind, and never how many."""
+    study = data.study
+    has_rows = np.array([data.sizes(outcome) for outcome in study.outcomes]) > 0
     in_folds = [rows > 0 for outcome in study.outcomes for rows in data.fold_sizes(outcome)]
-    return Tally(**own.parts, **counts(in_folds=in_folds).parts)
+    both, each = data.having_both, data.having_both.diagonal()
+    differs = each[:, None] + each > 2 * both
+    categories = [people > 0 for _, _, people in _categories(data)]
+    return counts(
+        has_rows=has_rows,
+        varies=data.extremes.low < data.extremes.high,
+        # Two fits differ by the rows held out of --data, which a site with --test has none of.
+        holds_out=has_rows[:, 1] & (not data.has_test_table) if _refitted(study) else [],
+        # An id with few values, such as a hospital's, can put all of a site in one fold.
+        in_folds=in_folds if study.schema.id else [],
+        differs=differs,
+        lacks_one=differs & (each[:, None] * each == 0),
+        categories=np.concatenate([np.zeros(0, bool), *categories]),
+    )
 
 
-def shown(
-    study: Study,
-    data: SiteData,
-    members: Members,
-    groups: Sequence[Group],
-    totals: Sequence[Tally],
-    of_sites: Tally,
-) -> Iterator[tuple[Reason, list[str]]]:
-    """Yield each way, with the analyses that it concerns. `of_sites` is the total of `tally`."""
-    enough_sites = min(LEAST_SITES, members.size)
-    yield from _too_few(study, enough_sites, of_sites["has_rows"])
-    if "in_folds" in of_sites.parts and is_thin(of_sites["in_folds"], enough_sites).any():
+def shown(data: SiteData, members: Members, sites: Tally) -> Iterator[tuple[Reason, list[str]]]:
+    """Yield each way, with the analyses that it concerns. `sites` is the total of `tally`."""
+    study, enough = data.study, min(LEAST_SITES, members.size)
+    yield from _too_few(study, enough, sites["has_rows"])
+    if is_small(sites["in_folds"], enough).any():
         text = "too few of the sites have rows in some fold, which shows a site's own totals"
         models = [name for name, each in study.analyses.items() if each.outcome_types(None)]
         yield Reason(text, "use fewer folds, or an `id` that has more values"), models
-    if "holds_out" in of_sites.parts and is_thin(of_sites["holds_out"], enough_sites).any():
+    if is_small(sites["holds_out"], enough).any():
         text = "too few of the sites hold rows out of --data, which shows a site's own totals"
         yield Reason(text, "give --test at every site, or at none"), _refitted(study)
-    features = study.schema.with_label
-    known = _known(groups, data.cells)
-    steady = [i for i, f in enumerate(features) if f in known and not of_sites["varies"][i]]
-    if not (steady or any(g.schema.categorical or g.outcomes[1:] or _by(g) for g in groups)):
-        return
-    each_group = [*zip(groups, data.cells, totals, strict=True)]
-    least = study.privacy.min_count or USUAL_LEAST
-    apart = {column for each in each_group for column in _columns_apart(*each, least)}
-    enough = np.array([known[features[i]] >= least for i in steady], bool)
-    own = counts(
-        constants=_tagged(data.extremes.low[steady], enough),
-        columns=[feature in apart for feature in features],
-        groups=[_is_between(group, tally, data) for group, tally, _ in each_group],
-    )
-    total = members.count("the sites that stand apart", own)
-    sites, tags, squares = total["constants"].astype(object)
-    marking = [*np.flatnonzero(total["columns"]), *np.compress(sites * squares != tags**2, steady)]
-    for feature in (features[i] for i in sorted(marking)):
-        text = f"the values of {quoted(feature.name)} set a site apart, which shows its own totals"
-        using = [
-            name
-            for name, schema in study.summing.items()
-            if feature in schema.columns or schema.label == feature.keeping_gaps()
-        ]
-        yield Reason(text, "remove that feature"), using
-    having, whole = total["groups"].T
-    for group in (groups[i] for i in np.flatnonzero(whole * (having < enough_sites)).tolist()):
-        names = " and ".join(map(str, group.sets))
-        text = f"the analyses of {names} differ by the rows of just one or two sites, which shows "
-        text += "the totals of a site that has rows for only one of them"
-        yield Reason(text, "drop one of the two outcomes"), group.analyses
+    yield from _of_columns(data, members, sites)
+    yield from _of_outcomes(study, sites["lacks_one"].astype(bool) & (sites["differs"] < enough))
 
 
 def _refitted(study: Study) -> list[str]:
@@ -113,45 +83,87 @@ def _too_few(study: Study, least: int, having: Ints) -> Iterator[tuple[Reason, l
                 break
 
 
-def _columns_apart(group: Group, own: Tally, total: Tally, least: int) -> Iterator[Column]:
-    """Yield the columns that this site mostly has values of, in categories that no other has."""
-    if group.outcomes[1:]:
+def _of_outcomes(study: Study, is_apart: Array) -> Iterator[tuple[Reason, list[str]]]:
+    """If a site has rows for only one of two outcomes, the difference of their totals is its own,
+    unless two other sites have rows between them too."""
+    summed: dict[Column | None, list[str]] = {}
+    for use, names in study.uses().items():
+        summed[use.label] = list(dict.fromkeys([*summed.get(use.label, []), *names]))
+    for (i, first), (j, second) in combinations(enumerate(study.outcomes), 2):
+        if is_apart[i, j] and first in summed and second in summed:
+            two = [explained(first), explained(second)]
+            subjects = " and ".join(each.subject if each else "every row" for each in two)
+            text = (
+                f"the analyses of {subjects} differ by the rows of just one or two sites, which "
+                "shows the totals of a site that has rows for only one of them"
+            )
+            asks_more = not two[1] or (two[0] and len(two[0].needs) > len(two[1].needs))
+            hint = "leave out the column that a site lacks, which `p2p-gnb check` shows there"
+            yield Reason(text, hint), summed[first if asks_more else second]
+
+
+def _of_columns(
+    data: SiteData, members: Members, sites: Tally
+) -> Iterator[tuple[Reason, list[str]]]:
+    """A column sets a site apart if that site shares no category with the rest, or if it is a
+    number that no site varies in."""
+    study, columns = data.study, data.study.schema.with_label
+    least, known = max(study.privacy.least, MIN_COUNT), _known(data)
+    steady = [i for i, c in enumerate(columns) if c.name in known and not sites["varies"][i]]
+    if not (steady or sites["categories"].size):
         return
-    both = Tally.stack([own.total(), (total - own).total()])
-    counted = {
-        group.schema.features[place]: both["categories"][:, at]
-        for place, at in cells.categories(group.schema)
-    }
-    if by := _by(group):
-        counted[by := by._replace(categories=by.categories[:-1])] = here, there = both["rows"]
-        if 0 < here[-1] == here.sum() and there.any() and not there[-1]:
-            yield by  # the rows in no group are this site's
-    for column, people in counted.items():
-        (here, there), gaps = people[:, :-1], people[0, -1]
-        if here.sum() >= max(least, gaps) and there.any() and not (here * there).any():
-            yield column
+    apart, start = set(), 0
+    for use, column, here in _categories(data):
+        there = sites["categories"][start : start + len(here)] > (here > 0)
+        start += len(here)
+        is_mostly_known = here[:-1].sum() >= max(least, here[-1])
+        if is_mostly_known and there[:-1].any() and not (here * there)[:-1].any():
+            apart.add(column.name)
+        if column == use.label and 0 < here[-1] == here.sum() and there.any() and not there[-1]:
+            apart.add(column.name)  # the rows in no group are this site's
+    enough = np.array([known[columns[i].name] >= least for i in steady], bool)
+    own = counts(
+        constants=_tagged(data.extremes.low[steady], enough),
+        columns=[column.name in apart for column in columns],
+    )
+    total = members.count("the sites that stand apart", own)
+    having, tags, squares = total["constants"].astype(object)
+    marking = [*np.flatnonzero(total["columns"]), *np.compress(having * squares != tags**2, steady)]
+    for name in (columns[i].name for i in sorted(marking)):
+        text = f"the values of {quoted(name)} set a site apart, which shows its own totals"
+        using = [
+            analysis
+            for use, analyses in study.uses().items()
+            if name in [column.name for column in (*use.query.columns, *_by(use))]
+            for analysis in analyses
+        ]
+        yield Reason(text, "remove that feature"), list(dict.fromkeys(using))
 
 
-def _by(group: Group) -> Column | None:
-    """The column that a description is grouped by."""
-    return group.schema.label if group.is_described else None
+def _by(use: Use) -> list[Column]:
+    """The column that a description is grouped by, if any."""
+    return [use.label] if use.label and use.label.keeps_gaps else []
 
 
-def _is_between(group: Group, own: Tally, data: SiteData) -> tuple[bool, bool]:
-    """Whether some of this site lies between two outcomes; and all of it, for it lacks one."""
-    some = bool(group.sets[1:] and not group.is_between_classes and own["rows"].any())
-    return some, some and any(not data.sizes(outcome)[0] for outcome in group.outcomes)
+def _categories(data: SiteData) -> Iterator[tuple[Use, Column, Ints]]:
+    """Yield this site's rows in each category of each column in use, and last its missing ones."""
+    for use, by_fold in data.cells.items():
+        counted, start = by_fold.total(), 0
+        for column in (each for each in use.query.columns if each.categories):
+            end = start + len(column.categories) + 1
+            yield use, column, counted["categories"][start:end]
+            start = end
+        for column in _by(use):
+            yield use, column, counted["rows"]
 
 
-def _known(groups: Sequence[Group], own: Sequence[Tally]) -> dict[Column, int]:
+def _known(data: SiteData) -> dict[str, int]:
     """How many values this site has of each number in use."""
-    known: dict[Column, int] = {}
-    for group, tally in zip(groups, own, strict=True):
-        for place, values in zip(
-            group.schema.numeric, tally["known"].sum(axis=(0, 1)), strict=True
-        ):
-            column = group.schema.features[place]
-            known[column] = max(known.get(column, 0), values)
+    known: dict[str, int] = {}
+    for use, by_fold in data.cells.items():
+        names = [column.name for column in use.query.columns if not column.categories]
+        for name, values in zip(names, by_fold["known"].sum(axis=(0, 1)).tolist(), strict=True):
+            known[name] = max(known.get(name, 0), values)
     return known
 
 

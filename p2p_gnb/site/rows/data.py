@@ -3,28 +3,24 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb import events
-from p2p_gnb.batch import Batch, Ints, M, Rows, Words
+from p2p_gnb.batch import Batch, Ints, M, Rows
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import drift
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column, Schema, explained
 from p2p_gnb.federation.settings import Evaluation
-from p2p_gnb.privacy import mending, noise
-from p2p_gnb.privacy.differences import FEW_ROWS
+from p2p_gnb.privacy import noise
 from p2p_gnb.privacy.fingerprint import ALL, FOLD, TEST, TRAINING, Fingerprint
-from p2p_gnb.privacy.mending import Mend
-from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.rows.extremes import Extremes
-from p2p_gnb.site.rows.first_pass import Findings, FirstPass, Wanted, bounded_columns
+from p2p_gnb.site.rows.first_pass import Findings, FirstPass, Wanted, bounded_columns, counted_uses
 from p2p_gnb.site.rows.holdout import Holdout
 from p2p_gnb.site.rows.selection import Selection
-from p2p_gnb.site.study import Study, same_rows
+from p2p_gnb.site.study import Study, Use
 from p2p_gnb.sodium import derive
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
@@ -32,8 +28,6 @@ from p2p_gnb.stats.tally import Tally
 from p2p_gnb.tables.losses import Losses
 from p2p_gnb.tables.table import Table
 from p2p_gnb.text import counted, listed, quoted
-
-Mending = Callable[[Batch], Batch]
 
 
 class _Kept(NamedTuple):
@@ -48,7 +42,6 @@ class View(NamedTuple):
     side: Side
     selection: Selection
     without: int | None = None
-    mend: Mending | None = None
 
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
         rows, holdout = self.kept
@@ -60,51 +53,95 @@ def _in_view(
     side: Side,
     selection: Selection,
     without: int | None,
-    mend: Mending | None,
     summarise: Callable[[Batch], M],
     batch: Batch,
 ) -> M:
     batch = holdout.without(without, holdout.side(side, batch))
-    return summarise(selection(mend(batch) if mend else batch, batch))
+    return summarise(selection(batch))
 
 
 def _positions(batch: Batch) -> list[Ints]:
     return [batch.positions.copy()]  # a view would keep the whole batch
 
 
-def _counted(counting: Counting, schema: Schema, mends: Sequence[Mend], batch: Batch) -> Tally:
-    unmoved = mending.apply(schema, mending.unmoving(mends), batch)
-    return counting(batch, mended=(mending.apply(schema, mends, batch), unmoved))
+class _Without(NamedTuple):
+    """Some rows, less those at these places."""
+
+    rows: Rows
+    places: Ints
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return self.rows.reduce(partial(_of_the_rest, self.places, summarise))
+
+
+def _of_the_rest(places: Ints, summarise: Callable[[Batch], M], batch: Batch) -> M:
+    return summarise(batch.take(~np.isin(batch.places, places)))
+
+
+def _at(places: Sequence[int], batch: Batch) -> list[Batch]:
+    return [batch.take(np.flatnonzero(np.isin(batch.places, places)))]
+
+
+def _findings(first_pass: FirstPass, batch: Batch) -> Findings:
+    return first_pass(batch)[0]
 
 
 class SiteData(NamedTuple):
-    """`row_sets` names each set of rows that the members learn a total of, for the ledger.
+    """`findings` are what the first pass made of the tables, `found_in_test` among them.
 
-    `cells` are the census's counts, for each of its groups. Unless all rows have been kept,
-    `again` reads them once more. `drifts` are the warnings about features, by name, that are far
-    from a finished model's training rows. `left_out` counts the rows that lack each outcome.
-    Analyses draw from the `secret` what must stay the same after a restart.
+    `row_sets` names each set of rows that the members learn a total of, for the ledger.
+
+    `drifts` are the warnings about features, by name, that are far from a finished model's training
+    rows. `key` is this site's secret for fingerprints. `rows_read` counts the eligible rows of both
+    tables, and `left_out` has the places of those that `min_count` has since taken out of --data.
     """
 
     study: Study
     wanted: list[Wanted]
-    tallies: list[Tally]
     data: _Kept
     test: _Kept
+    findings: Findings
+    found_in_test: Findings | None
     row_sets: dict[Schema, dict[str, Fingerprint]]
-    column_sums: Words
-    cells: list[Tally]
-    extremes: Extremes
-    again: "Callable[[], SiteData] | None"
+    cells: dict[Use, Tally]
     drifts: dict[str, str]
     losses: Losses
-    left_out: dict[Column | None, int]
-    secret: bytes
-    mends: tuple[Mend, ...] = ()
+    key: bytes
+    rows_read: int
+    left_out: Sequence[int] = ()
 
     @property
-    def mend(self) -> Mending | None:
-        return partial(mending.apply, self.study.schema, self.mends) if self.mends else None
+    def secret(self) -> bytes:
+        """Analyses draw from it what must stay the same after a restart."""
+        return derive("analyses", self.key)
+
+    @property
+    def extremes(self) -> Extremes:
+        return self.findings.extremes
+
+    @property
+    def rows(self) -> int:
+        """The rows of --data that some analysis uses."""
+        return int(self.findings.counts["rows"][1])
+
+    @property
+    def missing(self) -> Ints:
+        """How many values each of the schema's columns misses, the label among them."""
+        return self.findings.counts["missing"][: len(self.study.schema.with_label)]
+
+    @property
+    def having_both(self) -> Ints:
+        """For each two of the study's outcomes, the rows that have both."""
+        return self.findings.counts["having_both"]
+
+    @property
+    def lacking(self) -> dict[Column | None, int]:
+        """For each outcome, the rows that are of no use to its analyses."""
+        rows = self.rows_read - len(self.left_out) - self.having_both.diagonal()
+        return dict(zip(self.study.outcomes, rows.tolist(), strict=True))
+
+    def class_sizes(self, outcome: Column) -> list[int]:
+        return list(self.findings.counts[f"classes of {outcome.name}"].tolist())
 
     @property
     def class_rows(self) -> list[int]:
@@ -135,38 +172,40 @@ class SiteData(NamedTuple):
 
     def tallied(self, wanted: Wanted) -> Tally | None:
         """Return what the first pass found, with a leading axis of folds, if it still holds."""
-        holds = wanted in self.wanted and not self.mend
-        return self.tallies[self.wanted.index(wanted)] if holds else None
+        if wanted not in self.wanted:
+            return None
+        return self.findings.tallies[self.wanted.index(wanted)]
 
     def view(self, side: Side, selection: Selection, without: int | None = None) -> View:
-        kept = self.test if side == Side.TEST else self.data
-        return View(kept, side, selection, without, None if side.is_scored else self.mend)
+        return View(self.test if side == Side.TEST else self.data, side, selection, without)
 
-    def whole(self) -> "SiteData":
-        """Return the same with all its rows kept."""
-        if self.again is None:
-            return self
-        events.info(Topic.READ, "reading the rows again, for min_count")
-        with events.muting(Topic.READ, Topic.SITE, Topic.DETECTED, Topic.TABLES):
-            found = self.again()
-        if found.digest != self.digest:
-            raise InputError("this site's table changed during the run", "start the node again")
-        return found
+    def rows_at(self, places: Sequence[int]) -> Batch:
+        return Batch.join(self.data.rows.reduce(partial(_at, places)))
 
-    def mended(self, mends: Sequence[Mend]) -> "SiteData":
-        whole = self.whole()._replace(mends=(*mends,))
-        rows, holdout = whole.data
-        counting = Counting.of(self.study, holdout)
-        cells = rows.reduce(partial(_counted, counting, self.study.schema, whole.mends))
-        return whole._replace(cells=cells.split())
+    def without(self, places: Sequence[int]) -> "SiteData":
+        """Return the same less these rows of --data, tallied again from the rows that were kept."""
+        rows, holdout = self.data
+        kept = _Kept(_Without(rows, np.array(places, np.int64)), holdout)
+        first_pass = FirstPass(self.study, self.wanted, holdout, self.key, keeps_all=True)
+        findings = kept.rows.reduce(partial(_findings, first_pass))
+        if self.found_in_test:
+            findings += self.found_in_test
+        return self._replace(
+            data=kept,
+            test=self.test if self.has_test_table else kept,
+            findings=findings,
+            row_sets=_row_sets(self.study, findings),
+            cells=dict(zip(self.cells, findings.cells, strict=True)),
+            left_out=sorted(places),
+        )
 
-    def has_repeats(self) -> bool:
-        """Whether an id comes twice among the rows that were kept, which include all test rows."""
+    def most_rows_of_a_person(self) -> int:
+        """Among the rows that were kept, which include all test rows."""
+        most = 1
         for kept in (self.data, self.test) if self.has_test_table else (self.data,):
             ids = np.concatenate(kept.rows.reduce(_positions))
-            if len(np.unique(ids)) < len(ids):
-                return True
-        return False
+            most = max(most, int(np.unique(ids, return_counts=True)[1].max(initial=0)))
+        return most
 
     def untested(self) -> "SiteData":
         """Return the same with every row to train on, and none to test on."""
@@ -186,7 +225,6 @@ def read(
     key: bytes,
     coins: bytes,
     also: Sequence[Wanted] = (),
-    keeping_all: bool = False,
 ) -> SiteData:
     """`key` is this site's secret for fingerprints, and `coins` a private run's for its holdout."""
     evaluation, private = study.evaluation, bool(study.privacy.epsilon)
@@ -209,7 +247,7 @@ def read(
     if private:
         noise.require()
     wanted, needs_all = _plan(study, also)
-    keeps_all = keeping_all or needs_all
+    keeps_all = needs_all or study.privacy.is_guarded  # since some may have to be left out
 
     def scan(table: Table, held_out: float) -> tuple[Findings, _Kept]:
         # With an id, a row's position depends on no other row, so it need not be secret.
@@ -220,29 +258,22 @@ def read(
         return findings, _Kept(rows, holdout)
 
     findings, kept = scan(data, 0 if test else evaluation.holdout)
-    kept_for_testing = kept
-    if test:
-        more, kept_for_testing = scan(test, 1)
-        findings += more
-    _warn_of_near_twins(study, findings.counts["having_both"])
-    named = map(partial(_named, evaluation), study.schemas, findings.fingerprints)
-    sets = dict(zip(study.schemas, named, strict=True))
-    again = None if keeps_all else partial(read, study, data, test, key, coins, also, True)
+    found_in_test, kept_for_testing = scan(test, 1) if test else (None, kept)
+    if found_in_test:
+        findings += found_in_test
     own = SiteData(
         study=study,
         wanted=wanted,
-        tallies=findings.tallies,
         data=kept,
         test=kept_for_testing,
-        row_sets=sets,
-        column_sums=findings.counts["column_sums"],
-        cells=findings.cells.split(),
-        extremes=findings.extremes,
-        again=again,
+        findings=findings,
+        found_in_test=found_in_test,
+        row_sets=_row_sets(study, findings),
+        cells=dict(zip(counted_uses(study), findings.cells, strict=True)),
         drifts=_warn_of_drift(study, wanted, findings.tallies),
         losses=data.losses + test.losses if test else data.losses,
-        left_out=dict(zip(study.outcomes, findings.counts["left_out"].tolist(), strict=True)),
-        secret=derive("analyses", key),
+        key=key,
+        rows_read=int(findings.counts["rows"][0]),
     )
     training, tested = own.sizes(study.main_outcome)
     rows = counted(training, "row") + study.qualifier
@@ -285,6 +316,11 @@ def _warn_of_drift(study: Study, wanted: list[Wanted], tallies: list[Tally]) -> 
     return found
 
 
+def _row_sets(study: Study, findings: Findings) -> dict[Schema, dict[str, Fingerprint]]:
+    named = map(partial(_named, study.evaluation), study.schemas, findings.fingerprints)
+    return dict(zip(study.schemas, named, strict=True))
+
+
 def _named(
     evaluation: Evaluation, schema: Schema, fingerprints: list[Fingerprint]
 ) -> dict[str, Fingerprint]:
@@ -298,35 +334,11 @@ def _named(
     return sets if evaluation.by_site else sets | {TEST: held_out}
 
 
-def _warn_of_near_twins(study: Study, having_both: Ints) -> None:
-    """Two analyses' exact totals differ by the rows that only one of them uses."""
-    places = {explained(outcome): place for place, outcome in enumerate(study.outcomes)}
-    summed = {explained(schema.label) for schema in study.summing.values()}
-    names = {i: o.subject if o else "every row" for o, i in places.items() if o in summed}
-    for i, j in [] if study.privacy.epsilon else combinations(names, 2):
-        each = having_both[i, i], having_both[j, j]
-        apart = int(sum(each) - 2 * having_both[i, j])
-        is_near = apart and (apart < FEW_ROWS or not all(each))
-        if is_near and study.can_subtract(study.outcomes[i], study.outcomes[j]):
-            rows = counted(apart, "row") if all(each) else "all the rows"
-            risk = "which subtracting their results may reveal"
-            if study.privacy.min_count:
-                risk = "so min_count will refuse one unless they differ enough at other sites too"
-            cure = "give both outcomes for the same rows"
-            if j == places.get(None):
-                cure = f"leave out the rows that lack {names[i]} with `where`"
-            cure = same_rows(study.outcomes[i], study.outcomes[j]) or cure
-            text = (
-                f"the analyses of {names[i]} and of {names[j]} differ by {rows} of this site, "
-                f"{risk}: {cure}, or use epsilon"
-            )
-            events.warn(Topic.SITE, text, "")
-
-
 def _warn_of(table: Table, counts: Tally, study: Study) -> None:
     names = [column.name for column in study.schema.columns]
-    gaps = Counter(dict(zip(names, counts["gaps"].tolist(), strict=False))).most_common()
-    for outcome, rows in zip(study.outcomes, counts["left_out"], strict=True):
+    gaps = Counter(dict(zip(names, counts["missing"].tolist(), strict=False))).most_common()
+    left_out = counts["rows"][0] - counts["having_both"].diagonal()
+    for outcome, rows in zip(study.outcomes, left_out.tolist(), strict=True):
         if outcome and rows:
             lacking = quoted(outcome.name) if study.qualifier else "a label"
             lacking += " or with a gap" * bool(outcome.needs)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints
-from p2p_gnb.federation.schema import Schema
+from p2p_gnb.batch import NO_LABEL, Batch, Ints
+from p2p_gnb.federation.schema import Schema, explained
+from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.fingerprint import Fingerprint, Fingerprinter, column_sums
-from p2p_gnb.site.opening.groups import Counting
 from p2p_gnb.site.rows.extremes import Extremes
 from p2p_gnb.site.rows.holdout import Holdout
 from p2p_gnb.site.rows.selection import Selection
-from p2p_gnb.site.study import Study
+from p2p_gnb.site.study import Study, Use
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Part, Tally
@@ -28,7 +28,7 @@ class Wanted(NamedTuple):
 
 
 class Findings:
-    """`tallies` has one for each statistic wanted, and `cells` are for the census.
+    """`tallies` has one for each statistic wanted, and `cells` one for each use that is counted.
 
     `fingerprints` has, for each of the study's schemas, those of each fold of the training rows
     and then that of the rows held out. `counts` are for the site's own messages and ledger.
@@ -37,7 +37,7 @@ class Findings:
     def __init__(
         self,
         tallies: list[Tally],
-        cells: Tally,
+        cells: list[Tally],
         extremes: Extremes,
         fingerprints: list[list[Fingerprint]],
         counts: Tally,
@@ -49,7 +49,7 @@ class Findings:
         pairs = zip(self.fingerprints, other.fingerprints, strict=True)
         return Findings(
             [*map(add, self.tallies, other.tallies)],
-            self.cells + other.cells,
+            [*map(add, self.cells, other.cells)],
             self.extremes.merged(other.extremes),
             [[*map(Fingerprint.merged, *pair)] for pair in pairs],
             self.counts + other.counts,
@@ -64,14 +64,19 @@ class FirstPass:
     ) -> None:
         schema = study.schema
         self._holdout, self._keeps_all = holdout, keeps_all
-        self._counting = Counting.of(study, holdout)
+        self._uses = [(use, Selection(schema, use.schema)) for use in counted_uses(study)]
+        outcomes = {c.name: c._replace(needs=()) for c in map(explained, study.outcomes) if c}
+        self._classes = [
+            (name, len(outcome.categories), Selection(schema, Schema(outcome, ())))
+            for name, outcome in outcomes.items()
+        ]
         self._wanted = [(Selection(schema, w.schema), w.side, w.statistic) for w in wanted]
         self._sides = {Side.TRAINING, *(w.side for w in wanted)}
         self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in study.outcomes]
         self._used = [(Selection(schema, part), Fingerprinter(part, key)) for part in study.schemas]
-        self._choosy = any(outcome and outcome.needs for outcome in study.outcomes)
         self._bounded = [(i, schema.columns[i].bounds) for i in bounded_columns(study)]
-        summed = Side.ALL if Side.ALL in self._counting.sides else Side.TRAINING
+        sides = {release.side for name in study.analyses for release in study.releases(name)}
+        summed = Side.ALL if Side.ALL in sides else Side.TRAINING
         self._clipped = summed if study.privacy.epsilon else None
 
     def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
@@ -91,20 +96,28 @@ class FirstPass:
             [fingerprint(select(some)) for some in (*folds[Side.TRAINING], held_out)]
             for select, fingerprint in self._used
         ]
-        both = np.array([[np.count_nonzero(one & other) for other in uses] for one in uses])
+        own = holdout.side(Side.ALL, rows)  # which a test table has none of
         counts = Tally(
-            left_out=Part(batch.rows - both.diagonal()),
-            gaps=Part(np.isnan(batch.values if self._choosy else batch.values[:0]).sum(axis=1)),
-            having_both=Part(both),
+            rows=Part(np.array([batch.rows, own.rows])),
+            missing=Part(_missing(batch)),
+            having_both=Part((uses.astype(float) @ uses.T).astype(np.int64)),
             outside=Part(
                 self._outside(holdout.side(self._clipped, rows) if self._clipped else rows)
             ),
             column_sums=Part(np.array([column_sums(rows.take(some[used])) for some in uses])),
         )
-        cells = self._counting(rows, folds[Side.TRAINING])
-        extremes = Extremes.of(holdout.side(Side.ALL, rows).values)
+        for name, classes, select in self._classes:
+            labels = np.bincount(select.labels(own) + 1, minlength=max(classes, 1) + 1)
+            counts.parts[f"classes of {name}"] = Part(labels[1:])
+        counted = []
+        for use, select in self._uses:
+            parts = folds[Side.TRAINING] if use.folds or use.side == Side.TRAINING else [own]
+            if use.folds and not holdout.evaluation.folds:
+                parts = [*parts, holdout.side(Side.TEST, own)]
+            counted.append(Tally.stack([cells.count(use.schema, select(each)) for each in parts]))
+        extremes = Extremes.of(own.values)
         kept = rows if self._keeps_all else sides[Side.TEST]
-        return Findings(tallies, cells, extremes, fingerprints, counts), kept
+        return Findings(tallies, counted, extremes, fingerprints, counts), kept
 
     def _outside(self, batch: Batch) -> Ints:
         outside = [
@@ -113,6 +126,19 @@ class FirstPass:
             if ends
         ]
         return np.array(outside, np.int64)
+
+
+def _missing(batch: Batch) -> Ints:
+    """Count each column's missing values, and last the label's."""
+    counts = np.zeros(len(batch.values), np.int64)
+    if np.isnan(batch.values.min(initial=0)):
+        counts = np.isnan(batch.values).sum(axis=1)
+    return np.append(counts, np.count_nonzero(batch.labels == NO_LABEL))
+
+
+def counted_uses(study: Study) -> list[Use]:
+    """With epsilon, nothing exact is counted."""
+    return [] if study.privacy.epsilon else [use for use in study.uses() if use.is_counted]
 
 
 def bounded_columns(study: Study) -> list[int]:

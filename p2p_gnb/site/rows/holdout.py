@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Ints, M, Rows
+from p2p_gnb.batch import Array, Batch, Ints, M, Rows
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.stats import draws
 from p2p_gnb.stats.release import Side
@@ -37,14 +37,23 @@ class Holdout(NamedTuple):
         return batch._replace(positions=draws.secret_positions(self.coins, batch.positions))
 
     def side(self, side: Side, batch: Batch) -> Batch:
+        return batch if self.evaluation.cross_validates else batch.take(self.is_on(side, batch))
+
+    def is_on(self, side: Side, batch: Batch) -> Array:
         holdout, seed = self.evaluation.holdout, self.evaluation.seed
         if self.evaluation.cross_validates:  # each row is tested by the model of the other folds
-            return batch
+            return np.ones(batch.rows, bool)
         if holdout in (0, 1) or side in (Side.ALL, Side.VALIDATION):
             held_out = np.full(batch.rows, holdout == 1)
         else:
             held_out = draws.seeded(seed, batch.positions) < holdout
-        return batch.take(held_out if side == Side.TEST else ~held_out)
+        return held_out if side == Side.TEST else ~held_out
+
+    def tested_in(self, batch: Batch) -> Ints:
+        """Return each row's fold. Without folds, the rows held out are 1, and the others 0."""
+        if self.evaluation.cross_validates:
+            return self._folds(batch)
+        return self.is_on(Side.TEST, batch).astype(np.int64)
 
     def by_fold(self, side: Side, batch: Batch) -> list[Batch]:
         if (count := fold_count(self.evaluation, side)) == 1:

@@ -55,11 +55,10 @@ class Selection:
             return batch.values
         return np.vstack([batch.values, np.where(batch.labels == NO_LABEL, np.nan, batch.labels)])
 
-    def __call__(self, batch: Batch, as_read: Batch | None = None) -> Batch:
-        """If the batch has been mended, the rows `as_read` still decide which are used."""
+    def __call__(self, batch: Batch) -> Batch:
         values = self._values(batch, self._columns)
         values = values if self._is_all else values[self._columns]
         for i, codes in self._recoded:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
-        rows = Batch(values, self.labels(as_read or batch), batch.positions)
+        rows = Batch(values, self.labels(batch), batch.positions, batch.own_places)
         return rows.take(rows.labels > NO_LABEL)

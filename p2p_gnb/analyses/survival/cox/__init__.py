@@ -33,6 +33,7 @@ from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import Section, figure, span
 from p2p_gnb.stats.linear.design import inputs_of
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.small_counts import shown
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted
 
@@ -173,7 +174,7 @@ class Cox(EffectsModel):
             text += f" Concordance on these rows, within sites: {figure(fitted[KEY])}"
             text += f" ({ends})." if ends else "."
         sections = [
-            *found.sections(text, cohort.left_out),
+            *found.sections(text, shown(cohort.left_out, cohort.least)),
             proportional.section(self.schema, tests),
         ]
         return replace(model, figures=figures, proportional=tests.proportional), sections

@@ -1,4 +1,4 @@
-"""The agreed times. Each ends an interval, and the first interval starts at 0."""
+"""The times at which a curve is reported. They play no part in estimating it."""
 
 import math
 from decimal import Decimal

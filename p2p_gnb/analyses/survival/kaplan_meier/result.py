@@ -1,16 +1,20 @@
 """Survival curves as `table.csv`, and as a reader meets them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.analyses.outcomes.time_to_event import in_words
-from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve, Curves, log_rank
+from p2p_gnb.analyses.survival.kaplan_meier import curves
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Intervals, rounded
+from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve
+from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import (
@@ -25,112 +29,191 @@ from p2p_gnb.sections import (
     decimal,
     span,
 )
+from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.histograms import round_cuts
 from p2p_gnb.text import counted, quoted
 
 _HEADER = "group", "time", "at_risk", "events", "survival", "lower", "upper"
 _SHOWN_TIMES = 7
 _MOST_BANDS = 4
+_MOST_POINTS = 1000
 _UNREACHED = "not reached"
+
+
+class Group(NamedTuple):
+    """A curve, and its rows of the table.
+
+    `counts` are the events and the censored between the times, after the last, and in all.
+    `is_hidden` marks the rows of those whose events are not shown.
+    """
+
+    curve: Curve
+    figures: Floats
+    counts: Ints
+    is_hidden: Array
+
+    @property
+    def at_risk(self) -> Ints:
+        """Those who entered each interval, and last those who were followed past it."""
+        return np.cumsum(self.counts[-2::-1].sum(axis=1))[::-1]
 
 
 @dataclass
 class Survival(Result):
-    """The `finest` curves may have thin intervals, so only their medians and test are given out."""
+    """`each` is by the name of its group, after that of everyone."""
 
     schema: Schema
-    curves: Curves
-    finest: Curves
+    times: Sequence[float]
+    each: dict[str, Group]
     left_out: int
+    least: int
+
+    @classmethod
+    def of(
+        cls,
+        schema: Schema,
+        times: Sequence[float],
+        groups: Sequence[Intervals],
+        left_out: int,
+        least: int,
+    ) -> "Survival":
+        at = rounded(np.array(times, float))
+        tables = [small_counts.with_totals(curves.between(each, at)) for each in groups]
+        hidden = [small_counts.hidden(table, least)[:, 0] for table in tables]
+        # Everyone's events, less those of the groups that are shown, would give the rest back.
+        tables.insert(0, np.sum(tables, axis=0))
+        hidden.insert(0, np.any(hidden, axis=0))
+        names = [EVERYONE, *(schema.features[0].category_names if schema.features else [])]
+        each = {}
+        for name, curve, table, marks in zip(
+            names, curves.estimated(groups), tables, hidden, strict=False
+        ):
+            figures = curve.reported(at)
+            if least > 1:  # all the digits would give the hidden counts back
+                figures = np.rint(figures * 1000) / 1000
+            each[name] = Group(curve, figures, table[:, :2], marks)
+        return cls(schema, times, each, left_out, least)
+
+    @property
+    def occupied(self) -> dict[str, Group]:
+        return {name: group for name, group in self.each.items() if group.counts.any()}
+
+    @property
+    def groups(self) -> dict[str, Group]:
+        return {name: group for name, group in self.occupied.items() if name != EVERYONE}
+
+    def _events(self, group: Group, row: int) -> int | str:
+        return small_counts.published(int(group.counts[row, 0]), group.is_hidden[row], self.least)
 
     def files(self) -> dict[str, bytes]:
-        rows = (
-            [name, time, at_risk, events, *(None if math.isnan(x) else x for x in figures)]
-            for name, curve in self.curves.each.items()
-            for time, at_risk, events, _, *figures in zip(
-                self.curves.times, *(line.tolist() for line in curve), strict=True
-            )
-        )
-        return {TABLE: to_csv([_HEADER, *rows])}
+        lines: list[Sequence[str | float | None]] = [_HEADER]
+        for name, group in self.each.items():
+            at_risk, figures = group.at_risk.tolist(), group.figures.T.tolist()
+            for row, time in enumerate(self.times):
+                known = [None if math.isnan(x) else x for x in figures[row]]
+                lines.append([name, time, at_risk[row], self._events(group, row), *known])
+        return {TABLE: to_csv(lines)}
 
     def sections(self) -> Iterator[Section]:
         by = self.schema.features[0].name if self.schema.features else ""
         yield self._summary(by or "Group")
-        yield _plot(self.curves, self.schema.outcomes[0].name, by)
-        yield _at_some_times(self.curves, by or "Group")
+        yield self._plot(by)
+        yield self._at_some_times(by or "Group")
 
     def _summary(self, heading: str) -> Section:
-        curves, groups = self.curves, self.finest.groups
-        people = counted(curves.each[EVERYONE].at_risk[0], "complete row")
+        people = counted(self.each[EVERYONE].at_risk[0], "complete row")
         lead = (
             f"Kaplan-Meier estimates of the time, {quoted(self.schema.outcomes[0].name)}, until "
             f"{in_words(self.schema)}, on {people}. Rows left out for a gap: "
-            f"{self.left_out:,}. Each time is rounded up to an agreed one, and follow-up ends at "
-            f"{curves.times[-1]}."
+            f"{small_counts.shown(self.left_out, self.least)}."
         )
-        lead += " For min_count, medians have two digits." * curves.is_sparse
+        if self.least > 1:
+            lead += (
+                f" For min_count, times are known only within intervals in which {self.least} or "
+                "more left, so each figure may be out by a few people, and medians have two digits."
+            )
         header = [heading, "Rows", "Events", "Median", "95% interval"]
-        rows = [[name, *self._summed_up(curve)] for name, curve in self.finest.occupied.items()]
+        rows = [[name, *self._summed_up(group)] for name, group in self.occupied.items()]
         notes = []
-        if len(groups) > 1:
-            test, expected = log_rank([*groups.values()])
-            header.append("Expected events")
-            for row, events in zip(rows, [expected.sum(), *expected], strict=True):
-                row.append(f"{events:,.1f}")
+        if len(groups := self.groups) > 1:
+            test, expected = curves.log_rank([group.curve for group in groups.values()])
+            if not self.each[EVERYONE].is_hidden[-1]:  # they add up to the events
+                header.append("Expected events")
+                for row, events in zip(rows, [expected.sum(), *expected], strict=True):
+                    row.append(f"{events:,.1f}")
             notes.append(f"Log-rank test: {test}.")
         return Section("survival", "Survival", lead, [Table(header, rows), *notes], Medium.BOTH)
 
-    def _summed_up(self, curve: Curve) -> list[str]:
-        median, *ends = map(self._time, curve.medians(self.finest.times))
-        between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
-        return [f"{curve.at_risk[0]:,}", f"{curve.events.sum():,}", median, between]
+    def _summed_up(self, group: Group) -> list[str]:
+        median, *ends = map(self._time, group.curve.medians())
+        between, events = (
+            "–" if ends[0] == _UNREACHED else " to ".join(ends),
+            self._events(group, -1),
+        )
+        shown = events if isinstance(events, str) else f"{events:,}"
+        return [f"{group.at_risk[0]:,}", shown, median, between]
 
     def _time(self, time: float | None) -> str:
         if time is None:
             return _UNREACHED
-        return f"{float(f'{time:.2g}'):g}" if self.curves.is_sparse else f"{time:.15g}"
+        return f"{float(f'{time:.2g}'):g}" if self.least > 1 else f"{time:.15g}"
+
+    def _plot(self, by: str) -> Section:
+        named = {f"{by}={name}": group for name, group in self.groups.items()} or self.occupied
+        drawn, last = dict(list(named.items())[:MAX_SERIES]), self.times[-1]
+        lead = f"These are the first {MAX_SERIES} groups." if len(named) > MAX_SERIES else ""
+        lines, bands = [], []
+        for style, group in enumerate(drawn.values()):
+            survival, (x, lower), (_, upper) = _outlines(group.curve, last)
+            lines.append(Series(style, *survival))
+            if len(drawn) <= _MOST_BANDS:
+                bands.append(
+                    Series(style, np.append(x, x[::-1]), np.append(lower, upper[::-1]), True)
+                )
+                lead = "A band is a 95% interval at each time."
+        axes = Axis(self.schema.outcomes[0].name, 0, last or 1), Axis("Survival")
+        chart = Chart("Share without the event", *axes, lines + bands, 340, wide=True)
+        places = self._some()
+        rows = [
+            [name, *(f"{people:,}" for people in group.at_risk[[0, *np.add(places, 1)]])]
+            for name, group in drawn.items()
+        ]
+        table = Table(["At risk after", "Start", *(str(self.times[i]) for i in places)], rows)
+        return Section("curves", "Curves", lead, [Charts([chart], [*drawn]), table])
+
+    def _at_some_times(self, heading: str) -> Section:
+        places, rows = self._some(), []
+        for (name, group), place in product(self.occupied.items(), places):
+            survival, *ends = group.figures[:, place].tolist()
+            shown = decimal if self.least == 1 else lambda share: f"{share:.3f}"
+            figures = "–" if math.isnan(survival) else shown(survival)
+            between = "–" if math.isnan(ends[0]) else span(ends, shown)
+            left = f"{group.at_risk[place + 1]:,}"
+            rows.append([name, str(self.times[place]), left, figures, between])
+        table = Table([heading, "Time", "At risk after", "Survival", "95% interval"], rows)
+        lead = "Intervals are Greenwood's, on the log-log scale."
+        if len(places) < len(self.times):
+            lead += f" {TABLE} has every time."
+        return Section("times", "Survival at some times", lead, [table], Medium.BOTH)
+
+    def _some(self) -> list[int]:
+        """Return the places of a few times while anyone is followed; round ones if possible."""
+        times = list(self.times[: int(np.count_nonzero(self.each[EVERYONE].at_risk[:-1]))])
+        step = math.ceil(len(times) / _SHOWN_TIMES)
+        places = [*range(step - 1, len(times), step)]
+        if step > 1 and {*(cuts := round_cuts(0.0, float(times[-1]), _SHOWN_TIMES))} <= {*times}:
+            places = [*map(times.index, cuts)]
+        return sorted({*places, len(times) - 1})
 
 
-def _plot(curves: Curves, unit: str, by: str) -> Section:
-    named = {f"{by}={name}": curve for name, curve in curves.groups.items()} or curves.occupied
-    times, drawn = curves.times, dict([*named.items()][:MAX_SERIES])
-    series = [Series(i, *curves.outline(curve.survival)) for i, curve in enumerate(drawn.values())]
-    lead = f"These are the first {MAX_SERIES} groups." * (len(named) > MAX_SERIES)
-    for style, curve in enumerate(drawn.values() if len(drawn) <= _MOST_BANDS else ()):
-        (x, lower), (_, upper) = curves.outline(curve.lower), curves.outline(curve.upper)
-        series.append(Series(style, np.append(x, x[::-1]), np.append(lower, upper[::-1]), True))
-        lead = "A band is a 95% interval at each time."
-    lead += (
-        " Between the times that min_count left, the hazard is drawn as even." * curves.is_sparse
-    )
-    axes = Axis(unit, 0, times[-1] or 1), Axis("Survival")
-    chart, places = Chart("Share without the event", *axes, series, 340, wide=True), _some(curves)
-    rows = [
-        [name, *(f"{people:,}" for people in (curve.at_risk[0], *curve.left[places]))]
-        for name, curve in drawn.items()
-    ]
-    table = Table(["At risk after", "Start", *(str(times[i]) for i in places)], rows)
-    return Section("curves", "Curves", lead.strip(), [Charts([chart], [*drawn]), table])
-
-
-def _at_some_times(curves: Curves, heading: str) -> Section:
-    places, rows = _some(curves), []
-    for (name, curve), place in product(curves.occupied.items(), places):
-        survival, *ends = (float(line[place]) for line in curve[-3:])
-        figures = "–" if math.isnan(survival) else decimal(survival)
-        between = "–" if math.isnan(ends[0]) else span(ends)
-        rows.append([name, str(curves.times[place]), f"{curve.left[place]:,}", figures, between])
-    table = Table([heading, "Time", "At risk after", "Survival", "95% interval"], rows)
-    lead = "Intervals are Greenwood's, on the log-log scale."
-    lead += f" {TABLE} has every time." * (len(places) < len(curves.times))
-    return Section("times", "Survival at some times", lead, [table], Medium.BOTH)
-
-
-def _some(curves: Curves) -> list[int]:
-    """Return the places of a few times while anyone is followed: round ones, if it has those."""
-    times = curves.times[: int(np.count_nonzero(curves.each[EVERYONE].at_risk))]
-    step = math.ceil(len(times) / _SHOWN_TIMES)
-    places = [*range(step - 1, len(times), step)]
-    if step > 1 and {*(cuts := round_cuts(0.0, float(times[-1]), _SHOWN_TIMES))} <= {*times}:
-        places = [*map(times.index, cuts)]
-    return sorted({*places, len(times) - 1})
+def _outlines(curve: Curve, last: float) -> Iterator[tuple[Floats, Floats]]:
+    """Yield steps to draw for the survival and the ends of its band, as far as each is known."""
+    followed = curve.times[curve.at_risk > 0]
+    end = min(last, followed[-1])
+    x = np.unique([0, *followed[(curve.events[: len(followed)] > 0) & (followed < end)], end])
+    if len(x) > _MOST_POINTS:
+        x = np.linspace(0, end, _MOST_POINTS)
+    for line in curve[3:]:
+        y = np.append(1, line)[curve.times.searchsorted(x, "right")]
+        known = np.count_nonzero(~np.isnan(y))
+        yield x[:known].repeat(2), np.append(1, y[:known].repeat(2))[:-1]

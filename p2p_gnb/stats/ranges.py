@@ -1,0 +1,109 @@
+"""Finding where some values lie from summed counts, by cutting again only the ranges of interest.
+
+A cut is counted twice, as the values below it and the values up to it. So a value that several
+rows share gets a bin of no width, a *point*, and the search for it ends there.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.stats.histograms import round_cuts
+
+MOST_PIECES = 32
+
+
+class Ranges:
+    """Bin i runs from `edges[i]` up to the next edge. The first and last bins are open.
+
+    `before` has the people below each edge. `asked` are the cuts that are still to be counted.
+    """
+
+    def __init__(self, cuts: Iterable[float]) -> None:
+        self.edges, self.before = np.array([-math.inf, math.inf]), np.zeros(2, np.int64)
+        self.asked = _with_points(cuts)
+
+    @property
+    def people(self) -> Ints:
+        return np.diff(self.before)
+
+    @property
+    def total(self) -> int:
+        return int(self.before[-1])
+
+    @property
+    def is_point(self) -> Array:
+        return np.asarray(np.nextafter(self.edges[:-1], math.inf) == self.edges[1:])
+
+    def learn(self, people: Ints) -> None:
+        """Take the people below the first of the `asked` cuts, between each two, and beyond."""
+        edges = np.concatenate([self.asked, [math.inf], self.edges[:-1]])
+        before = np.concatenate([np.cumsum(people), self.before[:-1]])
+        self.edges, firsts = np.unique(edges, return_index=True)
+        self.before, self.asked = before[firsts], ()
+
+    def split(self, bins: Iterable[int], pieces: Array) -> None:
+        """Ask for cuts in these bins, other than points and open ones. `pieces` are by bin."""
+        edges, is_point, cuts = self.edges.tolist(), self.is_point, []
+        for place in sorted(set(bins)):
+            if 0 < place < len(is_point) - 1 and not is_point[place]:
+                low = math.nextafter(edges[place], -math.inf)  # which may be a value itself
+                count = min(max(int(pieces[place]), 2), MOST_PIECES)
+                cuts += round_cuts(low, edges[place + 1], count)
+        self.asked = _with_points(cuts)
+
+    def bin_at(self, rank: float) -> int:
+        """Return the bin of the value that has so many people before it."""
+        return min(int(self.before.searchsorted(rank, "right")), len(self.before) - 1) - 1
+
+    def value_at(self, rank: float) -> float:
+        """People are taken to be spread evenly over a bin, or to be at an open one's end."""
+        place = self.bin_at(rank)
+        low, high = self.edges[place : place + 2].tolist()
+        if math.isinf(low) or math.isinf(high) or self.is_point[place]:
+            return float(high if math.isinf(low) else low)
+        share = (rank - self.before[place]) / max(self.people[place], 1)
+        value = low + float(share) * (high - low)
+        return min(round_cuts(low, high, 10) or [low], key=lambda cut: abs(cut - value))
+
+    def coarse(self, size: int) -> list[int]:
+        """Return the first bin of each stretch of `size` people or more.
+
+        A point that holds so many is a stretch by itself, so that a tie stays a tie.
+        """
+        starts, before = [0], self.before.tolist()
+        is_tie = (self.is_point & (self.people >= size)).tolist()
+
+        def end_at(place: int) -> None:
+            """Too few to stand alone join the stretch before, unless that is a tie."""
+            last = starts[-1]
+            if last and not is_tie[last - 1] and before[place] - before[last] < size:
+                starts.pop()
+            if starts[-1] < place:
+                starts.append(place)
+
+        for place in np.flatnonzero(self.people).tolist():
+            if is_tie[place]:
+                end_at(place)
+            if before[place + 1] - before[starts[-1]] >= size:
+                starts.append(place + 1)
+        end_at(len(before) - 1)
+        return [start for start in starts if start < len(before) - 1]
+
+
+def _with_points(cuts: Iterable[float]) -> tuple[float, ...]:
+    return tuple(sorted({x for cut in cuts for x in (cut, math.nextafter(cut, math.inf))}))
+
+
+def interpolated(edges: Sequence[float], people: Floats, shares: Sequence[float]) -> list[float]:
+    """Return the quantiles of one histogram, whose counts may hold noise and be negative."""
+    below = np.maximum.accumulate(np.cumsum([0, *people]))
+    found = []
+    for share in shares:
+        rank = share * max(math.fsum(people), 0)
+        i = max(int(below.searchsorted(rank)), 1)
+        within = float((rank - below[i - 1]) / (below[i] - below[i - 1] or 1))
+        found.append(edges[i - 1] + within * (edges[i] - edges[i - 1]))
+    return found
