@@ -143,6 +143,8 @@ class Gate:
             raise undeclared(f"a sum of {release.name} with more than {release.size:,} numbers")
         people = self._sum(name, lambda: tally, lambda: tally)["people"]
         lines = np.split(people, np.cumsum([len(line) for line in own]))[:-1]
+        if self._limit.least == 1:
+            return [(line, np.arange(len(line))) for line in lines]
         merger = Merger([line[None] for line in lines], self._limit.least)
         agreed = self._vote(name, merger, lambda: [line[None] for line in own])
         return [(line, np.array(cuts, np.int64)) for line, cuts in zip(lines, agreed, strict=True)]

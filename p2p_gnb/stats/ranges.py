@@ -6,11 +6,13 @@ rows share gets a bin of no width, a *point*, and the search for it ends there.
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.stats.histograms import round_cuts
+from p2p_gnb.stats.small_counts import kept_cuts
 
 MOST_PIECES = 32
 
@@ -68,29 +70,24 @@ class Ranges:
         value = low + float(share) * (high - low)
         return min(round_cuts(low, high, 10) or [low], key=lambda cut: abs(cut - value))
 
-    def coarse(self, size: int) -> list[int]:
-        """Return the first bin of each stretch of `size` people or more.
+    def coarse(self, size: int, landmarks: Sequence[float] = ()) -> list[int]:
+        """Return the first bin of each stretch of about `size` people or more.
 
-        A point that holds so many is a stretch by itself, so that a tie stays a tie.
+        A point that holds so many is a stretch by itself, so that a tie stays a tie. A stretch ends
+        just after each of the `landmarks`, if that leaves half as many on both sides.
         """
-        starts, before = [0], self.before.tolist()
-        is_tie = (self.is_point & (self.people >= size)).tolist()
-
-        def end_at(place: int) -> None:
-            """Too few to stand alone join the stretch before, unless that is a tie."""
-            last = starts[-1]
-            if last and not is_tie[last - 1] and before[place] - before[last] < size:
-                starts.pop()
-            if starts[-1] < place:
-                starts.append(place)
-
-        for place in np.flatnonzero(self.people).tolist():
-            if is_tie[place]:
-                end_at(place)
-            if before[place + 1] - before[starts[-1]] >= size:
-                starts.append(place + 1)
-        end_at(len(before) - 1)
-        return [start for start in starts if start < len(before) - 1]
+        before, end = self.before.tolist(), len(self.edges) - 1
+        ties = np.flatnonzero(self.is_point & (self.people >= size)).tolist()
+        marks = [0, *self.edges.searchsorted(landmarks, "right").tolist()]
+        marks = [b for a, b in pairwise(marks) if before[b] > before[a]]
+        fixed = kept_cuts(before, [0, *marks], end, size // 2)
+        fixed = [cut for cut in fixed if before[cut] < before[end]]
+        used, starts = np.flatnonzero(self.people) + 1, []
+        for first, after in pairwise(sorted({0, *fixed, *ties, *(tie + 1 for tie in ties), end})):
+            inside = used[used.searchsorted(first, "right") : used.searchsorted(after)].tolist()
+            inside = [cut for cut in inside if before[cut] < before[after]]
+            starts += kept_cuts(before, [first, *inside], after, size) or [first]
+        return starts
 
 
 def _with_points(cuts: Iterable[float]) -> tuple[float, ...]:

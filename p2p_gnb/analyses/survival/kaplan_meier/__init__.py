@@ -63,11 +63,15 @@ class KaplanMeier(Analysis):
         each = f" and each group of {quoted(self.by)}" if self.by else ""
         reveals = (
             "how many rows are left out for a gap",
-            f"how many had the event ({time_to_event.in_words(self.schema)}), how many were "
-            f"censored, and their total time, in each interval of follow-up{each}",
+            f"how many had the event ({time_to_event.in_words(self.schema)}), and how many were "
+            f"censored, in each interval of follow-up{each}",
         )
         when = ordered.releases("how many left between some round times", counts.MOST_COUNTS)
-        return [*when, Release(counts.NAME, reveals, counts.MOST_COUNTS, shows=_SHOWS)]
+        return [
+            *when,
+            Release(counts.NAME, reveals, counts.MOST_COUNTS, shows=_SHOWS),
+            Release(counts.TIMES, ("their total time in those intervals",), counts.MOST_COUNTS),
+        ]
 
     def queries(self) -> list[Query]:
         """The gate sees to the intervals, so only the groups are cells."""
@@ -86,8 +90,8 @@ class KaplanMeier(Analysis):
                 f"for min_count {cohort.least}, some group has too few people for a curve",
                 "merge that group with another in the schema, or leave out `by`",
             )
-        if not any(group.events.any() for group in groups):
-            rows = sum(int(group.leaving.sum()) for group in groups)
+        if not any(group.events.people.any() for group in groups):
+            rows = sum(int(group.censored.people.sum()) for group in groups)
             problem, hint = time_to_event.no_events(schema, rows)
             raise FederationError(f"no events: {problem}", hint, "there are no events")
         times = grid.times_of(self.times)

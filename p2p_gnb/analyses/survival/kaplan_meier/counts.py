@@ -1,13 +1,16 @@
-"""The intervals of follow-up in each group, and who left in each: by the event, or censored.
+"""When the people of each group left: by the event, or censored.
 
 The intervals come from the rows, and never from the `times` to report. With the guard off, each
-holds one time. With it on, each is as narrow as it can be without being small.
+holds one time. With it on, they are first found with no regard to the outcome, as narrow as they
+can be without being small. Only then are the events and the censored counted in them. Their times
+are summed last, over as many intervals together as it takes for that not to be small either.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -22,24 +25,49 @@ from p2p_gnb.stats.statistic import Tallied
 from p2p_gnb.stats.survival import times_and_events
 from p2p_gnb.stats.tally import Part, Tally, fixed
 
-NAME = "counts"
+NAME, TIMES = "counts", "times"
 MOST_TIMES = 100_000  # that are told apart, over all groups
 MOST_COUNTS = 16 * MOST_TIMES
 
-DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
+_DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
 _FINEST_SHARE = 0.001  # of a group, in an interval under the guard
 _FRACTION_BITS, _SUM_BYTES = 96, 40
-_FIRST_CUTS = [0.0, *(float(f"1e{power}") for power in range(-12, 40))]
+# An estimate is best where an interval ends. People read curves at these years, months or days.
+_LANDMARKS = [
+    1.0,
+    2.0,
+    3.0,
+    5.0,
+    6.0,
+    10.0,
+    12.0,
+    24.0,
+    30.0,
+    60.0,
+    90.0,
+    180.0,
+    365.0,
+    730.0,
+    1825.0,
+]
+_FIRST_CUTS = [0.0, *_LANDMARKS, *(float(f"1e{power}") for power in range(-12, 40))]
 
 
 class Intervals(NamedTuple):
-    """One group's. People left between `start` and `end`, on average at `mean`."""
+    """So many `people` left between each `start` and `end`, on average at about `mean`.
+
+    The last may have no end.
+    """
 
     start: Floats
     end: Floats
     mean: Floats
-    leaving: Ints
-    events: Ints
+    people: Ints
+
+
+class Leavers(NamedTuple):
+    events: Intervals
+    censored: Intervals
 
 
 def groups_in(schema: Schema) -> int:
@@ -47,33 +75,40 @@ def groups_in(schema: Schema) -> int:
 
 
 def rounded(times: Floats) -> Floats:
-    """Round to `DIGITS` digits. Less than 1e-12 is what remains of a difference of 0."""
-    power = DIGITS - 1 - np.floor(np.log10(np.maximum(times, 1e-12)))
+    """Round to nine digits. Less than 1e-12 is what remains of a difference of 0."""
+    power = _DIGITS - 1 - np.floor(np.log10(np.maximum(times, 1e-12)))
     up, down = 10 ** np.maximum(power, 0), 10 ** np.maximum(-power, 0)
     return np.where(times < 1e-12, 0, np.rint(times * up / down) * down / up)
 
 
-def find(cohort: Cohort, schema: Schema) -> list[Intervals] | None:
+def find(cohort: Cohort, schema: Schema) -> list[Leavers] | None:
     """Return each group's intervals, or None if one is small as a whole."""
-    least, groups = cohort.least, groups_in(schema)
     rows = _ByGroup(schema, cohort.rows(ordered.RANGES))
-    lines = {(0, group): Ranges(_FIRST_CUTS) for group in range(groups)}
+    if (ends := _search(cohort, rows, groups_in(schema))) is None:
+        return None
+    ends = [each for each in ends for _ in Leavers._fields]  # a line for each group and outcome
+    starts = [start for start, _ in ends]
+    own = rows.reduce(partial(_in_intervals, starts, False))
+    lines = cohort.merged_bins(NAME, _by_line(own, starts))
+    firsts = [start[each] for start, (_, each) in zip(starts, lines, strict=True)]
+    total = cohort.total(TIMES, _Times(schema, firsts))["times"] / (1 << _FRACTION_BITS)
+    times = _by_line(total.astype(float), firsts)
+    found = [_intervals(*e, *line, t) for e, line, t in zip(ends, lines, times, strict=True)]
+    return list(map(Leavers, found[::2], found[1::2]))
+
+
+def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Floats]] | None:
+    """Return where each group's intervals start and end."""
+    least, lines = cohort.least, {(0, group): Ranges(_FIRST_CUTS) for group in range(groups)}
     ordered.search(cohort, rows, lines, partial(_split, least, MOST_TIMES // groups))
     if least == 1:
-        places = [np.flatnonzero(ranges.people) for ranges in lines.values()]
-        ends = [
-            (r.edges[at], r.edges[at + 1]) for r, at in zip(lines.values(), places, strict=True)
-        ]
-    else:
-        coarse = [(key, each, each.coarse(_enough(each, least))) for key, each in lines.items()]
-        counted = ordered.merged(cohort, rows, coarse)
-        if not all(len(bins.firsts) for bins in counted):
-            return None
-        ends = list(map(_merged_ends, lines.values(), counted))
-    total = cohort.total(NAME, _Leaving(schema, [start for start, _ in ends]))
-    edges = np.cumsum([len(start) for start, _ in ends])[:-1]
-    parts = (np.split(total[key], edges) for key in ("leaving", "events", "time"))
-    return list(map(_intervals, ends, *parts))
+        used = [(each.edges, np.flatnonzero(each.people)) for each in lines.values()]
+        return [(edges[places], edges[places + 1]) for edges, places in used]
+    coarse = [(key, r, r.coarse(_enough(r, least), _LANDMARKS)) for key, r in lines.items()]
+    counted = ordered.merged(cohort, rows, coarse)
+    if not all(len(bins.firsts) for bins in counted):
+        return None
+    return list(map(_merged_ends, lines.values(), counted))
 
 
 def _enough(ranges: Ranges, least: int) -> int:
@@ -83,7 +118,8 @@ def _enough(ranges: Ranges, least: int) -> int:
 def _split(least: int, most: int, _: Key, ranges: Ranges) -> None:
     people = ranges.people
     if least > 1:
-        ranges.split(np.flatnonzero(people > _enough(ranges, least)).tolist(), 2 * people // least)
+        crowded = np.flatnonzero(2 * people > _enough(ranges, least))
+        ranges.split(crowded.tolist(), 2 * people // least)
         return
     enough = 1 if np.count_nonzero(people) < most else max(ranges.total // most, 1) * 4
     crowded = np.flatnonzero((people > enough) & ~ranges.is_point)
@@ -100,18 +136,32 @@ def _merged_ends(ranges: Ranges, bins: ordered.Merged) -> tuple[Floats, Floats]:
     return np.maximum(edges[firsts], 0), edges[lasts + 1]
 
 
-def _intervals(ends: tuple[Floats, Floats], leaving: Ints, events: Ints, time: Array) -> Intervals:
-    means = (
-        total / (people << _FRACTION_BITS)
-        for total, people in zip(time, leaving.tolist(), strict=True)
-    )
-    mean, start, end = (
-        np.array([float(f"{x:.{DIGITS}g}") for x in each]) for each in (means, *ends)
-    )
-    end = np.where(np.isinf(end), 2 * mean - start, end)
-    is_one_time = leaving == 1
-    start, end = np.where(is_one_time, mean, start), np.where(is_one_time, mean, end)
-    return Intervals(start, end, mean, leaving, events)
+def _intervals(start: Floats, end: Floats, people: Ints, firsts: Ints, times: Floats) -> Intervals:
+    """`times` are the totals over the runs of intervals that begin at the `firsts`.
+
+    Within a run, all the means move alike from the middles, until they give its total.
+    """
+    start, is_open = _to_digits(start), np.isinf(end)
+    end = _to_digits(end)
+    half = np.where(is_open, 0, end - start) / 2
+    mean = start + half
+    for (first, after), total in zip(pairwise([*firsts.tolist(), len(start)]), times, strict=True):
+        run = slice(first, after)
+        if not (count := people[run].sum()):
+            continue
+        excess = total - math.fsum(people[run] * mean[run])
+        if is_open[after - 1] and people[after - 1]:
+            mean[after - 1] += max(excess, 0) / people[after - 1]
+        elif room := math.fsum(people[run] * half[run]):
+            mean[run] += half[run] * min(max(excess / room, -1), 1)
+        if count == 1:  # which only a run with the guard off can have
+            start[run] = end[run] = mean[run] = _to_digits(np.array([total]))
+    return Intervals(start, end, mean, people)
+
+
+def _to_digits(times: Floats) -> Floats:
+    """As `rounded`, but with the same bits on any CPU."""
+    return np.array([float(f"{time:.{_DIGITS}g}") for time in times.tolist()])
 
 
 def _by_group(schema: Schema, batch: Batch) -> Batch:
@@ -133,24 +183,26 @@ class _ByGroup(NamedTuple):
         return self.rows.reduce(partial(_of_groups, self.schema, summarise))
 
 
-@dataclass(frozen=True)
-class _Leaving(Tallied):
-    """In each interval of each group: the people who left, their events, and their total time."""
+def _in_intervals(starts: Sequence[Floats], adds_times: bool, batch: Batch) -> Array:
+    """Count the people in each interval of each line, or add up their times."""
+    (times, events), found = batch.values, [np.zeros(0, np.int64)]
+    lines = 2 * batch.labels + (events == 0)
+    for line, start in enumerate(starts):
+        own = times[lines == line] if len(start) else times[:0]
+        places = np.maximum(start.searchsorted(own, "right") - 1, 0)
+        found.append(np.bincount(places, own if adds_times else None, len(start)))
+    return np.concatenate(found)
 
+
+def _by_line(flat: Array, starts: Sequence[Floats]) -> list[Array]:
+    return np.split(flat, np.cumsum([len(start) for start in starts]))[:-1]
+
+
+@dataclass(frozen=True)
+class _Times(Tallied):
     schema: Schema
     starts: list[Floats]
 
     def of_batch(self, batch: Batch) -> Tally:
-        (times, events), groups, _, _ = _by_group(self.schema, batch)
-        cells, size = np.zeros(batch.rows, np.intp), 0
-        for group, starts in enumerate(self.starts):
-            inside = groups == group
-            cells[inside] = size + starts.searchsorted(times[inside], "right") - 1
-            size += len(starts)
-        return Tally(
-            leaving=Part(np.bincount(cells, minlength=size)),
-            events=Part(np.bincount(cells[events > 0], minlength=size)),
-            time=Part(
-                fixed(np.bincount(cells, times, size).astype(float), _FRACTION_BITS), _SUM_BYTES
-            ),
-        )
+        times = _in_intervals(self.starts, True, _by_group(self.schema, batch))
+        return Tally(times=Part(fixed(times.astype(float), _FRACTION_BITS), _SUM_BYTES))

@@ -10,44 +10,34 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.survival.chi_square import ChiSquare
-from p2p_gnb.analyses.survival.kaplan_meier.counts import Intervals
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Intervals, Leavers
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.evaluation.metrics import Z_95
 from p2p_gnb.stats import portable
 
 _ROUNDING = 1e-12  # for a product of fractions that is exactly a half
 _NOBODY = 1e-6  # what rounding leaves of the people at risk
-_STEPS = 8  # in an interval
+_STEPS = 16  # in an interval
 
 
-class Leavers(NamedTuple):
-    """So many people left at each of some times, and so many of them by the event."""
+def _spread(intervals: Intervals) -> tuple[Floats, Floats]:
+    """Return some times, and how many people left at each.
 
-    times: Floats
-    leaving: Floats
-    events: Floats
-
-    @classmethod
-    def of(cls, intervals: Intervals) -> "Leavers":
-        """They leave evenly, but for a share that leaves at the end which their mean is nearer.
-
-        That share is all of them if the interval is really one tie.
-        """
-        start, end, mean, leaving, events = intervals
-        width = end - start
-        tilt = np.clip((2 * mean - start - end) / np.where(width > 0, width, 1), -1, 1)
-        at_an_end = np.where(width > 0, np.abs(tilt), 1)
-        steps = (np.arange(_STEPS)[:, None] + 0.5) / _STEPS
-        times = np.vstack([np.where(tilt > 0, end, start), start + steps * width])
-        shares = np.vstack([at_an_end, np.tile((1 - at_an_end) / _STEPS, (_STEPS, 1))])
-        used = shares > 0
-        return cls(times[used], (shares * leaving)[used], (shares * events)[used])
-
-    def at(self, times: Floats) -> tuple[Floats, Floats]:
-        """Return those who left, and the events, at each of a list that has all its times."""
-        places = times.searchsorted(self.times)
-        leaving, events = (np.bincount(places, each, len(times)) for each in self[1:])
-        return leaving.astype(float), events.astype(float)
+    They leave evenly, but for a share that leaves at the end which their mean is nearer. That share
+    is all of them if the interval is really one tie. If it has no end, they leave at a steady rate.
+    """
+    start, end, mean, people = intervals
+    is_open = np.isinf(end)
+    end = np.where(is_open, 2 * mean - start, end)
+    width = end - start
+    tilt = np.clip((2 * mean - start - end) / np.where(width > 0, width, 1), -1, 1)
+    at_an_end = np.where(width > 0, np.abs(tilt), 1)
+    steps = (np.arange(_STEPS)[:, None] + 0.5) / _STEPS
+    waits = -portable.log(1 - steps)
+    offsets = np.where(is_open, waits * _STEPS / (2 * portable.total(waits.ravel())), steps)
+    times = np.vstack([np.where(tilt > 0, end, start), start + offsets * width])
+    leaving = people * np.vstack([at_an_end, np.tile((1 - at_an_end) / _STEPS, (_STEPS, 1))])
+    return times[leaving > 0], leaving[leaving > 0]
 
 
 class Curve(NamedTuple):
@@ -92,13 +82,15 @@ class Curve(NamedTuple):
         return np.where(is_followed | (figures[0] == 0), figures, np.nan)
 
 
-def estimated(groups: Sequence[Intervals]) -> list[Curve]:
+def estimated(groups: Sequence[Leavers]) -> list[Curve]:
     """Return the curve of everyone, and then each group's, all on the same times."""
-    leavers = list(map(Leavers.of, groups))
-    times = np.unique(np.concatenate([each.times for each in leavers]))
-    counts = [each.at(times) for each in leavers]
-    everyone = [sum(part[1:], part[0]) for part in zip(*counts, strict=True)]  # in order
-    return [Curve.of(times, *each) for each in (everyone, *counts)]
+    lines = [_spread(intervals) for group in groups for intervals in group]
+    times = np.unique(np.concatenate([when for when, _ in lines]))
+    people = [np.bincount(times.searchsorted(when), each, len(times)) for when, each in lines]
+    # Running totals add the groups in order, and so alike on any CPU.
+    events, censored = (np.array(people[outcome::2], float) for outcome in (0, 1))
+    events, censored = (np.vstack([each.cumsum(axis=0)[-1], each]) for each in (events, censored))
+    return [Curve.of(times, e + c, e) for e, c in zip(events, censored, strict=True)]
 
 
 def _median(levels: Floats, times: Floats) -> float | None:
@@ -111,14 +103,17 @@ def _median(levels: Floats, times: Floats) -> float | None:
     return float(times[reached[0]] + times[passed[0]]) / 2
 
 
-def between(intervals: Intervals, times: Floats) -> Ints:
+def between(group: Leavers, times: Floats) -> Ints:
     """Return (times + 1, 2): the events and the censored up to each time, and after the last.
 
-    The people of an interval are all counted at its mean time, so no count divides them.
+    All who left in an interval are counted at its mean time, so that no count divides them.
     """
-    places, found = times.searchsorted(intervals.mean), np.zeros((len(times) + 1, 2), np.int64)
-    censored = intervals.leaving - intervals.events
-    np.add.at(found, places, np.column_stack([intervals.events, censored]))
+    events, censored = group
+    counts = np.column_stack([events.people, censored.people])
+    share = events.people / np.maximum(counts.sum(axis=1), 1)
+    mean = np.where(share < 1, censored.mean + share * (events.mean - censored.mean), events.mean)
+    found = np.zeros((len(times) + 1, 2), np.int64)
+    np.add.at(found, times.searchsorted(mean), counts)
     return found
 
 

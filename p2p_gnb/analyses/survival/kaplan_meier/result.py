@@ -12,7 +12,7 @@ from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.analyses.outcomes.time_to_event import in_words
 from p2p_gnb.analyses.survival.kaplan_meier import curves
-from p2p_gnb.analyses.survival.kaplan_meier.counts import Intervals, rounded
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Leavers, rounded
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.csv_text import to_csv
@@ -73,7 +73,7 @@ class Survival(Result):
         cls,
         schema: Schema,
         times: Sequence[float],
-        groups: Sequence[Intervals],
+        groups: Sequence[Leavers],
         left_out: int,
         least: int,
     ) -> "Survival":
