@@ -75,7 +75,7 @@ class Hospitals:
         arguments = [[*self.options(name), *everyone, *more.get(name, ())] for name in names]
         with ThreadPoolExecutor(len(names)) as pool:
             endings = dict(zip(names, pool.map(_take_part, arguments), strict=True))
-        assert {ending.status for ending in endings.values()} == {status}, endings
+        assert status is None or {each.status for each in endings.values()} == {status}, endings
         return endings
 
     def run_with_consent(self, settings="", names=None):

@@ -48,14 +48,14 @@ def search(
     for _ in range(MAX_ROUNDS):
         if not (asking := {key: each for key, each in lines.items() if each.asked}):
             break
-        cohort.progress("counting", 1 - len(asking) / len(lines))
+        cohort.progress("counting values", 1 - len(asking) / len(lines))
         own = _own_counts(rows, [Line(*key, each.asked) for key, each in asking.items()])
         flat = np.concatenate([_rounded(each, cohort.least, cohort.position) for each in own])
         total = np.split(cohort.total(RANGES, _Counted(flat)), np.cumsum([*map(len, own)])[:-1])
         for (key, ranges), people in zip(asking.items(), total, strict=True):
             ranges.learn(people)
             split(key, ranges)
-    cohort.progress("counting", 1)
+    cohort.progress("counting values", 1)
 
 
 def merged(

@@ -39,7 +39,7 @@ class Limit(NamedTuple):
         return is_small(self.watched(own, total), self.least)
 
     def __str__(self) -> str:
-        where = "at some site" if self.within_site else "in all, or outside any one site,"
+        where = "at some site" if self.within_site else "(in all, or apart from one site's own)"
         return f"fewer than {self.least} people {where}"
 
 

@@ -39,7 +39,7 @@ def of_counts(schema: Schema, privacy: Privacy) -> str:
 
 def of_sites(privacy: Privacy, members: int, shown: Sequence[str], alone: str = _ALONE) -> str:
     """`shown` are the ways in which a run has found that a site's own totals can be told."""
-    start = "No row leaves its site, and relays and outsiders cannot read the totals."
+    start = "Relays and outsiders cannot read the totals."
     if members == 2:
         return f"{start} With two members, each can subtract its own part and see the other's."
     if privacy.shares_site_totals:
@@ -55,11 +55,11 @@ def of_sites(privacy: Privacy, members: int, shown: Sequence[str], alone: str = 
 def of_people(releases: Sequence[Release], schema: Schema, privacy: Privacy) -> Iterator[str]:
     if privacy.epsilon:
         yield (
-            f"Noise makes all of this differentially private for each row, with epsilon "
-            f"{privacy.epsilon:g} and delta {privacy.delta:g}, against any one member and anyone "
-            "who is shown the shared results, whose every figure and count is therefore "
-            "approximate. What a site's own report marks as known only there is exact, and is "
-            "not covered."
+            "No row leaves its site. Noise makes all of this differentially private for each row, "
+            f"with epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, against any one member "
+            "and anyone who is shown the shared results, whose every figure and count is therefore "
+            "approximate. What a site's own report marks as known only there is exact, and is not "
+            "covered."
         )
         if schema.id:
             yield "Epsilon counts rows, so someone with several is less protected than it says."
@@ -67,8 +67,9 @@ def of_people(releases: Sequence[Release], schema: Schema, privacy: Privacy) -> 
     if not privacy.is_guarded:
         yield from dict.fromkeys(release.shows for release in releases if release.shows)
         yield (
-            "The guard is off: a total, or the difference of two, may be over one or two rows, and "
-            "the results show small counts. There is no formal guarantee for individuals."
+            "No row leaves its site, but the guard is off: a total, or the difference of two, may "
+            "be over one or two rows, and the results show small counts. There is no formal "
+            "guarantee for individuals."
         )
         return
     whose = "at any one site" if privacy.shares_site_totals else "besides any member's own"
@@ -76,8 +77,9 @@ def of_people(releases: Sequence[Release], schema: Schema, privacy: Privacy) -> 
     if schema.where or any(column.formula for column in schema.with_label):
         beyond += ", and a condition or a formula can be written to single someone out"
     yield (
-        f"No value is summed over fewer than {privacy.least} people {whose}: such rows are left "
-        f"out, or the analysis is refused. That is no formal guarantee. Fewer can show {beyond}."
+        f"No row leaves its site, and no value is summed over fewer than {privacy.least} people "
+        f"{whose}: such rows are left out, or the analysis is refused. That is no formal "
+        f"guarantee. Fewer can show {beyond}."
     )
 
 

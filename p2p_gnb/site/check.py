@@ -24,7 +24,7 @@ from p2p_gnb.site.node import Node
 from p2p_gnb.site.opening import consent
 from p2p_gnb.site.opening.cell_tables import Cell, OwnCells
 from p2p_gnb.site.opening.consent import how_to_allow
-from p2p_gnb.site.opening.refusals import broadest
+from p2p_gnb.site.opening.refusals import broadest, named
 from p2p_gnb.site.opening.site_totals import LEAST_SITES
 from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.stats.small_counts import is_small
@@ -195,8 +195,7 @@ def of_cells(node: Node, own: SiteData) -> Iterator[Finding]:
         )
     if not (cells := broadest(cells)):
         return
-    names = listed(list(dict.fromkeys(map(str, cells))), 6)
-    text = f"this site has fewer than {privacy.least} rows in {names}"
+    text = f"this site has fewer than {privacy.least} rows in {named(cells)}"
     if not privacy.shares_site_totals:
         yield Finding(text, "if the other sites have too few as well, these rows are left out")
         return

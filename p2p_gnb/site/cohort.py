@@ -10,7 +10,6 @@ from typing import Self, TypeVar
 from p2p_gnb import events
 from p2p_gnb.batch import Batch, Ints, Rows
 from p2p_gnb.events import Progress, Topic
-from p2p_gnb.federation.schema import Column
 from p2p_gnb.federation.settings import Evaluation
 from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.site.comparison import Comparison
@@ -25,7 +24,6 @@ from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Release, Side, Within
 from p2p_gnb.stats.statistic import Binned, Statistic
 from p2p_gnb.stats.tally import Tally
-from p2p_gnb.text import listed, quoted
 
 T = TypeVar("T")
 
@@ -44,7 +42,7 @@ class SiteCohort:
     ) -> None:
         study, data = census.study, census.data
         analysis = study.analyses[name]
-        withheld, evaluation = census.guard.withheld.get(name, {}), study.evaluation
+        withheld, evaluation = census.withheld[name], study.evaluation
         is_tested = analysis.is_tested and FIGURES not in withheld
         if not is_tested:
             evaluation, data = Evaluation(0.0), data.untested()
@@ -60,8 +58,7 @@ class SiteCohort:
         self.sites: Sequence[str] = members.names if evaluation.by_site else []
         self.least = census.least
         self.guarded = census.left_out_in_words()  # all that min_count did
-        if FIGURES in withheld:
-            self.guarded.append(_untested(study.privacy.least, withheld[FIGURES].columns))
+        self.guarded += filter(None, withheld.values())
         self.cautions = [*census.cautions[name], *self.guarded]
         self._name, self._schema, self._data, self._files = name, analysis.schema, data, files
         self._releases = {release.name: release for release in analysis.releases()}
@@ -231,14 +228,6 @@ class SiteCohort:
 
     def _about(self, text: str) -> str:
         return f"{self._name}: {text}" if self._name else text
-
-
-def _untested(least: int, columns: Sequence[Column]) -> str:
-    names = listed([quoted(column.name) for column in columns])
-    return (
-        f"for min_count {least}, the model is kept but was not tested, since the rows that test it "
-        f"have too few people{f' for {names}' if names else ''}: use fewer folds, or a holdout"
-    )
 
 
 def _tally_folds(holdout: Holdout, side: Side, statistics: Statistics, batch: Batch) -> Tally:

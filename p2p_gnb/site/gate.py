@@ -132,7 +132,7 @@ class Gate:
 
             marked = self._sum(f"votes on small cells in {name}", marks, none)
             if small := [part for part in parts if marked[part].any()]:
-                problem = f"there are {limit} in {listed(small)}, so no value was summed"
+                problem = f"{limit} are in {listed(small)}, so no value was summed"
                 raise PrivacyError(problem, "bring in more rows, or more sites", LOGGED)
         return Totals(statistics, self._sum(name, own, blank))
 

@@ -21,8 +21,7 @@ from p2p_gnb.sections import Section
 from p2p_gnb.site.cohort import SiteCohort
 from p2p_gnb.site.comparison import Comparison, some_site_differs
 from p2p_gnb.site.members import RESUMABLE, Members
-from p2p_gnb.site.opening.census import WARNED, Census
-from p2p_gnb.site.opening.small_cells import FIGURES
+from p2p_gnb.site.opening.census import Census
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import listed
 
@@ -90,9 +89,6 @@ def run(
         with going_on_after(name):
             if name in census.guard.refusals:
                 raise census.guard.refusals[name]
-            if FIGURES in census.guard.withheld.get(name, {}):
-                text = cohorts[name].guarded[-1]
-                events.warn(Topic.MODEL, f"{name}: {text}" if name else text, WARNED)
             finished[name] = analysis.run(cohorts[name])
             for file, content in finished[name].files().items():
                 files.keep(name, file, content)

@@ -17,6 +17,7 @@ from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.site.members import Members
 from p2p_gnb.site.opening import site_totals, small_cells
+from p2p_gnb.site.opening.cell_tables import Cell
 from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study, Use
 from p2p_gnb.stats import small_counts
@@ -35,6 +36,7 @@ _STEPS = np.array(
 class Census(NamedTuple):
     """`guard` has this site's remaining rows, and what was refused.
 
+    `withheld` has the releases that each analysis must do without, and any warning about each.
     `shown` says how any site's own totals can be told from the rest. Any `least` rows are those of
     `min_count` people or more. `coded` has all members' 0s, 1s and 2s for each use, and `lacking`
     their rows that miss a value, for each label that needs complete ones.
@@ -43,6 +45,7 @@ class Census(NamedTuple):
     study: Study
     guard: small_cells.Outcome
     cautions: dict[str, list[str]]
+    withheld: dict[str, dict[str, str]]
     shown: Sequence[str] = ()
     least: int = 1
     has_repeats: bool = False
@@ -84,7 +87,8 @@ class Census(NamedTuple):
 
 
 def take(study: Study, data: SiteData, members: Members) -> Census:
-    census = Census(study, small_cells.Outcome(data, {}), {name: [] for name in study.analyses})
+    cautions: dict[str, list[str]] = {name: [] for name in study.analyses}
+    census = Census(study, small_cells.Outcome(data, {}), cautions, {n: {} for n in study.analyses})
     if study.privacy.epsilon:  # nothing exact may be sent
         return census._replace(has_repeats=study.schema.id is not None)
     own_most = data.most_rows_of_a_person() if study.schema.id else 1
@@ -101,16 +105,31 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
     rule = small_cells.Rule(data, members, incomplete, (least - 1) * own_most + 1)
     refused = census.guard.refusals
     census = census._replace(guard=rule.apply(refused)).refusing(refused)
+    for name, release, cell in census.guard.withheld:
+        warning = _untested(least, cell) if release == small_cells.FIGURES else ""
+        census.withheld[name].setdefault(release, warning)
     if census.guard.rows:  # a site that had only a few rows may now have none
         sites = members.count("the sites that are left", site_totals.tally(census.data))
         census = _with_site_totals(census, members, sites)
     return census
 
 
+def _untested(least: int, cell: Cell) -> str:
+    names = listed([quoted(column.name) for column in cell.columns])
+    return (
+        f"for min_count {least}, the model is kept but was not tested, since the rows that test it "
+        f"have too few people{f' for {names}' if names else ''}: use fewer folds, or a holdout"
+    )
+
+
 def _with_site_totals(census: Census, members: Members, sites: Tally) -> Census:
     privacy, shown = census.study.privacy, []
     for reason, names in site_totals.shown(census.data, members, sites):
-        if privacy.is_guarded and not privacy.shares_site_totals:
+        is_hidden = privacy.is_guarded and not privacy.shares_site_totals
+        if is_hidden and reason.optional:
+            for name in names:
+                census.withheld[name][reason.optional] = f"{reason.text}, so there are no metrics"
+        elif is_hidden:
             problem = f"{reason.text}, so no value was summed"
             refusal = PrivacyError(problem, f"{reason.hint}; {_SHARE}", reason.logged)
             census = census.refusing(dict.fromkeys(names, refusal))
@@ -129,6 +148,9 @@ def finish(census: Census, members: Members) -> Census:
         events.warn(Topic.MODEL, text, WARNED)
     for text in census.left_out_in_words():
         events.warn(Topic.MODEL, text, WARNED)
+    for name in census.going:
+        for text in filter(None, census.withheld[name].values()):
+            events.warn(Topic.MODEL, f"{name}: {text}" if name else text, WARNED)
     data, uses = census.data, [use for use in census.study.uses(census.going) if use.is_counted]
     going = [census.study.analyses[name].schema.label for name in census.going]
     labels = list(dict.fromkeys(label for label in going if label and label.needs))

@@ -49,7 +49,7 @@ class Consent(NamedTuple):
 def how_to_allow(question: Question) -> str:
     hint = f"does this site accept that? If so, run again with --allow {question.code}"
     if any(objection.kind == ROWS for objection in question.objections):
-        hint += "; if not, keep the earlier rows and settings until more rows have changed"
+        return f"to avoid it, keep the earlier rows and settings. Or {hint}"
     return hint
 
 
@@ -166,7 +166,7 @@ def _standing(
     few = is_small(total["rows"], FEW_ROWS) & (total["whole"] < FEW_ROWS)
     if limit.least > 1:
         votes = counts(small=limit.finds_small(own["rows"], total["rows"]))
-        few |= members.count("votes on small changes", votes)["small"] > 0
+        few |= members.count("the votes on small changes", votes)["small"] > 0
     return [
         doubt
         for doubt, i in zip(doubts, map(questions.__getitem__, mine), strict=True)

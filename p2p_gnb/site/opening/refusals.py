@@ -30,10 +30,9 @@ def of_cells(
 ) -> PrivacyError:
     """`incomplete` names the columns that miss a value at some site."""
     cells = broadest(cells)
-    names = listed(list(dict.fromkeys(map(str, cells))), 6)
     problem = (
-        f"there are {Limit.of(study.privacy)} in {names}; leaving those people out would cost "
-        f"{excess}, so no value was summed"
+        f"{Limit.of(study.privacy)} are in {named(cells)}; leaving them out would cost {excess}, "
+        "so no value was summed"
     )
     # One edit must deal with every cell, or the next run would be refused again.
     conditions = [list(_conditions(cell, incomplete)) for cell in cells]
@@ -50,6 +49,10 @@ def of_cells(
     if any(cell.trait.kind == Kind.CATEGORY and not cell.sets[1:] for cell in cells):
         cures.append("join each such category to a similar one, under `categories` in the schema")
     return PrivacyError(problem, "; or ".join(cures), LOGGED)
+
+
+def named(cells: Sequence[Cell]) -> str:
+    return listed(list(dict.fromkeys(f"[{cell}]" for cell in cells)), 6)
 
 
 def broadest(cells: Sequence[Cell]) -> list[Cell]:

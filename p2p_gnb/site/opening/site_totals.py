@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses import tested
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.federation.schema import Column, explained
 from p2p_gnb.federation.settings import MIN_COUNT
@@ -27,6 +28,7 @@ class Reason(NamedTuple):
     text: str
     hint: str
     logged: str = "the run would show some site's own totals"
+    optional: str = ""  # the one release that shows them, if the analysis can do without it
 
 
 def tally(data: SiteData) -> Tally:
@@ -79,7 +81,8 @@ def _too_few(study: Study, least: int, having: Ints) -> Iterator[tuple[Reason, l
                 of = f" with {outcome.subject}" if outcome and study.outcomes[1:] else ""
                 text = f"{fewer} contribute {rows}{of}, which shows a site's own totals"
                 hint = "check each site's tables with `p2p-gnb check`"
-                yield Reason(text, hint, f"{fewer} contribute {rows}"), using
+                optional = tested.NAME if using is testing else ""
+                yield Reason(text, hint, f"{fewer} contribute {rows}", optional), using
                 break
 
 

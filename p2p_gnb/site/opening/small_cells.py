@@ -7,9 +7,10 @@ A site never counts more than k people in a cell, which is all that the rule nee
 counts, before and after, would differ by the class and the categories of whoever was left out.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import count
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Outcome(NamedTuple):
     """What the rule came to. All members have the same, but for their `data` and `own` rows.
 
     `rows` were left out in all, for the sake of these `cells`. `own` has the place of each of this
-    site's, and its cell. `withheld` has the optional releases that each analysis must do without.
+    site's, and its cell. `withheld` has an analysis, a release that it loses, and the reason.
     `emptied` are the categories that have no row left, as `column=name`.
     """
 
@@ -46,8 +47,8 @@ class Outcome(NamedTuple):
     refusals: dict[str, PrivacyError]
     rows: int = 0
     cells: Sequence[Cell] = ()
-    own: dict[int, Cell] = {}  # noqa: RUF012 (it is never changed)
-    withheld: dict[str, dict[str, Cell]] = {}  # noqa: RUF012
+    own: Mapping[int, Cell] = MappingProxyType({})
+    withheld: Sequence[tuple[str, str, Cell]] = ()
     emptied: Collection[str] = ()
 
 
@@ -70,7 +71,7 @@ class Rule:
             incomplete,
             enough,
         )
-        self._numbers = count(1)
+        self._sums = Counter[str]()
 
     def apply(self, refused: Collection[str]) -> Outcome:
         """Refuse analyses, in addition to those `refused`, until the rest can be satisfied."""
@@ -83,7 +84,8 @@ class Rule:
         return Outcome(self._data, errors)
 
     def _attempt(self, going: list[str]) -> Outcome:
-        uses = self._study.uses(going)
+        if not (uses := self._study.uses(going)):
+            return Outcome(self._data, {})
         own_tables = [OwnCells(use) for use in uses if use.is_counted]
         own_tables += [OwnCells(u, fold, FIGURES) for u in uses for fold in range(u.folds)]
         pairs = list(cell_tables.between(list(uses), self._study.schema.label, self._incomplete))
@@ -112,15 +114,15 @@ class Rule:
                 return Outcome(self._data, self._blame(going, causes, excess))
             data = self._data.without(list(own)) if len(own) > before else data
 
-        withheld: dict[str, dict[str, Cell]] = {}
-        for each in small:
-            for name in uses[each.table.uses[0]]:
-                withheld.setdefault(name, {}).setdefault(each.table.optional, each.cell)
+        withheld = [
+            (name, table.optional, cell) for table, cell, _ in small for name in uses[table.uses[0]]
+        ]
         emptied = _categories(map(index.at, np.flatnonzero(had_people & ~has_people).tolist()))
         return Outcome(data, {}, total, cells, own, withheld, emptied)
 
     def _sum(self, name: str, own: Array | Sequence[object]) -> Ints:
-        named = f"{name} {next(self._numbers)}"
+        self._sums[name] += 1
+        named = f"the {name}" if self._sums[name] == 1 else f"the {name}, pass {self._sums[name]}"
         return self._members.count(named, counts(values=own))["values"]
 
     def _find_small(self, data: SiteData, index: "_Index") -> tuple[list[_Small], Array]:
