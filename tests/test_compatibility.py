@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
-from support import ROOT, run, write
+from support import ROOT, read_json, run, write
 
 import p2p_gnb
 from p2p_gnb import load_model
@@ -36,8 +36,8 @@ COMMANDS = {
     f"--seed --analysis --id --event --time {READING}",
     "keygen": "name --address",
     "init": f"table --label --analysis --ignore --id --event --time {READING}",
-    "check": f"{NODE} --query --dask --network --allow --proxy",
-    "node": f"{NODE} --query --dask --allow --proxy",
+    "check": f"{NODE} --query --dask --network --allow --proxy --min-count",
+    "node": f"{NODE} --query --dask --allow --proxy --min-count",
     "predict": f"model_path table --out --keep --threshold {READING}",
     "export": "model_path --to --table --keep",
     "logs": "places --peer --follow",
@@ -45,11 +45,11 @@ COMMANDS = {
 }
 SIGNATURES = {
     "FederatedGaussianNB": "config='peers.yaml', key=None, *, "
-    "out=None, state=None, allow_difference=False",
+    "out=None, state=None, allow_difference=False, min_count=3",
     "FederatedClassifier": "config='peers.yaml', key=None, *, "
-    "out=None, state=None, allow_difference=False",
+    "out=None, state=None, allow_difference=False, min_count=3",
     "FederatedRegressor": "config='peers.yaml', key=None, *, "
-    "out=None, state=None, allow_difference=False",
+    "out=None, state=None, allow_difference=False, min_count=3",
     "load_model": "path",
     "join": "config='peers.yaml', key=None, *, out=None, state=None",
     "rehearse": "train, sites, *, out=None",
@@ -172,6 +172,15 @@ def test_a_model_with_ordered_categories_and_dates():
     assert [*model.get_feature_names_out()] == ["stay", "grade=mid", "grade=high"]
 
 
+def test_a_model_with_a_category_that_was_left_out():
+    path = SAMPLE.with_name("3") / "left-out/model.json"
+    assert read_json(path)["left_out_categories"] == ["ward=x"]
+    model = load_model(path)
+    with pytest.warns(UserWarning, match='does not know "ward=x"'):
+        unknown, missing, known = model.predict_proba([[50, ward] for ward in ("x", None, "u")])
+    assert unknown == pytest.approx(missing) and unknown != pytest.approx(known)
+
+
 def test_a_receipt_with_its_metrics_and_log():
     assert (
         "signed by ana and ben" in run("verify", SAMPLE, "--config", SAMPLE / "peers.yaml").stdout
@@ -200,9 +209,10 @@ def test_a_state_folder_still_knows_its_rows():
     assert Journal(Path("site/journal"), 1).saved.begin.number > 0
     check = ["check", "--key", write("ana.key", ZERO_KEY), "--config", "site/peers.yaml"]
     check += ["--state", "site", "--data", "site/ana.csv", "--test", "site/ana.csv"]
+    check += ["--min-count", "2"]  # as its peers.yaml has
     assert "with 1 earlier run, allows this one" in run(*check).stdout
     write("site/ana.csv", (SAMPLE / "ana.csv").read_text().replace("7", "8"))
-    assert "as few as 1 among the training rows" in run(*check, status=4).stdout
+    assert "training rows differ by as few as 1 row" in run(*check, status=4).stdout
 
 
 def test_the_bytes_of_the_protocol():

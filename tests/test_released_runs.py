@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import ROOT, finish, free_port, read_json, run, write
+from statsmodels.duration.survfunc import SurvfuncRight
+from support import ROOT, UNGUARDED, finish, floor_for, free_port, read_json, run, write
 
 from p2p_gnb import load_model
 from p2p_gnb.evaluation import predictor
 from p2p_gnb.federation.keys import Identity
-from p2p_gnb.privacy.ledger import checksum
+from p2p_gnb.privacy.ledger import Ledger, checksum
 from p2p_gnb.results import model_file
 
 RUNS = ROOT / "tests/samples/1/runs"
@@ -24,11 +25,17 @@ EXACT = ("bayes-folds", "gradients", "models")
 
 
 def node(case, name, command="node"):
+    """Those releases had no guard unless the file asked for one, so now the file must say so."""
     Identity(bytes([NAMES.index(name)]) * 32).save(Path(f"{name}.key"))
     if not Path("peers.yaml").exists():
         text = (RUNS / case / "peers.yaml").read_text()
+        if "privacy:" not in text:
+            text += UNGUARDED
+        elif "site_totals" in text:
+            text = text.replace("privacy: {", "privacy: {min_count: 1, ")
         write("peers.yaml", re.sub(r":291\d\d", lambda _: f":{free_port()}", text))
     own = ["--key", f"{name}.key", "--out", name, "--state", f"{name}.state"]
+    own += floor_for(Path("peers.yaml").read_text())
     return [command, *own, "--data", RUNS / f"{name}.csv"]
 
 
@@ -97,7 +104,7 @@ def test_its_ledger_still_knows_each_fold():
     assert "with 1 earlier run, allows this one" in run(*check).stdout
     header, first, second, *rest = (RUNS / "ana.csv").read_text().splitlines(keepends=True)
     swapped = write("t.csv", "".join([header, rest[0], second, first, *rest[1:]]))
-    assert "among the rows of fold" in run(*check, "--data", swapped, status=4).stdout
+    assert "this site's rows of fold" in run(*check, "--data", swapped, status=4).stdout
 
 
 def test_its_ledger_still_knows_what_was_spent():
@@ -130,8 +137,36 @@ def test_a_run_with_signed_settings_and_a_ledger_of_format_2():
     assert "allows this one" in run(*check).stdout
     header, first, *rest = (RUNS / "ana.csv").read_text().splitlines(keepends=True)
     edited = write("t.csv", "".join([header, "1" + first, *rest]))
-    assert "as few as 1 among" in run(*check, "--data", edited, status=4).stdout
+    assert "differ by as few as 1 row" in run(*check, "--data", edited, status=4).stdout
     assert load_model(sample.with_name("private-logistic.json")).n_iter_ == 60
+
+
+def test_a_ledger_of_format_3_still_knows_which_rows_were_left_out():
+    """In ana's table, the first row was the only one in ward "x"."""
+    sample = RUNS.parent.parent / "3/left-out"
+    assert "so are the settings" in run("verify", sample, "--config", sample / "peers.yaml").stdout
+    assert read_json(sample, "ledger.json")["format"] == 3
+    assert [entry.left_out for entry in Ledger(sample / "ledger.json").entries] == [[0]]
+    Path("ana.state").mkdir()
+    shutil.copy(sample / "ledger.json", "ana.state")
+    shutil.copy(sample / "peers.yaml", ".")
+    check = node("", "ana", "check")
+    assert "1 earlier run, allows this one" in run(*check, "--data", sample / "ana.csv").stdout
+    header, first, second, *rest = (sample / "ana.csv").read_text().splitlines(keepends=True)
+    unused = write("t.csv", "".join([header, "1" + first, second, *rest]))
+    assert "1 earlier run, allows this one" in run(*check, "--data", unused).stdout
+    used = write("t.csv", "".join([header, first, "1" + second, *rest]))
+    assert "differ by as few as 1 row" in run(*check, "--data", used, status=4).stdout
+
+
+def survival_by_ward(times):
+    """Return statsmodels' figures for the curves of that study, one ward after another."""
+    rows = pd.concat(pd.read_csv(RUNS / f"{name}.csv") for name in NAMES)
+    found = []
+    for _, ward in rows[rows.age >= 18].dropna(subset="grade").groupby("ward"):
+        curve = SurvfuncRight(100 - ward.age, ward.grade == 2)
+        found += [min(curve.surv_prob[curve.surv_times <= time], default=1) for time in times]
+    return found
 
 
 def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
@@ -150,6 +185,9 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
             now, then = (pd.read_csv(Path(folder, name)) for folder in ("ana", study))
             if "median" in then:  # that release did not interpolate its quartiles
                 now, then = (each.drop(columns=["q1", "median", "q3"]) for each in (now, then))
+            if "survival" in then:  # it moved each time to the next of `times`, and now none moves
+                assert now.survival[2:].tolist() == pytest.approx(survival_by_ward([30, 60]))
+                now, then = (each[["group", "time", "events"]] for each in (now, then))
             pd.testing.assert_frame_equal(now, then, atol=1e-9)
         else:
             now, then = (leaves(read_json(folder, name)) for folder in ("ana", study))
@@ -157,7 +195,9 @@ def test_a_study_of_the_second_release_verifies_loads_and_is_made_again(start):
             assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-8)
 
 
-@pytest.mark.parametrize("name", ["regression/model.json", "study/hazards/model.json"])
+@pytest.mark.parametrize(
+    "name", ["regression/model.json", "study/hazards/model.json", "../3/left-out/model.json"]
+)
 def test_a_stored_model_keeps_the_digest_by_which_a_validation_names_it(name):
     path = ROOT / "tests/samples/2" / name
     assert predictor.dump(model_file.load(path)) == path.read_bytes()
