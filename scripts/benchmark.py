@@ -80,11 +80,12 @@ class Bench:
     ) -> Timing:
         """Separately started commands, with the schema of the last `local` run.
 
-        Its analysis too, unless another `model` is given. Peers dial a port plus the `detour`.
+        Its analysis too, unless another `model` is given. The guard is on, as it is by default
+        for nodes. Peers dial a port plus the `detour`.
         """
         folder = self.work / "keys"
         folder.mkdir(exist_ok=True)
-        drafted = (self.out / "peers.yaml").read_text()
+        drafted = re.sub(r"(?m)^privacy:.*\n( .*\n)*", "", (self.out / "peers.yaml").read_text())
         end = re.search("\n(model|study):", drafted).start() if model else None
         names, commands = [f"s{i}" for i in range(len(tables))], []
         for name in names:
