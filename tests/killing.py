@@ -101,16 +101,18 @@ def kill_and_restart(seed, step=None, relay=False):
 
 
 def kill_in_a_study(step):
-    """One analysis is refused, and the others must end, on mended rows, as if nobody was killed."""
+    """One analysis is refused and two rows are left out. All must end as if nobody was killed."""
     sites, x = Sites(*NAMES[:3], settings=STUDY + "timeout: 8s\n"), IRIS_X.copy()
     rare = "x2], outcomes: [{name: rare, aliases: [x3], categories: [0.0, 1.0]}]"
-    write("peers.yaml", sites.text.replace("x2, x3]", rare))
-    x[5:50, 1], x[:, 3] = float("nan"), IRIS_X[:, 0] > 7.5
+    coded = "{name: x1, categories: [0.0, 1.0, 2.0]}"
+    write("peers.yaml", sites.text.replace("x1, x2, x3]", f"{coded}, {rare}"))
+    x[:, 1], x[:, 3] = np.arange(150) % 2, IRIS_X[:, 0] > 7.5
+    x[[5, 55], 1] = 2
     tables = [write_rows(f"{n}.csv", x[sites.rows(n)], IRIS_Y[sites.rows(n)]) for n in sites.names]
     ending = _with_a_kill(sites, step, step, 4)
     run("local", *each("--site", tables), "--config", "peers.yaml", status=4)
     unbroken = read_json("results/ana/receipt.json")["digests"]
-    assert len(unbroken) == 6
+    assert len(unbroken) == 6 and Path("cleo/local-left-out.csv").exists()
     for name in sites.names:
         digests = {file: sha256(Path(name, file).read_bytes()).hexdigest() for file in unbroken}
         assert read_json(name, "receipt.json")["digests"] == digests == unbroken

@@ -223,7 +223,7 @@ def test_a_peer_killed_in_a_middle_round_resumes_on_a_cpu_that_rounds_differentl
         "ana", "ben", "cleo", settings="model: {kind: logistic}\nevaluation: {alone: true}"
     )
     others = [start(*sites.node(name)) for name in sites.names if name != victim]
-    said = finish(start(*sites.node(victim), command=[sys.executable, "-c", DYING, "37"]), KILLED)
+    said = finish(start(*sites.node(victim), command=[sys.executable, "-c", DYING, "49"]), KILLED)
     assert "round 2: loss" in said and "stopped at" not in said
     again = start(*sites.node(victim), command=[sys.executable, "-c", PERTURBED + DYING, "9999"])
     for node in (again, *others):

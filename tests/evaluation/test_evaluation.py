@@ -69,7 +69,7 @@ def test_curves_and_losses_match_the_pooled_ones(load):
 
 
 @pytest.mark.parametrize("load", [datasets.load_wine, datasets.load_digits])
-def test_cross_validation_equals_cross_val_predict_in_two_sums(load, tmp_path):
+def test_cross_validation_equals_cross_val_predict_in_three_sums(load, tmp_path):
     x, y = load(return_X_y=True)
     parts = np.array_split(np.arange(len(y)), 3)
     config = {"evaluation": {"folds": 4, "seed": 9}}
@@ -88,7 +88,8 @@ def test_cross_validation_equals_cross_val_predict_in_two_sums(load, tmp_path):
     summed = re.findall(
         "summed: summed (?!the )(.*);", (tmp_path / "out/peer-1/node.log").read_text()
     )
-    assert summed == ["statistics", "test counts"]  # after the opening, whose names begin "the"
+    # The names of the opening sums begin with "the".
+    assert summed == ["statistics", "statistics in each fold", "test counts"]
     assert len({path.read_bytes() for path in tmp_path.glob("out/*/metrics.json")}) == 1
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zmq
 from killing import kill_and_restart
-from support import ALL_TRAIN, Sites, finish, posix_only, read_json, run, wait_for_log
+from support import ALL_TRAIN, Sites, dying_in, finish, posix_only, read_json, run, wait_for_log
 
 from p2p_gnb.federation.keys import link_key
 
@@ -56,12 +56,9 @@ def test_sites_that_only_dial_out_meet_at_a_relay(start, host):
 
 def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start):
     sites = Sites("ana", "ben", "cleo", settings=ALL_TRAIN + "timeout: 5s\n")
-    dies = "import os; from p2p_gnb import cli; from p2p_gnb.evaluation.scores import counts\n"
-    dies += "import time; counts.tally_scores = lambda *a: (time.sleep(0.5), os._exit(9))\n"
-    dies += "cli.main()"
-    start(*sites.node("ben"), command=[sys.executable, "-c", dies])
+    start(*sites.node("ben"), command=dying_in("analyses.tested.run", 0))
     for node in [start(*sites.node(name)) for name in ("ana", "cleo")]:
-        assert "for ben to add to the sum of test counts" in finish(node, status=3)
+        assert "for ben to add to the sum of counts in test counts" in finish(node, status=3)
     assert read_json("ana/model.json")["class_count"] == [50, 50, 50]
     assert "did not finish" in run("verify", "ana", status=1).stderr
 
@@ -69,7 +66,7 @@ def test_a_member_lost_after_the_first_sum_is_named_and_the_model_is_kept(start)
 def test_a_node_that_runs_out_of_memory_can_resume(start):
     sites = Sites("ana", "ben")
     short = "from p2p_gnb import cli; from p2p_gnb.evaluation.scores import counts\n"
-    short += "counts.tally_scores = lambda *a: bytes(1 << 60); cli.main()"
+    short += "counts.scored = lambda *a: bytes(1 << 60); cli.main()"
     ana, ben = (
         start(*sites.node("ana")),
         start(*sites.node("ben"), command=[sys.executable, "-c", short]),

@@ -86,8 +86,14 @@ def test_four_hospitals_on_one_machine_and_as_separate_nodes(start):
 
     sites = Sites(*HOSPITALS)
     drafted = run("init", tables[0], "--label", "disease", *BOTH).stdout
-    write("peers.yaml", drafted.replace("min_count: 3", "") + sites.peers.partition("\n")[2])
-    nodes = [start(*sites.node(n, "--data", t)) for n, t in zip(HOSPITALS, tables, strict=True)]
+    write(
+        "peers.yaml",
+        drafted.replace("min_count: 3", "min_count: 1") + sites.peers.partition("\n")[2],
+    )
+    nodes = [
+        start(*sites.node(name, "--data", table, "--min-count", "1"))  # as in that rehearsal
+        for name, table in zip(HOSPITALS, tables, strict=True)
+    ]
     assert [side_by_side(node.communicate()[0]) for node in nodes] == [shown] * 4
     verified = run("verify", "va", "--config", "peers.yaml").stdout
     for file in (f"{kind}/{stem}.json" for kind in kinds for stem in ("model", "metrics")):
@@ -113,7 +119,7 @@ def test_one_roster_one_receipt_and_one_report(flowers):
         "logistic/table.csv",
     }
     log, page = Path("results/b/node.log").read_text(), Path("results/report.html").read_text()
-    assert log.count(" joined: ") == 1 and log.count(" for naive-bayes; sent") == 2
+    assert log.count(" joined: ") == 1 and log.count(" for naive-bayes; sent") == 3
     assert re.findall('<section id="(.*?)"', page)[0] == "side-by-side"
     assert 'id="naive-bayes/features"' in page and 'id="logistic/features"' not in page
     assert (
@@ -192,7 +198,8 @@ def test_each_analysis_has_its_own_features_outcome_and_rows():
         assert load_model(path).class_count_.sum() == len(rows)
     assert 'For "y"' in done.stdout and 'For "died"' in done.stdout
     assert 'without "died", from its analyses' in done.stderr
-    assert "rows that one uses and another does not" in Path("results/report.html").read_text()
+    page = Path("results/report.html").read_text()
+    assert "or the difference of two, may be over one or two rows" in page
 
 
 def test_the_ledger_sees_a_change_in_any_outcome(start):
@@ -206,7 +213,7 @@ def test_the_ledger_sees_a_change_in_any_outcome(start):
     frame.loc[7, "died"] = "yes" if frame.died[7] == "no" else "no"  # a row without a label
     frame.to_csv("ana.csv", index=False)
     said = run(*sites.node("ana", command="check"), status=4).stdout
-    assert "as few as 1 among the training rows" in said
+    assert "training rows differ by as few as 1 row" in said
 
 
 @pytest.mark.parametrize(
@@ -228,20 +235,8 @@ def test_other_columns_do_not_hide_one_more_row_from_the_ledger(start, change):
     write("peers.yaml", sites.peers + WARD.replace(*change))
     assert "with 1 earlier run, allows" in run(*sites.node("ana", command="check")).stdout
     frame.assign(days=frame.days + 30, x1=frame.x1 + 1, died=frame.died[:-1]).to_csv("ana.csv")
-    assert "as few as 1 among" in run(*sites.node("ana", command="check"), status=4).stdout
-
-
-@pytest.mark.parametrize(
-    ("lacking", "rows"), [(0, ""), (1, "1 row"), (10, ""), (150, "all the rows")]
-)
-def test_a_site_is_warned_if_two_outcomes_single_out_its_rows(lacking, rows):
-    sites, frame = Sites("ana", "ben"), ward().assign(y=IRIS_Y, died="no")
-    write("peers.yaml", sites.peers + WARD)
-    frame.assign(died=frame.died[lacking:]).to_csv("ana.csv", index=False)
-    said = run(*sites.node("ana", command="check")).stderr
-    assert re.findall('of "y" and of "died" differ by (.*) of this site', said) == [rows] * bool(
-        rows
-    )
+    said = run(*sites.node("ana", command="check"), status=4).stdout
+    assert "differ by as few as 1 row" in said
 
 
 def test_a_private_study_costs_its_epsilon_once_and_says_that_its_figures_are_noisy(start):
@@ -289,7 +284,7 @@ def test_a_study_in_which_everything_fails_still_has_a_report():
     assert "no analysis" in run("verify", "results/peer-1", status=1).stderr
 
 
-@pytest.mark.parametrize("step", range(9, 130, 17))
+@pytest.mark.parametrize("step", range(9, 170, 22))
 def test_a_kill_anywhere_resumes(step):
     assert kill_in_a_study(step) in ("resumed", "had ended")
 

@@ -162,9 +162,23 @@ PRIVATE_LAYOUTS = {
         "test counts": "confusion:13*4 histogram:13*128 losses:13*2",
     },
 }
-for each_protocol in (LAYOUTS, GUARDED_LAYOUTS, PRIVATE_LAYOUTS):
-    each_protocol[3] = each_protocol[2]
-LAYOUTS[3] = LAYOUTS[2] | {"products": "x:24*15", "round": "x:14*6"}
+PRIVATE_LAYOUTS[3] = PRIVATE_LAYOUTS[2]
+LAYOUTS[3] = LAYOUTS[2] | {
+    "the census": "has_rows_0:7*2 varies_0:7*2 holds_out_0:7*0 in_folds_0:7*0 "
+    "mostly_missing_0:7*3 differs_0:7*1 lacks_one_0:7*1 categories_0:7*4 "
+    "incomplete_1:7*3 reaches_1:7*83",
+    "the sites that stand apart": "constants:7*0 columns:7*3",
+    "the codes": "coded_0:7*3 lacking_1:7*0",
+    "products": "x:24*15",
+    "round": "x:14*6",
+}
+GUARDED_LAYOUTS[3] = {
+    "the cell counts": "values:7*14",
+    "the votes on small cells": "values:7*14",
+    "counts in test counts": "people:7*2048",
+    "votes on small bins in test counts": "no:7*2",
+    "test counts": GUARDED_LAYOUTS[2]["test counts"],
+}
 TREE_LAYOUTS = {
     3: {
         "proposers": "proposes:7*3",
@@ -207,12 +221,15 @@ def test_the_trees_sums_are_laid_out_as_this_protocol_has_them(sums):
 
 def test_the_sums_are_laid_out_as_this_protocol_has_them(sums):
     config = {"schema": TINY, "model": {"kind": "logistic", "max_rounds": 1}}
-    simulate(TINY_SITES, config=config | {"privacy": {"min_count": 1, "site_totals": "shared"}})
+    larger = [(x * 9, y * 9) for x, y in TINY_SITES]
+    simulate(larger, config=config | {"privacy": {"min_count": 2, "site_totals": "shared"}})
     assert layouts(sums) == LAYOUTS[PROTOCOL] | GUARDED_LAYOUTS[PROTOCOL]
+    sums.clear()
     simulate(TINY_SITES, config=config)
-    assert layouts(sums).items() >= LAYOUTS[PROTOCOL].items()
+    assert layouts(sums) == LAYOUTS[PROTOCOL]
     rows, known, firsts, seconds = [2, 3], [2, 2], [4 << 192, 16 << 192], [10 << 384, 130 << 384]
-    assert named(sums, "the census")[0].total[:2] == [rows, known]
+    with_rows, varying = [2, 0], [2, 1]  # sites that train and that test; that vary in x and in k
+    assert named(sums, "the census")[0].total[:2] == [with_rows, varying]
     categories = [2, 0, 0, 0, 1, 2]
     assert named(sums, "statistics")[0].total[:5] == [rows, known, firsts, seconds, categories]
 
