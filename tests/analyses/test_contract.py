@@ -1,5 +1,6 @@
 """Analyses from outside the package, on real peers: `toy.py` only registers them."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,10 @@ def federate(start, sites, *statuses):
 def test_a_toy_analysis_runs_beside_a_built_in_one(start):
     study = f"study: [{{name: high, kind: above, limit: 5, features: [x0, x2]}}, {BAYES}]"
     sites = Sites("ana", "ben", "cleo", settings=study)
-    write("ana.csv", Path("ana.csv").read_text() + "9,0,0,0,\n")  # it needs no label
+    for table in (Path(f"{name}.csv") for name in sites.names):
+        write(table, table.read_text() + "9,3,4,1.5,\n" * 2)  # it needs no label
     checked = start(*sites.node("ana", command="check"), command=TOY).communicate()[0]
-    assert "For high: how many values are above the limit." in checked
+    assert "how many values are above the limit;" in " ".join(checked.split())
 
     ana = start(*sites.node("ana"), command=TOY)
     for node in [start(*sites.node(name), command=TOY) for name in ("ben", "cleo")]:
@@ -31,7 +33,7 @@ def test_a_toy_analysis_runs_beside_a_built_in_one(start):
     above = (IRIS_X > 5).sum(axis=0)
     assert f"x2 {above[2]}" in " ".join(ana.communicate()[0].split())
     for name in sites.names:
-        assert read_json(name, "high/counts.json") == {"x0": above[0] + 1, "x2": above[2]}
+        assert read_json(name, "high/counts.json") == {"x0": above[0] + 6, "x2": above[2]}
     assert (
         "high/counts.json, bayes/model.json and bayes/metrics.json" in run("verify", "ben").stdout
     )
@@ -53,7 +55,7 @@ def test_it_can_be_the_one_model_of_a_schema_without_a_label():
 
 def test_it_inherits_min_count_and_noise():
     done = local("model: {kind: above, limit: 50}\nprivacy: {min_count: 3}", status=4)
-    assert done.returncode == 4 and "fewer than 3 rows" in done.stderr
+    assert done.returncode == 4 and "fewer than 3 people" in done.stderr
     assert local("model: {kind: above, limit: 5}\nprivacy: {epsilon: 0.001}").returncode == 0
     first = read_json("results/peer-1/counts.json")["x"]
     local("model: {kind: above, limit: 5}\nprivacy: {epsilon: 0.001}")
@@ -64,7 +66,7 @@ def test_it_inherits_min_count_and_noise():
     ("act", "message", "sums"),
     [
         ("undeclared", "a sum of secrets, which it did not declare", 0),
-        ("twice", "sum number 2 of counts, which it did not declare", 1),
+        ("twice", "sum number 2 of counts, which it did not declare", 3),
         ("wider", "a sum of counts with more than 4 numbers", 1),
         ("agree", "an update of 1 number, which it did not declare", 0),
     ],
@@ -73,7 +75,8 @@ def test_what_was_not_declared_is_refused_and_the_study_goes_on(start, act, mess
     study = f"study: [{{name: bad, kind: rogue, act: {act}}}, {BAYES}]\n"
     sites = Sites("ana", "ben", "cleo", settings=study + ALL_TRAIN)
     assert all(message in said for said in federate(start, sites, 4, 4, 4))
-    assert Path("ana/node.log").read_text().count(" for bad; sent") == sums
+    sent = re.findall("summed (.*) for bad; sent", Path("ana/node.log").read_text())
+    assert sent == ["counts in counts", "votes on small cells in counts", "counts"][:sums]
     assert read_json("ana/bayes/model.json")["class_count"] == [50, 50, 50]
     assert not Path("ana/bad").exists()
 
@@ -83,6 +86,7 @@ def test_what_was_not_declared_is_refused_and_the_study_goes_on(start, act, mess
 )
 def test_a_bug_in_one_analysis_loses_neither_the_others_nor_the_report(start, act, message):
     study = f"study: [{{name: bad, kind: rogue, act: {act}}}, {BAYES}]\n"
+    study += "evaluation: {folds: 2}"  # in five, a class is too small to be tested
     assert all(
         message in said for said in federate(start, Sites("ana", "ben", settings=study), 1, 1)
     )
@@ -101,7 +105,7 @@ def test_a_failure_at_one_site_alone_stops_that_analysis_everywhere_and_no_other
     sites = Sites("ana", "ben", "cleo", settings=study + ALL_TRAIN)
     write("ben.csv", Path("ben.csv").read_text() + "99,1,1,1,0\n")
     ana, ben, _ = federate(start, sites, 3, 1, 3)
-    assert "bad failed: ben could not add to the sum of counts for bad" in ana
+    assert "bad failed: ben could not add to the sum of counts in counts for bad" in ana
     assert "ZeroDivisionError at toy.py" in ben and "99 is too much" in ben
     assert "too much" not in Path("ben/node.log").read_text()
     for name in sites.names:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import pytest
 from hospitals import SCHEMA, Hospitals, hospitals, patients
 from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
-from support import ROOT, config_of, each, read_json, run, write
+from support import ROOT, UNGUARDED, config_of, each, read_json, run, write
 
 from p2p_gnb import InputError, load_model, simulate
 from p2p_gnb.site.entries import stated_schema
@@ -20,7 +21,7 @@ VALIDATE = "model: {kind: validate, model: old.json}\n"
 
 @pytest.fixture
 def elsewhere():
-    """Other sites than those that made old.json, in which "island" was merged with "north"."""
+    """Other sites than those that made old.json, from which a lone "island" was left out."""
     makers = hospitals()
     makers.tables["a"].loc[0, "region"] = "island"
     makers.run("evaluation: {holdout: 0}\nprivacy: {min_count: 3}")
@@ -31,7 +32,8 @@ def elsewhere():
 
 
 def assert_is_of(metrics, rows, threshold=0.5):
-    well = load_model("old.json").predict_proba(rows.drop(columns="y"))[:, 1]
+    with warnings.catch_warnings(action="ignore"):  # that it does not know "island"
+        well = load_model("old.json").predict_proba(rows.drop(columns="y"))[:, 1]
     truth = rows.y == "well"
     assert metrics["confusion_matrix"] == confusion_matrix(truth, well >= threshold).tolist()
     assert metrics["roc_auc"] == pytest.approx(roc_auc_score(truth, well), abs=0.002)
@@ -39,8 +41,10 @@ def assert_is_of(metrics, rows, threshold=0.5):
 
 
 def test_every_row_is_tested_and_no_value_is_summed_and_predict_agrees(elsewhere, sums):
-    elsewhere.run(VALIDATE)
-    assert {sent.name for sent in sums} == {"the roll call", "the census", "test counts"}
+    sums.clear()
+    elsewhere.run(VALIDATE + UNGUARDED)  # `predict` gives exact curves
+    opening = {"the census", "the roll call", "the codes"}
+    assert {sent.name for sent in sums} == {*opening, "test counts"}
     pooled, metrics = pd.concat(elsewhere.tables.values()), read_json("x/metrics.json")
     assert_is_of(metrics, pooled)
     assert_is_of(read_json("z/local-metrics.json"), elsewhere.tables["z"])
@@ -51,17 +55,18 @@ def test_every_row_is_tested_and_no_value_is_summed_and_predict_agrees(elsewhere
     said = run("predict", "old.json", write("all.csv", pooled.to_csv(index=False))).stderr
     figures = [metrics["roc_auc"], *metrics["intervals"]["roc_auc"]]
     assert all(f"{x:.4f}" in said for x in [*figures, *metrics["calibration_fit"].values()])
-    assert "warning" not in said
+    (warning,) = [line for line in said.splitlines() if "warning" in line]
+    assert 'the model does not know "region=island" (2 rows)' in warning
 
 
-def test_in_a_guarded_study_it_meets_the_rows_as_they_are(elsewhere):
+def test_it_loses_the_rows_that_the_guard_leaves_out_of_the_whole_study(elsewhere):
     elsewhere.schema = SCHEMA
-    elsewhere.tables["y"].loc[2, "flag"] = None  # a lone gap, which the other analysis loses
+    elsewhere.tables["y"].loc[2, "flag"] = None  # like the two islanders, too few for naive Bayes
     old = "{name: old, kind: validate, model: old.json, threshold: 0.7}"
     elsewhere.run(f"study: [{old}, {{kind: naive-bayes}}]\nprivacy: {{min_count: 3}}")
-    assert_is_of(read_json("x/old/metrics.json"), pd.concat(elsewhere.tables.values()), 0.7)
-    guarded = read_json("x/settings.json")["guarded"]
-    assert "flag" in str(guarded["naive-bayes"]) and "flag" not in str(guarded["old"])
+    assert pd.read_csv("y/local-left-out.csv").row.tolist() == [1, 2, 3]
+    kept = elsewhere.tables | {"y": elsewhere.tables["y"][3:]}
+    assert_is_of(read_json("x/old/metrics.json"), pd.concat(kept.values()), 0.7)
 
 
 def test_by_site_gives_each_sites_figures(elsewhere):

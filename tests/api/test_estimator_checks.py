@@ -49,12 +49,13 @@ class Partnered:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
             peers, sites = [], []
             config = {"peers": peers, "schema": schema, "model": {"kind": self.kind}, "timeout": 20}
+            config["privacy"] = {"min_count": 1}  # the guard refuses a run with one site's rows
             for name in "ab":
                 identity, key = Identity.generate(), Path(folder, f"{name}.key")
                 identity.save(key)
                 address, public = f"127.0.0.1:{free_port()}", format_key(identity.public_key)
                 peers.append({"name": name, "address": address, "public_key": public})
-                sites.append(self.real(config, key, state=Path(folder, name)))
+                sites.append(self.real(config, key, state=Path(folder, name), min_count=1))
             partner = pool.submit(sites[1].fit, *theirs)
             fitted = sites[0].fit(X, y)
             partner.result()

@@ -18,7 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
-from support import IRIS_SCHEMA, IRIS_X, IRIS_Y, ROOT, Sites, finish, write, write_rows
+from support import IRIS_SCHEMA, IRIS_X, IRIS_Y, ROOT, UNGUARDED, Sites, finish, write, write_rows
 
 from p2p_gnb import (
     FederatedClassifier,
@@ -115,7 +115,7 @@ def test_a_study_returns_its_first_model_and_leaves_the_rest_in_a_folder():
     model = simulate(thirds(IRIS_X), config=config, out="out")
     assert model.coef_.shape == (3, 4) and len(model.metrics_["folds"]) == 5
     assert load_model("out/peer-1/naive-bayes").score(IRIS_X, IRIS_Y) == 144 / 150
-    with pytest.raises(PrivacyError, match="fewer than 99 rows"):
+    with pytest.raises(PrivacyError, match="fewer than 99 people"):
         simulate(thirds(IRIS_X), config=config | {"privacy": {"min_count": 99}}, out="out")
 
 
@@ -149,12 +149,12 @@ def test_the_model_clones_pickles_and_exports():
 
 
 def test_fit_joins_nodes_from_inside_a_pipeline(start):
-    sites = Sites("ana", "ben", "cleo", settings="")
+    sites = Sites("ana", "ben", "cleo", settings=UNGUARDED)  # or two sites' tests give no metrics
     for name in ("ben", "cleo"):
         write_rows(f"{name}.csv", np.log(IRIS_X[sites.rows(name)]), IRIS_Y[sites.rows(name)])
     nodes = [start(*sites.node(name, "--test", f"{name}.csv")) for name in ("ben", "cleo")]
     pipeline = make_pipeline(
-        FunctionTransformer(np.log), FederatedGaussianNB(key="ana.key", out="ana")
+        FunctionTransformer(np.log), FederatedGaussianNB(key="ana.key", out="ana", min_count=1)
     )
     pipeline = clone(pipeline).fit(IRIS_X[sites.rows("ana")], IRIS_Y[sites.rows("ana")])
     for node in nodes:

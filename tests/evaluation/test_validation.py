@@ -22,6 +22,7 @@ from support import (
     HOSPITALS,
     IRIS_SCHEMA,
     ROOT,
+    UNGUARDED,
     GapsSkipped,
     config_of,
     heart,
@@ -205,7 +206,8 @@ def test_a_rare_outcome_is_warned_of_and_the_threshold_that_is_named_cures_it():
     cards = re.findall('<b id="(.*?)"', Path("a/report.html").read_text())
     assert cards == ["auc", "average-precision", "recall", "precision"]
 
-    for ending in sites.run(f"model: {{kind: logistic, C: 0.01, threshold: {threshold}}}").values():
+    cured = f"model: {{kind: logistic, C: 0.01, threshold: {threshold}}}"
+    for ending in sites.run(cured + UNGUARDED).values():  # `predict` gives exact curves
         assert "never predicts" not in ending.said and "no better" not in ending.said
     found = read_json("a/metrics.json")
     assert found["event"] == "ill"

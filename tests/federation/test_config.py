@@ -158,7 +158,7 @@ def test_any_names_survive_being_written_and_read(names):
     classes = sort_categories([Category(name) for name in names[:2]])
     schema = Schema(Column(names[2], categories=classes), (Column(names[3]),))
     config = config_of(GOOD)
-    study = Study.read(config, schema)
+    study = Study.read(config.rehearsed(), schema)
     federation = config.federation(config.peers(), study.settings())
     assert agreed(config_of(to_yaml(federation))) == (federation, study)
 

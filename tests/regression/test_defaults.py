@@ -170,9 +170,11 @@ def test_min_count_keeps_the_order_of_the_categories_that_are_left():
     schema = SCHEMA.replace("[u, v, w], reference: v", "[w, x, v, u], ordered: true")
     sites = Hospitals(dict(zip("abc", dealt(frame), strict=True)), schema)
     sites.run("model: {kind: regression}\nprivacy: {min_count: 3}")
-    ward = read_json("a/model.json")["schema"]["features"][1]
-    assert [re.sub("x or | or x", "", name) for name in ward["categories"]] == ["w", "v", "u"]
-    assert load_model("a").coef_.shape == (1, 4)
+    model = read_json("a/model.json")
+    assert model["schema"]["features"][1]["categories"] == ["w", "x", "v", "u"]
+    assert model["left_out_categories"] == ["ward=x"]
+    estimated = pd.read_csv("a/table.csv").dropna(subset="std_error")
+    assert [term for term in estimated.term if "ward" in term] == ["ward=v", "ward=u"]
 
 
 def test_the_file_that_local_writes_keeps_an_event_that_sorts_last():
@@ -230,11 +232,13 @@ def test_so_it_is_for_cox():
 def test_min_count_guards_the_test_rows_that_two_fits_would_show():
     frame = ROWS.copy()
     frame.loc[frame.index[held_out(frame) & (frame.ward == "w")][1:], "ward"] = "u"
-    model = "model: {kind: regression}\nprivacy: {min_count: 3}\n"
     sites = at_hospitals(frame)
-    assert "merged" in sites.run(model + "evaluation: {holdout: 0.3}")["a"].said
-    assert "again without the rows that are held out" in " ".join(sites.check("a").split())
-    assert "merged" not in at_hospitals(frame).run(model)["a"].said
+    sites.schema = SCHEMA.replace("label: ill\n  classes: [no, yes]", "label: weight")
+    model, withheld = "model: {kind: regression}\n", "the model is kept but was not tested"
+    assert withheld in sites.run(model + "evaluation: {holdout: 0.3}")["a"].said
+    assert read_json("a/metrics.json")["rows"] == 0 and Path("a/table.csv").exists()
+    assert "summed statistics without the test rows" not in Path("a/node.log").read_text()
+    assert withheld not in sites.run(model)["a"].said
 
 
 def test_two_fits_that_differ_by_one_sites_rows_are_refused():

@@ -1,5 +1,6 @@
 """A result shows what was asked for and what applies, and drawing it fits nothing."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -54,11 +55,11 @@ def test_asking_for_it_is_no_new_division_of_the_rows_to_the_ledger():
     sites.run("evaluation: {holdout: 0.3}")
     sites.run("evaluation: {holdout: 0.3, alone: true}")
     sites.tables["b"] = sites.tables["b"][:-1]
-    codes = [
-        sites.run(f"evaluation: {{holdout: 0.3{more}}}", status=4)["b"].said.split("--allow")[1:]
-        for more in ("", ", alone: true")
-    ]
-    assert codes[0] == codes[1] != []
+    questions = []
+    for more in ("", ", alone: true"):
+        said = sites.run(f"evaluation: {{holdout: 0.3{more}}}", status=4)["b"].said
+        questions.append(re.findall("this site's .* differ by .*", said))
+    assert questions[0] == questions[1] != []
 
 
 @pytest.mark.parametrize("kinds", [["naive-bayes"], ["naive-bayes", "logistic"]])

@@ -55,7 +55,7 @@ def test_the_reports_count_what_each_condition_removed_over_all_members(sums):
     assert model.class_count_.sum() == 518
     assert account() == account("report.html")
     assert re.search("All rows 600 age &gt;= 18 80 520 ward .* 2 518$", account())
-    assert "how many each condition" in Path("out/peer-1/report.html").read_text()
+    assert "how many rows each condition" in Path("out/peer-1/report.html").read_text()
     with_where, sums[:] = {each.name for each in sums}, []
     simulated(ROWS, schema=SCHEMA | {"where": []})
     assert with_where - {each.name for each in sums} == {"the eligible rows"}
@@ -63,7 +63,7 @@ def test_the_reports_count_what_each_condition_removed_over_all_members(sums):
 
 def test_min_count_hides_a_small_count_and_all_that_would_give_it_back():
     simulated(ROWS, schema=SCHEMA, privacy={"min_count": 5})
-    assert "fewer than 5" in account()
+    assert "&lt;5" in account()
     assert re.findall(r"\b\d+\b", account()) == ["18", "80", "5", "518"]
 
 
@@ -73,7 +73,10 @@ def test_with_epsilon_nothing_is_counted_and_an_id_needs_no_secret_positions(sum
     simulated(rows, schema=schema, privacy={"epsilon": 5}, evaluation={"holdout": 0.3})
     assert "the eligible rows" not in {each.name for each in sums}
     assert "not counted" in account() and "80" not in account()
-    assert "count rows, not people" in Path("out/peer-1/public-report.html").read_text()
+    assert (
+        "Epsilon counts rows, so someone with several"
+        in Path("out/peer-1/public-report.html").read_text()
+    )
 
 
 def test_formulas_travel_with_a_model_that_has_none_of_their_inputs():

@@ -123,7 +123,7 @@ def test_folds_training_alone_and_quartiles_have_bars_that_run_to_the_end():
     assert {doing for _, doing in bars} == {
         "logistic: cross-validating",
         "logistic: cross-validating on this site's rows alone",
-        "describe: finding quartiles",
+        "describe: counting values",
     }
     for shares in bars.values():
         assert shares == sorted(shares) and shares[0] < 0.5 and shares[-1] == 1

@@ -19,7 +19,7 @@ from follow_up import (
     inputs,
     pooled,
 )
-from support import local, read_json, run, write
+from support import UNGUARDED, local, read_json, run, write
 
 from p2p_gnb import FederatedRegressor, InputError, load_model
 from p2p_gnb.stats import draws
@@ -88,7 +88,7 @@ def test_min_count_withholds_a_concordance_of_a_few_events():
     said = sites.run(model + "privacy: {min_count: 5}", **options)["a"].said
     assert "too few events among the test rows" in said
     assert read_json("a/metrics.json")["concordance"] is None and Path("a/table.csv").exists()
-    sites.run(model, **options)
+    sites.run(model + UNGUARDED, **options)
     assert read_json("a/metrics.json")["events"] == 3
 
 

@@ -84,8 +84,8 @@ def typed_table(seed):
 
 
 def assert_same(found, expected, name):
-    for got, wanted in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(got, wanted, name)
+    for field in ("values", "labels", "positions", "places"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), name)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -16,6 +16,7 @@ from sklearn.naive_bayes import GaussianNB
 from statsmodels.regression.linear_model import OLS
 from support import (
     ALL_TRAIN,
+    UNGUARDED,
     Sites,
     finish,
     free_port,
@@ -54,6 +55,11 @@ def parts(count=6):
     return "parts"
 
 
+def lopsided():
+    """Two sites with the guard off, since it refuses a run in which only one has rows."""
+    return Sites("ana", "ben", settings=ALL_TRAIN + UNGUARDED)
+
+
 def train(start, sites, data, *more):
     """ana has the rows under test, and ben has none. Returns what ana said."""
     write("ben.csv", "x0,x1,x2,x3,y\n")
@@ -74,7 +80,7 @@ def assert_pooled():
 def test_a_folder_or_a_glob(start, pattern):
     folder = parts()
     write("parts/notes.txt", "not a table")
-    said = train(start, Sites("ana", "ben"), folder + pattern)
+    said = train(start, lopsided(), folder + pattern)
     assert ("not reading notes.txt" in said) == (not pattern)
     assert_pooled()
 
@@ -131,7 +137,7 @@ def test_a_fault_in_a_folder_names_its_file():
 def test_sqlite(start):
     with closing(sqlite3.connect("my site.db")) as database:
         ROWS.to_sql("rows", database)
-    train(start, Sites("ana", "ben"), "sqlite:///my site.db", "--query", "SELECT * FROM rows;")
+    train(start, lopsided(), "sqlite:///my site.db", "--query", "SELECT * FROM rows;")
     assert_pooled()
 
 
@@ -198,7 +204,7 @@ def test_postgresql_gives_iso_dates_whatever_its_date_style(server):
 def test_postgresql(start, server):
     postgresql, columns = server.url(), "x0 float8, x1 numeric, x2 text, x3 float8, y smallint"
     server.load("rows", columns, ROWS.to_csv(index=False, header=False))
-    sites = Sites("ana", "ben")
+    sites = lopsided()
     said = train(start, sites, postgresql, "--query", "SELECT *, now() FROM rows")
     assert_pooled()
     for url, query, message in [
@@ -259,7 +265,7 @@ def test_a_result_that_comes_just_after_a_poll_is_not_a_failure():
 
 
 def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
-    (address, add_worker), sites, folder = cluster, Sites("ana", "ben"), parts()
+    (address, add_worker), sites, folder = cluster, lopsided(), parts()
     doomed = add_worker("--preload", write("stalling.py", STALLING))
     write("ben.csv", "x0,x1,x2,x3,y\n")
     nodes = (
@@ -290,7 +296,7 @@ def test_dask_with_a_worker_killed_in_mid_read(start, cluster):
     assert (ROWS.x0 < x0["median"]).mean() == pytest.approx(0.5, abs=0.0011)
 
     linear = "label: x0, id: y, features: [x1, x2]}\nmodel: {kind: regression, errors: robust}\n"
-    write("peers.yaml", f"{sites.peers}schema: {{{linear}{ALL_TRAIN}")
+    write("peers.yaml", f"{sites.peers}schema: {{{linear}{ALL_TRAIN}{UNGUARDED}")
     train(start, sites, folder, "--state", "state3", "--dask", address)
     found = OLS(ROWS.x0, ROWS.assign(one=1)[["one", "x1", "x2"]])
     found = found.fit(cov_type="cluster", cov_kwds={"groups": ROWS.y})

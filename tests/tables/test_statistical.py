@@ -270,7 +270,7 @@ def test_text_that_is_not_as_declared_is_refused(kind):
 def test_the_schema_may_list_labels_or_codes(kind, feature, expected):
     schema = schema_of(f"{{label: y, classes: [ill, well], features: [{{name: Q, {feature}}}]}}")
     batch = read_table(saved(kind, ANSWERS, variable_value_labels=LABELS), schema)
-    values, labels, _ = batch
+    values, labels = batch.values, batch.labels
     names = [category.name for category in schema.features[0].categories] or range(10)
     assert [None if np.isnan(v) else names[int(v)] for v in values[0]] == expected
     assert labels.tolist() == [1, 0, 1, 0]

@@ -320,8 +320,9 @@ def test_simulate_keeps_numbers_that_only_look_like_identifiers():
 
 def test_simulate_keeps_rare_values_and_refuses_a_faulty_column():
     x, y = clinic().drop(columns="outcome"), clinic().outcome
-    with pytest.warns(UserWarning, match='one or two people in category "rarely"'):
-        model = simulate([(x.assign(smoker=["rarely", *x.smoker[1:]]), y), (x, y), (x, y)])
+    model = simulate([(x.assign(smoker=["rarely", *x.smoker[1:]]), y), (x, y), (x, y)])
+    assert model.class_count_.sum() == 3 * len(y)
+    assert 1 in [counts.sum(axis=0).min() for counts in model.category_count_]
     assert [*model.feature_names_in_] == [*x]
     with pytest.raises(InputError, match=r'sites\[0\], row 0: "6o"'):
         simulate([(x.assign(age=["6o", *x.age[1:]]), y), (x, y)])

@@ -17,6 +17,7 @@ from sklearn.metrics import log_loss
 from support import (
     ALL_TRAIN,
     KILLED,
+    UNGUARDED,
     Sites,
     each,
     federation_in,
@@ -133,7 +134,7 @@ def test_the_same_rows_give_the_same_bytes_at_any_sites_and_on_any_threads(outco
 @pytest.mark.parametrize("write", [57, 70])
 def test_and_after_a_kill(start, write):
     model = "model: {kind: trees, splits: pooled, trees: 9, min_leaf: 5}\n"
-    sites = Sites(*"abc", settings=ALL_TRAIN + model)
+    sites = Sites(*"abc", settings=ALL_TRAIN + model + UNGUARDED)
     others = [start(*sites.node(name)) for name in "ac"]
     dying = start(write, *sites.node("b"), command=[sys.executable, "-c", killing.DYING])
     assert dying.wait(60) == KILLED
