@@ -19,14 +19,16 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Statistic
 from p2p_gnb.stats.tally import Tally, counts
 
-RANGES, BINS = "ranges", "bins"
+RANGES, DOUBTS, BINS = "ranges", "votes on lines", "bins"
 MAX_ROUNDS = 100
+
+_GOLDEN = 0.618034  # whose multiples are spread evenly between two whole numbers
 
 Key = tuple[int, int]  # a column's place, and a class or ALL
 
 
 class Merged(NamedTuple):
-    """Some bins, counted exactly. `starts` are their first places among the ranges.
+    """The people in some bins. `starts` are their first places among the ranges.
 
     `firsts` are the bins that begin a merged one. There are none if all together are small.
     """
@@ -36,9 +38,28 @@ class Merged(NamedTuple):
     firsts: Ints
 
 
+class Bins(NamedTuple):
+    """A line, in bins that start at these of its ranges."""
+
+    key: Key
+    ranges: Ranges
+    starts: list[int]
+
+    def to_count(self) -> Line:
+        return Line(*self.key, tuple(self.ranges.edges[self.starts[1:]].tolist()))
+
+    def as_rounded(self) -> Merged:
+        people = np.add.reduceat(self.ranges.people, self.starts)
+        return Merged(np.array(self.starts), people, np.arange(len(self.starts)))
+
+
 def releases(reveals: str, size: int) -> list[Release]:
     """`size` is the most counts in one round."""
-    return [Release(RANGES, (reveals,), size, MAX_ROUNDS), Release(BINS, (), size)]
+    return [
+        Release(RANGES, (reveals,), size, MAX_ROUNDS),
+        Release(DOUBTS, (), size),
+        Release(BINS, (), size),
+    ]
 
 
 def search(
@@ -58,13 +79,30 @@ def search(
     cohort.progress("counting values", 1)
 
 
-def merged(
-    cohort: Cohort, rows: Rows, lines: Sequence[tuple[Key, Ranges, Sequence[int]]]
-) -> list[Merged]:
-    """Count each line exactly, in bins that start at these of its ranges, and merge them."""
-    cuts = [Line(*key, tuple(each.edges[list(at[1:])].tolist())) for key, each, at in lines]
-    found = cohort.merged_bins(BINS, _own_counts(rows, cuts))
-    return [Merged(np.array(line[2]), *each) for line, each in zip(lines, found, strict=True)]
+def merged(cohort: Cohort, rows: Rows, lines: Sequence[Bins]) -> list[Merged]:
+    """Count each line exactly, and merge its small bins."""
+    found = cohort.merged_bins(BINS, _own_counts(rows, [line.to_count() for line in lines]))
+    return [Merged(np.array(line.starts), *each) for line, each in zip(lines, found, strict=True)]
+
+
+def merged_if_ample(cohort: Cohort, rows: Rows, lines: Sequence[Bins]) -> list[Merged]:
+    """The same, but a line keeps its rounded counts if exact ones might show a member one person.
+
+    That is so where one site has nearly all the values of a column.
+    """
+    least, found = cohort.least, [line.as_rounded() for line in lines]
+    if least == 1:
+        return found
+    own = _own_counts(rows, [line.to_count() for line in lines])
+    others = [
+        bins.people - _rounded(mine, least, cohort.position)
+        for bins, mine in zip(found, own, strict=True)
+    ]
+    doubts = np.array([people.min() < 2 * least for people in others], np.int64)
+    ample = np.flatnonzero(cohort.total(DOUBTS, _Counted(doubts)) == 0).tolist()
+    for place, each in zip(ample, cohort.merged_bins(BINS, [own[i] for i in ample]), strict=True):
+        found[place] = Merged(found[place].starts, *each)
+    return found
 
 
 def _own_counts(rows: Rows, lines: Sequence[Line]) -> list[Ints]:
@@ -77,7 +115,7 @@ def _rounded(people: Ints, least: int, position: int) -> Ints:
 
     Sites round at different points, so that many small ones do not all round down to nothing.
     """
-    offset = (least // 2 + position * max(least // 2, 1)) % least
+    offset = int(least * ((0.5 + position * _GOLDEN) % 1))
     return np.diff((np.cumsum(people) + offset) // least * least, prepend=0)
 
 

@@ -63,7 +63,9 @@ def of_folds(
     if not guarantee:
         found["intervals"] = _intervals(found) | {"roc_auc": _auc_interval(found, total)}
         groups = (
-            calibration.of_steps(total, steps) if least > 1 else calibration.groups(folds, priors)
+            calibration.of_steps(total, steps)
+            if "predicted" in total.parts and least > 1
+            else calibration.groups(folds, priors)
         )
         found["calibration"] = dict(zip(names, groups, strict=True))
         found["calibration_fit"] = _fit(schema, folds, priors)

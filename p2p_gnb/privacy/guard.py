@@ -113,7 +113,8 @@ class Guard:
         shown = [
             int(permit.subject)
             for permit, repeat in self.history.permits(place, each.old)
-            if permit.kind == ROWS and (each.shows_a_change or repeat.splits_as(each.new))
+            if permit.kind == ROWS
+            and (each.apart(each.all_rows).any() or repeat.splits_as(each.new))
         ]
         passed_over = self.history.as_before(place), self.history.repeated(place)
         for pair in each.near(self.least, *passed_over):

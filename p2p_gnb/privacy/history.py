@@ -44,7 +44,7 @@ class History:
         for place, each in self.comparisons.items():
             new, old = each.new, each.old
             alike = new.members.keys() == old.members.keys() and (new.epsilon or not old.epsilon)
-            found[place.new] += [old] if alike and each.has_same_rows else []
+            found[place.new] += [old] if alike and not each.apart(each.all_rows).any() else []
         return found
 
     def permits(self, place: Place, beside: Entry) -> Iterator[tuple[Permit, Entry]]:

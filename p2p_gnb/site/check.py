@@ -89,7 +89,7 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
     members = {peer.name: peer.public_key for peer in node.federation.sites}
     kept = own.without(left_out) if left_out else own
     entries = consent.entries(node.federation, node.identity, kept, study.schemas, members, b"")
-    guard = Guard(ledger, entries, study.privacy, node.peer.name, least, own.digest)
+    guard = Guard(ledger, entries, study.privacy, node.peer.name, least, own.table_digest)
     yield from _since_the_last_run(guard)
 
     doubts, status = [doubt for doubt in guard.doubts if not doubt.known], PrivacyError.status

@@ -244,7 +244,7 @@ def _open(node: Node, own: SiteData, ledger: Ledger, members: Members, roster: R
         return opened
     whose = node.federation, node.identity
     entries = consent.entries(*whose, opened.data, schemas, roster.members, roster.run)
-    guard = Guard(ledger, entries, study.privacy, node.peer.name, opened.least, own.digest)
+    guard = Guard(ledger, entries, study.privacy, node.peer.name, opened.least, own.table_digest)
     opening = consent.obtain(guard, node.consent, members, node.tests)
     for entry, error in opening.held_back.items():
         names = [name for name, each in study.analyses.items() if each.schema == schemas[entry]]

@@ -67,8 +67,7 @@ class Ranges:
         if math.isinf(low) or math.isinf(high) or self.is_point[place]:
             return float(high if math.isinf(low) else low)
         share = (rank - self.before[place]) / max(self.people[place], 1)
-        value = low + float(share) * (high - low)
-        return min(round_cuts(low, high, 10) or [low], key=lambda cut: abs(cut - value))
+        return nearest_cut(low + float(share) * (high - low), low, high, 10)
 
     def coarse(self, size: int, landmarks: Sequence[float] = ()) -> list[int]:
         """Return the first bin of each stretch of about `size` people or more.
@@ -88,6 +87,11 @@ class Ranges:
             inside = [cut for cut in inside if before[cut] < before[after]]
             starts += kept_cuts(before, [first, *inside], after, size) or [first]
         return starts
+
+
+def nearest_cut(value: float, low: float, high: float, pieces: int) -> float:
+    """Round a value to no more digits than it is known to."""
+    return min(round_cuts(low, high, pieces) or [low], key=lambda cut: abs(cut - value))
 
 
 def _with_points(cuts: Iterable[float]) -> tuple[float, ...]:

@@ -9,14 +9,18 @@ import pytest
 from hospitals import BOUNDED, SCHEMA, Hospitals, hospitals, patients, real
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DATA, config_of, needs_data, read_json, run
+from real_studies import left_out, used
+from scipy.optimize import linprog
+from support import DATA, UNGUARDED, config_of, needs_data, read_json, run
 
 from p2p_gnb import InputError
+from p2p_gnb.analyses.describe import shapes
+from p2p_gnb.analyses.describe.table import Spread
 from p2p_gnb.batch import Batch
 from p2p_gnb.privacy import noise
 from p2p_gnb.site.study import Study
-from p2p_gnb.stats import quantiles
-from p2p_gnb.stats.histograms import ALL, Histograms, Line
+from p2p_gnb.stats import small_counts
+from p2p_gnb.stats.histograms import ALL
 
 BY_REGION = "model: {kind: describe, by: region}\n"
 WITH_A_MODEL = "study: [{name: cohort, kind: describe, by: %s}, {kind: naive-bayes}]\n"
@@ -60,7 +64,7 @@ def test_every_row_and_column_is_described_by_group_and_in_all():
         table["days"] = rng.pareto(0.7, len(table))
         for column in ("dose", "region", "y"):
             table[column] = table[column].mask(rng.random(len(table)) < 0.1)
-    said = sites.run(BY_REGION)["a"].said
+    said = sites.run(BY_REGION + UNGUARDED)["a"].said
     pooled = pd.concat(sites.tables.values())
     assert_describes("a/table.csv", pooled, "region")
     table = Path("a/table.csv").read_text()
@@ -73,17 +77,34 @@ def test_every_row_and_column_is_described_by_group_and_in_all():
     assert "read a.csv: 200 rows\n" in said and "table.csv" in run("verify", "b").stdout
 
 
+class OneSite:
+    """Just enough of a cohort to search one site's values."""
+
+    position = 0
+
+    def __init__(self, values, least):
+        self.batch = Batch(values[None], np.zeros(len(values), np.int64), np.arange(len(values)))
+        self.least = least
+
+    def rows(self, name):
+        return self.batch
+
+    def total(self, name, statistic):
+        assert statistic.own.size <= shapes.MOST_COUNTS
+        return statistic.own
+
+    def merged_bins(self, name, own):
+        assert not own  # there are no others, so it keeps its rounded counts
+        return []
+
+    def progress(self, text, fraction):
+        pass
+
+
 def search(values, least=1):
-    batch = Batch(values[None], np.zeros(len(values), np.int64), np.arange(len(values)))
-    spread = values.std(ddof=1) if len({*values}) > 1 else 0
-    found = quantiles.Search(len(values), values.mean() if spread else values[0], spread, least)
-    for _ in range(100):
-        if not (cuts := found.cuts()):
-            break
-        statistic = Histograms((Line(0, ALL, cuts),))
-        assert statistic.size <= quantiles.MOST_CUTS
-        found.learn(cuts, statistic.read(statistic.tally(batch), 0)[0])
-    return found.quartiles()
+    sd = values.std(ddof=1) if len({*values}) > 1 else 0
+    spread = Spread(len(values), values.mean() if sd else values[0], sd)
+    return shapes.find(OneSite(values, least), {(0, ALL): spread}).quartiles.get((0, ALL), [])
 
 
 @settings(max_examples=40)
@@ -100,8 +121,9 @@ def test_quartiles_are_found_in_any_distribution(seed, rows, least):
     values = kinds[seed % len(kinds)].astype(float)
     expected = np.quantile(values, [0.25, 0.5, 0.75])
     np.testing.assert_allclose(search(values), expected, rtol=1e-14)
-    for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=True):
-        assert rank_error(values, share, found) <= max(len(values) / 1000, least / 2)
+    for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=False):
+        assert rank_error(values, share, found) <= 3 * least
+    assert bool(search(values, least)) == (len(values) > 2 * least)
 
 
 def test_between_two_values_the_median_is_their_mean():
@@ -121,34 +143,18 @@ def people_behind(sums, name, less_own=True):
         )
 
 
-@pytest.mark.parametrize(
-    ("column", "value", "hint"),
-    [
-        ("region", "island", "merge it with another"),
-        ("region", None, "by` another column"),
-        ("y", None, "where: [not missing(y)]"),
-    ],
-)
-def test_min_count_refuses_to_describe_a_few_rows_apart(sums, column, value, hint):
+@pytest.mark.parametrize(("column", "value"), [("region", "island"), ("region", None), ("y", None)])
+def test_a_few_rows_that_would_be_described_apart_are_left_out(sums, column, value):
     sites = hospitals(rows=300)
     sites.tables["b"].loc[7, [column, "age"]] = value, 1234.5
-    assert hint in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["a"].said
-    named = {sent.name for sent in sums}
-    assert "statistics for naive-bayes" in named and "statistics for cohort" not in named
-
-    checked = run("check", *sites.options("b"))
-    assert "with `where`" in checked.stdout + checked.stderr
-
-    by, pooled = "region" if column == "y" else "y", pd.concat(sites.tables.values())
-    sites.schema += "\n  where: [not missing(y)]"
-    sites.run(WITH_A_MODEL % by + TEN)
-    if column == "y":
-        assert_describes("a/cohort/table.csv", pooled[pooled.age < 1000], by, rows_off=5)
+    sites.run(WITH_A_MODEL % "region" + TEN)
+    assert left_out(sites) == {"a": [], "b": [7], "c": []}
+    assert_describes("a/cohort/table.csv", used(sites), "region", rows_off=10)
     for people in people_behind(sums, "statistics for cohort"):
         assert not ((people > 0) & (people < 10)).any()
 
 
-def test_min_count_cuts_few_values_coarsely_or_not_at_all(sums):
+def test_min_count_finds_no_quartiles_of_few_values():
     sites = hospitals(rows=30)
     sites.schema = "schema: {features: [age, dose]}"
     for table in sites.tables.values():
@@ -156,60 +162,52 @@ def test_min_count_cuts_few_values_coarsely_or_not_at_all(sums):
     sites.run("model: {kind: describe}\n" + TEN)
     dose = described("a/table.csv").loc["dose", "", "all"]
     assert dose.rows == 18 and dose.isna().tolist() == [False] * 4 + [True] * 3
-    cuts = {s.name: len(s.own[0]) for s in sums if s.name.startswith(("histo", "quart"))}
-    assert cuts["histograms"] <= (90 + 18) / 10 + 6 and cuts["quartiles 1"] <= 2 * 90 / 10 + 3
 
 
-def test_min_count_joins_thin_categories_by_name_and_spares_those_thin_only_in_a_fold():
-    sites = hospitals(rows=300)
-    sites.schema = SCHEMA.replace("]}]", "]}, {name: ward, categories: [day, night, x]}]")
+def test_two_people_in_a_category_are_not_shown_and_cannot_be_subtracted():
+    sites = hospitals()
+    rare = sites.tables["a"].query("y == 'ill'").index[:2]
     for table in sites.tables.values():
-        table["ward"] = np.where(table.index < 50, "night", "day")
-        table.loc[:5, "region"] = "island"
-        table["dose"] = table.dose.where((table.y == "well") | (table.index < 4))
-    sites.tables["a"].loc[0, "ward"], sites.tables["b"].loc[9, "flag"] = "x", None
-    sites.run(WITH_A_MODEL % "y" + TEN)
-    assert "island" in str(read_json("a/settings.json")["guarded"]["naive-bayes"])
-    rows = described("a/cohort/table.csv").xs("all", level="group").rows
+        table["flag"] = (table.y == "well") & (table.index % 2 == 0)
+    sites.tables["a"].loc[rare, ["region", "flag"]] = "island", True
+    sites.tables["b"].loc[0, "dose"] = None
+    sites.run("model: {kind: describe, by: y}")
+    assert not any(left_out(sites).values())
+    table = described("a/table.csv")
+    region = table.loc["region"].rows.unstack()
+    assert region.loc["island"].tolist() == ["<3", "<3", "0"]
     assert (
-        rows["region"].to_dict() == pd.concat(sites.tables.values()).region.value_counts().to_dict()
+        region.loc["south"].tolist()[:2] == ["*", "*"] and region.loc["north"].str.isdigit().all()
     )
-    assert rows["ward"].to_dict() == {"day": 750, "night or x": 150}
+    assert table.loc["dose", "", "all"][["rows", "missing"]].tolist() == ["*", "<3"]
+    assert table.loc["flag", "", "ill"][2:].isna().all()  # its mean would be 2 of them
+
     page = Path("a/public-report.html").read_text()
-    assert "dose†" in page and "flag†" not in page and "region†" not in page
-    assert described("a/cohort/table.csv").loc["flag", "", "all"].missing == 1
-    assert 'both names, in "ward"' in str(read_json("a/settings.json")["guarded"]["cohort"])
+    south = pd.concat(sites.tables.values()).region.eq("south").sum()
+    assert "&lt;3" in page and ">2 (" not in page and f">{south} (" not in page
 
 
-def test_a_group_that_a_model_merges_is_still_guarded_as_it_is_described(sums):
-    sites = hospitals(rows=300)
-    for table in sites.tables.values():
-        table.loc[:11, "region"] = "island"
-        table.loc[:11, "y"] = ["ill", "well"] * 6
-        table["dose"] = table.dose.where(table.y == "well")
-    # Its few doses of the ill go first, and only then are the island's doses few.
-    for name, table in sites.tables.items():
-        table.loc[:11, "dose"] = np.where((table.y[:12] == "ill") | (name == "a"), 5.5, np.nan)
-        table.loc[12:16, ["y", "dose"]] = "ill", 5.5
-    sites.run(WITH_A_MODEL % "region" + TEN)
-    assert described("a/cohort/table.csv").loc["age", "", "island"].rows == 36
-    assert "island" in str(read_json("a/settings.json")["guarded"]["naive-bayes"])
-    for people in people_behind(sums, "statistics for cohort"):
-        assert not ((people > 0) & (people < 10)).any()
-    doses = described("a/cohort/table.csv").loc["dose", "", "all"].rows
-    assert (
-        doses == next(people_behind(sums, "statistics for naive-bayes", less_own=False))[:, 1].sum()
-    )
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.integers(2, 5), st.integers(1, 4), st.sampled_from([3, 5]))
+def test_no_hidden_count_follows_from_those_that_are_shown(seed, rows, columns, least):
+    """A linear programme finds the least and the most that a reader could take each to be."""
+    inner = np.random.default_rng(seed).choice([0, 1, 2, 3, 4, 9, 40], (rows, columns))
+    inner[0] += 20
+    table = small_counts.with_totals(inner)
+    is_hidden, is_small = small_counts.hidden(table, least), (table > 0) & (table < least)
+    assert is_hidden[is_small].all() and not is_hidden[-1].any()
 
-
-def test_a_category_that_rows_are_grouped_by_is_merged_at_every_site_or_none():
-    """Or the group's totals, less a Hessian's of that category, would be the row that moved."""
-    sites = hospitals(rows=400)
-    for table, rows in zip(sites.tables.values(), (150, 12, 1), strict=True):
-        table.loc[: rows - 1, "region"] = "island"
-    assert "merged, at every site" in sites.run(WITH_A_MODEL % "region" + TEN)["a"].said
-    assert described("a/cohort/table.csv").loc["age", "", "island"].rows == 163
-    assert len(read_json("a/naive-bayes/model.json")["category_count"][0][0]) == 2
+    across, down = np.append(np.ones(columns), -1), np.append(np.ones(rows), -1)
+    sums = np.vstack([np.kron(np.eye(rows + 1), across), np.kron(down, np.eye(columns + 1))])
+    low = np.where(is_hidden, np.where(is_small, 1, least), table).ravel()
+    high = np.where(is_hidden, np.where(is_small, least - 1, 999), table).ravel()
+    for unit in np.eye(table.size)[is_small.ravel()]:
+        limits = {
+            "A_eq": sums,
+            "b_eq": np.zeros(len(sums)),
+            "bounds": [*zip(low, high, strict=True)],
+        }
+        assert linprog(unit, **limits).fun < -linprog(-unit, **limits).fun - 0.5
 
 
 def test_no_rows_are_no_description():
@@ -219,16 +217,13 @@ def test_no_rows_are_no_description():
 
 
 def test_a_description_that_is_refused_costs_a_model_nothing():
-    sites = hospitals(rows=400)
-    sites.tables["a"].loc[:149, "region"] = sites.tables["b"].loc[0, "region"] = "island"
-    assert "both names" not in sites.run(WITH_A_MODEL % "region" + TEN, status=4)["a"].said
-    assert len(read_json("a/naive-bayes/model.json")["category_count"][0][0]) == 3
-
-
-def test_rows_that_no_model_sums_may_be_left_out():
     sites = hospitals()
-    sites.tables["b"].loc[7, "y"] = None
-    assert "where: [not missing(y)]" in sites.run(WITH_A_MODEL % "y" + TEN, status=4)["a"].said
+    sites.schema += "\n  outcomes: [{name: ward, categories: [0, 1, 2, 3, 4]}]"
+    for table in sites.tables.values():
+        table["ward"] = np.where(table.index < 8, 1 + table.index % 4, 0)
+    said = sites.run(WITH_A_MODEL % "ward" + TEN, status=4)["a"].said
+    assert "no result for cohort" in said and "where: [" in said
+    assert sum(read_json("a/naive-bayes/model.json")["class_count"]) == 600
 
 
 def test_a_site_that_alone_lacks_the_groups_would_show():
@@ -237,7 +232,7 @@ def test_a_site_that_alone_lacks_the_groups_would_show():
     assert '"region" set a site apart' in sites.run(BY_REGION + TEN, status=4)["a"].said
 
 
-def test_min_count_hides_a_groups_few_values_and_draws_no_thin_bar():
+def test_min_count_leaves_out_a_groups_few_values_and_draws_no_small_bar():
     sites = hospitals()
     for name, table in sites.tables.items():
         table["dose"] = table.dose.where(
@@ -245,7 +240,8 @@ def test_min_count_hides_a_groups_few_values_and_draws_no_thin_bar():
         )
     sites.tables["a"].loc[:1, "region"] = "south"
     sites.tables["c"].loc[9, "age"] = 300
-    assert '"dose" were left out as gaps' in sites.run(BY_REGION + TEN)["c"].said
+    sites.run(BY_REGION + TEN)
+    assert left_out(sites)["a"] == [0, 1]
     assert described("a/table.csv").loc["dose", "", "south"].drop("missing").fillna(0).sum() == 0
     outline = Path("a/report.html").read_text().partition("<polyline")[2].split('"')[1]
     x, y = np.array([point.split(",") for point in outline.split()], float).T
@@ -261,7 +257,7 @@ def test_describing_by_site_needs_site_totals_shared():
     by_site = "model: {kind: describe, by: site, features: [age]}\n"
     assert '"site" set a site apart' in sites.run(by_site + TEN, status=4)["a"].said
     sites.run(by_site + "privacy: {min_count: 10, site_totals: shared}")
-    assert_describes("a/table.csv", pd.concat(sites.tables.values()), "site", rows_off=5)
+    assert_describes("a/table.csv", pd.concat(sites.tables.values()), "site", rows_off=10)
 
 
 def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
@@ -323,7 +319,7 @@ def test_a_miswritten_entry_names_its_line(entry, message):
 @needs_data
 def test_the_heart_hospitals():
     sites = real("heart")
-    sites.run("model: {kind: describe, by: disease}")
+    sites.run("model: {kind: describe, by: disease}" + UNGUARDED)
     assert_describes("va/table.csv", pd.concat(sites.tables.values()), "disease")
     table = described("va/table.csv")
     age = table.loc["age", "", "all"][["mean", "sd", "median"]].tolist()
@@ -346,7 +342,7 @@ def test_the_stroke_trials_deaths_by_aspirin_with_no_false_alarm():
     """The International Stroke Trial, Lancet 1997."""
     sites = Hospitals({path.stem: pd.read_csv(path) for path in DATA.glob("stroke/*.csv")}, STROKE)
     endings = sites.run(WITH_A_MODEL % "RXASP" + "privacy: {min_count: 3}")
-    deaths = described("uk/cohort/table.csv").loc["ID14"].rows
+    deaths = described("uk/cohort/table.csv").loc["ID14"].rows.astype(int)
     assert [deaths["1", "Y"], deaths[:, "Y"].sum()] == [872, 9720]
     assert [deaths["1", "N"], deaths[:, "N"].sum()] == [909, 9715]
     assert not any(" may " in end.said or "differ" in end.said for end in endings.values())

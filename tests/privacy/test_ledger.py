@@ -1,6 +1,7 @@
 """Each way that two runs expose someone: refused, and then done by consent."""
 
 import json
+import re
 import shutil
 import signal
 import sys
@@ -10,8 +11,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hospitals import BOUNDED, SCHEMA, hospitals, patients, real
-from support import ALL_TRAIN, each, finish, needs_data, posix_only, read_json, run, write
+from hospitals import BOUNDED, SCHEMA, hospitals, patients
+from real_studies import heart
+from support import (
+    ALL_TRAIN,
+    UNGUARDED,
+    each,
+    finish,
+    needs_data,
+    posix_only,
+    read_json,
+    run,
+    write,
+)
 
 from p2p_gnb import InputError, load_model
 from p2p_gnb.site import state
@@ -80,7 +92,7 @@ def test_a_new_key_does_not_hide_that_another_site_has_left():
     sites.run(ALL_TRAIN)
     with_d = ages()
     sites.rekey("c")
-    assert "reveal the statistics of d," in sites.run(ALL_TRAIN, "abc", status=4)["a"].said
+    assert "reveal the statistics of d\n" in sites.run(ALL_TRAIN, "abc", status=4)["a"].said
     sites.run(ALL_TRAIN, "abc", everyone=["--allow-difference"])
     np.testing.assert_allclose(with_d - ages(), sites.tables["d"].groupby("y").age.sum())
 
@@ -94,22 +106,25 @@ def test_consent_for_one_model_does_not_cover_a_pair_of_another():
     assert [*first] == ["d"] and [*again] == [*"abc"]
 
 
-def test_every_objection_is_shown_and_only_those_are_recorded():
+def test_one_question_holds_every_objection_and_its_code_fits_no_other():
     sites = hospitals("abcd")
     sites.run(ALL_TRAIN)
+    sites.agree(ALL_TRAIN, "abc")
+    (of_absence,) = re.findall(r"--allow (\S+)", sites.check("a", status=4))
     grow(sites, a=1)
     shown = sites.run(ALL_TRAIN, "abc", status=4)
-    absent, rows = shown["a"].codes
-    assert "statistics of d" in shown["a"].said and "as few as 1 among" in shown["a"].said
+    (code,) = shown["a"].codes
+    assert "statistics of d" in shown["a"].said and "as few as 1 row" in shown["a"].said
     assert "as few as" not in shown["b"].said and len(shown["b"].codes) == 1
-    foreseen = sites.check("a", "--allow", absent, "--allow", "rows-000000", status=4)
-    assert f"--allow {rows}" in foreseen and "has the code rows-000000" in foreseen
+    foreseen = sites.check("a", "--allow", of_absence, status=4)
+    assert f"--allow {code}" in foreseen and f"asks for the code {of_absence}" in foreseen
 
     others = {name: each("--allow", shown[name].codes) for name in "bc"}
-    assert "a declined" in sites.run(ALL_TRAIN, "abc", 4, a=["--allow", absent], **others)["b"].said
-    sites.run(ALL_TRAIN, "abc", a=each("--allow", [absent, rows]), **others)
-    first, second = (entry["consented_to"] for entry in sites.ledger("a"))
-    assert first == [] and len(second) == 2 and all(text in shown["a"].said for text in second)
+    said = sites.run(ALL_TRAIN, "abc", 4, a=["--allow", of_absence], **others)["b"].said
+    assert "a declined" in said
+    sites.run(ALL_TRAIN, "abc", a=["--allow", code], **others)
+    first, (second,) = (entry["consented_to"] for entry in sites.ledger("a"))
+    assert first == [] and second.removesuffix(f" [{code}]") in shown["a"].said
 
 
 def test_one_row_added():
@@ -146,9 +161,9 @@ def test_a_difference_is_judged_against_each_earlier_run():
     sites = hospitals()
     first = dict(sites.tables)
     sites.run(ALL_TRAIN)
-    grow(sites, a=3, b=80)
+    grow(sites, a=3, b=80, c=80)
     sites.run(ALL_TRAIN)
-    sites.tables["b"] = first["b"]
+    sites.tables |= {name: first[name] for name in "bc"}
     assert [*sites.run_with_consent(ALL_TRAIN)] == ["a"]
 
 
@@ -168,7 +183,7 @@ def test_one_class_among_the_test_rows_of_another_model_exposes_nobody():
 def test_doubts_that_are_too_many_to_ask_stand(monkeypatch):
     sites = hospitals()
     sites.run(ALL_TRAIN)
-    grow(sites, a=3, b=80)
+    grow(sites, a=3, b=80, c=80)
     monkeypatch.setattr(consent, "MAX_DOUBTS", 1)
     assert [*sites.run_with_consent(ALL_TRAIN)] == ["a"]
 
@@ -211,7 +226,7 @@ def test_edits_that_are_few_in_a_fold_as_a_feature_is_added():
     sites = hospitals()
     sites.run(FOLDS + "model: {features: [age, dose]}")
     sites.tables["a"] = edited(sites.tables["a"], 14)
-    assert "among the rows of fold" in sites.run(FOLDS, status=4)["a"].said
+    assert "site's rows of fold" in sites.run(FOLDS, status=4)["a"].said
 
 
 def test_a_new_years_table_of_rare_flags_is_not_taken_for_an_edit():
@@ -222,7 +237,7 @@ def test_a_new_years_table_of_rare_flags_is_not_taken_for_an_edit():
             rare = np.random.default_rng([year, ord(name)]).random((6, 200)) < 0.01
             table = patients(200, [year, ord(name)])
             sites.tables[name] = table.assign(**dict(zip(flags, rare.astype(int), strict=True)))
-        sites.run()
+        sites.run(UNGUARDED)
 
 
 def test_a_member_that_had_no_rows_is_a_newcomer():
@@ -238,9 +253,10 @@ def test_consent_covers_no_fewer_rows_than_were_shown():
     sites = hospitals()
     sites.run(FOLDS)
     grow(sites, a=9)
-    assert "as few as 9 among" in sites.run(ALL_TRAIN, status=4)["a"].said
+    assert "as few as 9 rows from" in sites.run(ALL_TRAIN, status=4)["a"].said
     sites.run_with_consent(ALL_TRAIN)
-    assert "as few as 1 among the rows of fold" in sites.run(FOLDS, status=4)["a"].said
+    said = sites.run(FOLDS, status=4)["a"].said
+    assert re.search(r"rows of fold \d differ by as few as 1 row", said)
 
 
 def test_a_newcomer_is_asked_again_about_other_rows():
@@ -328,7 +344,10 @@ def test_a_holdout_beside_seven_folds(sums, order):
     assert "folds 1 to 2" in sites.run(second, status=4)["a"].said
     assert "--allow rows-" in sites.check("a")  # a note, since other sites' rows might hide these
     sites.run(second, everyone=["--allow-difference"])
-    totals = {len(s.total[0]): np.array(s.total[2], object) for s in sums if s.name == "statistics"}
+    statistics = [sent for sent in sums if sent.name.startswith("statistics")]
+    in_folds = next(sent for sent in statistics if "each fold" in sent.name)
+    training = [sent for sent in statistics if sent.name == "statistics"][0 if order == 1 else -1]
+    totals = {len(s.total[0]): np.array(s.total[2], object) for s in (in_folds, training)}
     between = totals[14].reshape(7, 2, 3)[2:].sum(axis=0) - totals[2].reshape(2, 3)
     drawn = draws.seeded(0, np.arange(450))
     few = sites.tables["a"][(drawn >= 2 / 7) & (drawn < 0.3)]
@@ -337,9 +356,11 @@ def test_a_holdout_beside_seven_folds(sums, order):
 
 
 @needs_data
-@pytest.mark.parametrize("guard", ["", THREE])
+@pytest.mark.parametrize("guard", [UNGUARDED, THREE])
 def test_the_heart_hospitals_change_from_a_holdout_to_folds(guard):
-    sites = real("heart")
+    sites = heart()
+    for name, table in sites.tables.items():  # or only some of these runs leave those two out
+        sites.tables[name] = table.dropna(subset="restecg")
     sites.run(guard)
     sites.agree(FOLDS + guard)
     sites.check("switzerland")
@@ -372,8 +393,8 @@ def test_a_budget_outlives_its_file():
     assert "spent epsilon 1 of its budget of 1" in spent
     for settings in ("privacy: {epsilon: 50}", "privacy: {epsilon: 1, budget: 9}", ""):
         said = sites.run(settings, "abcd", status=4)["a"].said
-        assert "an earlier run set a budget of 1" in said and "--allow budget-" in said
-        assert "--allow budget-" in sites.check("a", status=4)
+        assert "an earlier run set a budget of 1" in said and "--allow " in said
+        assert "set a budget of 1" in sites.check("a", status=4)
     sites.run_with_consent("privacy: {epsilon: 1, budget: 3}", "abcd")
     sites.run("privacy: {epsilon: 1}", "abcd")
     sites.run("privacy: {epsilon: 1}", "abcd", status=4)

@@ -128,7 +128,9 @@ def test_todays_do_not(kind):
     names = list(seen["totals"])
     of_the_fit = names[names.index("statistics") + 1 : names.index("counts in test counts")]
     large = [
-        name for name in of_the_fit if len(seen["totals"][name]) >= 21 and "update" not in name
+        name
+        for name in of_the_fit
+        if len(seen["totals"][name]) >= 21 and not name.startswith(("the update", "statistics"))
     ]
     assert large == ["products", "information"][: 1 + len(found)]
     assert "fold round 2" in of_the_fit

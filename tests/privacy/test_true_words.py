@@ -40,14 +40,14 @@ def test_the_report_to_publish_has_nothing_local(settings):
     assert ("known only there is exact" in own) == ("epsilon" in settings)
 
 
-def test_the_log_holds_no_loss_and_names_no_thin_class():
-    sites = hospitals(ill=0)
-    sites.tables["c"].loc[0, "y"] = "ill"
+def test_the_log_holds_no_loss_and_names_no_small_cell():
+    sites = hospitals()
+    sites.tables["c"].loc[0, "region"] = "island"
     said = sites.run(ALL_TRAIN + "model: {kind: logistic, max_rounds: 3}")["a"].said
-    assert 'class "ill"' in said and "round 2: loss 0." in said
+    assert 'rare in "region"' in said and "round 2: loss 0." in said
     log = Path("a/node.log").read_text()
     assert "round: round 2\n" in log and "gave a warning" in log
-    assert not re.search(r'"ill"|loss|\b0\.\d{3}', log.replace("127.0.0.1", ""))
+    assert not re.search(r'"region"|island|loss|\b0\.\d{3}', log.replace("127.0.0.1", ""))
 
 
 @pytest.mark.parametrize("testing", ["", "b"])

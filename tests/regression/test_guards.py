@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import statsmodels.api as sm
 from hospitals import hospitals as any_hospitals
+from real_studies import left_out, used
 from support import ALL_TRAIN, read_json
 from visits import table_in
 
@@ -32,28 +32,25 @@ def two_regions(**more):
 
 
 def assert_pooled(sites, folder):
-    """On the complete rows as they were read, with the south against all other regions."""
-    rows = pd.concat(sites.tables.values()).dropna(subset=["age", "dose", "flag", "region"])
+    """On the complete rows that the sites list as used."""
+    rows = used(sites).dropna(subset=["age", "dose", "flag", "region"])
     x = sm.add_constant(rows[["age", "dose", "flag"]].assign(south=rows.region == "south") * 1.0)
     found = sm.Logit(rows.y == "well", x).fit(disp=0)
-    np.testing.assert_allclose(table_in(folder).estimate, found.params)
+    np.testing.assert_allclose(table_in(folder).estimate.dropna(), found.params)
 
 
 @pytest.mark.parametrize("reference", ["", ", reference: west"])
-def test_a_category_that_is_thin_only_among_complete_rows(sums, reference):
+def test_a_category_that_is_small_only_among_complete_rows(sums, reference):
     sites = hospitals()
     sites.schema = sites.schema.replace("island, north, south]", f"north, south, west]{reference}")
     sites.tables["c"].loc[:29, "region"] = "west"
     sites.tables["c"].loc[2:29, "age"] = np.nan
     sites.tables["c"].loc[:1, "y"] = ["ill", "well"]
-    assert "one or two people" in sites.run(ODDS)["a"].said
-    assert "region=west" in table_in("a").index or reference
-
-    sums.clear()
-    assert '"west" with "north"' in sites.run(ODDS + FIVE)["a"].said
+    sites.run(ODDS)
+    assert left_out(sites)["c"] == [0, 1]
     assert_pooled(sites, "a")
-    assert read_json("a/model.json")["terms"][-1] == "region=south"
-    assert "region=north or west." in Path("a/report.html").read_text()
+    assert read_json("a/model.json")["unseen"] == ["region=west"]
+    assert "Reference categories: region=north." in Path("a/report.html").read_text()
     assert sites.check("a") and {s.name for s in sums} >= {"products", "information"}
 
 
@@ -70,13 +67,27 @@ def test_a_term_that_the_guard_emptied_is_left_blank():
 def test_two_analyses_that_differ_by_a_few_incomplete_rows(other):
     sites, study = two_regions(), f"study: [{{name: odds, kind: regression}}, {{kind: {other}}}]\n"
     sites.tables["b"].loc[3:4, "age"] = np.nan
-    said = sites.run(study + ALL_TRAIN + FIVE, status=4)["a"].said
-    assert "the difference between the totals" in said and "not missing(age)" in said
+    assert "that only some analyses would use" in sites.run(study + ALL_TRAIN)["a"].said
+    assert left_out(sites) == {"a": [], "b": [3, 4], "c": []}
+    assert_pooled(sites, "a/odds")
 
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_model_that_needs_more_columns_is_refused_and_its_edit_works(order):
     sites = two_regions()
-    sites.tables["b"].loc[3:4, "age"] = np.nan
+    for table in sites.tables.values():
+        table["y"] = np.where(table.index < 12, "ill", "well")
+        table.loc[20:29, "age"] = np.nan
+    sites.tables["b"].loc[:1, "age"] = np.nan
+    entries = ["{name: more, kind: regression}", "{kind: regression, features: [dose, flag]}"]
+    study = f"study: [{', '.join(entries[::order])}]\n"
+    said = sites.run(study, status=4)["a"].said
+    assert "no result for more, but regression" in said and "`where: [not missing(age)]`" in said
+    assert not any(left_out(sites).values())
+    assert "`features: [dose, flag, region]`" in said
+    sites.run(study.replace("more, ", "more, features: [dose, flag, region], "))
     sites.schema += "\n  where: [not missing(age)]"
-    sites.run(study + ALL_TRAIN + FIVE)
+    assert "b" in sites.run_with_consent(study)
 
 
 def test_the_ledger_sees_incomplete_rows_and_an_edited_outcome():
@@ -117,74 +128,40 @@ def test_an_outcome_that_sets_a_site_apart_is_refused():
     assert 'the values of "dose" set a site apart' in sites.run(ODDS + FIVE, status=4)["a"].said
 
 
-def test_an_outcome_is_warned_of_like_a_feature():
+def test_an_outcome_that_is_one_sites_loses_the_one_row_elsewhere():
     sites = hospitals()
-    sites.schema = "schema: {features: [age], outcomes: [{name: dose, bounds: [0, 5]}]}"
+    sites.schema = DOSE.replace("label: dose", "label: {name: dose, bounds: [0, 5]}")
     for name, table in sites.tables.items():
-        table["dose"] = 7 * (table.index == 3) * (name == "b")
-    said = sites.run(ODDS.replace("}", ", outcome: dose}", 1))["b"].said
-    assert "one or two people" in said and 'outside the bounds: 1 of "dose"' in said
+        table["dose"] = (table.index % 2) * (name == "a") + 7 * (table.index == 3) * (name == "b")
+    assert 'outside the bounds: 1 of "dose"' in sites.run(ODDS)["b"].said
+    rows = used(sites)
+    assert len(rows) == 599 and rows.dose.max() == 1
+    x = sm.add_constant(rows[["age"]].assign(south=(rows.region == "south") * 1.0))
+    np.testing.assert_allclose(table_in("a").estimate, sm.OLS(rows.dose, x).fit().params)
 
 
-def test_a_thin_category_joins_a_known_one_though_gaps_are_commoner():
+def test_a_linear_model_is_not_tested_in_folds_whose_categories_are_small(sums):
+    """Its rounds would give each fold's products, and so the record of someone alone there."""
     sites = hospitals()
+    sites.schema = DOSE.replace("north,", "island, north,")
     for table in sites.tables.values():
-        table.loc[:119, "region"] = None
-    sites.tables["b"].loc[150:151, "region"] = "island"
-    sites.run("study: [{kind: logistic}, {kind: regression}]\n" + ALL_TRAIN + FIVE)
-    assert_pooled(sites, "a/regression")
+        table.loc[:2, "region"] = "island"
+    said = sites.run("model: {kind: regression}\nevaluation: {folds: 5}")["a"].said
+    assert 'not tested, since the rows that test it have too few people for "region"' in said
+    assert table_in("a").estimate.notna().all() and not any("fold" in sent.name for sent in sums)
 
 
-def test_a_gap_that_is_filled_for_another_model_makes_no_row_complete():
-    """Or else the description, less the regression, would be of the one row without an age."""
-    sites = two_regions()
-    sites.schema += "\n  outcomes: [{name: w, categories: [0, 1]}]"
-    for table in sites.tables.values():
-        table["w"] = table.index.to_series()[:100] % 2
-        table.loc[[0, *range(100, 105)], "flag"] = np.nan
-    sites.tables["b"].loc[150, "age"] = np.nan
-    study = "study: [{kind: naive-bayes, outcome: w}, {kind: regression}, {kind: describe}]\n"
-    assert 'the gaps in "flag" were merged' in sites.run(study + ALL_TRAIN + FIVE)["a"].said
-    assert sum(read_json("a/regression/model.json")["class_count"]) == 581
-    assert "outcome or a feature: 19." in Path("a/report.html").read_text()
-    assert_pooled(sites, "a/regression")
-
-
-def test_a_category_that_is_thin_at_some_sites_is_merged_at_all_and_named_so():
-    sites = hospitals()
-    sites.tables["a"].loc[:59, "region"] = "island"
-    sites.tables["b"].loc[:1, "region"] = "island"
-    said = sites.run("model: {kind: regression}\nevaluation: {folds: 2}\n" + FIVE)["a"].said
-    assert 'at every site: "island" with "north"' in said and "holdout: 0" in said
-    rows = pd.concat(sites.tables.values())
-    assert_pooled(sites, "a")
-    assert "Reference categories: region=island or north." in Path("a/report.html").read_text()
-    one, other = (load_model("a").predict_proba(rows.assign(region=r)) for r in ("island", "north"))
-    assert (one == other).all()
-
-
-def test_an_outcome_is_never_changed_and_then_fitted():
-    sites = hospitals()
-    sites.schema = DOSE
-    for name, table in sites.tables.items():
-        table["dose"] = (table.index % 2) * (name == "a") + (table.index == 3) * (name == "b")
-    assert 'a few values of "dose"' in sites.run(ODDS + FIVE, status=4)["a"].said
-
-
-@pytest.mark.parametrize("other", ["logistic", "regression, features: [flag]"])
-def test_a_value_that_is_thin_only_among_incomplete_rows_is_kept_in_the_others(other):
+@pytest.mark.parametrize("other", ["logistic", "regression, features: [dose, flag]"])
+def test_someone_alone_in_a_category_among_the_incomplete_rows(sums, other):
     sites, study = two_regions(), f"study: [{{name: odds, kind: regression}}, {{kind: {other}}}]\n"
     for name, table in sites.tables.items():
         table.loc[:19, ["age", "flag"]] = np.nan, 0
         table.loc[0, "flag"] = int(name == "b")
-    refused = "regression" in other
-    said = sites.run(study + ALL_TRAIN + FIVE, status=4 * refused)["a"].said
-    assert ("not missing(age)" if refused else "in rows that only some analyses use") in said
-    rows = pd.concat(sites.tables.values()).dropna()
+    sites.run(study + ALL_TRAIN)
     assert_pooled(sites, "a/odds")
-    if not refused:
-        flags = read_json("a/logistic/model.json")["mean"][2] * 600
-        assert flags == pytest.approx(rows.flag.sum())
+    # A logistic model can do without its products, which spares the row.
+    assert left_out(sites)["b"] == ([] if other == "logistic" else [0])
+    assert "products for logistic" not in {sent.name for sent in sums}
 
 
 def test_another_sites_own_gaps_do_not_hide_a_site_that_lacks_a_column():
@@ -207,7 +184,7 @@ def test_the_one_test_row_that_has_any_count_is_not_summed():
     assert read_json("a/metrics.json")["rows"] == 0
 
 
-def test_validating_sees_features_as_they_are_and_needs_an_outcome_that_is_not_mended():
+def test_validating_scores_the_rows_that_the_study_keeps():
     sites, model = hospitals(), "{name: v, kind: validate, model: a/model.json}"
     sites.schema = DOSE
     sites.run(ODDS)
@@ -215,17 +192,11 @@ def test_validating_sees_features_as_they_are_and_needs_an_outcome_that_is_not_m
     sites.schema = DOSE
     for table in sites.tables.values():
         table["region"] = ["south", *["north"] * 199]
-    said = sites.run(f"study: [{model}, {{kind: regression}}]\n{ALL_TRAIN}{FIVE}")["x"].said
-    rows = pd.concat(sites.tables.values())
-    assert '"south" with "north"' in said
-    assert read_json("x/v/metrics.json")["r2"] == pytest.approx(
-        load_model("a").score(rows, rows.dose)
-    )
-
-    for name, table in sites.tables.items():
-        table["dose"] = 7 * (table.index == 3) * (name == "y")
-    sites.keys.clear()
-    assert 'a few values of "dose"' in sites.run(f"study: [{model}]\n{FIVE}", status=4)["x"].said
+    sites.run(f"study: [{model}, {{kind: regression}}]\n{ALL_TRAIN}{FIVE}")
+    rows = used(sites)
+    assert len(rows) == read_json("x/v/metrics.json")["rows"] == 597
+    expected = load_model("a").score(rows, rows.dose)
+    assert read_json("x/v/metrics.json")["r2"] == pytest.approx(expected)
 
     sites.schema = DOSE.replace("north,", "island, north,")
     assert 'does not know "island"' in sites.run(f"study: [{model}]", status=2)["x"].said
@@ -247,8 +218,8 @@ def test_validating_sums_a_numeric_outcome_so_its_rows_are_compared_too():
     model = "{kind: validate, model: a/model.json}"
     sites = hospitals("xyz")
     sites.schema, sites.tables["y"].loc[3, "age"] = DOSE, np.nan
-    said = sites.run(f"study: [{model}, {{kind: describe}}]\n{FIVE}", status=4)["x"].said
-    assert "the difference between the totals" in said
+    sites.run(f"study: [{model}, {{kind: describe}}]\n{FIVE}")
+    assert left_out(sites)["y"] == [3]
 
 
 def test_check_says_what_a_regression_releases():

@@ -1,4 +1,4 @@
-"""Kaplan-Meier curves, against statsmodels on the pooled rows with their times rounded up."""
+"""Kaplan-Meier curves, against statsmodels on the pooled rows."""
 
 import html
 import re
@@ -8,14 +8,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from follow_up import SCHEMA, at_hospitals, followed
+from hospitals import Hospitals
+from real_studies import left_out
 from statsmodels.duration.survfunc import SurvfuncRight, survdiff
-from support import ALL_TRAIN, DATA, config_of, local, needs_data, read_json, run, write
-from visits import table_in
+from support import ALL_TRAIN, DATA, UNGUARDED, config_of, local, needs_data, run, write
+from totals import views
 
 from p2p_gnb import InputError
 from p2p_gnb.analyses.effects import p_shown
 from p2p_gnb.site.study import Study
-from p2p_gnb.stats import draws
 
 DAILY = "{kind: kaplan-meier, time: days, times: {every: 1, until: 300}, by: ward}"
 FIVE = "\nprivacy: {min_count: 5}"
@@ -32,10 +33,8 @@ def shown(folder):
     return html.unescape(text).replace("  ", " ")
 
 
-def rounded_up(frame, times):
-    times = np.array([*times, 1e9])
-    days = times[times.searchsorted(frame.days)]
-    return frame.assign(days=days, died=(frame.died * (days < 1e9)).astype(int))
+def at(times, estimate, figures, first=1.0):
+    return np.append(first, figures)[estimate.surv_times.searchsorted(times, "right")]
 
 
 @pytest.mark.parametrize(
@@ -50,28 +49,28 @@ def test_curves_medians_and_the_log_rank_test(stated, times):
     frame = followed(times=30, gaps=0.02)
     frame["days"] /= 10
     entry = f"model: {{kind: kaplan-meier, time: days, by: ward, times: {stated}}}"
-    at_hospitals(frame).run(entry)
+    at_hospitals(frame).run(entry + UNGUARDED)
     assert len({Path(name, "table.csv").read_bytes() for name in "abc"}) == 1
 
     complete, found = frame.dropna(subset=["days", "died", "ward"]), curves("a")
-    pooled = rounded_up(complete, times)
+    pooled = complete.astype({"died": int})
     assert [*found] == ["all", *"uvw"]
     for name, table in found.items():
         rows = pooled if name == "all" else pooled[pooled.ward == name]
         assert [*table.index] == [*times]
-        assert [*table.at_risk] == [(rows.days >= time).sum() for time in times]
-        expected = SurvfuncRight(rows.days, rows.died)
-        steps = table[table.events > 0]
-        assert [*steps.events] == [*expected.n_events]
-        np.testing.assert_allclose(steps.survival, expected.surv_prob, atol=1e-12)
+        assert [*table.at_risk] == [(rows.days > time).sum() for time in [-1, *times[:-1]]]
+        assert [*table.events.cumsum()] == [rows.died[rows.days <= time].sum() for time in times]
+        expected, followed_on = SurvfuncRight(rows.days, rows.died), table[table.at_risk > 0]
+        survival = at(followed_on.index, expected, expected.surv_prob)
+        np.testing.assert_allclose(followed_on.survival, survival, atol=1e-12)
         with np.errstate(all="ignore"):
-            reach = 1.959963985 * expected.surv_prob_se / (steps.survival * np.log(steps.survival))
-            ends = [steps.survival ** np.exp(side * reach) for side in (-1, 1)]
-        np.testing.assert_allclose([steps.lower, steps.upper], ends, rtol=1e-8)
+            error = at(followed_on.index, expected, expected.surv_prob_se, 0)
+            reach = 1.959963985 * error / (survival * np.log(survival))
+            ends = [survival ** np.exp(side * reach) for side in (-1, 1)]
+        np.testing.assert_allclose([followed_on.lower, followed_on.upper], ends, rtol=1e-8)
         assert table.survival[table.at_risk == 0].fillna(0).eq(0).all()
-        if len(times) > 9:
-            median, (low, high) = expected.quantile(0.5), expected.quantile_ci(0.5)
-            assert f"{median:g} {low:g} to {high:g}" in shown("a")
+        median, (low, high) = expected.quantile(0.5), expected.quantile_ci(0.5)
+        assert f"{median:g} {low:g} to {high:g}" in shown("a")
     statistic, p_value = survdiff(pooled.days, pooled.died, pooled.ward)
     assert f"chi-square {statistic:.4f} on 2 degrees of freedom, p {p_shown(p_value)}" in shown("a")
     assert f"left out for a gap: {len(frame) - len(complete)}." in shown("a")
@@ -83,61 +82,66 @@ def test_a_curve_that_reaches_a_half_and_zero_and_a_group_with_nobody():
     schema = "schema: {label: died, classes: [0, 1], features: [days, {name: ward, categories: "
     entry = "[u, '=v']}]}\nmodel: {kind: kaplan-meier, time: days, by: ward, times: [0, 2, 4, 5]}"
     said = local(tables, schema + entry).stdout
-    # The curve rests at a half from 2 to 4, and R's median is the middle of that step.
-    assert re.search(r"\nu +4 +4 +3 +2 to not reached", said) and "Log-rank" not in said
+    # The curve rests at a half from 2 to 3, and R's median is the middle of that step.
+    assert re.search(r"\nu +4 +4 +2.5 +1 to not reached", said) and "Log-rank" not in said
     lines = Path("results/s0/table.csv").read_text().splitlines()
     assert lines[1] == "all,0,4,0,1.0,1.0,1.0" and lines[2].startswith("all,2,4,2,0.5,0.0578")
     assert lines[3:6] == ["all,4,2,2,0.0,,", "all,5,0,0,0.0,,", "'=v,0,0,0,,,"]
 
 
-@pytest.mark.parametrize(("least", "shared"), [(2, False), (5, False), (3, True)])
-@pytest.mark.parametrize("seed", range(2))
-def test_min_count_leaves_no_member_a_few_people_in_any_interval(seed, least, shared):
-    def assert_none_thin(rows, totals):
-        own = pd.crosstab(rows.days, rows.site)
-        assert [*own.sum(axis=1)] == [total for total in totals if total]
-        watched = own if shared else own.rsub(own.sum(axis=1), axis=0)
-        assert not watched.isin(range(1, least)).any(axis=None)
+def test_times_that_are_all_different_are_found_exactly():
+    frame = followed(600)
+    frame["days"] = np.random.default_rng(0).lognormal(0, 3, 600)
+    times = [0.01, 1, 100]
+    entry = f"model: {{kind: kaplan-meier, time: days, by: ward, times: {times}}}"
+    at_hospitals(frame).run(entry + UNGUARDED)
+    expected = SurvfuncRight(frame.days, frame.died.to_numpy(int))
+    np.testing.assert_allclose(curves("a")["all"].survival, at(times, expected, expected.surv_prob))
+    statistic = survdiff(frame.days, frame.died.to_numpy(int), frame.ward)[0]
+    assert f"chi-square {statistic:.4f}" in shown("a")
 
-    frame = followed(900, seed, times=280)
+
+@pytest.mark.parametrize(
+    ("times", "least", "shared"), [(6, 3, False), (280, 2, False), (280, 5, False), (280, 3, True)]
+)
+def test_min_count_leaves_no_member_a_few_people_in_any_interval(sums, times, least, shared):
+    frame = followed(900, least, times=times).astype({"died": int})
     privacy = f"privacy: {{min_count: {least}, site_totals: {'shared' if shared else 'hidden'}}}"
-    said = at_hospitals(frame).run(f"model: {DAILY}\n{privacy}")["a"].said
+    at_hospitals(frame).run(f"model: {DAILY}\n{privacy}")
     found = curves("a")
-    times = found["all"].index
-    assert 4 < len(times) < 300 and times[-1] == 300
-    for text in (said, str(read_json("a/settings.json")["guarded"])):
-        assert f"the 300 intervals were merged into {len(times)} and a few who were" in text
     assert found["all"].at_risk.equals(sum(found[ward].at_risk for ward in "uvw"))
-    for ward in "uvw":
-        rows, table = rounded_up(frame[frame.ward == ward], times), found[ward]
-        assert_none_thin(rows[rows.died == 1], table.events)
-        left = table.at_risk - table.events - table.at_risk.shift(-1, fill_value=0)
-        # The censored are counted in runs of intervals, whose sizes say where each ends.
-        censored = rows[rows.died == 0].sort_values("days")
-        runs = np.repeat(left.index, left)
-        assert (pd.Series(runs).groupby(censored.days.to_numpy()).nunique() == 1).all()
-        assert_none_thin(censored.assign(days=runs), left)
-
-        # The estimates are from finer counts, so are near the truth until few are left.
-        exact = SurvfuncRight(frame.days[frame.ward == ward], rows.died)
-        truth = np.append(1, exact.surv_prob)[exact.surv_times.searchsorted(times, "right")]
-        is_tail = np.array([(rows.days > time).sum() < 20 for time in times])
-        np.testing.assert_allclose(table.survival[~is_tail], truth[~is_tail], atol=0.003)
-        assert table.survival.notna().equals((table.at_risk > 0) | (table.survival == 0))
-        assert table.survival.round(6).equals(table.survival)
-        median = re.search(rf" {ward} {len(rows)} \d+ (\S+)", shown("a"))[1]
-        assert float(median) == pytest.approx(exact.quantile(0.5), rel=0.1)
+    for name, table in found.items():
+        assert not (-table.at_risk.diff()).isin(range(1, least)).any()
+        assert not table.events.astype(str).isin(map(str, range(1, least))).any()
+        rows = frame if name == "all" else frame[frame.ward == name]
+        exact = SurvfuncRight(rows.days, rows.died)
+        many = table[[(rows.days > time).sum() >= 40 for time in table.index]]
+        np.testing.assert_allclose(many.survival, at(many.index, exact, exact.surv_prob), atol=0.03)
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
-    assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.03)
+    assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.05)
+
+    # The events and the censored come in two lines for each ward, over the same intervals.
+    for sent in (sent for sent in sums if sent.name == "counts"):
+        watched = np.array(sent.own[0]) if shared else np.subtract(sent.total[0], sent.own[0])
+        for ward in "uvw":
+            events = frame.died[frame.ward == ward].sum()
+            total = np.array(sent.total[0])[-len(watched) :]
+            size = next(
+                n for n in range(len(total)) if total[: 2 * n].sum() == (frame.ward == ward).sum()
+            )
+            assert total[:size].sum() == events
+            leaving, watched = watched[:size] + watched[size : 2 * size], watched[2 * size :]
+            assert not np.isin(leaving, range(1, least)).any()
 
 
-def test_a_merged_interval_does_not_end_on_the_day_of_its_last_event():
-    days = [3 + 14 * step + step % 3 * 2 for step in range(20)]  # odd, and so never round
-    frame = pd.DataFrame({"days": [*days, *[*range(1, 301)] * 9], "age": 1, "dose": 1, "ward": "u"})
-    frame = frame.assign(died=(frame.index < 20) * 1, site=(frame.index + frame.index // 300) % 3)
-    at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: 3}}")
-    times = curves("a")["all"].index
-    assert len(times) > 2 and not {*times} & {*days, days[0] - 1}
+def test_under_min_count_the_times_still_only_say_where_to_report(sums):
+    sites, totals = at_hospitals(followed(600, times=280)), []
+    for times in ("{every: 1, until: 300}", "[50, 120]"):
+        sums.clear()
+        sites.run(f"model: {{kind: kaplan-meier, time: days, by: ward, times: {times}}}")
+        estimates = [table.survival[[50, 120]].tolist() for table in curves("a").values()]
+        totals.append((estimates, views(sums)["all"]["times"]["times"].tolist()))
+    assert totals[0] == totals[1]
 
 
 def test_a_group_that_is_followed_for_less_keeps_its_estimates():
@@ -153,49 +157,22 @@ def test_a_group_that_is_followed_for_less_keeps_its_estimates():
     assert re.search(rf" u {len(rows)} \d+ \d", shown("a"))
 
 
-def test_min_count_changes_nothing_that_is_not_thin():
-    frame = pd.concat([followed(60, times=90)] * 5)
-    sites, entry = at_hospitals(frame), f"model: {DAILY}"
-    assert "min_count" not in sites.run(entry + FIVE)["a"].said
-    guarded = Path("a/table.csv").read_bytes()
-    assert "can show when one person had the event" in sites.run(entry)["a"].said
-    assert Path("a/table.csv").read_bytes() == guarded
+def test_min_count_sums_no_time_of_a_lone_event(sums):
+    frame = followed(600, times=280).assign(died=0)
+    frame.loc[0, "died"] = 1
+    at_hospitals(frame).run("model: {kind: kaplan-meier, time: days, times: [50, 300]}")
+    times = views(sums)["all"]["times"]["times"] / 2**96
+    assert frame.days[0] > 0 and times.sum() == frame.days[1:].sum()
+    assert "<3" in Path("a/table.csv").read_text() and "all 600 <3" in shown("a")
 
 
-def test_min_count_does_not_send_the_day_of_a_lone_event_even_as_a_count(sums):
-    """The large site's own events, which crowd every day, do not hide it from that site."""
-
-    def sent(day):
-        sums.clear()
-        days = [*range(1, 257)] * 5 + [1] * 20 + [day] + [256] * 20
-        frame = pd.DataFrame({"days": days, "site": [0] * 1280 + [1, 2] * 10 + [1] + [1, 2] * 10})
-        sites = at_hospitals(frame.assign(died=1, age=1, dose=1, ward="u"))
-        sites.run("model: {kind: kaplan-meier, time: days, times: {every: 1, until: 256}}" + FIVE)
-        return {each.name: each.total for each in sums}
-
-    assert sent(70) == sent(120) != sent(140)
-
-
-@pytest.mark.parametrize("rare", [1, 0])
-def test_min_count_refuses_a_group_with_a_few_events_or_a_few_without(rare, sums):
-    frame = followed()
-    frame.loc[frame.ward == "w", "died"] = 1 - rare
-    frame.loc[frame.index[frame.ward == "w"][:3], "died"] = rare
-    said = at_hospitals(frame).run(f"model: {DAILY}{FIVE}", status=4)["a"].said
-    assert f'too few of group "w" had {"the" if rare else "no"} event' in said
-    assert not any("halves" in each.name for each in sums)
-
-
-def test_a_thin_group_joins_another_and_folds_do_not_matter():
-    frame = followed().assign(died=0, ward=lambda f: f.ward.replace("w", "u"))
-    frame.loc[frame.groupby(["site", "ward"]).head(3).index, "died"] = 1
+def test_a_small_group_is_left_out():
+    frame = followed().assign(ward=lambda f: f.ward.replace("w", "u"))
     frame.loc[frame.index[-2:], "ward"] = "w"
-    study = f"study: [{DAILY}, {{kind: naive-bayes, outcome: ill}}]"
-    schema = SCHEMA.replace("[days]", "[days, {name: ill, categories: [0, 1]}]")
-    sites = at_hospitals(frame.assign(ill=frame.index % 2), schema)
-    assert "under both names" in sites.run(study + FIVE)["a"].said
-    rarer, other = frame.ward.value_counts().index[[1, 0]]
-    assert {*curves("a/kaplan-meier")} == {"all", other, f"{rarer} or w"}
+    sites = at_hospitals(frame)
+    sites.run(f"model: {DAILY}")
+    assert sum(map(len, left_out(sites).values())) == 2
+    assert curves("a")["all"].at_risk[1] == 238 and not curves("a")["w"].at_risk.any()
 
 
 @pytest.mark.parametrize("listed", ["outcomes", "features"])
@@ -207,20 +184,20 @@ def test_curves_by_hospital_need_site_totals_to_be_shared(listed):
 
 
 @pytest.mark.parametrize(
-    ("other", "status"),
+    ("other", "rows"),
     [
-        ("{kind: cox, time: days, features: [age]}", 0),
+        ("{kind: cox, time: days, features: [age]}", 1),
         ("{kind: describe, features: [age]}", 0),
-        ("{kind: describe, features: [days]}", 4),
-        ("{name: other, kind: kaplan-meier, time: days, times: [9]}", 4),
+        ("{kind: describe, features: [days]}", 1),
+        ("{name: other, kind: kaplan-meier, time: days, times: [9]}", 1),
     ],
 )
-def test_a_curve_is_compared_with_what_could_be_subtracted_from_it(other, status):
+def test_a_curve_is_compared_with_what_could_be_subtracted_from_it(other, rows):
     frame = followed()
     frame.loc[0, "ward"] = None
-    ended = at_hospitals(frame).run(f"study: [{DAILY}, {other}]\n{ALL_TRAIN}{FIVE}", status=status)
-    assert any("differ by 1 row" in each.said for each in ended.values()) == bool(status)
-    assert Path("a/kaplan-meier/table.csv").exists() != ("[days]" in other)
+    sites = at_hospitals(frame)
+    sites.run(f"study: [{DAILY}, {other}]\n{ALL_TRAIN}{FIVE}")
+    assert sum(map(len, left_out(sites).values())) == rows
 
 
 def test_a_curve_less_a_model_that_one_site_has_no_rows_for_is_that_site():
@@ -228,30 +205,6 @@ def test_a_curve_less_a_model_that_one_site_has_no_rows_for_is_that_site():
     sites.tables["d"] = sites.tables["d"].assign(dose=np.nan)
     study = f"study: [{DAILY}, {{kind: cox, time: days}}]\n{ALL_TRAIN}{FIVE}"
     assert "differ by the rows of just one or two sites" in sites.run(study, status=4)["a"].said
-
-
-def test_what_is_thin_for_one_analysis_leaves_the_others_alone():
-    frame, tested = followed(600), "evaluation: {holdout: 0.3}"
-    is_tested = draws.seeded(0, frame.groupby("site").cumcount().to_numpy()) < 0.3
-    frame.loc[frame.index[is_tested & (frame.ward == "w")][2:], "ward"] = "u"
-    model = "{kind: logistic, features: [ward]}"
-    at_hospitals(frame).run(f"study: [{DAILY}, {model}]\n{tested}{FIVE}")
-    assert table_in("a/logistic").index.tolist()[-3:] == ["ward=u", "ward=v", "ward=w"]
-
-    frame.loc[frame.index[frame.ward == "w"][2:], "days"] = np.nan
-    table = "{kind: describe, features: [ward]}"
-    at_hospitals(frame).run(f"study: [{DAILY}, {table}]{FIVE}")
-    assert any(" or w" in name for name in curves("a/kaplan-meier"))
-    assert " or w" not in Path("a/describe/table.csv").read_text()
-
-
-def test_a_cox_model_of_the_same_groups_does_not_merge_the_curves_for_its_folds():
-    frame = followed(600)
-    frame.loc[frame.index[frame.ward == "w"][35:], "ward"] = "u"
-    study = f"study: [{DAILY}, {{kind: cox, time: days, features: [ward]}}]"
-    at_hospitals(frame).run(f"{study}\nevaluation: {{folds: 5}}{FIVE}")
-    assert [*curves("a/kaplan-meier")] == ["all", *"uvw"]
-    assert "ward=u or w" in read_json("a/cox/model.json")["terms"]
 
 
 def test_times_in_another_unit_are_warned_of():
@@ -276,7 +229,7 @@ def test_a_time_that_passes_an_agreed_one_by_rounding_is_in_its_interval():
     entry = (frame.age + frame.dose / 10).round(1)
     years = (entry + frame.days / 5).round(1) - entry
     model = "model: {kind: kaplan-meier, time: days, times: {every: 0.2, until: 2.4}}"
-    at_hospitals(frame.assign(days=years)).run(model)
+    at_hospitals(frame.assign(days=years)).run(model + UNGUARDED)
     expected = SurvfuncRight(frame.days, frame.died.to_numpy(int))
     found = curves("a")["all"].survival.to_numpy()[expected.surv_times.astype(int) - 1]
     np.testing.assert_allclose(found, expected.surv_prob)
@@ -289,7 +242,6 @@ def test_a_negative_time_no_events_and_epsilon(entry):
     said = sites.run(f"model: {entry}", status=3)["a"].said
     assert "no events: " in said and '"died" is "1" in none of the' in said
     assert not Path("a/table.csv").exists()
-    assert "when one person had the event" in " ".join(sites.check("a").split()) or "cox" in entry
 
     sites.tables["a"].iloc[6, frame.columns.get_loc("days")] = -1
     sites.agree(f"model: {entry}")
@@ -318,6 +270,42 @@ def test_a_mistake_is_named_with_its_line(keys, message):
     config = config_of(f"{SCHEMA}\nmodel: {{kind: kaplan-meier, time: days, {keys}}}")
     with pytest.raises(InputError, match=f"line 6: .*{message}"):
         Study.read(config, config.schema())
+
+
+LUNG = """schema:
+  label: {name: status, reference: 1}
+  classes: [1, 2]
+  features: [time, {name: sex, categories: [1, 2]}]"""
+
+
+def lung_at_three_sites():
+    lung = pd.read_csv(DATA / "lung/lung.csv")
+    return Hospitals({name: lung[i::3] for i, name in enumerate("abc")}, LUNG)
+
+
+@needs_data
+def test_a_grid_of_180_days_changes_no_estimate_of_lung_cancer():
+    entry = "model: {kind: kaplan-meier, time: time, by: sex, times: {every: 180, until: 720}}"
+    lung_at_three_sites().run(entry + UNGUARDED)
+    assert curves("a")["all"].survival[360] == pytest.approx(0.434, abs=5e-4)
+    assert "all 228 165 310 " in shown("a") and "chi-square 10.3267" in shown("a")
+
+
+@needs_data
+def test_lung_cancer_under_the_guard():
+    lung = pd.read_csv(DATA / "lung/lung.csv")
+    entry = "model: {kind: kaplan-meier, time: time, by: sex, times: {every: 1, until: 1022}}"
+    lung_at_three_sites().run(entry)
+    for sex, rows in lung.groupby("sex"):
+        table, exact = curves("a")[str(sex)], SurvfuncRight(rows.time, rows.status == 2)
+        days = [180, 365, 730]
+        np.testing.assert_allclose(
+            table.survival[days], at(days, exact, exact.surv_prob), atol=0.02
+        )
+        leaving = -table.at_risk.diff()
+        assert leaving[leaving > 0].min() >= 3 and (leaving > 0).sum() >= 10
+    (test,) = re.findall(r"chi-square (\S+)", shown("a"))
+    assert float(test) == pytest.approx(10.3267, rel=0.1)
 
 
 @needs_data

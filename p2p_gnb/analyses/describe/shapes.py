@@ -1,7 +1,7 @@
 """Each numeric column's histogram, and its quartiles in each group.
 
 With the guard off, a search goes on until it has the two values around each quartile, and
-interpolates between them as R and pandas do. With it on, no range of 2k people or fewer is cut.
+interpolates between them as R and pandas do. With it on, no range of k people or fewer is cut.
 """
 
 import math
@@ -12,9 +12,9 @@ import numpy as np
 from p2p_gnb.analyses import ordered
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.describe.table import Bars, Spread
-from p2p_gnb.analyses.ordered import Key, Merged
+from p2p_gnb.analyses.ordered import Bins, Key, Merged
 from p2p_gnb.stats.histograms import ALL, round_cuts
-from p2p_gnb.stats.ranges import MOST_PIECES, Ranges
+from p2p_gnb.stats.ranges import MOST_PIECES, Ranges, nearest_cut
 
 QUARTILES = (0.25, 0.5, 0.75)
 BARS = 40
@@ -48,7 +48,7 @@ def find(cohort: Cohort, spreads: dict[Key, Spread]) -> Shapes:
     }
 
     def split(_: Key, ranges: Ranges) -> None:
-        people, enough = ranges.people, max(2 * least, _RANK_ERROR * ranges.total)
+        people, enough = ranges.people, max(least, _RANK_ERROR * ranges.total)
         bins = [ranges.bin_at(rank) for rank in _ranks(ranges.total, least)]
         if least == 1:
             ranges.split(bins, np.full(len(people), MOST_PIECES))
@@ -56,24 +56,18 @@ def find(cohort: Cohort, spreads: dict[Key, Spread]) -> Shapes:
             ranges.split((place for place in bins if people[place] > enough), people // least)
 
     ordered.search(cohort, rows, lines, split)
-    bar_starts = {k: _bar_starts(lines[k], cuts, least) for k, cuts in bar_cuts.items()}
-    quartiles = {key: [each.mean] * len(QUARTILES) for key, each in wanted.items() if not each.sd}
-    if least == 1:
-        quartiles |= {key: _exact(ranges) for key, ranges in lines.items()}
-        counted = [_unmerged(lines[key], starts) for key, starts in bar_starts.items()]
-    else:
-        near = [(key, ranges, _near_quartiles(ranges, least)) for key, ranges in lines.items()]
-        of_bars = [(key, lines[key], starts) for key, starts in bar_starts.items()]
-        counted = ordered.merged(cohort, rows, near + of_bars)
-        for (key, ranges), bins in zip(lines.items(), counted, strict=False):
-            if len(bins.firsts) and ranges.total:
-                quartiles[key] = _corrected(ranges, bins)
-        counted = counted[len(near) :]
+    of_bars = [Bins(k, lines[k], _bar_starts(lines[k], c, least)) for k, c in bar_cuts.items()]
+    near = [Bins(key, ranges, _near_quartiles(ranges, least)) for key, ranges in lines.items()]
+    counted = ordered.merged_if_ample(cohort, rows, of_bars + near)
     bars = {
-        key[0]: _bars(lines[key], bins, cuts, wanted[key])
-        for (key, cuts), bins in zip(bar_cuts.items(), counted, strict=True)
+        key[0]: _bars(ranges, bins, bar_cuts[key], wanted[key])
+        for (key, ranges, _), bins in zip(of_bars, counted, strict=False)
         if len(bins.firsts)
     }
+    quartiles = {key: [each.mean] * len(QUARTILES) for key, each in wanted.items() if not each.sd}
+    for (key, ranges, _), bins in zip(near, counted[len(of_bars) :], strict=True):
+        if len(bins.firsts) and ranges.total:
+            quartiles[key] = _exact(ranges) if least == 1 else _corrected(ranges, bins, least)
     return Shapes(bars, quartiles, {key[0] for key, ranges in lines.items() if ranges.asked})
 
 
@@ -100,40 +94,45 @@ def _exact(ranges: Ranges) -> list[float]:
 
 
 def _near_quartiles(ranges: Ranges, least: int) -> list[int]:
-    """Return the starts of a few bins, among them one round each quartile."""
-    starts, kept = ranges.coarse(4 * least), {0}
+    """Return the starts of up to four wide bins, which meet about where the quartiles are."""
+    starts = [0]
     for rank in _ranks(ranges.total, least):
-        after = int(np.searchsorted(starts, ranges.bin_at(rank), "right"))
-        kept.update(starts[after - 1 : after + 1])
-    return sorted(kept)
+        place = ranges.bin_at(rank)
+        if not ranges.is_point[place] and 2 * rank > ranges.before[place : place + 2].sum():
+            place += 1
+        if ranges.before[starts[-1]] < ranges.before[place] < ranges.total:
+            starts.append(place)
+    return starts
 
 
-def _corrected(ranges: Ranges, bins: Merged) -> list[float]:
-    """The merged bins say exactly which holds a quartile, and the rounded counts where in it."""
-    exact = np.append(0, np.cumsum(bins.people))[[*bins.firsts, -1]].tolist()
-    rounded = ranges.before[[*bins.starts[bins.firsts], -1]].tolist()
+def _corrected(ranges: Ranges, bins: Merged, least: int) -> list[float]:
+    """Go to each quartile from the nearest edge of a merged bin, whose rank is known best."""
+    exact = np.append(0, np.cumsum(bins.people))[[*bins.firsts, -1]]
+    places = np.array([*bins.starts[bins.firsts], len(ranges.edges) - 1])
     found = []
     for share in QUARTILES:
-        rank = share * exact[-1]
-        i = int(np.searchsorted(exact, rank, "right"))
-        within = (rank - exact[i - 1]) / (exact[i] - exact[i - 1])
-        found.append(ranges.value_at(rounded[i - 1] + within * (rounded[i] - rounded[i - 1])))
-    return found
+        nearest = np.abs(exact - share * exact[-1]).argmin()
+        rows, edge = float(share * exact[-1] - exact[nearest]), ranges.edges[places[nearest]]
+        rank = float(np.clip(ranges.before[places[nearest]] + rows, 0, ranges.total))
+        value, reach = ranges.value_at(rank), 3 * least
+        is_near = abs(rows) < reach <= rank <= ranges.total - reach and math.isfinite(edge)
+        if is_near and not ranges.is_point[ranges.bin_at(rank)]:
+            # Over so few rows, rounded counts say less than the values' usual spacing does.
+            low, high = ranges.value_at(rank - reach), ranges.value_at(rank + reach)
+            value = float(edge) + rows * (high - low) / (2 * reach)
+            value = nearest_cut(value, low, high, 4 * reach)
+        found.append(value)
+    return sorted(found)
 
 
 def _bar_starts(ranges: Ranges, cuts: list[float], least: int) -> list[int]:
     """Under the guard, bars that seem to have few people are joined before they are counted."""
-    starts, size = [0], 4 * least if least > 1 else 0
+    starts, size = [0], 5 * least if least > 1 else 0
     for place in ranges.edges.searchsorted(cuts).tolist():
         before = ranges.before[place]
         if min(before - ranges.before[starts[-1]], ranges.total - before) >= size:
             starts.append(place)
     return starts
-
-
-def _unmerged(ranges: Ranges, starts: list[int]) -> Merged:
-    people = np.add.reduceat(ranges.people, starts)
-    return Merged(np.array(starts), people, np.arange(len(starts)))
 
 
 def _bars(ranges: Ranges, bins: Merged, cuts: list[float], spread: Spread) -> Bars:

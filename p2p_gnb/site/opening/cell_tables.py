@@ -58,7 +58,10 @@ class Cell(NamedTuple):
         if self.sets[1:]:
             between = "the rows that only one of two analyses uses"
             return f"{' and '.join(parts)} among {between}" if parts else between
-        return " and ".join(parts) or "all its rows"
+        outcome = explained(self.sets[0].outcome)
+        return " and ".join(parts) or (
+            f"the rows with {outcome.subject}" if outcome else "all rows"
+        )
 
 
 class Marks:

@@ -16,7 +16,7 @@ from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening import site_totals, small_cells
+from p2p_gnb.site.opening import refusals, site_totals, small_cells
 from p2p_gnb.site.opening.cell_tables import Cell
 from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study, Use
@@ -26,7 +26,6 @@ from p2p_gnb.text import listed, quoted
 
 WARNED = "gave a warning, whose words are not logged since they may quote a cell"
 
-_SHARE = "or have every site agree to `site_totals: shared`, and to min_count within each site"
 # How many rows one person may have. A site says only which of these steps its largest reaches.
 _STEPS = np.array(
     [1, 2, 3, 4, 5, *(factor << power for power in range(1, 40) for factor in (3, 4))]
@@ -103,14 +102,20 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
     columns = zip(study.schema.with_label, total["incomplete"], strict=True)
     incomplete = {column.name for column, sites_missing in columns if sites_missing}
     rule = small_cells.Rule(data, members, incomplete, (least - 1) * own_most + 1)
-    refused = census.guard.refusals
-    census = census._replace(guard=rule.apply(refused)).refusing(refused)
+    while True:
+        refused = census.guard.refusals
+        census = census._replace(guard=rule.apply(refused)).refusing(refused)
+        if not (census.guard.rows and (going := census.going)):
+            break
+        # A site that had only a few rows may now have none. If that costs an analysis, the rows
+        # that were left out for its sake come back.
+        sites = members.count("the sites that are left", site_totals.tally(census.data))
+        census = _with_site_totals(census, members, sites)
+        if census.going == going:
+            break
     for name, release, cell in census.guard.withheld:
         warning = _untested(least, cell) if release == small_cells.FIGURES else ""
         census.withheld[name].setdefault(release, warning)
-    if census.guard.rows:  # a site that had only a few rows may now have none
-        sites = members.count("the sites that are left", site_totals.tally(census.data))
-        census = _with_site_totals(census, members, sites)
     return census
 
 
@@ -130,9 +135,12 @@ def _with_site_totals(census: Census, members: Members, sites: Tally) -> Census:
             for name in names:
                 census.withheld[name][reason.optional] = f"{reason.text}, so there are no metrics"
         elif is_hidden:
-            problem = f"{reason.text}, so no value was summed"
-            refusal = PrivacyError(problem, f"{reason.hint}; {_SHARE}", reason.logged)
-            census = census.refusing(dict.fromkeys(names, refusal))
+            lacked = site_totals.mostly_missing(census.study, sites)
+            errors = {
+                n: refusals.of_site(census.study, n, reason, census.guard.cells, lacked)
+                for n in names
+            }
+            census = census.refusing(errors)
         elif names:
             shown.append(reason.text)
             for name in [] if privacy.shares_site_totals else names:

@@ -1,4 +1,4 @@
-"""Refusing an analysis whose small cells hold too many rows to leave out, with lines to paste."""
+"""Refusing an analysis for min_count, with lines to paste that would let it run."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from p2p_gnb.federation.flow import flow
 from p2p_gnb.federation.schema import Column, explained, in_a_formula
 from p2p_gnb.privacy.cells import LOGGED, Kind, Limit, Trait
 from p2p_gnb.site.opening.cell_tables import Cell
+from p2p_gnb.site.opening.site_totals import Reason
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import counted, listed, quoted
 
@@ -35,20 +36,39 @@ def of_cells(
         "so no value was summed"
     )
     # One edit must deal with every cell, or the next run would be refused again.
-    conditions = [list(_conditions(cell, incomplete)) for cell in cells]
-    only_by_feature = [cell for cell, some in zip(cells, conditions, strict=True) if not some]
-    only_by_condition = [cell for cell in cells if not _is_of_a_feature(study, name, cell)]
-    edits = [
-        [_without(study, name, [c for c in cells if c not in only_by_condition])],
-        [_without(study, name, only_by_feature)],
-    ]
-    edits[0] += [_where(study, only_by_condition, incomplete)]
-    edits[1] += [_where(study, [c for c in cells if c not in only_by_feature], incomplete)]
-    whole = [" and ".join(filter(None, edit)) for edit in edits if None not in edit]
-    cures = list(dict.fromkeys(whole)) or [_without_an_edit(cells)]
+    by_feature = [cell for cell in cells if _features_of(study, name, cell, incomplete)]
+    by_condition = [cell for cell in cells if any(_conditions(cell, incomplete))]
+    cures = []
+    for first in (by_feature, [cell for cell in cells if cell not in by_condition]):
+        rest = [cell for cell in cells if cell not in first]
+        if all(cell in by_feature for cell in first) and all(cell in by_condition for cell in rest):
+            gone = {each for cell in first for each in _features_of(study, name, cell, incomplete)}
+            edits = [_without(study, name, gone)] if first else []
+            edits += [_where(study, rest, incomplete)] if rest else []
+            cures += [" and ".join(edits)] if all(edits) else []
+    cures = list(dict.fromkeys(cures)) or [_without_an_edit(cells)]
     if any(cell.trait.kind == Kind.CATEGORY and not cell.sets[1:] for cell in cells):
         cures.append("join each such category to a similar one, under `categories` in the schema")
     return PrivacyError(problem, "; or ".join(cures), LOGGED)
+
+
+def of_site(
+    study: Study, name: str, reason: Reason, left_out: Sequence[Cell], lacked: Collection[str]
+) -> PrivacyError:
+    """Some site's totals would show, once the people of these cells had been `left_out`.
+
+    `lacked` names the columns of which some site misses most values.
+    """
+    problem, hint = f"{reason.text}, so no value was summed", reason.hint
+    if left_out:
+        problem = f"without the few people in {named(broadest(left_out))}, {problem}"
+    label = study.analyses[name].schema.label
+    if (gone := [c for c in lacked if label and c in label.needs]) and (
+        edit := _without(study, name, gone)
+    ):
+        hint = f"some site lacks most of {listed(list(map(quoted, gone)))}, so {edit}"
+    shared = "have every site agree to `site_totals: shared`, and to min_count within each site"
+    return PrivacyError(problem, f"{hint}; or {shared}", reason.logged)
 
 
 def named(cells: Sequence[Cell]) -> str:
@@ -71,45 +91,47 @@ def _is_known(cell: Cell) -> bool:
     return cell.trait.kind == Kind.KNOWN and cell.sets[0].label is None
 
 
-def _is_of_a_feature(study: Study, name: str, cell: Cell) -> bool:
-    features = [feature.name for feature in study.analyses[name].schema.features]
-    return cell.trait.column.name in features and not cell.sets[1:]
+def _features_of(study: Study, name: str, cell: Cell, incomplete: Collection[str]) -> set[str]:
+    """Return the features without which the analysis would not have this cell, if there are any."""
+    features = {feature.name for feature in study.analyses[name].schema.features}
+    if not cell.sets[1:]:
+        return {cell.trait.column.name} & features
+    columns = set(_needed_by_one(cell, incomplete))
+    own = cell.sets[0].outcome
+    return columns if own and columns <= features & set(own.needs) else set()
 
 
-def _without(study: Study, name: str, cells: Sequence[Cell]) -> str | None:
-    """Return the edit that takes these cells' columns from the analysis; None if there is none."""
-    if not cells:
-        return ""
-    analysis, gone = study.analyses[name], {cell.trait.column.name for cell in cells}
-    if not all(_is_of_a_feature(study, name, cell) for cell in cells):
-        return None
+def _needed_by_one(cell: Cell, incomplete: Collection[str]) -> list[str]:
+    """Name the columns whose missing values put a row between the cell's two sets."""
+    outcomes = [explained(each.outcome) for each in cell.sets]
+    one, other = ({each.name, *each.needs} if each else set() for each in outcomes)
+    return sorted(name for name in one ^ other if name in incomplete)
+
+
+def _without(study: Study, name: str, gone: Collection[str]) -> str:
+    """Return the edit that takes these features from the analysis; none if it has no others."""
+    analysis = study.analyses[name]
     if "features" not in analysis.keys():  # noqa: SIM118 (not a mapping)
         return "remove its `by`"
-    chosen = analysis.chosen(study.schema).get("features")
-    kept = [
-        each for each in chosen or [f.name for f in analysis.schema.features] if each not in gone
-    ]
-    return f"give this analysis `features: {flow(kept)}`" if kept else None
+    features = [feature.name for feature in analysis.schema.features]
+    kept = [f for f in analysis.chosen(study.schema).get("features", features) if f not in gone]
+    return f"give this analysis `features: {flow(kept)}`" if kept else ""
 
 
-def _where(study: Study, cells: Sequence[Cell], incomplete: Collection[str]) -> str | None:
-    """Return the edit that makes these cells' rows ineligible; None if there is none."""
-    if not cells:
-        return ""
-    each = [list(_conditions(cell, incomplete)) for cell in cells]
-    if not all(each):
-        return None
+def _where(study: Study, cells: Sequence[Cell], incomplete: Collection[str]) -> str:
+    """Return the edit that makes these cells' rows ineligible."""
     conditions = [condition.text for condition in study.schema.where]
-    conditions += [condition for some in each for condition in some]
-    return f"give the schema `where: {flow(list(dict.fromkeys(conditions)))}`"
+    conditions += [condition for cell in cells for condition in _conditions(cell, incomplete)]
+    edit = f"give the schema `where: {flow(list(dict.fromkeys(conditions)))}`"
+    if len(study.analyses) > 1:
+        edit += ", which may need a site's consent if other analyses have now run on those rows"
+    return edit
 
 
 def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:
     """Yield the conditions that together leave nobody in the cell, if there are any."""
     if cell.sets[1:]:
-        outcomes = [explained(each.outcome) for each in cell.sets]
-        one, other = ({each.name, *each.needs} if each else set() for each in outcomes)
-        for column in sorted(name for name in one ^ other if name in incomplete):
+        for column in _needed_by_one(cell, incomplete):
             yield f"not missing({in_a_formula(column)})"
         return
     trait, (rows,) = cell.trait, cell.sets

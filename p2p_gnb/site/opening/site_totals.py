@@ -46,6 +46,7 @@ def tally(data: SiteData) -> Tally:
         holds_out=has_rows[:, 1] & (not data.has_test_table) if _refitted(study) else [],
         # An id with few values, such as a hospital's, can put all of a site in one fold.
         in_folds=in_folds if study.schema.id else [],
+        mostly_missing=2 * data.missing > data.rows_read,
         differs=differs,
         lacks_one=differs & (each[:, None] * each == 0),
         categories=np.concatenate([np.zeros(0, bool), *categories]),
@@ -65,6 +66,12 @@ def shown(data: SiteData, members: Members, sites: Tally) -> Iterator[tuple[Reas
         yield Reason(text, "give --test at every site, or at none"), _refitted(study)
     yield from _of_columns(data, members, sites)
     yield from _of_outcomes(study, sites["lacks_one"].astype(bool) & (sites["differs"] < enough))
+
+
+def mostly_missing(study: Study, sites: Tally) -> list[str]:
+    """Name the columns of which some site misses most values."""
+    columns = zip(study.schema.with_label, sites["mostly_missing"], strict=True)
+    return [column.name for column, count in columns if count]
 
 
 def _refitted(study: Study) -> list[str]:
@@ -101,7 +108,7 @@ def _of_outcomes(study: Study, is_apart: Array) -> Iterator[tuple[Reason, list[s
                 "shows the totals of a site that has rows for only one of them"
             )
             asks_more = not two[1] or (two[0] and len(two[0].needs) > len(two[1].needs))
-            hint = "leave out the column that a site lacks, which `p2p-gnb check` shows there"
+            hint = "drop the analyses of one of the two"
             yield Reason(text, hint), summed[first if asks_more else second]
 
 

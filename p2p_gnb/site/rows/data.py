@@ -170,6 +170,11 @@ class SiteData(NamedTuple):
         sets = (rows for named in self.row_sets.values() for rows in named.values())
         return derive("rows", *map(Fingerprint.to_bytes, sets))
 
+    @property
+    def table_digest(self) -> bytes:
+        """It does not depend on how the rows are divided, which a private run draws afresh."""
+        return derive("rows", *(sets[ALL].to_bytes() for sets in self.row_sets.values()))
+
     def tallied(self, wanted: Wanted) -> Tally | None:
         """Return what the first pass found, with a leading axis of folds, if it still holds."""
         if wanted not in self.wanted:

@@ -104,7 +104,10 @@ def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Float
     if least == 1:
         used = [(each.edges, np.flatnonzero(each.people)) for each in lines.values()]
         return [(edges[places], edges[places + 1]) for edges, places in used]
-    coarse = [(key, r, r.coarse(_enough(r, least), _LANDMARKS)) for key, r in lines.items()]
+    coarse = [
+        ordered.Bins(key, each, each.coarse(_enough(each, least), _LANDMARKS))
+        for key, each in lines.items()
+    ]
     counted = ordered.merged(cohort, rows, coarse)
     if not all(len(bins.firsts) for bins in counted):
         return None
@@ -129,7 +132,8 @@ def _split(least: int, most: int, _: Key, ranges: Ranges) -> None:
 def _merged_ends(ranges: Ranges, bins: ordered.Merged) -> tuple[Floats, Floats]:
     """Return where the merged bins that hold anyone start and end, less their empty stretches."""
     edges = np.append(ranges.edges[bins.starts], math.inf)
-    used = np.flatnonzero(bins.people)
+    if not len(used := np.flatnonzero(bins.people)):
+        return np.zeros(1), np.zeros(1)
     merged = bins.firsts.searchsorted(used, "right")
     firsts = used[np.unique(merged, return_index=True)[1]]
     lasts = used[merged.searchsorted(np.unique(merged), "right") - 1]

@@ -60,13 +60,17 @@ class Group(NamedTuple):
 
 @dataclass
 class Survival(Result):
-    """`each` is by the name of its group, after that of everyone."""
+    """`each` is by the name of its group, after that of everyone.
+
+    `fullest` is how many left in the fullest interval that spans more than one time.
+    """
 
     schema: Schema
     times: Sequence[float]
     each: dict[str, Group]
     left_out: int
     least: int
+    fullest: int
 
     @classmethod
     def of(
@@ -92,7 +96,8 @@ class Survival(Result):
             if least > 1:  # all the digits would give the hidden counts back
                 figures = np.rint(figures * 1000) / 1000
             each[name] = Group(curve, figures, table[:, :2], marks)
-        return cls(schema, times, each, left_out, least)
+        spans = [(e.people + c.people)[e.end > e.start] for e, c in groups]
+        return cls(schema, times, each, left_out, least, int(np.concatenate(spans).max(initial=0)))
 
     @property
     def occupied(self) -> dict[str, Group]:
@@ -127,10 +132,11 @@ class Survival(Result):
             f"{in_words(self.schema)}, on {people}. Rows left out for a gap: "
             f"{small_counts.shown(self.left_out, self.least)}."
         )
-        if self.least > 1:
+        if self.least > 1 and self.fullest:
             lead += (
-                f" For min_count, times are known only within intervals in which {self.least} or "
-                "more left, so each figure may be out by a few people, and medians have two digits."
+                " For min_count, times are known only within intervals, the fullest of which holds "
+                f"{counted(self.fullest, 'row')} apart from ties. A figure may be out by some of "
+                "those, and medians have two digits."
             )
         header = [heading, "Rows", "Events", "Median", "95% interval"]
         rows = [[name, *self._summed_up(group)] for name, group in self.occupied.items()]
