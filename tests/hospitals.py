@@ -1,11 +1,6 @@
-"""Real nodes with lasting keys and state, as threads on loopback sockets: quick to run often.
+"""Real nodes with lasting keys and state, as threads on loopback sockets: quick to run often."""
 
-python tests/hospitals.py   runs studies of each real table, with `min_count: 3` and without.
-"""
-
-import contextlib
 import re
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -144,21 +139,3 @@ def real(name):
     pd.concat(tables.values()).to_csv("all.csv", index=False)
     schema = draft([sources.find("all.csv", ReadOptions())], label, Use.REHEARSAL).schema
     return Hospitals(tables, "\n".join([*block("schema", plain_schema(schema)), ""]))
-
-
-def guarded_and_not(name):
-    """Return each model's AUC with `min_count: 3` and without. Every run must end well."""
-    sites, guard, found = real(name), "privacy: {min_count: 3}", []
-    other = "study: [{kind: logistic, C: 0.1}, {kind: naive-bayes, alpha: 2}]\n"
-    for settings in (BOTH + guard, other + guard, BOTH):
-        first = next(iter(sites.run(settings)))
-        paths = (Path(first, kind, "metrics.json") for kind in ("naive-bayes", "logistic"))
-        found.append([read_json(path)["roc_auc"] for path in paths])
-    return found[0], found[2]
-
-
-if __name__ == "__main__":
-    for table in ("heart", "credit", "adult", "stroke"):
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            for kind, *areas in zip(("bayes", "logistic"), *guarded_and_not(table), strict=True):
-                print(f"{table} {kind}: AUC {areas[0]:.4f} with min_count, {areas[1]:.4f} without")

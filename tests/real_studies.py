@@ -33,7 +33,7 @@ def schema_of(frame, label, reference, categorical=()):
     return f"schema: {flow(head | {'features': features})}"
 
 
-def study_of(label, exposure):
+def study_of(exposure):
     return f"""study:
   - {{name: table, kind: describe, by: {exposure}}}
   - {{name: crude, kind: regression, features: [{exposure}]}}
@@ -97,22 +97,38 @@ def troubles(ending):
     return [line for line in ending.said.splitlines() if any(word in line for word in words)]
 
 
+def revisions():
+    """Yield the heart study, and then ten revisions of it, each with the features of `adjusted`."""
+    first, every = study_of("sex"), None
+    yield first, every
+    yield first.replace("kind: logistic", "kind: logistic, C: 0.1"), every
+    yield first + "evaluation: {folds: 10}", every
+    for features in ("sex, age, cp", "sex, age, cp, thalach", "sex, age, chol"):
+        adjusted = f"adjusted, kind: regression, features: [{features}]"
+        yield first.replace("adjusted, kind: regression", adjusted), features.split(", ")
+    yield first.replace("naive-bayes", "naive-bayes, features: [age, sex, cp, thalach]"), every
+    yield first.replace("by: sex", "by: disease"), every
+    yield first + "  - {name: trees, kind: trees, trees: 8}", every
+    yield first + "evaluation: {folds: 3, seed: 1}", every
+    yield first + "evaluation: {holdout: 0.3}", every
+
+
 STUDIES = {
-    "heart": (heart, "disease", "sex"),
-    "rhc": (rhc, "dth30", "rhc"),
-    "adult": (adult, "income", "sex"),
+    "heart": (heart, "sex"),
+    "rhc": (rhc, "rhc"),
+    "adult": (adult, "sex"),
     **{
-        f"stroke {label} {seed}": (lambda s=seed, y=label: stroke(s, y), label, "RXASP")
+        f"stroke {label} {seed}": (lambda s=seed, y=label: stroke(s, y), "RXASP")
         for label in ("DIED", "ID14")
         for seed in range(10)
     },
 }
 
 if __name__ == "__main__":
-    for title, (make, label, exposure) in STUDIES.items():
+    for title, (make, exposure) in STUDIES.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             sites = make()
-            ending = next(iter(sites.run(study_of(label, exposure), status=None).values()))
+            ending = next(iter(sites.run(study_of(exposure), status=None).values()))
             rows, lost = (
                 sum(map(len, sites.tables.values())),
                 sum(map(len, left_out(sites).values())),

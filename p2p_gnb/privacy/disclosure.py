@@ -25,11 +25,12 @@ def of_counts(schema: Schema, privacy: Privacy) -> str:
     learnt = [
         "how many sites have each category, miss values, or vary in a number",
         "how many values are 0, 1 or 2",
-        "whether some site seems to differ in a column",
+        "whether some site seems to differ in a column, which their other totals may point to",
         "who has changed only a few rows since an earlier run, or declines this one",
     ]
     if privacy.is_guarded:
-        learnt.insert(0, "how many people are in each small cell or bin")
+        learnt.insert(0, "the people in each small cell or bin")
+        learnt.insert(1, "the rows left out, in all and of any small class")
     if schema.where:
         learnt.append("how many rows each condition of `where` removed")
     if schema.id:

@@ -1,5 +1,6 @@
 """What the guard does by default, on separate nodes: in the cases that once went wrong."""
 
+import os
 import re
 from pathlib import Path
 
@@ -117,9 +118,9 @@ def test_a_sensitivity_analysis_does_not_cost_the_primary_one(order):
 @needs_data
 @pytest.mark.parametrize("title", ["heart", "rhc", "stroke DIED 0"])
 def test_an_ordinary_study_of_a_real_table_runs_and_is_fit_to_publish(title):
-    make, label, exposure = real_studies.STUDIES[title]
+    make, exposure = real_studies.STUDIES[title]
     sites = make()
-    sites.run(study_of(label, exposure))
+    sites.run(study_of(exposure))
     assert len(used(sites)) >= 0.98 * sum(map(len, sites.tables.values()))
     for name in ("bayes", "logistic"):
         metrics = read_json(next(iter(sites.tables)), name, "metrics.json")
@@ -235,6 +236,27 @@ def test_a_site_with_no_rows_joins_unasked_and_is_asked_once_it_has_some():
     sites.run(ALL_TRAIN)
     sites.tables["d"] = rows
     assert [*sites.run_with_consent(ALL_TRAIN)] == ["d"]
+
+
+@needs_data
+def test_revisions_of_the_heart_study_ask_only_where_two_sets_of_rows_newly_differ_by_a_few():
+    sites, earlier, asked = real_studies.heart(), set(), []
+    is_full = bool(os.environ.get("ALL_REVISIONS"))
+    revisions = [*real_studies.revisions()]
+    for study, features in revisions if is_full else [revisions[i] for i in (0, 3, 4, 7)]:
+        endings = sites.run(study, status=None)
+        codes = {name: ["--allow", end.codes[0]] for name, end in endings.items() if end.codes}
+        if codes:
+            sites.run(study, **codes)
+        rows = pd.concat(sites.tables).droplevel(0).set_axis(range(920))
+        starts = dict(zip(sites.tables, np.cumsum([0, *map(len, sites.tables.values())])))  # noqa: B905
+        rows = rows.drop([starts[n] + row for n, own in left_out(sites).items() for row in own])
+        sets = {frozenset(rows.index), frozenset(rows.dropna(subset=features).index)}
+        is_exposed = any(0 < len(new ^ old) < 10 for new in sets - earlier for old in earlier)
+        assert bool(codes) == is_exposed, study
+        earlier |= sets
+        asked.append(bool(codes))
+    assert sum(asked) == (2 if is_full else 1)
 
 
 def many_outcomes(count, rows):

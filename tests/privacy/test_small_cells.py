@@ -193,6 +193,7 @@ def test_a_class_that_is_nearly_all_one_members(sums):
     sites.tables["a"].loc[:3, "y"] = sites.tables["c"].loc[9, "y"] = "ill"
     for ending in sites.run(ALL_TRAIN + "privacy: {min_count: 5}", status=4).values():
         assert re.search(r'fewer than 5 people .* are in \["y" = "ill"\];', ending.said)
+        assert "where:" not in ending.said  # which would leave one class
     assert not any(sent.name.startswith("statistics") for sent in sums)
     assert not [*Path().glob("*/model.json")] and sites.ledger("c") == []
     assert '"ill"' not in Path("a/node.log").read_text()

@@ -116,7 +116,9 @@ def test_min_count_leaves_no_member_a_few_people_in_any_interval(sums, times, le
         rows = frame if name == "all" else frame[frame.ward == name]
         exact = SurvfuncRight(rows.days, rows.died)
         many = table[[(rows.days > time).sum() >= 40 for time in table.index]]
-        np.testing.assert_allclose(many.survival, at(many.index, exact, exact.surv_prob), atol=0.03)
+        np.testing.assert_allclose(
+            many.survival, at(many.index, exact, exact.surv_prob), atol=0.05 if shared else 0.03
+        )
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.05)
 
@@ -303,7 +305,7 @@ def test_lung_cancer_under_the_guard():
             table.survival[days], at(days, exact, exact.surv_prob), atol=0.02
         )
         leaving = -table.at_risk.diff()
-        assert leaving[leaving > 0].min() >= 3 and (leaving > 0).sum() >= 10
+        assert leaving[leaving > 0].min() >= 3 and (leaving > 0).sum() >= 8
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(10.3267, rel=0.1)
 

@@ -18,11 +18,12 @@ from p2p_gnb.stats.ranges import MOST_PIECES, Ranges, nearest_cut
 
 QUARTILES = (0.25, 0.5, 0.75)
 BARS = 40
-MOST_COUNTS = 2 * 6 * (MOST_PIECES + 2)  # in a round, for a line: each piece of six bins, twice
+MOST_COUNTS = 2 * 9 * (MOST_PIECES + 2)  # in a round, for a line: each piece of nine bins, twice
 
 _BARS_REACH = 3.5  # standard deviations
 _REACH = 2.1  # by Cantelli's inequality, under a fifth of the values lie beyond either end
 _RANK_ERROR = 0.001
+_NEAR = 3  # times min_count: the rows on each side of a quartile that show how values are spaced
 
 
 class Shapes(NamedTuple):
@@ -49,7 +50,10 @@ def find(cohort: Cohort, spreads: dict[Key, Spread]) -> Shapes:
 
     def split(_: Key, ranges: Ranges) -> None:
         people, enough = ranges.people, max(least, _RANK_ERROR * ranges.total)
-        bins = [ranges.bin_at(rank) for rank in _ranks(ranges.total, least)]
+        ranks, reach = _ranks(ranges.total, least), _NEAR * least
+        if least > 1:
+            ranks = [max(rank + shift, 0) for rank in ranks for shift in (-reach, 0, reach)]
+        bins = [ranges.bin_at(rank) for rank in ranks]
         if least == 1:
             ranges.split(bins, np.full(len(people), MOST_PIECES))
         else:
@@ -114,13 +118,14 @@ def _corrected(ranges: Ranges, bins: Merged, least: int) -> list[float]:
         nearest = np.abs(exact - share * exact[-1]).argmin()
         rows, edge = float(share * exact[-1] - exact[nearest]), ranges.edges[places[nearest]]
         rank = float(np.clip(ranges.before[places[nearest]] + rows, 0, ranges.total))
-        value, reach = ranges.value_at(rank), 3 * least
+        value, reach = ranges.value_at(rank), _NEAR * least
         is_near = abs(rows) < reach <= rank <= ranges.total - reach and math.isfinite(edge)
         if is_near and not ranges.is_point[ranges.bin_at(rank)]:
             # Over so few rows, rounded counts say less than the values' usual spacing does.
             low, high = ranges.value_at(rank - reach), ranges.value_at(rank + reach)
             value = float(edge) + rows * (high - low) / (2 * reach)
-            value = nearest_cut(value, low, high, 4 * reach)
+            low, high = ranges.value_at(rank - least), ranges.value_at(rank + least)
+            value = nearest_cut(value, low, high, 4 * least)
         found.append(value)
     return sorted(found)
 

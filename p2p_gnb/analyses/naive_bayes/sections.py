@@ -32,7 +32,7 @@ def sections(schema: Schema, summary: Summary, least: int) -> Iterator[Section]:
         key=lambda pair: -_unevenness(pair[1]),
     )
     tables = [
-        _shares(schema.features[i], names, counts, classes, least)
+        _shares(schema.features[i], names, counts, summary.rows, classes, least)
         for i, counts in counted[:_MAX_CATEGORICAL]
     ]
     lead = "From all sites' training rows, with the most telling features first."
@@ -70,10 +70,12 @@ def _unevenness(counts: Floats) -> float:
     return float(np.abs(counts - np.outer(counts.sum(axis=1), counts.sum(axis=0)) / total).sum())
 
 
-def _shares(feature: Column, names: list[str], counts: Floats, classes: Ints, least: int) -> Table:
-    """A share of a class gives its count back, so it passes the same filter."""
-    by_category = small_counts.with_totals(counts.T.astype(np.int64))
-    is_hidden = small_counts.hidden(by_category, least).T
+def _shares(
+    feature: Column, names: list[str], counts: Floats, sizes: Floats, classes: Ints, least: int
+) -> Table:
+    """A share of a class gives its count back, so it passes the same filter as a description's."""
+    with_missing = np.vstack([counts.T, sizes - counts.sum(axis=1)]).astype(np.int64)
+    is_hidden = small_counts.hidden(small_counts.with_totals(with_missing), least)[:-1].T
     common = np.sort(np.argsort(-counts[classes].sum(axis=0), kind="stable")[:_MAX_CATEGORIES])
     rows: list[list[str | Cell]] = []
     for name, label in zip(names, classes, strict=True):

@@ -1,5 +1,6 @@
 """Refusing an analysis for min_count, with lines to paste that would let it run."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ def of_cells(
     # One edit must deal with every cell, or the next run would be refused again.
     by_feature = [cell for cell in cells if _features_of(study, name, cell, incomplete)]
     by_condition = [cell for cell in cells if any(_conditions(cell, incomplete))]
+    if _leaves_too_few(cells):
+        by_condition = [cell for cell in by_condition if cell.sets[1:]]
     cures = []
     for first in (by_feature, [cell for cell in cells if cell not in by_condition]):
         rest = [cell for cell in cells if cell not in first]
@@ -91,6 +94,17 @@ def _is_known(cell: Cell) -> bool:
     return cell.trait.kind == Kind.KNOWN and cell.sets[0].label is None
 
 
+def _leaves_too_few(cells: Sequence[Cell]) -> bool:
+    """Whether some column would be down to one category without these cells' rows."""
+    whole = {
+        (cell.columns[0], cell.sets[0].label, cell.trait.value)
+        for cell in cells
+        if cell.columns and not cell.sets[1:] and cell.trait.kind in (Kind.ANY, Kind.CATEGORY)
+    }
+    gone = Counter(column for column, _, _ in whole)
+    return any(len(column.categories) - count < 2 for column, count in gone.items())
+
+
 def _features_of(study: Study, name: str, cell: Cell, incomplete: Collection[str]) -> set[str]:
     """Return the features without which the analysis would not have this cell, if there are any."""
     features = {feature.name for feature in study.analyses[name].schema.features}
@@ -138,7 +152,7 @@ def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:
     if trait.kind == Kind.ANY and rows.outcome and rows.label is not None:
         if rows.outcome.keeps_gaps and rows.label == len(rows.outcome.categories) - 1:
             trait = Trait(Kind.MISSING, rows.outcome)
-        elif len(rows.outcome.categories) > 2:  # or one class would be all that is left
+        else:
             trait = Trait(Kind.CATEGORY, rows.outcome, rows.label)
     column = in_a_formula(trait.column.name)
     unless_missing = f"missing({column}) or " if trait.column.name in incomplete else ""
