@@ -4,6 +4,7 @@ The mean of one patient is that patient's record. So is the mean of five, to a m
 four of them. A cell is therefore *small* if it holds 1 to k-1 people besides any member's own.
 """
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -58,6 +59,13 @@ class Trait(NamedTuple):
     column: Column = Column("")
     value: float = 0  # a category's place, or the usual code
 
+    @property
+    def term(self) -> str:
+        """A category as a model names it, such as `cp=2`. Any other trait has no such name."""
+        if self.kind != Kind.CATEGORY:
+            return ""
+        return f"{self.column.name}={self.column.category_names[int(self.value)]}"
+
     def holds(self, values: Floats) -> Array:
         """Mark the rows that have it, given their values of its column."""
         if self.kind == Kind.CATEGORY:
@@ -74,6 +82,16 @@ class Trait(NamedTuple):
         if self.kind == Kind.UNUSUAL:
             return f"{name} other than {self.value:g}"
         return f"no value of {name}" if self.kind == Kind.MISSING else f"a value of {name}"
+
+
+def categories_of(columns: Sequence[Column]) -> list[Trait]:
+    """List each category, then each number's unusual values, then each number's missing ones."""
+    numbers, traits = [column for column in columns if not column.categories], []
+    for column in (each for each in columns if each.categories):
+        traits += [Trait(Kind.CATEGORY, column, place) for place in range(len(column.categories))]
+        traits.append(Trait(Kind.MISSING, column))
+    traits += [Trait(Kind.UNUSUAL, column, code) for code in CODES for column in numbers]
+    return traits + [Trait(Kind.MISSING, column) for column in numbers]
 
 
 def count(schema: Schema, batch: Batch) -> Tally:
@@ -109,27 +127,21 @@ class Layout:
     """The cells of one set of rows, as a flat vector.
 
     First come the rows and the known values of each numeric column: for all classes together, and
-    then for each. The categories follow, then the unusual values, then the missing ones.
+    then for each. Any `categories_of` its columns follow.
     """
 
     def __init__(self, schema: Schema, within: Within) -> None:
         self._numbers = [schema.features[place] for place in schema.numeric]
         self._width = 1 + len(self._numbers)
         self._classes = schema.strata if schema.class_names and Within.CLASSES in within else 0
-        self._by_category = bool(within & (Within.CATEGORIES | Within.PRODUCTS))
-        self._categories: list[Trait] = []
-        for column in (schema.features[place] for place in schema.categorical):
-            self._categories += [
-                Trait(Kind.CATEGORY, column, place) for place in range(len(column.categories))
-            ]
-            self._categories.append(Trait(Kind.MISSING, column))
+        self._categories = categories_of(schema.features) if Within.CATEGORIES in within else []
 
     def rows(self, counts: Tally) -> Ints:
         """Return the rows in each cell, from what `count` gives."""
         by_class = np.column_stack([counts["rows"], counts["known"]])
         whole = by_class.sum(axis=0)
         parts = [whole, by_class[: self._classes].ravel()]
-        if self._by_category:
+        if self._categories:
             known, coded = whole[1:], counts["coded"]
             # Missing values are a category only in a column that holds nothing but codes.
             missing = np.where(known == coded.sum(axis=0), whole[0] - known, _PLENTY)
@@ -142,10 +154,4 @@ class Layout:
         if line <= self._classes:
             trait = Trait(Kind.KNOWN, self._numbers[place - 1]) if place else Trait()
             return (line - 1 if line else None), trait
-        index -= (1 + self._classes) * self._width
-        if index < len(self._categories):
-            return None, self._categories[index]
-        code, place = divmod(index - len(self._categories), len(self._numbers))
-        if code < len(CODES):
-            return None, Trait(Kind.UNUSUAL, self._numbers[place], CODES[code])
-        return None, Trait(Kind.MISSING, self._numbers[place])
+        return None, self._categories[index - (1 + self._classes) * self._width]

@@ -5,7 +5,7 @@ other sites' changes may lay to rest. Those that stand make up one *question*, w
 the site consents to this run and to no other.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +29,11 @@ from p2p_gnb.text import listed
 
 FEW_SITES = 2
 
+_OF_THIS_SITE = (
+    "an earlier run was made without this site's rows, or without this key, so subtracting the two "
+    "results would reveal the statistics of this site"
+)
+
 
 class Doubt(NamedTuple):
     """`permit` is what would settle it, and `known` says that a repeat of this run was given that.
@@ -43,26 +48,13 @@ class Doubt(NamedTuple):
     known: bool = False
 
 
-class Objection(NamedTuple):
-    """One thing that the run would reveal, through these of its `entries`."""
-
-    kind: str
-    subject: str
-    text: str
-    entries: Collection[int]
-    permits: Collection[Permit] = ()
-
-
 class Question(NamedTuple):
+    """What the run would reveal, through these of its `entries`, and the `permits` to do so."""
+
     code: str
-    objections: Sequence[Objection]
-
-    @property
-    def entries(self) -> set[int]:
-        return {entry for objection in self.objections for entry in objection.entries}
-
-    def __str__(self) -> str:
-        return "; and ".join(objection.text for objection in self.objections)
+    text: str
+    entries: set[int]
+    permits: set[Permit]
 
 
 class Guard:
@@ -125,35 +117,38 @@ class Guard:
     def question(self, standing: Iterable[Doubt], is_new: bool = False) -> Question | None:
         """Return what this site must be asked, if anything. `is_new` if the others say so of it."""
         doubts = [doubt for doubt in standing if not doubt.known]
-        found = [self._of_this_site()] if is_new else []
-        if absent := [doubt for doubt in doubts if doubt.permit.kind == ABSENT]:
-            found.append(self._of_absent(absent))
-        if rows := [doubt for doubt in doubts if doubt.permit.kind == ROWS]:
-            found.append(self._of_changes(rows))
-        if not (found := found + self._of_budget()):
+        absent, rows = ([d for d in doubts if d.permit.kind == kind] for kind in (ABSENT, ROWS))
+        names = listed(sorted({doubt.permit.subject for doubt in absent}))
+        of_budget, permits = self._of_budget()
+        texts = {
+            SITE: _OF_THIS_SITE if is_new else "",
+            ABSENT: absent
+            and (
+                f"{self._earlier_run(absent[0])} had {names}, now absent or under another key, so "
+                f"subtracting the two results would reveal the statistics of {names}"
+            ),
+            ROWS: rows and self._of_changes(rows),
+            BUDGET: of_budget,
+        }
+        if not (said := {kind: text for kind, text in texts.items() if text}):
             return None
+        entries = {doubt.place.new for doubt in absent + rows}
+        if is_new or of_budget:
+            entries = set(range(len(self.history.entries)))
+        permits |= {doubt.permit for doubt in absent + rows}
         # The code must outlast a run that is partly held back, so it leaves out the earlier runs.
-        entry, subjects = self.history.entries[0], [each[:2] for each in found]
-        run = [sorted(entry.members), entry.settings, self._rows_digest.hex()]
-        return Question(f"{found[0].kind}-{checksum([subjects, run])[:6]}", found)
-
-    def _objection(self, subject: str, text: str, doubts: Sequence[Doubt]) -> Objection:
-        entries, permits = {d.place.new for d in doubts}, {d.permit for d in doubts}
-        return Objection(doubts[0].permit.kind, subject, text, entries, permits)
+        first = self.history.entries[0]
+        run = [sorted(first.members), first.settings, self._rows_digest.hex()]
+        code = checksum([list(said), names, of_budget, run])[:6]
+        return Question(
+            f"{next(iter(said))}-{code}", "; and ".join(said.values()), entries, permits
+        )
 
     def _earlier_run(self, doubt: Doubt) -> str:
         day = date.fromisoformat(self.history.comparisons[doubt.place].old.time[:10])
         return f"the run of {day.day} {day:%B %Y}"
 
-    def _of_absent(self, doubts: Sequence[Doubt]) -> Objection:
-        names = listed(sorted({doubt.permit.subject for doubt in doubts}))
-        text = (
-            f"{self._earlier_run(doubts[0])} had {names}, now absent or under another key, so "
-            f"subtracting the two results would reveal the statistics of {names}"
-        )
-        return self._objection(names, text, doubts)
-
-    def _of_changes(self, doubts: Sequence[Doubt]) -> Objection:
+    def _of_changes(self, doubts: Sequence[Doubt]) -> str:
         """The smallest difference speaks for all."""
         each = self.history.comparisons
         first = min(doubts, key=lambda d: (int(d.permit.subject), not each[d.place].shows_a_change))
@@ -163,14 +158,7 @@ class Guard:
         )
         if list(each[first.place].new.left_out) != list(each[first.place].old.left_out):
             text += " (min_count leaves other rows out this time)"
-        return self._objection("", text, doubts)
-
-    def _of_this_site(self) -> Objection:
-        text = (
-            "an earlier run was made without this site's rows, or without this key, so subtracting "
-            "the two results would reveal the statistics of this site"
-        )
-        return Objection(SITE, "", text, range(len(self.history.entries)))
+        return text
 
     def overspending(self) -> PrivacyError | None:
         """No consent helps against the budget in this run's own file."""
@@ -185,17 +173,15 @@ class Guard:
             "its privacy budget does not cover the run",
         )
 
-    def _of_budget(self) -> list[Objection]:
+    def _of_budget(self) -> tuple[str, set[Permit]]:
         """A budget that an earlier file set holds until the site consents to pass it."""
         budget, epsilon, spent = self._ledger.budget, self.privacy.epsilon, self._ledger.spent
         if budget is None or self.overspending():
-            return []
-        every = range(len(self.history.entries))
+            return "", set()
         start = f"an earlier run set a budget of {budget:g}, of which epsilon {spent:g} is spent"
         if epsilon:
-            text = f"{start}, and this run would cost {epsilon:g}"
             is_over = spent + epsilon > budget * ROUNDING
-            return [Objection(BUDGET, f"{spent:g}", text, every)] if is_over else []
+            return f"{start}, and this run would cost {epsilon:g}" if is_over else "", set()
         permits = {
             Permit(BUDGET, place.run)
             for place, each in self.history.comparisons.items()
@@ -203,7 +189,7 @@ class Guard:
             if all(permit.kind != BUDGET for permit, _ in self.history.permits(place, each.new))
         }
         text = f"{start}, and this run would give totals of the same rows with no noise at all"
-        return [Objection(BUDGET, f"{spent:g}", text, every, permits)] if permits else []
+        return text if permits else "", permits
 
     def record(self, going: Sequence[bool], accepted: Question | None, known: set[Permit]) -> None:
         """Call before any value is summed, marking the entries of which some will be.
@@ -212,9 +198,8 @@ class Guard:
         """
         if self.is_resumed:
             return
-        objections = accepted.objections if accepted else []
-        shown = [f"{accepted} [{accepted.code}]"] if accepted else []
-        given = sorted(known.union(*(objection.permits for objection in objections)))
+        shown = [f"{accepted.text} [{accepted.code}]"] if accepted else []
+        given = sorted(known | accepted.permits if accepted else known)
         chosen = (entry for entry, goes in zip(self.history.entries, going, strict=True) if goes)
         self._ledger.entries += [e._replace(consented_to=shown, permits=given) for e in chosen]
         self._ledger.save()

@@ -95,7 +95,7 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
     doubts, status = [doubt for doubt in guard.doubts if not doubt.known], PrivacyError.status
     findings = [Finding(e.message, e.hint, status) for e in filter(None, [guard.overspending()])]
     if question := guard.question(doubts):
-        text = str(question)
+        text = question.text
         if not guard.question([]):
             text += ", unless other sites' changes hide it"
         if node.consent.covers(question):

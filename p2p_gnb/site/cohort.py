@@ -15,8 +15,8 @@ from p2p_gnb.results.folder import RunFiles
 from p2p_gnb.site.comparison import Comparison
 from p2p_gnb.site.gate import EACH_FOLD, Gate, Statistics, Tallier, Totals, undeclared
 from p2p_gnb.site.members import Members
+from p2p_gnb.site.opening.cell_tables import FIGURES
 from p2p_gnb.site.opening.census import WARNED, Census
-from p2p_gnb.site.opening.small_cells import FIGURES
 from p2p_gnb.site.rows.first_pass import Wanted
 from p2p_gnb.site.rows.holdout import Fold, Holdout, fold_count
 from p2p_gnb.site.rows.selection import Selection
@@ -47,7 +47,7 @@ class SiteCohort:
         if not is_tested:
             evaluation, data = Evaluation(0.0), data.untested()
         self._holdout_is_a_fold = is_tested and study.refits_for_holdout(analysis)
-        self.emptied: Collection[str] = census.guard.emptied
+        self.emptied: Collection[str] = census.kept.emptied
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
         self.cores, self.members, self.position = cores, members.size, members.position

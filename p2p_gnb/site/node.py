@@ -248,23 +248,24 @@ def _open(node: Node, own: SiteData, ledger: Ledger, members: Members, roster: R
     opening = consent.obtain(guard, node.consent, members, node.tests)
     for entry, error in opening.held_back.items():
         names = [name for name, each in study.analyses.items() if each.schema == schemas[entry]]
-        opened = opened.refusing(dict.fromkeys(names, error))
+        opened.refusals = dict.fromkeys(names, error) | opened.refusals
     going = [entry not in opening.held_back for entry in range(len(schemas))]
     guard.record(going, opening.accepted, opening.permits)
-    opened = census.finish(opened, members)
+    census.finish(opened, members)
     if not opening.tests:
         study = study._replace(evaluation=study.evaluation._replace(holdout=0.0))
     if study.evaluation.by_site:
         study = study.in_folds(members.size)
         in_folds = opened.data.as_fold(members.position, study.evaluation)
-        opened = opened._replace(guard=opened.guard._replace(data=in_folds))
-    return opened._replace(study=study)
+        opened.kept = opened.kept._replace(data=in_folds)
+    opened.study = study
+    return opened
 
 
 def _list_left_out(node: Node, opened: Census, folder: Folder) -> None:
-    if node.data and opened.guard.own:
+    if node.data and opened.kept.own:
         folder.write(LEFT_OUT, eligibility.own_left_out(opened, node.data))
-        rows = counted(len(opened.guard.own), "row")
+        rows = counted(len(opened.kept.own), "row")
         text = f"min_count left out {rows} of this site: see {folder.path / LEFT_OUT}"
         events.info(Topic.NODE, text, f"listed the rows that were left out in {LEFT_OUT}")
 

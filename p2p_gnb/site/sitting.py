@@ -87,8 +87,8 @@ def run(
         if name:
             events.info(Topic.ANALYSIS, f"{name}: analysis {number} of {len(study.analyses)}")
         with going_on_after(name):
-            if name in census.guard.refusals:
-                raise census.guard.refusals[name]
+            if name in census.refusals:
+                raise census.refusals[name]
             finished[name] = analysis.run(cohorts[name])
             for file, content in finished[name].files().items():
                 files.keep(name, file, content)

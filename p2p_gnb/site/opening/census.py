@@ -4,9 +4,9 @@ They find the analyses that would show one site's own totals, and the rows that 
 out. With the guard off, the first kind is only warned of.
 """
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from p2p_gnb.errors import PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Column
 from p2p_gnb.site.members import Members
-from p2p_gnb.site.opening import refusals, site_totals, small_cells
-from p2p_gnb.site.opening.cell_tables import Cell
+from p2p_gnb.site.opening import refusals, site_totals
+from p2p_gnb.site.opening.cell_tables import FIGURES, Cell
+from p2p_gnb.site.opening.small_cells import Attempt, Rule
 from p2p_gnb.site.rows.data import SiteData
 from p2p_gnb.site.study import Study, Use
 from p2p_gnb.stats import small_counts
@@ -32,35 +33,34 @@ _STEPS = np.array(
 )
 
 
-class Census(NamedTuple):
-    """`guard` has this site's remaining rows, and what was refused.
+@dataclass
+class Census:
+    """`kept` has this site's remaining rows. The next three are by the name of the analysis.
 
-    `withheld` has the releases that each analysis must do without, and any warning about each.
-    `shown` says how any site's own totals can be told from the rest. Any `least` rows are those of
-    `min_count` people or more. `coded` has all members' 0s, 1s and 2s for each use, and `lacking`
-    their rows that miss a value, for each label that needs complete ones.
+    `withheld` has the releases that one must do without, and any warning about each. `shown` says
+    how any site's own totals can be told from the rest. Any `least` rows are those of `min_count`
+    people or more. `coded` has all members' 0s, 1s and 2s for each use, and `lacking` their rows
+    that miss a value, for each label that needs complete ones.
     """
 
     study: Study
-    guard: small_cells.Outcome
-    cautions: dict[str, list[str]]
-    withheld: dict[str, dict[str, str]]
-    shown: Sequence[str] = ()
+    kept: Attempt
+    refusals: dict[str, PrivacyError] = field(default_factory=dict)
+    cautions: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    withheld: dict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    shown: list[str] = field(default_factory=list)
     least: int = 1
     has_repeats: bool = False
-    coded: Mapping[Use, Ints] = MappingProxyType({})
-    lacking: Mapping[Column | None, int] = MappingProxyType({})
+    coded: dict[Use, Ints] = field(default_factory=dict)
+    lacking: dict[Column | None, int] = field(default_factory=dict)
 
     @property
     def data(self) -> SiteData:
-        return self.guard.data
+        return self.kept.data
 
     @property
     def going(self) -> list[str]:
-        return [name for name in self.study.analyses if name not in self.guard.refusals]
-
-    def refusing(self, more: Mapping[str, PrivacyError]) -> "Census":
-        return self._replace(guard=self.guard._replace(refusals={**more, **self.guard.refusals}))
+        return [name for name in self.study.analyses if name not in self.refusals]
 
     def codes_of(self, name: str) -> dict[str, tuple[list[int], list[int]]]:
         """For each number that an analysis sums, its 0s, 1s and 2s here and at the other sites."""
@@ -72,86 +72,79 @@ class Census(NamedTuple):
 
     def left_out_in_words(self) -> list[str]:
         """Readers of the report see this, so it names no category, and no class."""
-        if not self.guard.rows:
+        if not self.kept.rows:
             return []
-        names = (quoted(column.name) for cell in self.guard.cells for column in cell.columns)
-        reasons = [f"rare in {listed(columns)}"] if (columns := list(dict.fromkeys(names))) else []
-        if any(cell.sets[1:] for cell in self.guard.cells):
+        least, reasons = self.study.privacy.least, []
+        if columns := _columns_of(self.kept.cells):
+            reasons.append(f"rare in {columns}")
+        if any(cell.sets[1:] for cell in self.kept.cells):
             reasons.append("among the few that only some analyses would use")
-        rows = small_counts.shown(self.guard.rows, self.study.privacy.least)
         return [
-            f"for min_count {self.study.privacy.least}, {rows} rows were left out of the whole "
-            f"study, as they were {', or '.join(reasons) or 'too few'}"
+            f"for min_count {least}, {small_counts.shown(self.kept.rows, least)} rows were left "
+            f"out of the whole study, as they were {', or '.join(reasons) or 'too few'}"
         ]
 
 
+def _columns_of(cells: Sequence[Cell]) -> str:
+    names = dict.fromkeys(cell.trait_or_class.column.name for cell in cells)
+    return listed([quoted(name) for name in names if name])
+
+
 def take(study: Study, data: SiteData, members: Members) -> Census:
-    cautions: dict[str, list[str]] = {name: [] for name in study.analyses}
-    census = Census(study, small_cells.Outcome(data, {}), cautions, {n: {} for n in study.analyses})
+    census = Census(study, Attempt(data), has_repeats=study.schema.id is not None)
     if study.privacy.epsilon:  # nothing exact may be sent
-        return census._replace(has_repeats=study.schema.id is not None)
+        return census
     own_most = data.most_rows_of_a_person() if study.schema.id else 1
     own = counts(incomplete=data.missing > 0, reaches=own_most > _STEPS)
     sites, total = members.count("the census", Tally.joined([site_totals.tally(data), own])).split()
     most, least = int(_STEPS[np.count_nonzero(total["reaches"])]), study.privacy.least
-    census = census._replace(least=(least - 1) * most + 1, has_repeats=most > 1)
-    census = _with_site_totals(census, members, sites)
-    if not study.privacy.is_guarded:
-        return census
+    census.least, census.has_repeats = (least - 1) * most + 1, most > 1
+    _check_site_totals(census, census.kept, members, sites)
 
     columns = zip(study.schema.with_label, total["incomplete"], strict=True)
     incomplete = {column.name for column, sites_missing in columns if sites_missing}
-    rule = small_cells.Rule(data, members, incomplete, (least - 1) * own_most + 1)
-    while True:
-        refused = census.guard.refusals
-        census = census._replace(guard=rule.apply(refused)).refusing(refused)
-        if not (census.guard.rows and (going := census.going)):
+    rule = Rule(data, members, incomplete, (least - 1) * own_most + 1)
+    while study.privacy.is_guarded and (going := census.going):
+        if not isinstance(found := rule.attempt(going), Attempt):
+            census.refusals |= found
+            continue
+        if found.rows:  # a site that had only a few rows may now have none
+            sites = members.count("the sites that are left", site_totals.tally(found.data))
+            _check_site_totals(census, found, members, sites)
+        if census.going == going:  # or else the rows left out for a refused analysis come back
+            census.kept = found
             break
-        # A site that had only a few rows may now have none. If that costs an analysis, the rows
-        # that were left out for its sake come back.
-        sites = members.count("the sites that are left", site_totals.tally(census.data))
-        census = _with_site_totals(census, members, sites)
-        if census.going == going:
-            break
-    for name, release, cell in census.guard.withheld:
-        warning = _untested(least, cell) if release == small_cells.FIGURES else ""
-        census.withheld[name].setdefault(release, warning)
+    for name, release, cell in census.kept.withheld:
+        whose = f" for {columns_named}" if (columns_named := _columns_of([cell])) else ""
+        untested = (
+            f"for min_count {least}, the model is kept but was not tested, since the rows that "
+            f"test it have too few people{whose}: use fewer folds, or a holdout"
+        )
+        census.withheld[name].setdefault(release, untested if release == FIGURES else "")
     return census
 
 
-def _untested(least: int, cell: Cell) -> str:
-    names = listed([quoted(column.name) for column in cell.columns])
-    return (
-        f"for min_count {least}, the model is kept but was not tested, since the rows that test it "
-        f"have too few people{f' for {names}' if names else ''}: use fewer folds, or a holdout"
-    )
-
-
-def _with_site_totals(census: Census, members: Members, sites: Tally) -> Census:
-    privacy, shown = census.study.privacy, []
-    for reason, names in site_totals.shown(census.data, members, sites):
-        is_hidden = privacy.is_guarded and not privacy.shares_site_totals
-        if is_hidden and reason.optional:
-            for name in names:
+def _check_site_totals(census: Census, kept: Attempt, members: Members, sites: Tally) -> None:
+    study, privacy = census.study, census.study.privacy
+    is_hidden = privacy.is_guarded and not privacy.shares_site_totals
+    lacked = site_totals.mostly_missing(study, sites)
+    for reason, names in site_totals.shown(kept.data, members, sites):
+        if names and not is_hidden and reason.text not in census.shown:
+            census.shown.append(reason.text)
+        for name in names:
+            if is_hidden and reason.optional:
                 census.withheld[name][reason.optional] = f"{reason.text}, so there are no metrics"
-        elif is_hidden:
-            lacked = site_totals.mostly_missing(census.study, sites)
-            errors = {
-                n: refusals.of_site(census.study, n, reason, census.guard.cells, lacked)
-                for n in names
-            }
-            census = census.refusing(errors)
-        elif names:
-            shown.append(reason.text)
-            for name in [] if privacy.shares_site_totals else names:
+            elif is_hidden:
+                refusal = refusals.of_site(study, name, reason, kept.cells, lacked)
+                census.refusals.setdefault(name, refusal)
+            elif not privacy.shares_site_totals:
                 census.cautions[name].append(reason.text)
-    return census._replace(shown=shown)
 
 
-def finish(census: Census, members: Members) -> Census:
+def finish(census: Census, members: Members) -> None:
     """Add the exact counts, which wait until the rows are settled and every site has consented."""
     if census.study.privacy.epsilon or not census.going:
-        return census
+        return
     for text in dict.fromkeys(text for texts in census.cautions.values() for text in texts):
         events.warn(Topic.MODEL, text, WARNED)
     for text in census.left_out_in_words():
@@ -165,7 +158,5 @@ def finish(census: Census, members: Members) -> Census:
     own = [data.cells[use].total().only(["coded"]) for use in uses]
     own.append(counts(lacking=[data.lacking[label] for label in labels]))
     *coded, lacking = members.count("the codes", Tally.joined(own)).split()
-    return census._replace(
-        coded={use: total["coded"] for use, total in zip(uses, coded, strict=True)},
-        lacking=dict(zip(labels, lacking["lacking"].tolist(), strict=True)),
-    )
+    census.coded = {use: total["coded"] for use, total in zip(uses, coded, strict=True)}
+    census.lacking = dict(zip(labels, lacking["lacking"].tolist(), strict=True))

@@ -48,7 +48,7 @@ class Consent(NamedTuple):
 
 def how_to_allow(question: Question) -> str:
     hint = f"does this site accept that? If so, run again with --allow {question.code}"
-    if any(objection.kind == ROWS for objection in question.objections):
+    if question.code.startswith(ROWS):
         return f"to avoid it, keep the earlier rows and settings. Or {hint}"
     return hint
 
@@ -133,13 +133,15 @@ def obtain(guard: Guard, consent: Consent, members: Members, tests: bool) -> Ope
         refusal, declined = overspending, set(range(len(guard.history.entries)))
     elif question and not consent.covers(question):
         logged = "set beside an earlier run, it would reveal more than that site has agreed to"
-        refusal = PrivacyError(str(question), how_to_allow(question), logged)
+        refusal = PrivacyError(question.text, how_to_allow(question), logged)
         declined, question = question.entries, None
     held_back = {}
     if any(sizes) or called["objecting"].any():
         held_back = _hear_verdicts(members, len(guard.history.entries), declined, refusal)
     if question:
-        events.warn(Topic.NODE, f"by your consent: {question}", f"consented to {question.code}")
+        events.warn(
+            Topic.NODE, f"by your consent: {question.text}", f"consented to {question.code}"
+        )
     permits = {doubt.permit for doubt in guard.doubts if doubt.known}
     permits |= {doubt.permit for doubt in standing if doubt.permit.kind == SITE}
     return Opening(question, permits, bool(called["testing"].any()), held_back)

@@ -19,7 +19,7 @@ _LEAD = "A row is counted under the first condition that it fails. A missing val
 def count(census: Census, members: Members) -> list[Section]:
     """Return the account for the report, which is the same at every member."""
     where, privacy, losses = census.study.schema.where, census.study.privacy, census.data.losses
-    if not (where or census.guard.rows):
+    if not (where or census.kept.rows):
         return []
     conditions = [Cell(condition.text, code=True) for condition in where]
     if privacy.epsilon:  # nothing exact may be sent
@@ -27,16 +27,16 @@ def count(census: Census, members: Members) -> list[Section]:
         return [_section(lead, Table(["Condition"], [[each] for each in conditions], "words"))]
     own = [losses.rows, *(losses.removed[place] for place in range(len(where)))]
     read, *removed = members.count("the eligible rows", counts(rows=own))["rows"].tolist()
-    if census.guard.rows:
+    if census.kept.rows:
         conditions.append(Cell(f"in no small cell (min_count {privacy.least})"))
-        removed.append(census.guard.rows)
+        removed.append(census.kept.rows)
     return [_account(conditions, read, removed, privacy.least)]
 
 
 def own_left_out(census: Census, table: tables.Table) -> bytes:
     """List this site's rows that `min_count` left out. A file's first row of data is row 1."""
     lines: list[list[str | float | None]] = [["table", "row", "small_cell"]]
-    for place, cell in sorted(census.guard.own.items()):
+    for place, cell in sorted(census.kept.own.items()):
         file, row = divmod(place, PLACES_PER_FILE)
         lines.append([table.file_name(file), row + 1, str(cell)])
     return to_csv(lines)

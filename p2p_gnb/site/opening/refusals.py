@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.federation.flow import flow
-from p2p_gnb.federation.schema import Column, explained, in_a_formula
-from p2p_gnb.privacy.cells import LOGGED, Kind, Limit, Trait
-from p2p_gnb.site.opening.cell_tables import Cell
+from p2p_gnb.federation.schema import explained, in_a_formula
+from p2p_gnb.privacy.cells import LOGGED, Kind, Limit
+from p2p_gnb.site.opening.cell_tables import Cell, RowSet
 from p2p_gnb.site.opening.site_totals import Reason
 from p2p_gnb.site.study import Study
 from p2p_gnb.text import counted, listed, quoted
@@ -17,14 +17,13 @@ from p2p_gnb.text import counted, listed, quoted
 class Excess(NamedTuple):
     """More than the `allowed` rows would go from one class of an outcome, or from all the rows."""
 
-    group: tuple[Column, int] | None
+    rows: RowSet
     allowed: int
 
     def __str__(self) -> str:
-        if self.group is None:
-            return f"more than {counted(self.allowed, 'row')}"
-        outcome, label = self.group
-        return f"more than 5% of {Trait(Kind.CATEGORY, outcome, label)}"
+        if self.rows.outcome:
+            return f"more than 5% of {self.rows.trait}"
+        return f"more than {counted(self.allowed, 'row')}"
 
 
 def of_cells(
@@ -81,27 +80,13 @@ def named(cells: Sequence[Cell]) -> str:
 def broadest(cells: Sequence[Cell]) -> list[Cell]:
     """Drop each cell that lies within another, as a small class's known values do."""
     whole = {cell.sets for cell in cells if cell.trait.kind == Kind.ANY}
-    known = {(cell.sets[0].outcome, cell.trait.column) for cell in cells if _is_known(cell)}
-    return [
-        cell
-        for cell in cells
-        if cell.trait.kind == Kind.ANY or cell.sets not in whole
-        if cell.trait.kind != Kind.UNUSUAL or (cell.sets[0].outcome, cell.trait.column) not in known
-    ]
-
-
-def _is_known(cell: Cell) -> bool:
-    return cell.trait.kind == Kind.KNOWN and cell.sets[0].label is None
+    return [cell for cell in cells if cell.trait.kind == Kind.ANY or cell.sets not in whole]
 
 
 def _leaves_too_few(cells: Sequence[Cell]) -> bool:
     """Whether some column would be down to one category without these cells' rows."""
-    whole = {
-        (cell.columns[0], cell.sets[0].label, cell.trait.value)
-        for cell in cells
-        if cell.columns and not cell.sets[1:] and cell.trait.kind in (Kind.ANY, Kind.CATEGORY)
-    }
-    gone = Counter(column for column, _, _ in whole)
+    traits = {cell.trait_or_class for cell in cells if not cell.sets[1:]}
+    gone = Counter(trait.column for trait in traits if trait.kind == Kind.CATEGORY)
     return any(len(column.categories) - count < 2 for column, count in gone.items())
 
 
@@ -148,12 +133,7 @@ def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:
         for column in _needed_by_one(cell, incomplete):
             yield f"not missing({in_a_formula(column)})"
         return
-    trait, (rows,) = cell.trait, cell.sets
-    if trait.kind == Kind.ANY and rows.outcome and rows.label is not None:
-        if rows.outcome.keeps_gaps and rows.label == len(rows.outcome.categories) - 1:
-            trait = Trait(Kind.MISSING, rows.outcome)
-        else:
-            trait = Trait(Kind.CATEGORY, rows.outcome, rows.label)
+    trait = cell.trait_or_class
     column = in_a_formula(trait.column.name)
     unless_missing = f"missing({column}) or " if trait.column.name in incomplete else ""
     if trait.kind == Kind.MISSING:
