@@ -45,7 +45,7 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         *,
         out: PathLike | None = None,
         state: PathLike | None = None,
-        allow_difference: bool = False,
+        allow_difference: bool | str = False,
         min_count: int = MIN_COUNT,
     ) -> None:
         self.config, self.key, self.out, self.state = config, key, out, state
@@ -79,7 +79,8 @@ class Federated(BaseEstimator):  # type: ignore[misc]
         elif not tests:
             test = MemoryTable("", schema, Batch.empty(schema))
         state = None if self.state is None else Path(self.state)
-        consent = Consent(to_all=bool(self.allow_difference))
+        allowed = self.allow_difference
+        consent = Consent((allowed,)) if isinstance(allowed, str) else Consent(to_all=bool(allowed))
         with running.folder(self.out) as out, running.telling():
             inputs = running.paths(self.config, self.key)
             peer = node.Node(federation, study, identity, data, test, out, state, inputs=inputs)

@@ -80,7 +80,9 @@ def _run(planned: Plan, out: Path, inputs: Sequence[Path]) -> Rehearsed:
         federation = nodes[0].federation._replace(settings=planned.study.settings(to_run=True))
         text = "\n".join([earlier.REHEARSAL_PREFACE, _CAUTION, to_yaml(federation)])
         Folder(out).write(CONFIG, text.encode())
-        events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback")
+        privacy = planned.study.privacy
+        off = "" if privacy.is_guarded or privacy.epsilon else ", with min_count off"
+        events.info(Topic.NODE, f"starting {len(nodes)} peers on loopback{off}")
         return _with_reports(planned, Folder(out), processes.run_all(nodes))
 
 

@@ -14,7 +14,7 @@ def of_totals(releases: Sequence[Release], members: Sequence[str], parts: Evalua
     """`parts` is the evaluation, if some parts of the rows have totals of their own."""
     over = "over all of them"
     if parts:
-        over += ", and at each site" if parts.by_site else ", and for the rows of each test"
+        over += ", and at each site" if parts.by_site else ", and for each fold or holdout"
     phrases = dict.fromkeys(phrase for release in releases for phrase in release.reveals)
     return f"The members ({listed(members)}) learn totals {over}: {'; '.join(phrases)}."
 
@@ -35,7 +35,7 @@ def of_counts(schema: Schema, privacy: Privacy) -> str:
         learnt.append("how many rows each condition of `where` removed")
     if schema.id:
         learnt.append(f"roughly the most rows that one {quoted(schema.id.name)} has, but no id")
-    return f"Counts go first, however small: {'; '.join(learnt)}."
+    return f"They also learn these counts, however small: {'; '.join(learnt)}."
 
 
 def of_sites(privacy: Privacy, members: int, shown: Sequence[str], alone: str = _ALONE) -> str:
@@ -56,7 +56,7 @@ def of_sites(privacy: Privacy, members: int, shown: Sequence[str], alone: str = 
 def of_people(releases: Sequence[Release], schema: Schema, privacy: Privacy) -> Iterator[str]:
     if privacy.epsilon:
         yield (
-            "No row leaves its site. Noise makes all of this differentially private for each row, "
+            "No row leaves its site. Noise makes every total differentially private for each row, "
             f"with epsilon {privacy.epsilon:g} and delta {privacy.delta:g}, against any one member "
             "and anyone who is shown the shared results, whose every figure and count is therefore "
             "approximate. What a site's own report marks as known only there is exact, and is not "
@@ -73,7 +73,9 @@ def of_people(releases: Sequence[Release], schema: Schema, privacy: Privacy) -> 
             "guarantee for individuals."
         )
         return
-    whose = "at any one site" if privacy.shares_site_totals else "besides any member's own"
+    whose = (
+        "at any one site" if privacy.shares_site_totals else "(even after a site subtracts its own)"
+    )
     beyond = "in several totals combined, in a pair of categories, or over many rounds"
     if schema.where or any(column.formula for column in schema.with_label):
         beyond += ", and a condition or a formula can be written to single someone out"

@@ -47,7 +47,7 @@ def side_by_side(chapters: Sequence[Chapter], basis: str) -> Section | None:
         for (outcome, titles), group in groups.items()
     ]
     notes = [basis] * bool(groups) + [chapter.failure for chapter in chapters if chapter.failure]
-    if cautioned := [chapter.name for chapter in chapters if chapter.cautions and chapter.figures]:
+    if cautioned := [c.name for c in chapters if {*c.cautions} - {*c.guarded} and c.figures]:
         notes.append(f"Read the warnings about {listed(cautioned)} before you compare.")
     section = Section("side-by-side", "Side by side", "", [*content, *notes], Medium.BOTH)
     return section if notes else None

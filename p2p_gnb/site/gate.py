@@ -22,7 +22,6 @@ from p2p_gnb.site.members import Members
 from p2p_gnb.site.study import Study
 from p2p_gnb.stats.reals import Record, flattened, shaped_like
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.statistic import Binned, Merging, Statistic
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.text import counted, listed
@@ -169,8 +168,7 @@ class Gate:
 
         def merged() -> Tally:
             into = merger.into(agreed, own_lines()).reshape(*everyone.shape[:-2], -1)
-            few = is_small(everyone.sum(axis=-1), self._limit.least)
-            mergings = map(Merging, everyone, few, into)
+            mergings = map(Merging, into)
             return Tally.stack([*map(form.merged, own().unstack(), mergings)])
 
         mine, none = partial(people, own), partial(people, blank)

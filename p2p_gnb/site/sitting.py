@@ -52,7 +52,12 @@ class Results(NamedTuple):
         message = f"there is no result for {listed([*self.failed])}"
         if self.finished:
             message += f", but {listed([*self.finished])} finished"
-        return error_for(first.status)(message, first.hint)
+        # What this site can do itself goes last, where a code can be copied from.
+        names: dict[str, list[str]] = {}
+        for name, error in sorted(self.failed.items(), key=lambda each: "--allow" in each[1].hint):
+            names.setdefault(error.hint, []).append(name)
+        hints = [f"for {listed(each)}: {hint}" for hint, each in names.items() if hint]
+        return error_for(first.status)(message, ". And ".join(hints) if hints[1:] else max(names))
 
 
 def run(

@@ -168,10 +168,10 @@ class Study(NamedTuple):
         releases = [release for name in self.analyses for release in self.releases(name)]
         in_parts = self.evaluation.cross_validates or any(use.folds for use in self.uses())
         return [
+            *disclosure.of_people(releases, self.schema, self.privacy),
             disclosure.of_totals(releases, members, self.evaluation if in_parts else None),
             disclosure.of_counts(self.schema, self.privacy),
             disclosure.of_sites(self.privacy, len(members), shown),
-            *disclosure.of_people(releases, self.schema, self.privacy),
         ]
 
     def settings(self, to_run: bool = False) -> dict[str, Any]:

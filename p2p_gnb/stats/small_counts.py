@@ -5,14 +5,16 @@ With a `least` of 1 the guard is off, and nothing changes.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from p2p_gnb.batch import Array, Ints
 
-HIDDEN = "*"  # a count that is not small itself, but would give one back
+HIDDEN = "*"  # which may stand for any count
+SHOWN, UNDER_K, STARRED = range(3)
 
-_CANDIDATES = 12  # rows and columns tried for each small count
+_CANDIDATES = 4  # rows and columns tried for each small count
 _COSTLY = 1 << 50
 
 
@@ -47,53 +49,53 @@ def kept_cuts(before: list[int], possible: list[int], end: int, size: int) -> li
     return kept
 
 
-def with_totals(inner: Ints) -> Ints:
-    """Add a last column of the rows' totals, and a last row of the columns'."""
-    across = np.column_stack([inner, inner.sum(axis=1)])
-    return np.vstack([across, across.sum(axis=0)])
+def marks(counts: Ints, least: int) -> Ints:
+    """Say how to show each count of a table, and in one more column each row's total.
 
-
-def hidden(table: Ints, least: int) -> Array:
-    """Mark the counts to hide in a table `with_totals`.
-
-    Each small count is hidden with three others, at the corners of a rectangle. One person could
-    then be moved round its corners without changing anything that is shown. The last row is taken
-    to be public, as a study's group sizes are.
+    The columns' totals are public, as a study's group sizes are. So may the rows' be, in another
+    table, and whether one is hidden therefore depends on those totals alone.
     """
-    marks = is_small(table, least)
-    # A reader can tell a small count from another, so a move must leave each as it was.
-    can_rise = (table > 0) & (table != least - 1)
-    can_fall = (table > 1) & (table != least)
-    is_total = np.zeros(table.shape, bool)
-    is_total[-1] ^= True
-    is_total[:, -1] ^= True
-    up, down = np.where(is_total, can_fall, can_rise), np.where(is_total, can_rise, can_fall)
-    cost = np.where(marks, 0, np.where(table > 0, table, _COSTLY))
-    cost[-1] += _COSTLY >> 4
-    for row, column in np.argwhere(marks).tolist():
-        rows, columns = _cheapest(cost[:, column], row), _cheapest(cost[row], column)
-        far = np.ix_(rows, columns)
-        can_move = [
-            one[row, column] & one[far] & other[rows, column, None] & other[row, columns]
-            for one, other in ((up, down), (down, up))
-        ]
-        costs = cost[far] + cost[rows, column, None] + cost[row, columns]
-        costs += np.where(can_move[0] | can_move[1], 0, _COSTLY >> 8)
-        i, j = np.unravel_index(costs.argmin(), costs.shape)
-        corners = np.ix_(np.append(row, rows[i]), np.append(column, columns[j]))
-        marks[corners] = True
-        cost[corners] &= _COSTLY >> 4  # only a public total still costs anything
-    return marks
+    totals = counts.sum(axis=1)
+    found = np.where(is_small(counts, least), UNDER_K, SHOWN)
+    of_totals = np.where(is_small(totals, least), UNDER_K, SHOWN)
+    if of_totals.any() and (totals >= least).any():
+        of_totals[np.where(totals >= least, totals, _COSTLY).argmin()] = STARRED
+    # A rare category's zeros go too, or two groups that are not 0 would have one person each.
+    whole_rows = of_totals > SHOWN
+    found[whole_rows] = np.where(counts.any(axis=0), of_totals[whole_rows, None], SHOWN)
+    for row, column in np.argwhere((found == UNDER_K) & ~whole_rows[:, None]).tolist():
+        _cover(counts, found, least, row, column)
+    return np.column_stack([found, of_totals])
 
 
-def _cheapest(costs: Ints, own: int) -> Ints:
-    """The total is always among them, since it is the one count that cannot be 0."""
-    places = np.append(np.argsort(costs, kind="stable")[:_CANDIDATES], len(costs) - 1)
-    return np.asarray(places[places != own])
+def _cover(counts: Ints, found: Ints, least: int, row: int, column: int) -> None:
+    """Hide a small count with three others, at the corners of a rectangle.
+
+    One person could then be moved round the corners without changing anything that is shown. If a
+    reader could rule that out, by knowing which of them are small, none is marked as small.
+    """
+
+    def cost(at: tuple[Any, Any]) -> Ints:
+        return np.where(found[at] > SHOWN, 0, np.where(counts[at] > 0, counts[at], _COSTLY))
+
+    rows = [i for i in np.argsort(cost(np.s_[:, column]), kind="stable")[:_CANDIDATES] if i != row]
+    columns = [
+        j for j in np.argsort(cost(np.s_[row, :]), kind="stable")[:_CANDIDATES] if j != column
+    ]
+    options = []
+    for corners in (([row, i, row, i], [column, j, j, column]) for i in rows for j in columns):
+        now = counts[corners]
+        moved = [now + step * np.array([1, 1, -1, -1]) for step in (1, -1)]
+        possible = [each for each in moved if each.min() >= 0]
+        is_plausible = any(
+            (is_small(each, least) == is_small(now, least)).all() for each in possible
+        )
+        options.append((not possible, not is_plausible, int(cost(corners).sum()), corners))
+    if options:
+        _, is_telling, _, corners = min(options)
+        found[corners] = np.where((found[corners] == UNDER_K) & (not is_telling), UNDER_K, STARRED)
 
 
-def published(count: int, is_hidden: bool, least: int) -> int | str:
+def published(count: int, mark: int, least: int) -> int | str:
     """Return a table's count, or what stands in its place."""
-    if not is_hidden:
-        return count
-    return f"<{least}" if 0 < count < least else HIDDEN
+    return count if mark == SHOWN else f"<{least}" if mark == UNDER_K else HIDDEN

@@ -63,13 +63,8 @@ class Tallied(Statistic[Tally]):
 
 
 class Merging(NamedTuple):
-    """`people` are all members', and `few` marks the (lines, stretches) that have too few.
+    """`into` is (lines, stretches * bins): the bin in which this site is to count each."""
 
-    `into` is (lines, stretches * bins): the bin in which this site is to count each.
-    """
-
-    people: Ints
-    few: Array
     into: Ints
 
     def applied(self, values: Array) -> Array:

@@ -175,10 +175,8 @@ def test_two_people_in_a_category_are_not_shown_and_cannot_be_subtracted():
     assert not any(left_out(sites).values())
     table = described("a/table.csv")
     region = table.loc["region"].rows.unstack()
-    assert region.loc["island"].tolist() == ["<3", "<3", "0"]
-    assert (
-        region.loc["south"].tolist()[:2] == ["*", "*"] and region.loc["north"].str.isdigit().all()
-    )
+    assert region.loc["island"].tolist() == ["<3", "<3", "<3"]
+    assert region.loc["south"].tolist() == ["*"] * 3 and region.loc["north"].str.isdigit().all()
     assert table.loc["dose", "", "all"][["rows", "missing"]].tolist() == ["*", "<3"]
     assert table.loc["flag", "", "ill"][2:].isna().all()  # its mean would be 2 of them
 
@@ -187,24 +185,28 @@ def test_two_people_in_a_category_are_not_shown_and_cannot_be_subtracted():
     assert "&lt;3" in page and ">2 (" not in page and f">{south} (" not in page
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.integers(0, 2**32), st.integers(2, 5), st.integers(1, 4), st.sampled_from([3, 5]))
 def test_no_hidden_count_follows_from_those_that_are_shown(seed, rows, columns, least):
     """A linear programme finds the least and the most that a reader could take each to be."""
     inner = np.random.default_rng(seed).choice([0, 1, 2, 3, 4, 9, 40], (rows, columns))
     inner[0] += 20
-    table = small_counts.with_totals(inner)
-    is_hidden, is_small = small_counts.hidden(table, least), (table > 0) & (table < least)
-    assert is_hidden[is_small].all() and not is_hidden[-1].any()
+    table, marks = np.column_stack([inner, inner.sum(axis=1)]), small_counts.marks(inner, least)
+    is_small = (table > 0) & (table < least)
+    assert marks[is_small].all() and (table[marks == small_counts.UNDER_K] < least).all()
+    # Another description of the same rows, by another column, hides the same totals.
+    assert (marks[:, -1] == small_counts.marks(table[:, -1:], least)[:, -1]).all()
 
-    across, down = np.append(np.ones(columns), -1), np.append(np.ones(rows), -1)
-    sums = np.vstack([np.kron(np.eye(rows + 1), across), np.kron(down, np.eye(columns + 1))])
-    low = np.where(is_hidden, np.where(is_small, 1, least), table).ravel()
-    high = np.where(is_hidden, np.where(is_small, least - 1, 999), table).ravel()
+    across = np.kron(np.eye(rows), np.append(np.ones(columns), -1))
+    sums = np.vstack([across, np.kron(np.ones(rows), np.eye(columns + 1))])
+    totals = np.append(np.zeros(rows), table.sum(axis=0))
+    may_be_zero = is_small[:, -1:] & (np.arange(columns + 1) < columns)
+    low = np.choose(marks, [table, np.where(may_be_zero, 0, 1), 0]).ravel()
+    high = np.choose(marks, [table, least - 1, 999]).ravel()
     for unit in np.eye(table.size)[is_small.ravel()]:
         limits = {
             "A_eq": sums,
-            "b_eq": np.zeros(len(sums)),
+            "b_eq": totals,
             "bounds": [*zip(low, high, strict=True)],
         }
         assert linprog(unit, **limits).fun < -linprog(-unit, **limits).fun - 0.5

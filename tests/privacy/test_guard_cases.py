@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,44 @@ def test_an_estimator_has_a_floor_and_epsilon_needs_none():
     sites.run("privacy: {epsilon: 1}", everyone=["--min-count", "50"])
 
 
+def test_an_estimator_consents_only_with_the_right_code():
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    sites.tables["a"] = sites.tables["a"][1:]
+    sites.agree(ALL_TRAIN)
+
+    def fit(name, code):
+        options = {"key": f"{name}.key", "state": sites.options(name)[-1], "allow_difference": code}
+        try:
+            FederatedClassifier(**options).fit(sites.tables[name], sites.tables[name].y)
+        except PrivacyError as error:
+            return error.hint.split()[-1]
+
+    with ThreadPoolExecutor(3) as pool, pytest.warns(UserWarning, match="by your consent"):
+        code, *_ = pool.map(fit, "abc", ["rows-000000", False, False])
+        assert [*pool.map(fit, "abc", [code, False, False])] == [None] * 3
+
+
+def test_a_site_that_declines_sees_its_code_beside_another_refusal():
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    sites.tables["a"] = sites.tables["a"][1:].assign(died="well")
+    sites.tables["b"]["died"] = sites.tables["c"]["died"] = ["ill", *["well"] * 199]
+    sites.schema += "\n  outcomes: [{name: died, categories: [ill, well]}]"
+    study = "study: [{name: rare, kind: naive-bayes, outcome: died}, {kind: naive-bayes}, %s]\n"
+    other = "{kind: describe, features: [died]}"
+    hint = sites.run(study % other + ALL_TRAIN, status=4)["a"].said.rpartition("hint: ")[2]
+    assert re.fullmatch(r"for rare: bring in .* And for naive-bayes: .* --allow rows-\w+", hint)
+
+
+def test_a_description_by_a_small_class_does_not_spoil_the_hint():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("[ill, well]", "[ill, odd, well]")
+    sites.tables["a"].loc[:2, "y"] = sites.tables["b"].loc[0, "y"] = "odd"
+    said = sites.run("study: [{kind: describe, by: y}, {kind: naive-bayes}]", status=4)["a"].said
+    assert 'are in ["y" = "odd"];' in said and """`where: ["y != 'odd'"]`""" in said
+
+
 def test_two_severe_grades_keep_their_own_terms_in_five_folds():
     rng = np.random.default_rng(1)
     grade = rng.permutation([*[1] * 1400, *[2] * 271, *[3] * 16, *[4] * 13])
@@ -88,7 +127,7 @@ def test_a_regression_on_all_of_hearts_columns_merges_no_type_of_pain():
         pd.concat(sites.tables.values()), "disease", "absent", ["cp"]
     )
     said = sites.run("model: {kind: regression}", status=4)["va"].said
-    assert 'without the few people in [the rows with "disease" (complete in 13 columns)]' in said
+    assert 'left out of [the rows with "disease" (complete in 13 columns)]' in said
 
     (edit,) = re.findall(r"`(features: .*?)`", said)
     sites.run(f"model: {{kind: regression, {edit}}}")

@@ -144,7 +144,7 @@ def test_a_studys_shares_add_up_to_one_and_its_settings_read_back():
             shares.append(sums * budget.of_one_sum(release, releases, 2, 5))
     assert shares == pytest.approx([0.08, 0.32, 0.1, 0.4, 0.1])
     assert study_of(yaml.safe_dump(study.settings())) == study
-    assert "a gradient of the model's loss in each of 60 rounds" in study.disclosure("abc")[0]
+    assert "a gradient of the model's loss in each of 60 rounds" in study.disclosure("abc")[1]
 
 
 def test_a_kind_with_no_form_that_can_take_noise_is_refused(monkeypatch):

@@ -310,13 +310,19 @@ def test_small_sites_do_not_blur_a_large_one(sums):
     exact = read_json("a/metrics.json")
     sums.clear()
     said, found = sites.run(TEN)["b"].said, read_json("a/metrics.json")
-    calls = [np.sum(each["confusion_matrix"], axis=0)[0] for each in (exact, found)]
-    assert (
-        0 < (moved := abs(calls[0] - calls[1])) < 30 and f"{moved} test rows had to count" in said
-    )
+    assert found["confusion_matrix"] == exact["confusion_matrix"]
     assert found["roc_auc"] == pytest.approx(exact["roc_auc"], abs=0.01)
     assert "few bins" not in said and not [*exposures(sums, 10)]
     assert "rest on few bins" in hospitals(rows=60).run(TEN)["a"].said
+
+
+def test_the_confusion_matrix_is_exact_though_few_in_a_fold_are_predicted_ill():
+    sites = hospitals(rows=60, ill=0.15)
+    sites.run("model: {kind: logistic}\nevaluation: {folds: 5}")
+    own = [read_json(name, "local-metrics.json")["confusion_matrix"] for name in "abc"]
+    found = read_json("a/metrics.json")
+    assert found["confusion_matrix"] == np.sum(own, axis=0).tolist()
+    assert any(0 < np.sum(fold["confusion_matrix"], axis=0)[0] < 3 for fold in found["folds"])
 
 
 def test_too_few_test_rows_give_a_model_and_no_metrics(sums):

@@ -153,9 +153,7 @@ def test_a_group_that_is_followed_for_less_keeps_its_estimates():
     at_hospitals(frame).run(f"model: {DAILY}\nprivacy: {{min_count: 20}}")
     table, rows = curves("a")["u"], frame[frame.ward == "u"]
     exact = SurvfuncRight(rows.days, rows.died)
-    assert table.survival[table.at_risk > 0].iloc[-1] == pytest.approx(
-        exact.surv_prob[-1], abs=0.02
-    )
+    assert table.survival[57] == pytest.approx(exact.surv_prob[-1], abs=0.02)
     assert re.search(rf" u {len(rows)} \d+ \d", shown("a"))
 
 
@@ -305,7 +303,9 @@ def test_lung_cancer_under_the_guard():
             table.survival[days], at(days, exact, exact.surv_prob), atol=0.02
         )
         leaving = -table.at_risk.diff()
-        assert leaving[leaving > 0].min() >= 3 and (leaving > 0).sum() >= 8
+        assert leaving[leaving > 0].min() >= 3 and table.events.sum() <= (rows.status == 2).sum()
+        errors = table.at_risk - [(rows.time >= day).sum() for day in table.index]
+        assert errors.abs().max() <= 9 and table.at_risk[table.survival.diff() < 0].all()
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(10.3267, rel=0.1)
 

@@ -80,39 +80,38 @@ class Description(Result):
         return dict(zip(self.schema.categorical, (t.tolist() for t in tables), strict=True))
 
     @cached_property
-    def _hidden(self) -> dict[int, Array]:
-        """For each column, marks (its categories and then its missing values, groups and ALL).
+    def _marks(self) -> dict[int, Ints]:
+        """For each column: (its categories and then its missing values, groups and ALL).
 
-        A number has one category, its known values. If it is only ever 0 or 1, its mean is a count
-        as well, so it has two: its 1s and its 0s.
+        A number has one category, its known values. If it is only ever 0, 1 or 2, its mean and SD
+        give the count of each, so it has those three.
         """
         found = {}
         for place in range(len(self.schema.features)):
-            inner = self._counts(place)
-            table = small_counts.with_totals(
-                np.vstack([inner, self._rows[:-1] - inner.sum(axis=0)])
-            )
-            found[place] = small_counts.hidden(table, self.least)[:-1]
+            known = self._counts(place)
+            counts = np.vstack([known, self._rows[:-1] - known.sum(axis=0)])
+            found[place] = small_counts.marks(counts, self.least)
         return found
 
     def _counts(self, place: int) -> Ints:
         if place in self._categories:
             return np.array(self._categories[place][:-1]).T
-        i = self.schema.numeric.index(place)
-        known, mean = self.summary.known[:, i], self.summary.overall_mean[i]
-        if not math.isclose(self.summary.overall_variance[i], mean * (1 - mean)):
-            return known[None].astype(np.int64)
-        ones = np.rint(known * self.summary.mean[:, i])
-        return np.array([ones, known - ones], np.int64)
+        summary, i = self.summary, self.schema.numeric.index(place)
+        known, mean = summary.known[:, i], summary.mean[:, i]
+        twos = known * (summary.variance[:, i] + mean * (mean - 1)) / 2
+        ones = known * mean - 2 * twos
+        coded = np.array([known - ones - twos, ones, twos])
+        is_coded = coded.min() > -1e-6 and np.abs(coded - np.rint(coded)).max() < 1e-6
+        return np.array(np.rint(coded if is_coded else known[None]), np.int64)
 
-    def _is_hidden(self, place: int, row: int, label: int) -> bool:
-        return self.least > 1 and bool(self._hidden[place][row, label])
+    def _mark(self, place: int, row: int, label: int) -> int:
+        """`row` is a category, or -1 for the missing values."""
+        return int(self._marks[place][row, label]) if self.least > 1 else small_counts.SHOWN
 
     def _shown(self, count: int | None, place: int, row: int, label: int) -> int | str | None:
-        """`row` is a category, or -1 for the missing values. A number's known ones give those."""
         if count is None:
             return None
-        return small_counts.published(count, self._is_hidden(place, row, label), self.least)
+        return small_counts.published(count, self._mark(place, row, label), self.least)
 
     def _name(self, label: int) -> str:
         return EVERYONE if label == ALL else self.schema.class_names[label]
@@ -135,7 +134,7 @@ class Description(Result):
         spread = self.spreads.get((place, label))
         if not spread or self._is_lost(spread.people, 1, label):
             return [None] * 5
-        if self.least > 1 and len(marks := self._hidden[place]) > 2 and marks[:, label].any():
+        if self.least > 1 and len(marks := self._marks[place]) > 2 and marks[:-1, label].any():
             return [None] * 5
         return [*spread[1:], *self.quartiles.get((place, label), [None] * 3)]
 
@@ -152,7 +151,9 @@ class Description(Result):
         for place, column in enumerate(self.schema.features):
             for i, category in enumerate([c.name for c in column.categories] or [""]):
                 for label in _labels(self.schema):
-                    rows = self._shown(self._known(place, label), place, -1, label)
+                    rows: int | str | None = self._known(place, label)
+                    if self._mark(place, -1, label):  # they would give the missing ones back
+                        rows = small_counts.HIDDEN
                     if category:
                         rows = self._shown(self._categories[place][label][i], place, i, label)
                     gaps = self._shown(self._gaps(place, label), place, -1, label)
@@ -191,10 +192,10 @@ class Description(Result):
                 " For min_count, a quartile may be a few rows from its rank, and needs more than "
                 f"{2 * self.least} values."
             )
-        if self.least > 1 and any(marks.any() for marks in self._hidden.values()):
+        if self.least > 1 and any(marks.any() for marks in self._marks.values()):
             lead += (
-                f" A count under {self.least} is shown as <{self.least}, and one that would give "
-                f"it back as {small_counts.HIDDEN}."
+                f" Small counts are shown as <{self.least}. Any count that would give one back is "
+                f"shown as {small_counts.HIDDEN}."
             )
         widest = max(len(column.categories) for column in schema.features)
         sizes = len(schema.features), widest, schema.strata - 1
@@ -227,7 +228,7 @@ class Description(Result):
                 text = self._shown(count, place, row, label)
                 if not isinstance(text, str):
                     text = f"{count:,}" if known else "–"
-                    if known and not self._is_hidden(place, -1, label):  # or a share gives it back
+                    if known and not self._mark(place, -1, label):  # or a share gives it back
                         text += f" ({count / known:.1%})"
                 texts.append(text)
             return texts

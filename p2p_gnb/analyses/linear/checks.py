@@ -72,7 +72,7 @@ def of_categories(family: Family) -> None:
 
 
 def release_of_residuals(inputs: int) -> Release:
-    return Release(_RESIDUALS, ("whether any collinear terms are exactly so",), inputs)
+    return Release(_RESIDUALS, ("whether any term follows from the others",), inputs)
 
 
 def without_aliases(cohort: Cohort, family: Family, basis: Basis) -> Terms:

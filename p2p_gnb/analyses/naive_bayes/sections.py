@@ -75,7 +75,7 @@ def _shares(
 ) -> Table:
     """A share of a class gives its count back, so it passes the same filter as a description's."""
     with_missing = np.vstack([counts.T, sizes - counts.sum(axis=1)]).astype(np.int64)
-    is_hidden = small_counts.hidden(small_counts.with_totals(with_missing), least)[:-1].T
+    is_hidden = small_counts.marks(with_missing, least).T > small_counts.SHOWN
     common = np.sort(np.argsort(-counts[classes].sum(axis=0), kind="stable")[:_MAX_CATEGORIES])
     rows: list[list[str | Cell]] = []
     for name, label in zip(names, classes, strict=True):

@@ -24,7 +24,6 @@ from p2p_gnb.evaluation.scores.scoring import (
 from p2p_gnb.stats.bounded import ONE, wide
 from p2p_gnb.stats.statistic import Binned, Merging, Tallied
 from p2p_gnb.stats.tally import Part, Tally
-from p2p_gnb.text import counted
 
 _FEW_BINS = 8
 _NOISY_CURVE_BINS = 32
@@ -69,7 +68,8 @@ class BinnedScores(_OfModel, Binned[Tally]):
     """Curves and calibration from one set of bins, since two would differ by a few rows.
 
     A class's line runs over the rows that are predicted otherwise, and then those predicted as it.
-    Of two classes, the first's line would only mirror the second's, which also gives the confusion.
+    Of two classes, the first's line would only mirror the second's. The confusion matrix describes
+    nobody, so it stays exact.
     """
 
     rows = "test rows"
@@ -83,7 +83,7 @@ class BinnedScores(_OfModel, Binned[Tally]):
         predicted = bin_sums(position, distinct(probability) * UNIT, 2 * bins).astype(object)
         first = tally_confusion(called, labels, classes)
         if classes == 2:  # these are the `people`, who have been counted already
-            first = Tally(unmerged=Part(by_truth.sum(axis=(1, 2))))
+            first.parts["unmerged"] = Part(by_truth.sum(axis=(1, 2)))
         return Tally(
             **first.parts,
             others=Part(by_truth[:, 0]),
@@ -98,32 +98,18 @@ class BinnedScores(_OfModel, Binned[Tally]):
 
     def merged(self, tally: Tally, merging: Merging) -> Tally:
         by_bin = tally.only(["others", "own", "places", "predicted"])
-        parts = tally.parts | by_bin.map(merging.applied).parts
-        if "confusion" in parts:
-            confusion, few = tally["confusion"].copy(), merging.few[:, 1]
-            commonest = merging.people[:, 1].sum(axis=1).argmax()
-            moved, confusion[:, few] = confusion[:, few].sum(axis=1), 0
-            confusion[:, commonest] += moved
-            parts["confusion"] = Part(confusion)
-        return Tally(**parts)
+        return Tally(**tally.parts | by_bin.map(merging.applied).parts)
 
     def cautions(self, people: Ints, total: Tally) -> list[str]:
-        found, after = [], self.read(total, 0)
-        calls = after["confusion"].sum(axis=0)[-len(people) :]
-        if moved := int(np.abs(calls - people[:, 1].sum(axis=1)).sum()) // min(2, len(people)):
-            found.append(
-                f"{counted(moved, 'test row')} had to count as predicted otherwise, so the "
-                "confusion matrix and the figures made from it are out by about that many"
-            )
-        before, now = people.sum(axis=1)[-1], after["histogram"][-1].sum(axis=0)
+        before, now = people.sum(axis=1)[-1], self.read(total, 0)["histogram"][-1].sum(axis=0)
         if (now @ now - before @ before) * _FEW_BINS > now.sum() ** 2:  # the pairs that now tie
-            found.append("the curves rest on few bins, so the AUC is probably too low")
-        return found
+            return ["the curves rest on few bins, so the AUC is probably too low"]
+        return []
 
     def read(self, total: Tally, noise: float) -> Tally:
         """Return what `Scores` gives, with each bin's sum of probabilities and any `unmerged`."""
         by_truth = np.stack([total["others"], total["own"]], axis=1)
-        confusion = total["confusion"] if len(by_truth) > 1 else by_truth[0].sum(axis=-1)
+        confusion = total["confusion"]
         histogram, predicted = by_truth.sum(axis=2), total["predicted"].sum(axis=1)
         expected = predicted.sum(axis=1)
         if len(histogram) == 1:

@@ -75,9 +75,10 @@ class Census:
         if not self.kept.rows:
             return []
         least, reasons = self.study.privacy.least, []
-        if columns := _columns_of(self.kept.cells):
+        cells = refusals.broadest(self.kept.cells)
+        if columns := _columns_of([cell for cell in cells if not cell.sets[1:]]):
             reasons.append(f"rare in {columns}")
-        if any(cell.sets[1:] for cell in self.kept.cells):
+        if any(cell.sets[1:] for cell in cells):
             reasons.append("among the few that only some analyses would use")
         return [
             f"for min_count {least}, {small_counts.shown(self.kept.rows, least)} rows were left "
@@ -118,7 +119,7 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
         whose = f" for {columns_named}" if (columns_named := _columns_of([cell])) else ""
         untested = (
             f"for min_count {least}, the model is kept but was not tested, since the rows that "
-            f"test it have too few people{whose}: use fewer folds, or a holdout"
+            f"test it have too few people{whose}: use fewer folds, a holdout, or other columns"
         )
         census.withheld[name].setdefault(release, untested if release == FIGURES else "")
     return census

@@ -49,9 +49,15 @@ def of_cells(
             edits += [_where(study, rest, incomplete)] if rest else []
             cures += [" and ".join(edits)] if all(edits) else []
     cures = list(dict.fromkeys(cures)) or [_without_an_edit(cells)]
-    if any(cell.trait.kind == Kind.CATEGORY and not cell.sets[1:] for cell in cells):
-        cures.append("join each such category to a similar one, under `categories` in the schema")
-    return PrivacyError(problem, "; or ".join(cures), LOGGED)
+    traits = [cell.trait_or_class for cell in cells if not cell.sets[1:]]
+    if any(each.kind == Kind.CATEGORY and each.column.categories[2:] for each in traits):
+        cures.append("in the schema, join each such category to a similar one")
+    return PrivacyError(problem, _hint(study, cures), LOGGED)
+
+
+def _hint(study: Study, cures: Sequence[str]) -> str:
+    later = " (if the rows then differ by a few from this run's, a site is asked to consent)"
+    return "; or ".join(cures) + (later if len(study.analyses) > 1 else "")
 
 
 def of_site(
@@ -63,14 +69,14 @@ def of_site(
     """
     problem, hint = f"{reason.text}, so no value was summed", reason.hint
     if left_out:
-        problem = f"without the few people in {named(broadest(left_out))}, {problem}"
+        problem += f" (a few people had to be left out of {named(broadest(left_out))})"
     label = study.analyses[name].schema.label
     if (gone := [c for c in lacked if label and c in label.needs]) and (
         edit := _without(study, name, gone)
     ):
         hint = f"some site lacks most of {listed(list(map(quoted, gone)))}, so {edit}"
     shared = "have every site agree to `site_totals: shared`, and to min_count within each site"
-    return PrivacyError(problem, f"{hint}; or {shared}", reason.logged)
+    return PrivacyError(problem, _hint(study, [hint, shared]), reason.logged)
 
 
 def named(cells: Sequence[Cell]) -> str:
@@ -78,9 +84,18 @@ def named(cells: Sequence[Cell]) -> str:
 
 
 def broadest(cells: Sequence[Cell]) -> list[Cell]:
-    """Drop each cell that lies within another, as a small class's known values do."""
-    whole = {cell.sets for cell in cells if cell.trait.kind == Kind.ANY}
-    return [cell for cell in cells if cell.trait.kind == Kind.ANY or cell.sets not in whole]
+    """Drop each cell that is small only because a whole set of rows is."""
+    whole = [cell for cell in cells if cell.trait.kind == Kind.ANY and not cell.sets[1:]]
+    if of_all_rows := [cell for cell in whole if cell.sets[0].label is None]:
+        return of_all_rows
+    classes = {str(cell) for cell in whole}
+    between = {cell.sets for cell in cells if cell.trait.kind == Kind.ANY}
+    return whole + [
+        cell
+        for cell in cells
+        if classes.isdisjoint(str(each.trait) for each in cell.sets)
+        if cell.trait.kind == Kind.ANY or cell.sets not in between
+    ]
 
 
 def _leaves_too_few(cells: Sequence[Cell]) -> bool:
@@ -121,10 +136,7 @@ def _where(study: Study, cells: Sequence[Cell], incomplete: Collection[str]) -> 
     """Return the edit that makes these cells' rows ineligible."""
     conditions = [condition.text for condition in study.schema.where]
     conditions += [condition for cell in cells for condition in _conditions(cell, incomplete)]
-    edit = f"give the schema `where: {flow(list(dict.fromkeys(conditions)))}`"
-    if len(study.analyses) > 1:
-        edit += ", which may need a site's consent if other analyses have now run on those rows"
-    return edit
+    return f"give the schema `where: {flow(list(dict.fromkeys(conditions)))}`"
 
 
 def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:

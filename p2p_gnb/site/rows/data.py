@@ -349,7 +349,7 @@ def _warn_of(table: Table, counts: Tally, study: Study) -> None:
             lacking += " or with a gap" * bool(outcome.needs)
             worst = [f"{quoted(name)} ({n:,})" for name, n in gaps if name in outcome.needs and n]
             named = f" in {listed(worst, 4, 'or')}" if worst else ""
-            only = ", from its analyses" if study.outcomes[1:] else ""
+            only = ", only from the analyses that need those" if study.outcomes[1:] else ""
             events.warn(
                 Topic.SITE,
                 f"{table.name}: left out {counted(rows, 'row')} without {lacking}{named}{only}",

@@ -104,17 +104,12 @@ def _median(levels: Floats, times: Floats) -> float | None:
 
 
 def between(group: Leavers, times: Floats) -> Ints:
-    """Return (times + 1, 2): the events and the censored up to each time, and after the last.
-
-    All who left in an interval are counted at its mean time, so that no count divides them.
-    """
-    events, censored = group
-    counts = np.column_stack([events.people, censored.people])
-    share = events.people / np.maximum(counts.sum(axis=1), 1)
-    mean = np.where(share < 1, censored.mean + share * (events.mean - censored.mean), events.mean)
-    found = np.zeros((len(times) + 1, 2), np.int64)
-    np.add.at(found, times.searchsorted(mean), counts)
-    return found
+    """Return (2, times + 1): the events and the censored up to each time, and after the last."""
+    found = []
+    for when, people in map(_spread, group):
+        each = np.bincount(times.searchsorted(when), people, len(times) + 1)
+        found.append(np.diff(np.rint(np.cumsum(each)), prepend=0))
+    return np.array(found, np.int64)
 
 
 def log_rank(curves: Sequence[Curve]) -> tuple[ChiSquare, Floats]:

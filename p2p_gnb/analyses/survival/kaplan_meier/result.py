@@ -14,7 +14,7 @@ from p2p_gnb.analyses.outcomes.time_to_event import in_words
 from p2p_gnb.analyses.survival.kaplan_meier import curves
 from p2p_gnb.analyses.survival.kaplan_meier.counts import Leavers, rounded
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve
-from p2p_gnb.batch import Array, Floats, Ints
+from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.csv_text import to_csv
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.sections import (
@@ -43,19 +43,35 @@ _UNREACHED = "not reached"
 class Group(NamedTuple):
     """A curve, and its rows of the table.
 
-    `counts` are the events and the censored between the times, after the last, and in all.
-    `is_hidden` marks the rows of those whose events are not shown.
+    `events` are between the times, and last after them. `at_risk` are those who entered each of
+    those stretches. The `mark` says how its events are shown.
     """
 
     curve: Curve
     figures: Floats
-    counts: Ints
-    is_hidden: Array
+    events: Ints
+    at_risk: Ints
+    mark: int
 
-    @property
-    def at_risk(self) -> Ints:
-        """Those who entered each interval, and last those who were followed past it."""
-        return np.cumsum(self.counts[-2::-1].sum(axis=1))[::-1]
+
+def _in_steps(people: Ints, least: int) -> Ints:
+    """Hold back a few people until there are enough to count. The total stays as it was."""
+    used, found = np.flatnonzero(people), np.zeros_like(people)
+    if len(used):
+        firsts = small_counts.joined(people[used], least) or [0]
+        found[used[np.array([*firsts[1:], len(used)]) - 1]] = np.add.reduceat(people[used], firsts)
+    return found
+
+
+def _counts(group: Leavers, times: Floats, least: int) -> tuple[Ints, Ints, int]:
+    """Return the events, those who left, and how the events are to be shown."""
+    both = curves.between(group, times)
+    few_events, few_censored = small_counts.is_small(both.sum(axis=1), least)
+    if few_events or few_censored:  # each would give the other back
+        mark = small_counts.UNDER_K if few_events else small_counts.STARRED
+        return both[0], _in_steps(both.sum(axis=0), least), mark
+    events, censored = (_in_steps(each, least) for each in both)
+    return events, events + censored, small_counts.SHOWN
 
 
 @dataclass
@@ -82,33 +98,30 @@ class Survival(Result):
         least: int,
     ) -> "Survival":
         at = rounded(np.array(times, float))
-        tables = [small_counts.with_totals(curves.between(each, at)) for each in groups]
-        hidden = [small_counts.hidden(table, least)[:, 0] for table in tables]
+        counts = [_counts(group, at, least) for group in groups]
+        events, leaving, marks = zip(*counts, strict=True)
         # Everyone's events, less those of the groups that are shown, would give the rest back.
-        tables.insert(0, np.sum(tables, axis=0))
-        hidden.insert(0, np.any(hidden, axis=0))
+        mark = small_counts.STARRED if any(marks) and len(groups) > 1 else marks[0]
+        counts.insert(0, (np.sum(events, axis=0), np.sum(leaving, axis=0), mark))
         names = [EVERYONE, *(schema.features[0].category_names if schema.features else [])]
         each = {}
-        for name, curve, table, marks in zip(
-            names, curves.estimated(groups), tables, hidden, strict=False
+        for name, curve, (had, left, mark) in zip(
+            names, curves.estimated(groups), counts, strict=False
         ):
             figures = curve.reported(at)
             if least > 1:  # all the digits would give the hidden counts back
                 figures = np.rint(figures * 1000) / 1000
-            each[name] = Group(curve, figures, table[:, :2], marks)
+            each[name] = Group(curve, figures, had, np.cumsum(left[::-1])[::-1], mark)
         spans = [(e.people + c.people)[e.end > e.start] for e, c in groups]
         return cls(schema, times, each, left_out, least, int(np.concatenate(spans).max(initial=0)))
 
     @property
     def occupied(self) -> dict[str, Group]:
-        return {name: group for name, group in self.each.items() if group.counts.any()}
+        return {name: group for name, group in self.each.items() if group.at_risk[0]}
 
     @property
     def groups(self) -> dict[str, Group]:
         return {name: group for name, group in self.occupied.items() if name != EVERYONE}
-
-    def _events(self, group: Group, row: int) -> int | str:
-        return small_counts.published(int(group.counts[row, 0]), group.is_hidden[row], self.least)
 
     def files(self) -> dict[str, bytes]:
         lines: list[Sequence[str | float | None]] = [_HEADER]
@@ -116,7 +129,8 @@ class Survival(Result):
             at_risk, figures = group.at_risk.tolist(), group.figures.T.tolist()
             for row, time in enumerate(self.times):
                 known = [None if math.isnan(x) else x for x in figures[row]]
-                lines.append([name, time, at_risk[row], self._events(group, row), *known])
+                events = small_counts.published(int(group.events[row]), group.mark, self.least)
+                lines.append([name, time, at_risk[row], events, *known])
         return {TABLE: to_csv(lines)}
 
     def sections(self) -> Iterator[Section]:
@@ -143,7 +157,7 @@ class Survival(Result):
         notes = []
         if len(groups := self.groups) > 1:
             test, expected = curves.log_rank([group.curve for group in groups.values()])
-            if not self.each[EVERYONE].is_hidden[-1]:  # they add up to the events
+            if not self.each[EVERYONE].mark:  # they add up to the events
                 header.append("Expected events")
                 for row, events in zip(rows, [expected.sum(), *expected], strict=True):
                     row.append(f"{events:,.1f}")
@@ -152,10 +166,8 @@ class Survival(Result):
 
     def _summed_up(self, group: Group) -> list[str]:
         median, *ends = map(self._time, group.curve.medians())
-        between, events = (
-            "–" if ends[0] == _UNREACHED else " to ".join(ends),
-            self._events(group, -1),
-        )
+        between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
+        events = small_counts.published(int(group.events.sum()), group.mark, self.least)
         shown = events if isinstance(events, str) else f"{events:,}"
         return [f"{group.at_risk[0]:,}", shown, median, between]
 
