@@ -139,7 +139,8 @@ class Guard:
         # The code must outlast a run that is partly held back, so it leaves out the earlier runs.
         first = self.history.entries[0]
         run = [sorted(first.members), first.settings, self._rows_digest.hex()]
-        code = checksum([list(said), names, of_budget, run])[:6]
+        fewest = min((int(doubt.permit.subject) for doubt in rows), default=0)
+        code = checksum([list(said), names, fewest, of_budget, run])[:6]
         return Question(
             f"{next(iter(said))}-{code}", "; and ".join(said.values()), entries, permits
         )

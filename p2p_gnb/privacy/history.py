@@ -53,23 +53,26 @@ class History:
         Only a repeat counts that made all the sums which this run shares with `beside`.
         """
         new, old = self.entries[place.new], self.comparisons[place].old
-        sums, features = {*new.sums} & {*beside.sums}, new.features.keys() & beside.features.keys()
         for repeat in self.repeats[place.new]:
-            if sums <= {*repeat.sums} and features <= repeat.features.keys():
+            if _covers(repeat, new, beside):
                 given = [permit for permit in repeat.permits if permit.run == old.run]
                 given += [permit for permit in old.permits if permit.run == repeat.run]
                 yield from ((permit._replace(run=old.run), repeat) for permit in given)
 
     def repeated(self, place: Place) -> set[str]:
         """The earlier sets that this run has again. It has judged its own sets side by side."""
-        new, old = self.entries[place.new], self.comparisons[place].old
-        shared = new.features.keys() & old.features.keys()
+        both = self.comparisons[place]
         others = (self.comparisons.get(place._replace(new=i)) for i in range(len(self.entries)))
-        return {n for c in others if c and shared <= c.new.features.keys() for n in c.unchanged}
+        return {n for c in others if c and _covers(c.new, both.new, both.old) for n in c.unchanged}
 
     def as_before(self, place: Place) -> set[str]:
         """The sets that the earlier run had too: what they show beside its others is known."""
-        new, old = self.entries[place.new], self.comparisons[place].old
-        shared, places = new.features.keys() & old.features.keys(), len(self.earlier[place.run])
+        both, places = self.comparisons[place], len(self.earlier[place.run])
         others = (self.comparisons.get(place._replace(old=j)) for j in range(places))
-        return {n for c in others if c and shared <= c.old.features.keys() for n in c.unchanged}
+        return {n for c in others if c and _covers(c.old, both.new, both.old) for n in c.unchanged}
+
+
+def _covers(entry: Entry, one: Entry, other: Entry) -> bool:
+    """Whether an entry has every sum and every column that two others have in common."""
+    sums, features = set(one.sums) & set(other.sums), one.features.keys() & other.features.keys()
+    return sums <= set(entry.sums) and features <= entry.features.keys()

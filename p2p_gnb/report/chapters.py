@@ -47,7 +47,11 @@ def side_by_side(chapters: Sequence[Chapter], basis: str) -> Section | None:
         for (outcome, titles), group in groups.items()
     ]
     notes = [basis] * bool(groups) + [chapter.failure for chapter in chapters if chapter.failure]
-    if cautioned := [c.name for c in chapters if {*c.cautions} - {*c.guarded} and c.figures]:
+    compared = [chapter for chapter in chapters if chapter.figures]
+    to_all = {
+        text for c in compared for text in c.guarded if all(text in o.guarded for o in compared)
+    }
+    if cautioned := [c.name for c in compared if set(c.cautions) - to_all]:
         notes.append(f"Read the warnings about {listed(cautioned)} before you compare.")
     section = Section("side-by-side", "Side by side", "", [*content, *notes], Medium.BOTH)
     return section if notes else None

@@ -27,7 +27,7 @@ from p2p_gnb.site.opening.consent import how_to_allow
 from p2p_gnb.site.opening.refusals import broadest, named
 from p2p_gnb.site.opening.site_totals import LEAST_SITES
 from p2p_gnb.site.rows.data import SiteData
-from p2p_gnb.stats.small_counts import is_small
+from p2p_gnb.stats.small_counts import is_small, rows_needed
 from p2p_gnb.text import counted, listed
 
 _MOST_CHANGES = 12
@@ -85,7 +85,7 @@ def of_ledger(node: Node, own: SiteData) -> Iterator[Finding]:
     """
     ledger, study = state.ledger(node.state_folder), node.study
     left_out = ledger.entries[-1].left_out if ledger.entries and study.privacy.is_guarded else ()
-    least = (study.privacy.least - 1) * (own.most_rows_of_a_person() if study.schema.id else 1) + 1
+    least = rows_needed(study.privacy.least, own.most_rows_of_a_person() if study.schema.id else 1)
     members = {peer.name: peer.public_key for peer in node.federation.sites}
     kept = own.without(left_out) if left_out else own
     entries = consent.entries(node.federation, node.identity, kept, study.schemas, members, b"")

@@ -47,7 +47,7 @@ class SiteCohort:
         if not is_tested:
             evaluation, data = Evaluation(0.0), data.untested()
         self._holdout_is_a_fold = is_tested and study.refits_for_holdout(analysis)
-        self.emptied: Collection[str] = census.kept.emptied
+        self.emptied: Collection[str] = census.kept.emptied.get(name, ())
         self.left_out = census.lacking.get(analysis.schema.label, 0)
         self.has_id, self.has_repeats = study.schema.id is not None, census.has_repeats
         self.cores, self.members, self.position = cores, members.size, members.position

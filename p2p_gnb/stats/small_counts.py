@@ -22,6 +22,11 @@ def is_small(people: Ints, least: int) -> Array:
     return (people > 0) & (people < least)
 
 
+def rows_needed(least: int, most_of_a_person: int) -> int:
+    """Return how many rows are sure to be those of `least` people."""
+    return (least - 1) * most_of_a_person + 1
+
+
 def shown(count: int, least: int) -> str:
     return f"<{least}" if 0 < count < least else f"{count:,}"
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from p2p_gnb.analyses import ordered
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.describe.table import Bars, Spread
+from p2p_gnb.analyses.describe.table import FEWEST_FOR_QUARTILES, Bars, Spread
 from p2p_gnb.analyses.ordered import Bins, Key, Merged
 from p2p_gnb.stats.histograms import ALL, round_cuts
 from p2p_gnb.stats.ranges import MOST_PIECES, Ranges, nearest_cut
@@ -36,7 +36,8 @@ class Shapes(NamedTuple):
 
 def find(cohort: Cohort, spreads: dict[Key, Spread]) -> Shapes:
     least, rows = cohort.least, cohort.rows(ordered.RANGES)
-    wanted = {k: each for k, each in spreads.items() if least == 1 or each.people > 2 * least}
+    fewest = FEWEST_FOR_QUARTILES * least if least > 1 else 0
+    wanted = {key: each for key, each in spreads.items() if each.people >= fewest}
     bar_cuts = {
         key: _cuts(each, _BARS_REACH, min(BARS, each.people // least + 1))
         for key, each in wanted.items()

@@ -20,6 +20,8 @@ from p2p_gnb.stats.histograms import ALL
 from p2p_gnb.stats.summary import Summary
 from p2p_gnb.text import counted, quoted
 
+FEWEST_FOR_QUARTILES = 5  # times k, since one may be k rows from its rank
+
 _HEADER = "column,category,group,rows,missing,mean,sd,q1,median,q3"
 _MAX_COLUMNS = 60
 _MAX_CATEGORIES = 24
@@ -189,8 +191,8 @@ class Description(Result):
             )
         if self.least > 1 and schema.numeric:
             lead += (
-                " For min_count, a quartile may be a few rows from its rank, and needs more than "
-                f"{2 * self.least} values."
+                f" For min_count, a quartile may be about {self.least} rows from its rank, and "
+                f"needs {FEWEST_FOR_QUARTILES * self.least:,} values."
             )
         if self.least > 1 and any(marks.any() for marks in self._marks.values()):
             lead += (

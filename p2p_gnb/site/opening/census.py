@@ -99,12 +99,12 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
     own = counts(incomplete=data.missing > 0, reaches=own_most > _STEPS)
     sites, total = members.count("the census", Tally.joined([site_totals.tally(data), own])).split()
     most, least = int(_STEPS[np.count_nonzero(total["reaches"])]), study.privacy.least
-    census.least, census.has_repeats = (least - 1) * most + 1, most > 1
+    census.least, census.has_repeats = small_counts.rows_needed(least, most), most > 1
     _check_site_totals(census, census.kept, members, sites)
 
     columns = zip(study.schema.with_label, total["incomplete"], strict=True)
     incomplete = {column.name for column, sites_missing in columns if sites_missing}
-    rule = Rule(data, members, incomplete, (least - 1) * own_most + 1)
+    rule = Rule(data, members, incomplete, small_counts.rows_needed(least, own_most))
     while study.privacy.is_guarded and (going := census.going):
         if not isinstance(found := rule.attempt(going), Attempt):
             census.refusals |= found

@@ -124,17 +124,18 @@ def obtain(guard: Guard, consent: Consent, members: Members, tests: bool) -> Ope
     if any(sizes := called["doubts"].tolist()):
         standing = [*_standing(guard, asked, sizes, members), *doubts[MAX_DOUBTS:]]
         is_new = _tell_newcomers(guard, standing, members)
-    question = None if guard.is_resumed else guard.question(standing, is_new)
+    question = guard.question(standing, is_new)
     if not guard.is_resumed and (unused := consent.unused(question)):
         events.warn(Topic.NODE, f"nothing here asks for the code {listed(unused)}")
 
     refusal, declined = None, set[int]()
     if overspending and not guard.is_resumed:
         refusal, declined = overspending, set(range(len(guard.history.entries)))
-    elif question and not consent.covers(question):
+    elif question and (guard.is_resumed or not consent.covers(question)):
         logged = "set beside an earlier run, it would reveal more than that site has agreed to"
         refusal = PrivacyError(question.text, how_to_allow(question), logged)
-        declined, question = question.entries, None
+        # A resumed run has its verdicts in the journal, and needs only the words for them.
+        declined, question = set() if guard.is_resumed else question.entries, None
     held_back = {}
     if any(sizes) or called["objecting"].any():
         held_back = _hear_verdicts(members, len(guard.history.entries), declined, refusal)
@@ -227,7 +228,7 @@ def _hear_verdicts(
         hint = f"ask {who}, whose screen says what would be revealed and what to do"
         theirs = PrivacyError(f"{who} declined this run", hint)
         theirs.as_secondhand()
-        held_back[entry] = refusal if refusal and entry in declined else theirs
+        held_back[entry] = refusal if refusal and verdicts[entry, members.position] else theirs
     if len(held_back) == entries:
         raise refusal or held_back[0]
     return held_back

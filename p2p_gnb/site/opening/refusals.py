@@ -35,24 +35,36 @@ def of_cells(
         f"{Limit.of(study.privacy)} are in {named(cells)}; leaving them out would cost {excess}, "
         "so no value was summed"
     )
-    # One edit must deal with every cell, or the next run would be refused again.
-    by_feature = [cell for cell in cells if _features_of(study, name, cell, incomplete)]
-    by_condition = [cell for cell in cells if any(_conditions(cell, incomplete))]
-    if _leaves_too_few(cells):
-        by_condition = [cell for cell in by_condition if cell.sets[1:]]
-    cures = []
-    for first in (by_feature, [cell for cell in cells if cell not in by_condition]):
-        rest = [cell for cell in cells if cell not in first]
-        if all(cell in by_feature for cell in first) and all(cell in by_condition for cell in rest):
-            gone = {each for cell in first for each in _features_of(study, name, cell, incomplete)}
-            edits = [_without(study, name, gone)] if first else []
-            edits += [_where(study, rest, incomplete)] if rest else []
-            cures += [" and ".join(edits)] if all(edits) else []
-    cures = list(dict.fromkeys(cures)) or [_without_an_edit(cells)]
+    cures = list(dict.fromkeys(_edits(study, name, cells, incomplete))) or [_without_an_edit(cells)]
     traits = [cell.trait_or_class for cell in cells if not cell.sets[1:]]
     if any(each.kind == Kind.CATEGORY and each.column.categories[2:] for each in traits):
         cures.append("in the schema, join each such category to a similar one")
     return PrivacyError(problem, _hint(study, cures), LOGGED)
+
+
+def _edits(
+    study: Study, name: str, cells: Sequence[Cell], incomplete: Collection[str]
+) -> Iterator[str]:
+    """Yield an edit that drops features wherever it can, and one that drops rows wherever it can.
+
+    Each deals with every cell, or the next run would be refused again.
+    """
+    features = {cell: _features_of(study, name, cell, incomplete) for cell in cells}
+    with_feature = [cell for cell in cells if features[cell]]
+    with_condition = [cell for cell in cells if any(_conditions(cell, incomplete))]
+    if _leaves_too_few(cells):
+        with_condition = [cell for cell in with_condition if cell.sets[1:]]
+    if len({*with_feature, *with_condition}) < len(features):
+        return
+    for by_feature in (with_feature, [cell for cell in cells if cell not in with_condition]):
+        edits = []
+        if by_feature:
+            gone = {feature for cell in by_feature for feature in features[cell]}
+            edits.append(_without(study, name, gone))
+        if by_condition := [cell for cell in cells if cell not in by_feature]:
+            edits.append(_where(study, by_condition, incomplete))
+        if all(edits):
+            yield " and ".join(edits)
 
 
 def _hint(study: Study, cures: Sequence[str]) -> str:
@@ -153,11 +165,12 @@ def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:
     elif trait.kind == Kind.CATEGORY:
         category = trait.column.category_names[int(trait.value)]
         mark = '"' if "'" in category else "'"
-        yield f"{unless_missing}{column} != {mark}{category}{mark}"
+        if mark not in category:  # a formula cannot write a text with both marks
+            yield f"{unless_missing}{column} != {mark}{category}{mark}"
 
 
 def _without_an_edit(cells: Sequence[Cell]) -> str:
-    for cell in cells:
+    for cell in cells if all(cell.sets[1:] for cell in cells) else ():
         outcomes = {each.outcome.name for each in cell.sets if each.outcome}
         if len(outcomes) > 1:
             return f"keep the analyses of only one of {listed(sorted(map(quoted, outcomes)))}"

@@ -40,7 +40,7 @@ class Attempt(NamedTuple):
 
     `rows` were left out in all, for the sake of these `cells`. `own` has the place of each of this
     site's, and its cell. `withheld` has an analysis, a release that it loses, and the reason.
-    `emptied` are the categories that have no row left, as `column=name`.
+    `emptied` has each analysis's categories that have no row left, as `column=name`.
     """
 
     data: SiteData
@@ -48,7 +48,7 @@ class Attempt(NamedTuple):
     cells: Sequence[Cell] = ()
     own: Mapping[int, Cell] = MappingProxyType({})
     withheld: Sequence[tuple[str, str, Cell]] = ()
-    emptied: Collection[str] = ()
+    emptied: Mapping[str, Collection[str]] = MappingProxyType({})
 
 
 class _Small(NamedTuple):
@@ -87,14 +87,13 @@ class Rule:
             small, people = self._find_small(data, index, np.concatenate(rows))
             if not (required := [each for each in small if not each.table.optional]):
                 withheld = [(n, s.table.optional, s.cell) for s in small for n in uses[s.table.use]]
-                cells = [each.cell for some in passes for each in some]
-                emptied = {
-                    s.cell.trait.term
-                    for some in passes
-                    for s in some
-                    if not people[s.number] and not s.cell.sets[1:]
-                }
-                return Attempt(data, total, cells, own, withheld, emptied)
+                causes = [each for some in passes for each in some]
+                emptied = {name: set[str]() for name in going}
+                for each in causes:
+                    if not people[each.number] and not each.cell.sets[1:]:
+                        for name in uses[each.table.use]:
+                            emptied[name].add(each.cell.trait.term)
+                return Attempt(data, total, [each.cell for each in causes], own, withheld, emptied)
             passes.append(required)
             before, total_before = len(own), total
             own = {place: each.cell for each in required for place in each.places} | own

@@ -13,7 +13,7 @@ from p2p_gnb.errors import FederationError, PrivacyError
 from p2p_gnb.events import Topic
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.release import Query, Release, Within
-from p2p_gnb.text import quoted
+from p2p_gnb.text import listed, quoted
 
 MAX_CELLS = 200_000  # times, for each group
 
@@ -85,17 +85,14 @@ class KaplanMeier(Analysis):
                 "keep one row for each `id` with `where`, or use `kind: cox`; if the id is not a "
                 "person's, remove it (in a draft, --ignore)",
             )
-        if (groups := counts.find(cohort, schema)) is None:
-            raise PrivacyError(
-                f"for min_count {cohort.least}, some group has too few people for a curve",
-                "merge that group with another in the schema, or leave out `by`",
-            )
+        groups = counts.find(cohort, schema)
         if not any(group.events.people.any() for group in groups):
             rows = sum(int(group.censored.people.sum()) for group in groups)
             problem, hint = time_to_event.no_events(schema, rows)
             raise FederationError(f"no events: {problem}", hint, "there are no events")
         times = grid.times_of(self.times)
         found = Survival.of(schema, times, groups, cohort.left_out, cohort.least)
+        self._check_intervals(cohort, groups, found)
         if times[1:] and not found.each[EVERYONE].at_risk[1]:
             time = quoted(self.time)
             cohort.warn(
@@ -103,3 +100,20 @@ class KaplanMeier(Analysis):
             )
         cohort.tell(Topic.MODEL, "estimated the curves")
         return found
+
+    def _check_intervals(
+        self, cohort: Cohort, groups: list[counts.Leavers], found: Survival
+    ) -> None:
+        """Warn of each group that is too coarse for a curve. If all are, refuse."""
+        if not any(group.is_too_coarse(cohort.least) for group in groups):
+            return
+        problem = (
+            f"min_count {cohort.least} leaves too few intervals of follow-up for a curve, which "
+            f"needs {counts.FEWEST_FOR_A_CURVE * cohort.least} people or more"
+        )
+        if not self.by:
+            raise PrivacyError(problem, "bring in more rows, or more sites")
+        hint = f"in the schema, join small categories of {quoted(self.by)}, or leave out `by`"
+        if not found.groups:
+            raise PrivacyError(f"in every group, {problem}", hint)
+        cohort.warn(f"in {listed(list(map(quoted, found.too_coarse)))}, {problem}: {hint}")

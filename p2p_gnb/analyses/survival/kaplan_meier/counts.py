@@ -3,7 +3,8 @@
 The intervals come from the rows, and never from the `times` to report. With the guard off, each
 holds one time. With it on, they are first found with no regard to the outcome, as narrow as they
 can be without being small. Only then are the events and the censored counted in them. Their times
-are summed last, over as many intervals together as it takes for that not to be small either.
+are summed last, over as many intervals together as it takes for that not to be small either. If a
+group has too few events in all, or too few censored, the times of both are summed together.
 """
 
 import math
@@ -28,9 +29,11 @@ from p2p_gnb.stats.tally import Part, Tally, fixed
 NAME, TIMES = "counts", "times"
 MOST_TIMES = 100_000  # that are told apart, over all groups
 MOST_COUNTS = 16 * MOST_TIMES
+FEWEST_FOR_A_CURVE = 5  # times k
 
 _DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
 _FINEST_SHARE = 0.001  # of a group, in an interval under the guard
+_MOST_EVENTS_AT_ONCE = 1 / 3  # of a group, in an interval of a curve that is shown
 _FRACTION_BITS, _SUM_BYTES = 96, 40
 # An estimate is best where an interval ends. People read curves at these years, months or days.
 _LANDMARKS = [
@@ -66,8 +69,20 @@ class Intervals(NamedTuple):
 
 
 class Leavers(NamedTuple):
+    """One group's events and censored people, over the same intervals."""
+
     events: Intervals
     censored: Intervals
+
+    def is_too_coarse(self, least: int) -> bool:
+        """Whether the guard has left so few intervals that a curve would be mostly a guess."""
+        people = self.events.people + self.censored.people
+        is_span = (self.events.end > self.events.start) & (people > 0)
+        if least == 1 or not is_span.any():
+            return False
+        if people.sum() < FEWEST_FOR_A_CURVE * least or np.count_nonzero(people) == 1:
+            return True
+        return bool(self.events.people[is_span].max() > _MOST_EVENTS_AT_ONCE * people.sum())
 
 
 def groups_in(schema: Schema) -> int:
@@ -81,23 +96,34 @@ def rounded(times: Floats) -> Floats:
     return np.where(times < 1e-12, 0, np.rint(times * up / down) * down / up)
 
 
-def find(cohort: Cohort, schema: Schema) -> list[Leavers] | None:
-    """Return each group's intervals, or None if one is small as a whole."""
+def find(cohort: Cohort, schema: Schema) -> list[Leavers]:
+    """Return each group's intervals. Line 2g has group g's events, and the next its censored."""
     rows = _ByGroup(schema, cohort.rows(ordered.RANGES))
-    if (ends := _search(cohort, rows, groups_in(schema))) is None:
-        return None
-    ends = [each for each in ends for _ in Leavers._fields]  # a line for each group and outcome
-    starts = [start for start, _ in ends]
+    ends = _search(cohort, rows, groups_in(schema))
+    starts = [start for start, _ in ends for _ in Leavers._fields]
     own = rows.reduce(partial(_in_intervals, starts, False))
-    lines = cohort.merged_bins(NAME, _by_line(own, starts))
-    firsts = [start[each] for start, (_, each) in zip(starts, lines, strict=True)]
-    total = cohort.total(TIMES, _Times(schema, firsts))["times"] / (1 << _FRACTION_BITS)
-    times = _by_line(total.astype(float), firsts)
-    found = [_intervals(*e, *line, t) for e, line, t in zip(ends, lines, times, strict=True)]
-    return list(map(Leavers, found[::2], found[1::2]))
+    people, firsts = map(list, zip(*cohort.merged_bins(NAME, _by_line(own, starts)), strict=True))
+    for line in range(0, len(starts), 2):
+        if not (len(firsts[line]) and len(firsts[line + 1])):
+            firsts[line : line + 2] = np.arange(len(starts[line])), np.arange(0)
+    runs = [start[each] for start, each in zip(starts, firsts, strict=True)]
+    total = cohort.total(TIMES, _Times(schema, runs))["times"] / (1 << _FRACTION_BITS)
+    times = _by_line(total.astype(float), runs)
+
+    groups = []
+    for group, (start, end) in enumerate(ends):
+        lines = 2 * group, 2 * group + 1
+        if len(firsts[lines[1]]):
+            found = [_intervals(start, end, people[i], firsts[i], times[i]) for i in lines]
+        else:
+            leaving = people[lines[0]] + people[lines[1]]
+            both = _intervals(start, end, leaving, firsts[lines[0]], times[lines[0]])
+            found = [both._replace(people=people[i]) for i in lines]
+        groups.append(Leavers(*found))
+    return groups
 
 
-def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Floats]] | None:
+def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Floats]]:
     """Return where each group's intervals start and end."""
     least, lines = cohort.least, {(0, group): Ranges(_FIRST_CUTS) for group in range(groups)}
     ordered.search(cohort, rows, lines, partial(_split, least, MOST_TIMES // groups))
@@ -108,10 +134,7 @@ def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Float
         ordered.Bins(key, each, each.coarse(_enough(each, least), _LANDMARKS))
         for key, each in lines.items()
     ]
-    counted = ordered.merged(cohort, rows, coarse)
-    if not all(len(bins.firsts) for bins in counted):
-        return None
-    return list(map(_merged_ends, lines.values(), counted))
+    return list(map(_merged_ends, lines.values(), ordered.merged(cohort, rows, coarse)))
 
 
 def _enough(ranges: Ranges, least: int) -> int:
@@ -145,8 +168,8 @@ def _intervals(start: Floats, end: Floats, people: Ints, firsts: Ints, times: Fl
 
     Within a run, all the means move alike from the middles, until they give its total.
     """
-    start, is_open = _to_digits(start), np.isinf(end)
-    end = _to_digits(end)
+    start, is_open = to_digits(start), np.isinf(end)
+    end = to_digits(end)
     half = np.where(is_open, 0, end - start) / 2
     mean = start + half
     for (first, after), total in zip(pairwise([*firsts.tolist(), len(start)]), times, strict=True):
@@ -159,11 +182,11 @@ def _intervals(start: Floats, end: Floats, people: Ints, firsts: Ints, times: Fl
         elif room := math.fsum(people[run] * half[run]):
             mean[run] += half[run] * min(max(excess / room, -1), 1)
         if count == 1:  # which only a run with the guard off can have
-            start[run] = end[run] = mean[run] = _to_digits(np.array([total]))
+            start[run] = end[run] = mean[run] = to_digits(np.array([total]))
     return Intervals(start, end, mean, people)
 
 
-def _to_digits(times: Floats) -> Floats:
+def to_digits(times: Floats) -> Floats:
     """As `rounded`, but with the same bits on any CPU."""
     return np.array([float(f"{time:.{_DIGITS}g}") for time in times.tolist()])
 
@@ -188,11 +211,15 @@ class _ByGroup(NamedTuple):
 
 
 def _in_intervals(starts: Sequence[Floats], adds_times: bool, batch: Batch) -> Array:
-    """Count the people in each interval of each line, or add up their times."""
+    """Count the people in each interval of each line, or add up their times.
+
+    If a group's second line has no intervals, its censored join its events in the first.
+    """
     (times, events), found = batch.values, [np.zeros(0, np.int64)]
-    lines = 2 * batch.labels + (events == 0)
+    is_apart = np.array([len(start) > 0 for start in starts[1::2]])
+    lines = 2 * batch.labels + ((events == 0) & is_apart[batch.labels])
     for line, start in enumerate(starts):
-        own = times[lines == line] if len(start) else times[:0]
+        own = times[lines == line]
         places = np.maximum(start.searchsorted(own, "right") - 1, 0)
         found.append(np.bincount(places, own if adds_times else None, len(start)))
     return np.concatenate(found)

@@ -18,6 +18,8 @@ from p2p_gnb.stats import portable
 _ROUNDING = 1e-12  # for a product of fractions that is exactly a half
 _NOBODY = 1e-6  # what rounding leaves of the people at risk
 _STEPS = 16  # in an interval
+# No band is wider than after one whole event. A fraction of one would take it down to 0.
+_WIDEST = 1.03 * Z_95
 
 
 def _spread(intervals: Intervals) -> tuple[Floats, Floats]:
@@ -60,7 +62,7 @@ class Curve(NamedTuple):
         spread = Z_95 * np.sqrt(np.cumsum(events / (entered * np.maximum(spared, _NOBODY))))
         is_between = (survival > 0) & (survival < 1)
         log = portable.log(np.where(is_between, survival, 0.5))
-        reach = np.maximum(spread / log, -30)
+        reach = np.maximum(spread / log, -_WIDEST)
         lower, upper = (portable.exp(log * portable.exp(side * reach)) for side in (-1, 1))
         edge = np.where(survival == 1, 1, np.nan)
         ends = (np.where(is_between, end, edge) for end in (lower, upper))

@@ -12,7 +12,7 @@ from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import EVERYONE
 from p2p_gnb.analyses.outcomes.time_to_event import in_words
 from p2p_gnb.analyses.survival.kaplan_meier import curves
-from p2p_gnb.analyses.survival.kaplan_meier.counts import Leavers, rounded
+from p2p_gnb.analyses.survival.kaplan_meier.counts import Leavers, to_digits
 from p2p_gnb.analyses.survival.kaplan_meier.curves import Curve
 from p2p_gnb.batch import Floats, Ints
 from p2p_gnb.csv_text import to_csv
@@ -44,7 +44,8 @@ class Group(NamedTuple):
     """A curve, and its rows of the table.
 
     `events` are between the times, and last after them. `at_risk` are those who entered each of
-    those stretches. The `mark` says how its events are shown.
+    those stretches. The `mark` says how its events are shown. If it `is_too_coarse`, it has only
+    those counts, and its `figures` are NaN.
     """
 
     curve: Curve
@@ -52,6 +53,7 @@ class Group(NamedTuple):
     events: Ints
     at_risk: Ints
     mark: int
+    is_too_coarse: bool
 
 
 def _in_steps(people: Ints, least: int) -> Ints:
@@ -97,21 +99,24 @@ class Survival(Result):
         left_out: int,
         least: int,
     ) -> "Survival":
-        at = rounded(np.array(times, float))
+        at = to_digits(np.array(times, float))
         counts = [_counts(group, at, least) for group in groups]
         events, leaving, marks = zip(*counts, strict=True)
         # Everyone's events, less those of the groups that are shown, would give the rest back.
         mark = small_counts.STARRED if any(marks) and len(groups) > 1 else marks[0]
         counts.insert(0, (np.sum(events, axis=0), np.sum(leaving, axis=0), mark))
         names = [EVERYONE, *(schema.features[0].category_names if schema.features else [])]
+        coarse = [False, *(group.is_too_coarse(least) for group in groups)]
         each = {}
-        for name, curve, (had, left, mark) in zip(
-            names, curves.estimated(groups), counts, strict=False
+        for name, curve, (had, left, mark), is_too_coarse in zip(
+            names, curves.estimated(groups), counts, coarse, strict=False
         ):
-            figures = curve.reported(at)
+            figures = np.full((3, len(at)), np.nan) if is_too_coarse else curve.reported(at)
             if least > 1:  # all the digits would give the hidden counts back
                 figures = np.rint(figures * 1000) / 1000
-            each[name] = Group(curve, figures, had, np.cumsum(left[::-1])[::-1], mark)
+            each[name] = Group(
+                curve, figures, had, np.cumsum(left[::-1])[::-1], mark, is_too_coarse
+            )
         spans = [(e.people + c.people)[e.end > e.start] for e, c in groups]
         return cls(schema, times, each, left_out, least, int(np.concatenate(spans).max(initial=0)))
 
@@ -121,7 +126,16 @@ class Survival(Result):
 
     @property
     def groups(self) -> dict[str, Group]:
-        return {name: group for name, group in self.occupied.items() if name != EVERYONE}
+        """The groups that have a curve."""
+        return {
+            name: group
+            for name, group in self.occupied.items()
+            if name != EVERYONE and not group.is_too_coarse
+        }
+
+    @property
+    def too_coarse(self) -> list[str]:
+        return [name for name, group in self.each.items() if group.is_too_coarse]
 
     def files(self) -> dict[str, bytes]:
         lines: list[Sequence[str | float | None]] = [_HEADER]
@@ -157,16 +171,19 @@ class Survival(Result):
         notes = []
         if len(groups := self.groups) > 1:
             test, expected = curves.log_rank([group.curve for group in groups.values()])
-            if not self.each[EVERYONE].mark:  # they add up to the events
+            if not (self.each[EVERYONE].mark or self.too_coarse):  # they add up to the events
                 header.append("Expected events")
                 for row, events in zip(rows, [expected.sum(), *expected], strict=True):
                     row.append(f"{events:,.1f}")
-            notes.append(f"Log-rank test: {test}.")
+            of_some = " of the groups that have a curve" if self.too_coarse else ""
+            notes.append(f"Log-rank test{of_some}: {test}.")
         return Section("survival", "Survival", lead, [Table(header, rows), *notes], Medium.BOTH)
 
     def _summed_up(self, group: Group) -> list[str]:
         median, *ends = map(self._time, group.curve.medians())
         between = "–" if ends[0] == _UNREACHED else " to ".join(ends)
+        if group.is_too_coarse:
+            median = between = "–"
         events = small_counts.published(int(group.events.sum()), group.mark, self.least)
         shown = events if isinstance(events, str) else f"{events:,}"
         return [f"{group.at_risk[0]:,}", shown, median, between]
