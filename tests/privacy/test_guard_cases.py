@@ -225,6 +225,17 @@ def test_six_visits_are_one_person(sums):
         assert rows[rows > 0].min() > 12
 
 
+def test_a_quartile_is_left_empty_where_many_visits_make_it_a_guess():
+    sites = hospitals(rows=100)
+    sites.schema += "\n  id: person"
+    for name, table in sites.tables.items():
+        table["person"] = [f"{name}{max(row, 19)}" for row in table.index]
+    sites.run("model: {kind: describe, by: y, features: [age]}")
+    table = pd.read_csv("a/table.csv").set_index("group")
+    assert table["median"].isna().to_dict() == {"all": False, "ill": True, "well": True}
+    assert "may be about 49 rows from its rank" in Path("a/report.html").read_text()
+
+
 def test_one_more_condition_is_one_question_at_each_exposed_site():
     sites = hospitals("abcd")
     study = "study: [{kind: describe}, {kind: naive-bayes}, {kind: logistic}]\n"

@@ -259,6 +259,46 @@ def test_consent_covers_no_fewer_rows_than_were_shown():
     assert re.search(r"rows of fold \d differ by as few as 1 row", said)
 
 
+def test_a_code_that_was_shown_for_nine_rows_does_not_fit_one():
+    sites = hospitals()
+    sites.run(ALL_TRAIN)
+    grow(sites, a=9)
+    whole = sites.tables["a"]
+    (code,) = sites.run(ALL_TRAIN, status=4)["a"].codes
+    sites.tables["a"] = whole[:-1]
+    sites.run_with_consent(ALL_TRAIN)
+    sites.tables["a"] = whole
+    assert "as few as 1 row" in sites.run(ALL_TRAIN, status=4, a=["--allow", code])["a"].said
+
+
+def test_another_model_of_the_earlier_rows_does_not_excuse_a_table_of_effects():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    sites.tables["b"].loc[:4, ["dose", "y", "region"]] = np.nan, "ill", "north"
+    crude = "{kind: regression, features: [age, region]}"
+    sites.run(f"study: [{crude}]\n{ALL_TRAIN}")
+    study = "study: [{kind: naive-bayes}, {kind: regression, features: [age, region, dose]}]\n"
+    said = sites.run(study + ALL_TRAIN, status=4)["b"].said
+    assert "as few as 5 rows" in said and "but naive-bayes finished" in said
+
+
+@posix_only
+def test_a_site_that_declined_and_was_killed_still_sees_its_code(start):
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    sites.tables["b"].loc[:4, ["dose", "y"]] = np.nan, "ill"
+    crude = "{name: crude, kind: regression, features: [age]}"
+    sites.run(f"study: [{crude}]\n{ALL_TRAIN}")
+    sites.agree(f"study: [{crude}, {{kind: regression, features: [age, dose]}}]\n{ALL_TRAIN}")
+    dies = "import os; from p2p_gnb import cli; from p2p_gnb.site import gate\n"
+    dies += "gate.Gate.add = lambda *a: os._exit(9); cli.main()"
+    others = [start("node", *sites.options(name)) for name in "ac"]
+    finish(start("node", *sites.options("b"), command=[sys.executable, "-c", dies]), status=9)
+    said = finish(start("node", *sites.options("b")), status=4)
+    assert "resuming" in said and "--allow rows-" in said and "b declined" not in said
+    assert all("b declined" in finish(node, status=4) for node in others)
+
+
 def test_a_newcomer_is_asked_again_about_other_rows():
     sites = hospitals("abcd")
     sites.run(ALL_TRAIN, "abc")

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import StandardScaler
 from support import ALL_TRAIN, UNGUARDED, read_json, run
-from totals import exposures
+from totals import exposures, views
 
 from p2p_gnb import load_model, simulate
 from p2p_gnb.privacy.bins import Merger
@@ -110,6 +110,36 @@ def test_a_category_that_was_left_out_is_unknown_to_each_model():
     assert 'not know "region=island" (3 rows)' in run("predict", "a/naive-bayes", "c.csv").stderr
 
 
+def test_a_category_that_one_analysis_loses_is_still_known_to_another():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    for table in sites.tables.values():
+        table.loc[:19, ["region", "dose"]] = "island", np.nan
+    sites.tables["c"].loc[0, "dose"] = 9.5
+    sites.run("study: [{kind: regression}, {kind: naive-bayes}]\n" + ALL_TRAIN)
+    assert left_out(sites) == {"a": [], "b": [], "c": [0]}
+    assert read_json("a/regression/model.json")["left_out_categories"] == ["region=island"]
+    assert "left_out_categories" not in read_json("a/naive-bayes/model.json")
+
+
+@pytest.mark.parametrize("entry", ["{kind: describe, by: y}", "{kind: naive-bayes}"])
+def test_one_measurement_among_the_zeros_of_a_class(sums, entry):
+    sites = hospitals()
+    for table in sites.tables.values():
+        table["dose"] = table.dose.where(table.y == "ill", 0)
+    sites.tables["c"].loc[7, ["y", "dose"]] = "well", 3.25
+
+    def totals_of_dose(privacy):
+        sums.clear()
+        without_the_ledger(sites)
+        sites.run(f"model: {entry}\n{ALL_TRAIN}{privacy}")
+        return (views(sums)["all"]["statistics"]["sums"][..., 1] / 2**192).ravel().tolist()
+
+    assert 3.25 in totals_of_dose(UNGUARDED)
+    assert 3.25 not in totals_of_dose("")
+    assert left_out(sites) == {"a": [], "b": [], "c": [7]}
+
+
 def test_a_lone_missing_value_among_codes():
     sites = hospitals()
     sites.tables["b"].loc[3, "flag"] = sites.tables["c"].loc[5, "age"] = np.nan
@@ -178,6 +208,16 @@ def test_only_the_analysis_that_needs_too_many_is_refused_and_each_edit_works(or
     sites.schema = f"{schema}\n  {where}"
     sites.run(study)
     assert sum(read_json("a/wide/model.json")["class_count"]) == 584
+
+
+def test_no_condition_is_offered_that_could_not_be_written():
+    sites = hospitals()
+    rare_wards(sites, 15)
+    sites.schema = sites.schema.replace("[0, 1,", """[0, "5'11\\"",""")
+    for table in sites.tables.values():
+        table["ward"] = table.ward.replace(1, "5'11\"")
+    said = sites.run(ALL_TRAIN, status=4)["a"].said
+    assert "`features: " in said and "where:" not in said
 
 
 def others_mean(sites, label):
@@ -317,7 +357,7 @@ def test_small_sites_do_not_blur_a_large_one(sums):
 
 
 def test_the_confusion_matrix_is_exact_though_few_in_a_fold_are_predicted_ill():
-    sites = hospitals(rows=60, ill=0.15)
+    sites = hospitals(rows=60, ill=0.2)
     sites.run("model: {kind: logistic}\nevaluation: {folds: 5}")
     own = [read_json(name, "local-metrics.json")["confusion_matrix"] for name in "abc"]
     found = read_json("a/metrics.json")

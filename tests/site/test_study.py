@@ -197,7 +197,7 @@ def test_each_analysis_has_its_own_features_outcome_and_rows():
         assert load_model(path).feature_names_in_.tolist() == features
         assert load_model(path).class_count_.sum() == len(rows)
     assert 'For "y"' in done.stdout and 'For "died"' in done.stdout
-    assert 'without "died", from its analyses' in done.stderr
+    assert 'without "died", only from the analyses that need' in done.stderr
     page = Path("results/report.html").read_text()
     assert "or the difference of two, may be over one or two rows" in page
 

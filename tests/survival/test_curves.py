@@ -162,7 +162,8 @@ def test_min_count_sums_no_time_of_a_lone_event(sums):
     frame.loc[0, "died"] = 1
     at_hospitals(frame).run("model: {kind: kaplan-meier, time: days, times: [50, 300]}")
     times = views(sums)["all"]["times"]["times"] / 2**96
-    assert frame.days[0] > 0 and times.sum() == frame.days[1:].sum()
+    # Nor that of all the others, which a description's total would turn into the same.
+    assert times.sum() == frame.days.sum() and frame.days[0] not in times
     assert "<3" in Path("a/table.csv").read_text() and "all 600 <3" in shown("a")
 
 
@@ -173,6 +174,29 @@ def test_a_small_group_is_left_out():
     sites.run(f"model: {DAILY}")
     assert sum(map(len, left_out(sites).values())) == 2
     assert curves("a")["all"].at_risk[1] == 238 and not curves("a")["w"].at_risk.any()
+
+
+@pytest.mark.parametrize(("people", "died"), [(4, [1, 1, 0, 0]), (9, [1, 0, 0] * 3)])
+def test_a_group_with_too_few_intervals_has_no_curve_and_no_part_in_the_test(people, died):
+    frame = followed(600, times=280).assign(ward=lambda f: f.ward.replace("w", "v"))
+    few = frame[frame.site == 0].index[:people]
+    frame.loc[few, ["ward", "days", "died"]] = [["w", 90 + 9 * i, d] for i, d in enumerate(died)]
+    said = at_hospitals(frame).run(f"model: {DAILY}")["b"].said
+    assert 'in "w", min_count 3 leaves too few intervals' in said
+    found, rest = curves("a"), frame[frame.ward != "w"]
+    assert found["w"].survival.isna().all() and found["w"].at_risk[1] == people
+    exact = SurvfuncRight(frame.days, frame.died.to_numpy(int))
+    assert found["all"].survival[9] == pytest.approx(at(9, exact, exact.surv_prob), abs=0.005)
+    (test,) = re.findall(r"that have a curve: chi-square (\S+) on 1 ", shown("a"))
+    expected = survdiff(rest.days, rest.died.to_numpy(int), rest.ward)[0]
+    assert float(test) == pytest.approx(expected, rel=0.05)
+
+
+def test_curves_are_refused_if_no_group_has_one():
+    frame = followed(600, times=280)
+    sites, many = at_hospitals(frame), "\nprivacy: {min_count: 50}"
+    assert "or leave out `by`" in sites.run(f"model: {DAILY}{many}", status=4)["a"].said
+    sites.run(f"model: {DAILY.replace(', by: ward', '')}{many}")
 
 
 @pytest.mark.parametrize("listed", ["outcomes", "features"])
@@ -308,6 +332,8 @@ def test_lung_cancer_under_the_guard():
         assert errors.abs().max() <= 9 and table.at_risk[table.survival.diff() < 0].all()
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(10.3267, rel=0.1)
+    women = re.search(r" 2 90 53 (\d+) (\d+) to (\d+)", shown("a"))
+    np.testing.assert_allclose([*map(int, women.groups())], [426, 345, 524], rtol=0.15)
 
 
 @needs_data

@@ -57,12 +57,10 @@ def _edits(
     if len({*with_feature, *with_condition}) < len(features):
         return
     for by_feature in (with_feature, [cell for cell in cells if cell not in with_condition]):
-        edits = []
-        if by_feature:
-            gone = {feature for cell in by_feature for feature in features[cell]}
-            edits.append(_without(study, name, gone))
-        if by_condition := [cell for cell in cells if cell not in by_feature]:
-            edits.append(_where(study, by_condition, incomplete))
+        gone = {feature for cell in by_feature for feature in features[cell]}
+        edits = [_without(study, name, gone)] if gone else []
+        if rest := [cell for cell in cells if not (features[cell] and features[cell] <= gone)]:
+            edits.append(_where(study, rest, incomplete))
         if all(edits):
             yield " and ".join(edits)
 

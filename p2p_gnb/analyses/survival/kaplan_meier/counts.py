@@ -188,7 +188,8 @@ def _intervals(start: Floats, end: Floats, people: Ints, firsts: Ints, times: Fl
 
 def to_digits(times: Floats) -> Floats:
     """As `rounded`, but with the same bits on any CPU."""
-    return np.array([float(f"{time:.{_DIGITS}g}") for time in times.tolist()])
+    found = np.array([float(f"{time:.{_DIGITS}g}") for time in times.tolist()])
+    return np.where(found < 1e-12, 0, found)
 
 
 def _by_group(schema: Schema, batch: Batch) -> Batch:
