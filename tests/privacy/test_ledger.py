@@ -287,9 +287,9 @@ def test_a_site_that_declined_and_was_killed_still_sees_its_code(start):
     sites = hospitals()
     sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
     sites.tables["b"].loc[:4, ["dose", "y"]] = np.nan, "ill"
-    crude = "{name: crude, kind: regression, features: [age]}"
-    sites.run(f"study: [{crude}]\n{ALL_TRAIN}")
-    sites.agree(f"study: [{crude}, {{kind: regression, features: [age, dose]}}]\n{ALL_TRAIN}")
+    sites.run("model: {kind: regression, features: [age]}\n" + ALL_TRAIN)
+    study = "study: [{kind: naive-bayes}, {kind: regression, features: [age, dose]}]\n"
+    sites.agree(study + ALL_TRAIN)
     dies = "import os; from p2p_gnb import cli; from p2p_gnb.site import gate\n"
     dies += "gate.Gate.add = lambda *a: os._exit(9); cli.main()"
     others = [start("node", *sites.options(name)) for name in "ac"]

@@ -192,6 +192,16 @@ def test_a_group_with_too_few_intervals_has_no_curve_and_no_part_in_the_test(peo
     assert float(test) == pytest.approx(expected, rel=0.05)
 
 
+def test_the_interval_of_a_median_does_not_start_at_a_fraction_of_the_first_event():
+    frame = followed(150, 3, times=2800).astype({"died": int})
+    at_hospitals(frame).run(f"model: {DAILY}")
+    for ward, rows in frame.groupby("ward"):
+        events = rows.died.sum()
+        (low,) = re.findall(rf" {ward} {len(rows)} {events} \S+ (\S+) to ", shown("a"))
+        expected = SurvfuncRight(rows.days, rows.died).quantile_ci(0.5)[0]
+        assert float(low) == pytest.approx(expected, rel=0.1)
+
+
 def test_curves_are_refused_if_no_group_has_one():
     frame = followed(600, times=280)
     sites, many = at_hospitals(frame), "\nprivacy: {min_count: 50}"
