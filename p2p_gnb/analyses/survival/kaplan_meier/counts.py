@@ -33,7 +33,7 @@ FEWEST_FOR_A_CURVE = 5  # times k
 
 _DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
 _FINEST_SHARE = 0.001  # of a group, in an interval under the guard
-_MOST_EVENTS_AT_ONCE = 1 / 3  # of a group, in an interval of a curve that is shown
+_MOST_EVENTS_AT_ONCE = 0.5  # of a group, in an interval of a curve that is shown
 _FRACTION_BITS, _SUM_BYTES = 96, 40
 # An estimate is best where an interval ends. People read curves at these years, months or days.
 _LANDMARKS = [
