@@ -95,24 +95,14 @@ def categories_of(columns: Sequence[Column]) -> list[Trait]:
 
 
 def count(schema: Schema, batch: Batch) -> Tally:
-    """Count the rows that the cells are made from.
-
-    They are counted by class (`rows`); by class and numeric column (`known`, and `measured` for the
-    values that are no code); by code and numeric column (`coded`); and by category, with each
-    column's missing values as its last category.
-    """
+    """Count rows by class (`rows`), by class and numeric column (`known`), by code and numeric
+    column (`coded`), and by category, with each column's missing values as its last category."""
     labels, numeric = batch.labels, schema.numeric
     numbers = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
     rows = np.bincount(labels, minlength=schema.strata)
     known, is_missing = np.repeat(rows[:, None], len(numeric), axis=1), np.isnan(numbers)
     for place in np.flatnonzero(is_missing.any(axis=1)).tolist():
         known[:, place] -= np.bincount(labels[is_missing[place]], minlength=len(rows))
-    coded = np.array([_marked(numbers == code) for code in CODES])
-    measured = np.where(coded.any(axis=0), 0, known)
-    is_mixed = coded.any(axis=0) & (coded.sum(axis=0) < known.sum(axis=0))
-    for place in np.flatnonzero(is_mixed).tolist():
-        is_code = np.isin(numbers[place], CODES)
-        measured[:, place] = known[:, place] - np.bincount(labels[is_code], minlength=len(rows))
     categories = [np.zeros(0, np.int64)]
     for place in schema.categorical:
         size = len(schema.features[place].categories)
@@ -121,8 +111,7 @@ def count(schema: Schema, batch: Batch) -> Tally:
     return Tally(
         rows=Part(rows),
         known=Part(known),
-        measured=Part(measured),
-        coded=Part(coded),
+        coded=Part(np.array([_marked(numbers == code) for code in CODES])),
         categories=Part(np.concatenate(categories)),
     )
 
@@ -137,30 +126,23 @@ def _marked(marks: Array) -> Ints:
 class Layout:
     """The cells of one set of rows, as a flat vector.
 
-    First come the rows, each numeric column's known values, and its values other than 0: for all
-    classes together, and then for each. Any `categories_of` its columns follow.
+    First come the rows and the known values of each numeric column: for all classes together, and
+    then for each. Any `categories_of` its columns follow.
     """
 
-    def __init__(self, schema: Schema, within: Within, is_a_fold: bool) -> None:
-        numbers = [schema.features[place] for place in schema.numeric]
-        self._in_each_class = [Trait(), *(Trait(Kind.KNOWN, column) for column in numbers)]
-        if Within.CLASSES in within and not is_a_fold:
-            self._in_each_class += [Trait(Kind.UNUSUAL, column, 0) for column in numbers]
+    def __init__(self, schema: Schema, within: Within) -> None:
+        self._numbers = [schema.features[place] for place in schema.numeric]
+        self._width = 1 + len(self._numbers)
         self._classes = schema.strata if schema.class_names and Within.CLASSES in within else 0
         self._categories = categories_of(schema.features) if Within.CATEGORIES in within else []
 
     def rows(self, counts: Tally) -> Ints:
         """Return the rows in each cell, from what `count` gives."""
-        # Among zeros, a class's total is that of its few measurements. Any 1s and 2s hide those,
-        # and by themselves are only counts.
-        measured = counts["measured"]
-        nonzero = np.where(measured > 0, measured + counts["coded"][1:].sum(axis=0), 0)
-        by_class = np.column_stack([counts["rows"], counts["known"], nonzero])
-        by_class = by_class[:, : len(self._in_each_class)]
+        by_class = np.column_stack([counts["rows"], counts["known"]])
         whole = by_class.sum(axis=0)
         parts = [whole, by_class[: self._classes].ravel()]
         if self._categories:
-            known, coded = counts["known"].sum(axis=0), counts["coded"]
+            known, coded = whole[1:], counts["coded"]
             # Missing values are a category only in a column that holds nothing but codes.
             missing = np.where(known == coded.sum(axis=0), whole[0] - known, _PLENTY)
             parts += [counts["categories"], (known - coded).ravel(), missing]
@@ -168,8 +150,8 @@ class Layout:
 
     def cell(self, index: int) -> tuple[int | None, Trait]:
         """Return a cell's class, if it lies within one, and its trait."""
-        width = len(self._in_each_class)
-        line, place = divmod(index, width)
+        line, place = divmod(index, self._width)
         if line <= self._classes:
-            return (line - 1 if line else None), self._in_each_class[place]
-        return None, self._categories[index - (1 + self._classes) * width]
+            trait = Trait(Kind.KNOWN, self._numbers[place - 1]) if place else Trait()
+            return (line - 1 if line else None), trait
+        return None, self._categories[index - (1 + self._classes) * self._width]

@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import StandardScaler
 from support import ALL_TRAIN, UNGUARDED, read_json, run
-from totals import exposures, views
+from totals import exposures
 
 from p2p_gnb import load_model, simulate
 from p2p_gnb.privacy.bins import Merger
@@ -122,22 +122,23 @@ def test_a_category_that_one_analysis_loses_is_still_known_to_another():
     assert "left_out_categories" not in read_json("a/naive-bayes/model.json")
 
 
-@pytest.mark.parametrize("entry", ["{kind: describe, by: y}", "{kind: naive-bayes}"])
-def test_one_measurement_among_the_zeros_of_a_class(sums, entry):
+def test_one_measurement_among_the_zeros_of_a_group_is_used_and_not_published():
     sites = hospitals()
     for table in sites.tables.values():
-        table["dose"] = table.dose.where(table.y == "ill", 0)
+        table["dose"] = table.dose.round().where(table.y == "ill", 0)
     sites.tables["c"].loc[7, ["y", "dose"]] = "well", 3.25
 
-    def totals_of_dose(privacy):
-        sums.clear()
+    def doses(privacy):
         without_the_ledger(sites)
-        sites.run(f"model: {entry}\n{ALL_TRAIN}{privacy}")
-        return (views(sums)["all"]["statistics"]["sums"][..., 1] / 2**192).ravel().tolist()
+        sites.run("model: {kind: describe, by: y}" + privacy)
+        return pd.read_csv("a/table.csv").query("column == 'dose'").set_index("group")
 
-    assert 3.25 in totals_of_dose(UNGUARDED)
-    assert 3.25 not in totals_of_dose("")
-    assert left_out(sites) == {"a": [], "b": [], "c": [7]}
+    well = doses(UNGUARDED).loc["well"]
+    assert well["mean"] * well.rows == pytest.approx(3.25)
+    found = doses("")
+    assert found[["mean", "sd"]].dropna(how="all").index.tolist() == ["ill"]
+    assert found["median"].well == 0 and not any(left_out(sites).values())
+    assert "would give one person" in Path("a/public-report.html").read_text()
 
 
 def test_a_lone_missing_value_among_codes():

@@ -173,8 +173,8 @@ LAYOUTS[3] = LAYOUTS[2] | {
     "round": "x:14*6",
 }
 GUARDED_LAYOUTS[3] = {
-    "the cell counts": "values:7*17",
-    "the votes on small cells": "values:7*17",
+    "the cell counts": "values:7*14",
+    "the votes on small cells": "values:7*14",
     "counts in test counts": "people:7*2048",
     "votes on small bins in test counts": "no:7*2",
     "test counts": "confusion:7*4 " + GUARDED_LAYOUTS[2]["test counts"],

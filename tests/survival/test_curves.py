@@ -202,6 +202,23 @@ def test_the_interval_of_a_median_does_not_start_at_a_fraction_of_the_first_even
         assert float(low) == pytest.approx(expected, rel=0.1)
 
 
+def test_a_large_arm_with_four_events_before_one_closing_day_keeps_its_curve():
+    frame = followed(600).assign(ward=["u", "v"] * 300, days=365, died=0, site=np.arange(600) % 3)
+    ill = [*range(0, 8, 2), *range(1, 85, 2)]
+    frame.loc[ill, "days"], frame.loc[ill, "died"] = np.linspace(5, 350, 46).round(), 1
+    at_hospitals(frame).run("model: {kind: kaplan-meier, time: days, by: ward, times: [365]}")
+    assert curves("a")["u"].survival[365] == pytest.approx(296 / 300, abs=0.002)
+    (test,) = re.findall(r"chi-square (\S+)", shown("a"))
+    assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.1)
+
+
+def test_a_large_tie_that_takes_in_two_earlier_people_is_still_a_tie():
+    days = [1, 1, *[2] * 200, *[3, 4, 5] * 33]
+    frame = followed(301).assign(days=days, died=1, site=np.arange(301) % 3)
+    at_hospitals(frame).run("model: {kind: kaplan-meier, time: days, times: [1, 2, 3]}")
+    np.testing.assert_allclose(curves("a")["all"].survival, [0.993, 0.329, 0.219], atol=0.01)
+
+
 def test_curves_are_refused_if_no_group_has_one():
     frame = followed(600, times=280)
     sites, many = at_hospitals(frame), "\nprivacy: {min_count: 50}"

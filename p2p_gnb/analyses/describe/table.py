@@ -138,7 +138,24 @@ class Description(Result):
             return [None] * 5
         if self.least > 1 and len(marks := self._marks[place]) > 2 and marks[:-1, label].any():
             return [None] * 5
-        return [*spread[1:], *self.quartiles.get((place, label), [None] * 3)]
+        quartiles = self.quartiles.get((place, label), [None] * 3)
+        if (place, label) in self._lone_values:
+            return [None, None, *quartiles]
+        return [spread.mean, spread.sd, *quartiles]
+
+    @cached_property
+    def _lone_values(self) -> set[Key]:
+        """Where a mean and an SD would give the one value of a group that is not 0."""
+        summary, found = self.summary, set[Key]()
+        if self.least == 1:
+            return found
+        of_one_value = (summary.known - 1) * summary.mean**2
+        is_lone = (of_one_value > 0) & np.isclose(summary.variance, of_one_value, 1e-9, 0)
+        for label, number in np.argwhere(is_lone).tolist():
+            place = self.schema.numeric[number]
+            if len(self._marks[place]) == 2:  # or it holds only codes, whose counts are filtered
+                found |= {(place, label), (place, ALL)}
+        return found
 
     def _is_lost(self, people: int, cells: int, label: int) -> bool:
         """Whether noise alone could give a count that is made from so many cells of each group."""
@@ -199,6 +216,8 @@ class Description(Result):
                 f" Small counts are shown as <{self.least}. Any count that would give one back is "
                 f"shown as {small_counts.HIDDEN}."
             )
+        if self._lone_values:
+            lead += " A mean that would give one person's value is left empty."
         widest = max(len(column.categories) for column in schema.features)
         sizes = len(schema.features), widest, schema.strata - 1
         if np.greater(sizes, (_MAX_COLUMNS, _MAX_CATEGORIES, _MAX_GROUPS)).any():
@@ -234,12 +253,16 @@ class Description(Result):
                         text += f" ({count / known:.1%})"
                 texts.append(text)
             return texts
-        if (figures := self._figures(place, label))[0] is None:
+        figures = self._figures(place, label)
+        if all(figure is None for figure in figures):
             return ["–", "–"]
-        scale = self.spreads[place, ALL].sd or abs(figures[0]) or 1
+        scale = self.spreads[place, ALL].sd or abs(figures[0] or 1)
         mean, sd = (_rounded(x, scale) for x in figures[:2])
         q1, median, q3 = (_rounded(x, scale, True) for x in figures[2:])
-        return [f"{mean} ({sd})", "–" if figures[3] is None else f"{median} [{q1}, {q3}]"]
+        return [
+            "–" if figures[0] is None else f"{mean} ({sd})",
+            "–" if figures[3] is None else f"{median} [{q1}, {q3}]",
+        ]
 
 
 def _rounded(value: float | None, scale: float, short: bool = False) -> str:

@@ -107,8 +107,7 @@ class OwnCells:
     def __init__(self, use: Use, fold: int | None = None) -> None:
         self.use, self._fold = use, fold
         self.optional = "" if fold is None else FIGURES
-        within = use.query.within if fold is None else use.query.in_folds
-        self._layout = Layout(use.schema, within, is_a_fold=fold is not None)
+        self._layout = Layout(use.schema, use.query.within if fold is None else use.query.in_folds)
 
     def rows(self, by_fold: Tally) -> Ints:
         if self._fold is None:

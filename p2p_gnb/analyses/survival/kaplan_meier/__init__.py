@@ -109,11 +109,15 @@ class KaplanMeier(Analysis):
             return
         problem = (
             f"min_count {cohort.least} leaves too few intervals of follow-up for a curve, which "
-            f"needs {counts.FEWEST_FOR_A_CURVE * cohort.least} people or more"
+            f"needs {counts.FEWEST_FOR_A_CURVE * cohort.least} people or more, and enough of them "
+            "at each stage of it"
         )
         if not self.by:
             raise PrivacyError(problem, "bring in more rows, or more sites")
-        hint = f"in the schema, join small categories of {quoted(self.by)}, or leave out `by`"
+        hint = (
+            f"compare the groups with `kind: cox`, join small categories of {quoted(self.by)} in "
+            "the schema, or leave out `by`"
+        )
         if not found.groups:
             raise PrivacyError(f"in every group, {problem}", hint)
         cohort.warn(f"in {listed(list(map(quoted, found.too_coarse)))}, {problem}: {hint}")

@@ -33,7 +33,8 @@ FEWEST_FOR_A_CURVE = 5  # times k
 
 _DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
 _FINEST_SHARE = 0.001  # of a group, in an interval under the guard
-_MOST_EVENTS_AT_ONCE = 0.5  # of a group, in an interval of a curve that is shown
+# The share of a group whose events a curve may spread over one interval; or over its only one.
+_MOST_SPREAD, _MOST_SPREAD_ALONE = 0.5, 0.1
 _FRACTION_BITS, _SUM_BYTES = 96, 40
 # An estimate is best where an interval ends. People read curves at these years, months or days.
 _LANDMARKS = [
@@ -67,6 +68,17 @@ class Intervals(NamedTuple):
     mean: Floats
     people: Ints
 
+    @property
+    def tilt(self) -> Floats:
+        """Where each mean lies, from -1 at the start to 1 at the end; 0 if there is no end.
+
+        That share of the people is taken to have left at that end, and the rest are spread.
+        """
+        end = np.where(np.isinf(self.end), 2 * self.mean - self.start, self.end)
+        width = end - self.start
+        tilt = (2 * self.mean - self.start - end) / np.where(width > 0, width, 1)
+        return np.where(width > 0, np.clip(tilt, -1, 1), -1)
+
 
 class Leavers(NamedTuple):
     """One group's events and censored people, over the same intervals."""
@@ -77,12 +89,13 @@ class Leavers(NamedTuple):
     def is_too_coarse(self, least: int) -> bool:
         """Whether the guard has left so few intervals that a curve would be mostly a guess."""
         people = self.events.people + self.censored.people
-        is_span = (self.events.end > self.events.start) & (people > 0)
-        if least == 1 or not is_span.any():
+        if least == 1 or not people[self.events.end > self.events.start].any():
             return False
-        if people.sum() < FEWEST_FOR_A_CURVE * least or np.count_nonzero(people) == 1:
+        if people.sum() < FEWEST_FOR_A_CURVE * least:
             return True
-        return bool(self.events.people[is_span].max() > _MOST_EVENTS_AT_ONCE * people.sum())
+        spread = self.events.people * (1 - np.abs(self.events.tilt))
+        most = _MOST_SPREAD if np.count_nonzero(people) > 1 else _MOST_SPREAD_ALONE
+        return bool(spread.max() > most * people.sum())
 
 
 def groups_in(schema: Schema) -> int:

@@ -32,8 +32,8 @@ def _spread(intervals: Intervals) -> tuple[Floats, Floats]:
     is_open = np.isinf(end)
     end = np.where(is_open, 2 * mean - start, end)
     width = end - start
-    tilt = np.clip((2 * mean - start - end) / np.where(width > 0, width, 1), -1, 1)
-    at_an_end = np.where(width > 0, np.abs(tilt), 1)
+    tilt = intervals.tilt
+    at_an_end = np.abs(tilt)
     steps = (np.arange(_STEPS)[:, None] + 0.5) / _STEPS
     waits = -portable.log(1 - steps)
     offsets = np.where(is_open, waits * _STEPS / (2 * portable.total(waits.ravel())), steps)
