@@ -84,7 +84,7 @@ def test_a_threshold_that_divides_values_otherwise_in_32_bits_is_refused(thresho
 @pytest.mark.parametrize(("first", "holds_dates"), [(1_700_000_000, False), (20240101, True)])
 def test_the_formula_in_the_hint_makes_a_fine_feature_fit(first, holds_dates):
     day = np.random.default_rng(0).integers(31, size=1000)
-    x, y = pd.DataFrame({"seen at": first + day}), day % 2
+    x, y = pd.DataFrame({"seen at": first + day}), day // 3 % 2
     schema = {"features": ["seen at"], "label": "y", "classes": [0, 1]}
     grown(x, y, schema)
     said = run("export", "out/peer-1/model.json", "--to", "xgboost", status=2).stderr
