@@ -122,12 +122,16 @@ def test_min_count_leaves_no_member_a_few_people_in_any_interval(sums, times, le
     (test,) = re.findall(r"chi-square (\S+)", shown("a"))
     assert float(test) == pytest.approx(survdiff(frame.days, frame.died, frame.ward)[0], rel=0.05)
 
-    # The events and the censored come in two lines for each ward, over the same intervals.
+    # The events and the censored come in two lines for each ward, over the same intervals. Those
+    # in intervals with a tie follow the rest.
     for sent in (sent for sent in sums if sent.name == "counts"):
         watched = np.array(sent.own[0]) if shared else np.subtract(sent.total[0], sent.own[0])
+        watched, totals = (
+            np.reshape(each, (2, -1)).sum(axis=0) for each in (watched, sent.total[0])
+        )
         for ward in "uvw":
             events = frame.died[frame.ward == ward].sum()
-            total = np.array(sent.total[0])[-len(watched) :]
+            total = totals[-len(watched) :]
             size = next(
                 n for n in range(len(total)) if total[: 2 * n].sum() == (frame.ward == ward).sum()
             )
@@ -160,11 +164,24 @@ def test_a_group_that_is_followed_for_less_keeps_its_estimates():
 def test_min_count_sums_no_time_of_a_lone_event(sums):
     frame = followed(600, times=280).assign(died=0)
     frame.loc[0, "died"] = 1
+    frame["days"] += np.arange(600) % 64 / 64  # so that there is no tie
     at_hospitals(frame).run("model: {kind: kaplan-meier, time: days, times: [50, 300]}")
     times = views(sums)["all"]["times"]["times"] / 2**96
     # Nor that of all the others, which a description's total would turn into the same.
     assert times.sum() == frame.days.sum() and frame.days[0] not in times
     assert "<3" in Path("a/table.csv").read_text() and "all 600 <3" in shown("a")
+
+
+@pytest.mark.parametrize(("events", "died"), [(0, 1), (0, 0), (60, 0)])
+def test_a_closing_day_that_many_share_does_not_pass_for_cover(sums, events, died):
+    """All but one of the censored, or all but one of everyone, leave on day 365."""
+    frame = followed(600).assign(days=365.0, died=0, site=np.arange(600) % 3)
+    frame.loc[1:events, "days"], frame.loc[1:events, "died"] = np.arange(events) * 5.0 + 9, 1
+    frame.loc[0, ["days", "died"]] = 123.25, died
+    model = "model: {kind: kaplan-meier, time: days, times: [365]}"
+    at_hospitals(frame).run(model, status=0 if frame.died.any() else 3)
+    times = views(sums)["all"]["times"]["times"] / 2**96
+    assert not (times % 365 == 123.25).any()
 
 
 def test_a_small_group_is_left_out():

@@ -5,13 +5,15 @@ holds one time. With it on, they are first found with no regard to the outcome, 
 can be without being small. Only then are the events and the censored counted in them. Their times
 are summed last, over as many intervals together as it takes for that not to be small either. If a
 group has too few events in all, or too few censored, the times of both are summed together.
+
+No time is summed in an interval that holds a tie, such as a trial's closing day. Everyone knows
+that time, and could subtract it to read the time of the one person who was merged with the tie.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +100,26 @@ class Leavers(NamedTuple):
         return bool(spread.max() > most * people.sum())
 
 
+class _Guess(NamedTuple):
+    """Intervals before any time is summed. Where one `has_tie`, its `mean` stays a guess.
+
+    Rows are placed by the `cut`, which is the `start` before rounding, and may be just above a tie.
+    """
+
+    cut: Floats
+    start: Floats
+    end: Floats
+    mean: Floats
+    has_tie: Array
+
+    @classmethod
+    def between(cls, cut: Floats, end: Floats) -> "_Guess":
+        """Take each mean to be the middle, or the start if there is no end."""
+        start, end = to_digits(cut), to_digits(end)
+        mean = start + np.where(np.isinf(end), 0, end - start) / 2
+        return cls(cut, start, end, mean, np.zeros(len(start), bool))
+
+
 def groups_in(schema: Schema) -> int:
     return len(schema.features[0].categories) if schema.features else 1
 
@@ -112,42 +134,53 @@ def rounded(times: Floats) -> Floats:
 def find(cohort: Cohort, schema: Schema) -> list[Leavers]:
     """Return each group's intervals. Line 2g has group g's events, and the next its censored."""
     rows = _ByGroup(schema, cohort.rows(ordered.RANGES))
-    ends = _search(cohort, rows, groups_in(schema))
-    starts = [start for start, _ in ends for _ in Leavers._fields]
+    lines = [each for each in _search(cohort, rows, groups_in(schema)) for _ in Leavers._fields]
+    starts = [line.cut for line in lines]
+    guess = _Guess(*map(np.concatenate, zip(*lines, strict=True)))
+
+    # Those at a tie go in lines of their own, so that they do not count towards a total of times.
     own = rows.reduce(partial(_in_intervals, starts, False))
-    people, firsts = map(list, zip(*cohort.merged_bins(NAME, _by_line(own, starts)), strict=True))
-    for line in range(0, len(starts), 2):
-        if not (len(firsts[line]) and len(firsts[line + 1])):
-            firsts[line : line + 2] = np.arange(len(starts[line])), np.arange(0)
-    runs = [start[each] for start, each in zip(starts, firsts, strict=True)]
-    total = cohort.total(TIMES, _Times(schema, runs))["times"] / (1 << _FRACTION_BITS)
-    times = _by_line(total.astype(float), runs)
+    parts = _by_line(own * ~guess.has_tie, starts) + _by_line(own * guess.has_tie, starts)
+    counts, firsts = zip(*cohort.merged_bins(NAME, parts), strict=True)
+    people = np.concatenate(counts).reshape(2, -1).sum(axis=0)
 
-    groups = []
-    for group, (start, end) in enumerate(ends):
-        lines = 2 * group, 2 * group + 1
-        if len(firsts[lines[1]]):
-            found = [_intervals(start, end, people[i], firsts[i], times[i]) for i in lines]
+    runs = _runs(starts, firsts[: len(lines)])
+    total = cohort.total(TIMES, _Times(schema, starts, runs, guess.has_tie))["times"]
+    flat = _intervals(guess, people, runs, (total / (1 << _FRACTION_BITS)).astype(float))
+    found = list(map(Intervals, *(_by_line(each, starts) for each in flat)))
+    return list(map(Leavers, found[::2], found[1::2]))
+
+
+def _runs(starts: Sequence[Floats], firsts: Sequence[Ints]) -> Ints:
+    """Say where the times of each interval are summed: at the first interval of its run.
+
+    The lines lie end to end. If either line of a group is small as a whole, and so has no `firsts`,
+    its events and its censored are summed together, interval by interval.
+    """
+    places, runs = _by_line(np.arange(sum(map(len, starts))), starts), []
+    for events in range(0, len(starts), 2):
+        both = events, events + 1
+        if all(len(firsts[line]) for line in both):
+            for line in both:
+                lengths = np.diff(firsts[line], append=len(starts[line]))
+                runs.append(places[line][firsts[line]].repeat(lengths))
         else:
-            leaving = people[lines[0]] + people[lines[1]]
-            both = _intervals(start, end, leaving, firsts[lines[0]], times[lines[0]])
-            found = [both._replace(people=people[i]) for i in lines]
-        groups.append(Leavers(*found))
-    return groups
+            runs += [places[events], places[events]]
+    return np.concatenate(runs)
 
 
-def _search(cohort: Cohort, rows: Rows, groups: int) -> list[tuple[Floats, Floats]]:
-    """Return where each group's intervals start and end."""
+def _search(cohort: Cohort, rows: Rows, groups: int) -> list[_Guess]:
+    """Find each group's intervals."""
     least, lines = cohort.least, {(0, group): Ranges(_FIRST_CUTS) for group in range(groups)}
     ordered.search(cohort, rows, lines, partial(_split, least, MOST_TIMES // groups))
     if least == 1:
         used = [(each.edges, np.flatnonzero(each.people)) for each in lines.values()]
-        return [(edges[places], edges[places + 1]) for edges, places in used]
+        return [_Guess.between(edges[places], edges[places + 1]) for edges, places in used]
     coarse = [
         ordered.Bins(key, each, each.coarse(_enough(each, least), _LANDMARKS))
         for key, each in lines.items()
     ]
-    return list(map(_merged_ends, lines.values(), ordered.merged(cohort, rows, coarse)))
+    return list(map(partial(_merged, least), lines.values(), ordered.merged(cohort, rows, coarse)))
 
 
 def _enough(ranges: Ranges, least: int) -> int:
@@ -165,37 +198,42 @@ def _split(least: int, most: int, _: Key, ranges: Ranges) -> None:
     ranges.split(crowded.tolist(), np.minimum(4 * people, most // max(len(crowded), 1)))
 
 
-def _merged_ends(ranges: Ranges, bins: ordered.Merged) -> tuple[Floats, Floats]:
-    """Return where the merged bins that hold anyone start and end, less their empty stretches."""
-    edges = np.append(ranges.edges[bins.starts], math.inf)
+def _merged(least: int, ranges: Ranges, bins: ordered.Merged) -> _Guess:
+    """Return the merged bins that hold anyone, less their empty stretches."""
     if not len(used := np.flatnonzero(bins.people)):
-        return np.zeros(1), np.zeros(1)
+        return _Guess.between(np.zeros(1), np.zeros(1))
+    edges = np.append(ranges.edges[bins.starts], math.inf)
+    fine, people = _Guess.between(edges[used], edges[used + 1]), bins.people[used]
     merged = bins.firsts.searchsorted(used, "right")
-    firsts = used[np.unique(merged, return_index=True)[1]]
-    lasts = used[merged.searchsorted(np.unique(merged), "right") - 1]
-    return np.maximum(edges[firsts], 0), edges[lasts + 1]
+    _, firsts, into = np.unique(merged, return_index=True, return_inverse=True)
+    lasts = np.append(firsts[1:], len(used)) - 1
+    guess = _Guess.between(fine.cut[firsts], fine.end[lasts])
+    is_tie = (fine.start == fine.end) & (people >= least)  # rounded counts also find false ones
+    has_tie = np.bincount(into, is_tie) > 0
+    by_counts = np.bincount(into, people * fine.mean) / np.bincount(into, people)
+    return guess._replace(mean=np.where(has_tie, by_counts, guess.mean), has_tie=has_tie)
 
 
-def _intervals(start: Floats, end: Floats, people: Ints, firsts: Ints, times: Floats) -> Intervals:
-    """`times` are the totals over the runs of intervals that begin at the `firsts`.
+def _intervals(guess: _Guess, people: Ints, runs: Ints, times: Floats) -> Intervals:
+    """Move the means within each of the `runs` until they give its total of `times`.
 
-    Within a run, all the means move alike from the middles, until they give its total.
+    If a run has people in an interval with no end, that takes all the excess. Otherwise all the
+    means move alike, each within its interval.
     """
-    start, is_open = to_digits(start), np.isinf(end)
-    end = to_digits(end)
-    half = np.where(is_open, 0, end - start) / 2
-    mean = start + half
-    for (first, after), total in zip(pairwise([*firsts.tolist(), len(start)]), times, strict=True):
-        run = slice(first, after)
-        if not (count := people[run].sum()):
-            continue
-        excess = total - math.fsum(people[run] * mean[run])
-        if is_open[after - 1] and people[after - 1]:
-            mean[after - 1] += max(excess, 0) / people[after - 1]
-        elif room := math.fsum(people[run] * half[run]):
-            mean[run] += half[run] * min(max(excess / room, -1), 1)
-        if count == 1:  # which only a run with the guard off can have
-            start[run] = end[run] = mean[run] = to_digits(np.array([total]))
+
+    def in_run(values: Array) -> Floats:
+        summed = np.where(guess.has_tie, 0, people * values)
+        return np.asarray(np.bincount(runs, summed, len(runs))[runs], float)
+
+    start, end, mean = guess.start.copy(), guess.end.copy(), guess.mean
+    is_open, half = np.isinf(end), mean - start
+    excess, in_open, room = times[runs] - in_run(mean), in_run(is_open), in_run(half)
+    if_open = is_open * np.maximum(excess, 0) / np.maximum(in_open, 1)
+    if_closed = half * np.clip(excess / np.where(room > 0, room, 1), -1, 1)
+    mean = np.where(guess.has_tie, mean, mean + np.where(in_open > 0, if_open, if_closed))
+
+    is_alone = in_run(np.ones(len(runs))) == 1  # which only a run with the guard off can be
+    start[is_alone] = end[is_alone] = mean[is_alone] = to_digits(times[runs][is_alone])
     return Intervals(start, end, mean, people)
 
 
@@ -225,13 +263,9 @@ class _ByGroup(NamedTuple):
 
 
 def _in_intervals(starts: Sequence[Floats], adds_times: bool, batch: Batch) -> Array:
-    """Count the people in each interval of each line, or add up their times.
-
-    If a group's second line has no intervals, its censored join its events in the first.
-    """
+    """Count the people in each interval of each line, or add up their times."""
     (times, events), found = batch.values, [np.zeros(0, np.int64)]
-    is_apart = np.array([len(start) > 0 for start in starts[1::2]])
-    lines = 2 * batch.labels + ((events == 0) & is_apart[batch.labels])
+    lines = 2 * batch.labels + (events == 0)
     for line, start in enumerate(starts):
         own = times[lines == line]
         places = np.maximum(start.searchsorted(own, "right") - 1, 0)
@@ -247,7 +281,10 @@ def _by_line(flat: Array, starts: Sequence[Floats]) -> list[Array]:
 class _Times(Tallied):
     schema: Schema
     starts: list[Floats]
+    runs: Ints
+    has_tie: Array
 
     def of_batch(self, batch: Batch) -> Tally:
         times = _in_intervals(self.starts, True, _by_group(self.schema, batch))
+        times = np.bincount(self.runs, np.where(self.has_tie, 0, times), len(self.runs))
         return Tally(times=Part(fixed(times.astype(float), _FRACTION_BITS), _SUM_BYTES))
