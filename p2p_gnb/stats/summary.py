@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints
+from p2p_gnb.batch import Array, Batch, Floats, Ints
 from p2p_gnb.federation.schema import Schema
 from p2p_gnb.stats.likeness import Sample
 
@@ -25,6 +25,12 @@ class Summary(NamedTuple):
     overall_variance: Floats
     categories: list[Floats]
     noise_rows: float = 0.0  # the standard deviation of the noise in a count
+
+    @property
+    def shows_one_value(self) -> Array:
+        """Mark each class and number that is 0 for all but one row, whose value the mean gives."""
+        variance_if_so = (self.known - 1) * self.mean**2
+        return (variance_if_so > 0) & np.isclose(self.variance, variance_if_so, rtol=1e-9, atol=0)
 
     def samples(self) -> list[Sample]:
         """Each numeric feature, over all classes."""

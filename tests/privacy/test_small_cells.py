@@ -141,6 +141,21 @@ def test_one_measurement_among_the_zeros_of_a_group_is_used_and_not_published():
     assert "would give one person" in Path("a/public-report.html").read_text()
 
 
+def test_naive_bayes_draws_no_bell_for_one_measurement_among_zeros():
+    sites = hospitals()
+    for table in sites.tables.values():
+        table["dose"] = table.dose.where(table.y == "ill", 0)
+
+    def bells(people):
+        without_the_ledger(sites)
+        sites.tables["c"].loc[: people - 1, ["y", "dose"]] = "well", 3.25
+        sites.run(ALL_TRAIN)
+        page = Path("a/public-report.html").read_text()
+        return len(re.findall("<(?:path|polyline|polygon)", page))
+
+    assert bells(1) < bells(3)
+
+
 def test_a_lone_missing_value_among_codes():
     sites = hospitals()
     sites.tables["b"].loc[3, "flag"] = sites.tables["c"].loc[5, "age"] = np.nan

@@ -146,12 +146,10 @@ class Description(Result):
     @cached_property
     def _lone_values(self) -> set[Key]:
         """Where a mean and an SD would give the one value of a group that is not 0."""
-        summary, found = self.summary, set[Key]()
+        found = set[Key]()
         if self.least == 1:
             return found
-        of_one_value = (summary.known - 1) * summary.mean**2
-        is_lone = (of_one_value > 0) & np.isclose(summary.variance, of_one_value, 1e-9, 0)
-        for label, number in np.argwhere(is_lone).tolist():
+        for label, number in np.argwhere(self.summary.shows_one_value).tolist():
             place = self.schema.numeric[number]
             if len(self._marks[place]) == 2:  # or it holds only codes, whose counts are filtered
                 found |= {(place, label), (place, ALL)}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from p2p_gnb.batch import Floats, Ints
+from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.federation.schema import Column, Schema
 from p2p_gnb.sections import MAX_SERIES, Axis, Cell, Chart, Charts, Section, Series, Table
 from p2p_gnb.stats import small_counts
@@ -24,9 +24,8 @@ def sections(schema: Schema, summary: Summary, least: int) -> Iterator[Section]:
     varied = np.flatnonzero(summary.overall_variance > 0)
     ranked = varied[np.argsort(-between[varied] / summary.overall_variance[varied], kind="stable")]
     numeric = schema.numeric
-    bells = [
-        _bells(schema.features[numeric[i]], summary, classes, i) for i in ranked[:_MAX_NUMERIC]
-    ]
+    drawn, is_lone = ranked[:_MAX_NUMERIC], summary.shows_one_value & (least > 1)
+    bells = [_bells(schema.features[numeric[i]], summary, classes, i, is_lone) for i in drawn]
     counted = sorted(
         zip(schema.categorical, summary.categories, strict=True),
         key=lambda pair: -_unevenness(pair[1]),
@@ -38,6 +37,8 @@ def sections(schema: Schema, summary: Summary, least: int) -> Iterator[Section]:
     lead = "From all sites' training rows, with the most telling features first."
     if bells:
         lead += " A bell shows a class's mean and spread, not its true shape."
+    if is_lone[classes][:, drawn].any():
+        lead += " A bell that would give one person's value is left out."
     if (shown := len(bells) + len(tables)) < len(schema.features):
         lead += f" These are {shown} of {len(schema.features):,} features."
     if any(small_counts.HIDDEN in row for table in tables for row in table.rows):
@@ -46,14 +47,16 @@ def sections(schema: Schema, summary: Summary, least: int) -> Iterator[Section]:
     yield Section("features", "What sets the classes apart", lead, [*charts, *tables])
 
 
-def _bells(feature: Column, summary: Summary, classes: Ints, index: int) -> Chart | None:
+def _bells(
+    feature: Column, summary: Summary, classes: Ints, index: int, is_lone: Array
+) -> Chart | None:
     # A class that is nearly constant would be a spike that flattens all the others.
     least = max(
         np.sqrt(summary.overall_variance[index]) / 6, abs(summary.overall_mean[index]) * 1e-12
     )
     series = []
     for style, label in enumerate(classes):
-        if summary.known[label, index]:
+        if summary.known[label, index] and not is_lone[label, index]:
             spread = max(np.sqrt(summary.variance[label, index]), least)
             x = summary.mean[label, index] + spread * _STEPS
             series.append(Series(style, x, np.exp(-0.5 * _STEPS**2) / spread))
