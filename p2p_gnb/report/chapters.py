@@ -16,7 +16,7 @@ class Chapter(NamedTuple):
     outcome: str
     features: int
     settings: Sequence[str]  # those that are not the defaults
-    cautions: Sequence[str]
+    warnings: Sequence[str]
     guarded: Sequence[str] = ()  # all that `min_count` did
     figures: Mapping[str, str] = MappingProxyType({})
     sections: Sequence[Section] = ()
@@ -48,10 +48,9 @@ def side_by_side(chapters: Sequence[Chapter], basis: str) -> Section | None:
     ]
     notes = [basis] * bool(groups) + [chapter.failure for chapter in chapters if chapter.failure]
     compared = [chapter for chapter in chapters if chapter.figures]
-    to_all = {
-        text for c in compared for text in c.guarded if all(text in o.guarded for o in compared)
-    }
-    if cautioned := [c.name for c in compared if set(c.cautions) - to_all]:
-        notes.append(f"Read the warnings about {listed(cautioned)} before you compare.")
+    # What the guard did to all alike, such as leaving rows out, is no reason not to compare.
+    alike = set.intersection(*(set(c.guarded) for c in compared)) if compared else set()
+    if warned := [c.name for c in compared if set(c.warnings) - alike]:
+        notes.append(f"Read the warnings about {listed(warned)} before you compare.")
     section = Section("side-by-side", "Side by side", "", [*content, *notes], Medium.BOTH)
     return section if notes else None

@@ -65,7 +65,7 @@ def _page(
     else:
         title = f"A model of {first.outcome}" if first.outcome else first.title
         about = f"{first.subject}, worked out by {members}. "
-        analyses = [_cautions(first.cautions), *bodies]
+        analyses = [_cautions(first.warnings), *bodies]
     title = run.federation.name or title
     released = Section("privacy", "What this run released", "", [Lines(run.released)])
     seen = f", as seen at {run.site}. To publish it, use {PUBLIC_REPORT}" if run.site else ""
@@ -104,7 +104,7 @@ def _article(chapter: Chapter, body: Markup) -> Markup:
         "article",
         tag("h2", chapter.name),
         tag("p.lead", f"{chapter.summary}."),
-        _cautions([*chapter.cautions, *filter(None, failure)]),
+        _cautions([*chapter.warnings, *filter(None, failure)]),
         body,
         id=_prefix(chapter),
     )

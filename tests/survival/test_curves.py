@@ -236,6 +236,12 @@ def test_a_large_tie_that_takes_in_two_earlier_people_is_still_a_tie():
     np.testing.assert_allclose(curves("a")["all"].survival, [0.993, 0.329, 0.219], atol=0.01)
 
 
+def test_one_curve_of_a_dozen_people_is_refused():
+    sites = at_hospitals(followed(600, times=280).groupby("site").head(4))
+    said = sites.run("model: {kind: kaplan-meier, time: days, times: [50]}", status=4)["a"].said
+    assert "needs 15 people or more" in said and "bring in more rows" in said
+
+
 def test_curves_are_refused_if_no_group_has_one():
     frame = followed(600, times=280)
     sites, many = at_hospitals(frame), "\nprivacy: {min_count: 50}"

@@ -134,8 +134,9 @@ def obtain(guard: Guard, consent: Consent, members: Members, tests: bool) -> Ope
     elif question and (guard.is_resumed or not consent.covers(question)):
         logged = "set beside an earlier run, it would reveal more than that site has agreed to"
         refusal = PrivacyError(question.text, how_to_allow(question), logged)
-        # A resumed run has its verdicts in the journal, and needs only the words for them.
-        declined, question = set() if guard.is_resumed else question.entries, None
+        if not guard.is_resumed:  # or the journal has the verdicts, and only the words are needed
+            declined = question.entries
+        question = None
     held_back = {}
     if any(sizes) or called["objecting"].any():
         held_back = _hear_verdicts(members, len(guard.history.entries), declined, refusal)

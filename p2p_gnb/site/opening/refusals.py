@@ -168,8 +168,9 @@ def _conditions(cell: Cell, incomplete: Collection[str]) -> Iterator[str]:
 
 
 def _without_an_edit(cells: Sequence[Cell]) -> str:
-    for cell in cells if all(cell.sets[1:] for cell in cells) else ():
-        outcomes = {each.outcome.name for each in cell.sets if each.outcome}
-        if len(outcomes) > 1:
-            return f"keep the analyses of only one of {listed(sorted(map(quoted, outcomes)))}"
+    if all(cell.sets[1:] for cell in cells):  # or dropping another analysis would not help
+        for cell in cells:
+            outcomes = {each.outcome.name for each in cell.sets if each.outcome}
+            if len(outcomes) > 1:
+                return f"keep the analyses of only one of {listed(sorted(map(quoted, outcomes)))}"
     return "bring in more rows, or more sites"

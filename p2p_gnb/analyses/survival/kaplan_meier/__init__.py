@@ -92,7 +92,7 @@ class KaplanMeier(Analysis):
             raise FederationError(f"no events: {problem}", hint, "there are no events")
         times = grid.times_of(self.times)
         found = Survival.of(schema, times, groups, cohort.left_out, cohort.least)
-        self._check_intervals(cohort, groups, found)
+        self._check_intervals(cohort, found)
         if times[1:] and not found.each[EVERYONE].at_risk[1]:
             time = quoted(self.time)
             cohort.warn(
@@ -101,11 +101,9 @@ class KaplanMeier(Analysis):
         cohort.tell(Topic.MODEL, "estimated the curves")
         return found
 
-    def _check_intervals(
-        self, cohort: Cohort, groups: list[counts.Leavers], found: Survival
-    ) -> None:
+    def _check_intervals(self, cohort: Cohort, found: Survival) -> None:
         """Warn of each group that is too coarse for a curve. If all are, refuse."""
-        if not any(group.is_too_coarse(cohort.least) for group in groups):
+        if not found.too_coarse:
             return
         problem = (
             f"min_count {cohort.least} leaves too few intervals of follow-up for a curve, which "

@@ -34,6 +34,7 @@ MOST_COUNTS = 16 * MOST_TIMES
 FEWEST_FOR_A_CURVE = 5  # times k
 
 _DIGITS = 9  # of a time: 61.4 - 61.2 and 77.5 - 77.3 are one time, though not one float
+_NO_TIME = 1e-12  # less is what remains of a difference of 0
 _FINEST_SHARE = 0.001  # of a group, in an interval under the guard
 # The share of a group whose events a curve may spread over one interval; or over its only one.
 _MOST_SPREAD, _MOST_SPREAD_ALONE = 0.5, 0.1
@@ -71,14 +72,18 @@ class Intervals(NamedTuple):
     people: Ints
 
     @property
+    def width(self) -> Floats:
+        """An interval with no end is taken to reach twice as far as its mean."""
+        return np.where(np.isinf(self.end), 2 * self.mean - self.start, self.end) - self.start
+
+    @property
     def tilt(self) -> Floats:
         """Where each mean lies, from -1 at the start to 1 at the end; 0 if there is no end.
 
         That share of the people is taken to have left at that end, and the rest are spread.
         """
-        end = np.where(np.isinf(self.end), 2 * self.mean - self.start, self.end)
-        width = end - self.start
-        tilt = (2 * self.mean - self.start - end) / np.where(width > 0, width, 1)
+        width = self.width
+        tilt = 2 * (self.mean - self.start) / np.where(width > 0, width, 1) - 1
         return np.where(width > 0, np.clip(tilt, -1, 1), -1)
 
 
@@ -125,10 +130,10 @@ def groups_in(schema: Schema) -> int:
 
 
 def rounded(times: Floats) -> Floats:
-    """Round to nine digits. Less than 1e-12 is what remains of a difference of 0."""
-    power = _DIGITS - 1 - np.floor(np.log10(np.maximum(times, 1e-12)))
+    """Round to nine digits."""
+    power = _DIGITS - 1 - np.floor(np.log10(np.maximum(times, _NO_TIME)))
     up, down = 10 ** np.maximum(power, 0), 10 ** np.maximum(-power, 0)
-    return np.where(times < 1e-12, 0, np.rint(times * up / down) * down / up)
+    return np.where(times < _NO_TIME, 0, np.rint(times * up / down) * down / up)
 
 
 def find(cohort: Cohort, schema: Schema) -> list[Leavers]:
@@ -240,7 +245,7 @@ def _intervals(guess: _Guess, people: Ints, runs: Ints, times: Floats) -> Interv
 def to_digits(times: Floats) -> Floats:
     """As `rounded`, but with the same bits on any CPU."""
     found = np.array([float(f"{time:.{_DIGITS}g}") for time in times.tolist()])
-    return np.where(found < 1e-12, 0, found)
+    return np.where(found < _NO_TIME, 0, found)
 
 
 def _by_group(schema: Schema, batch: Batch) -> Batch:

@@ -28,16 +28,13 @@ def _spread(intervals: Intervals) -> tuple[Floats, Floats]:
     They leave evenly, but for a share that leaves at the end which their mean is nearer. That share
     is all of them if the interval is really one tie. If it has no end, they leave at a steady rate.
     """
-    start, end, mean, people = intervals
-    is_open = np.isinf(end)
-    end = np.where(is_open, 2 * mean - start, end)
-    width = end - start
-    tilt = intervals.tilt
+    start, end, _, people = intervals
+    is_open, width, tilt = np.isinf(end), intervals.width, intervals.tilt
     at_an_end = np.abs(tilt)
     steps = (np.arange(_STEPS)[:, None] + 0.5) / _STEPS
     waits = -portable.log(1 - steps)
     offsets = np.where(is_open, waits * _STEPS / (2 * portable.total(waits.ravel())), steps)
-    times = np.vstack([np.where(tilt > 0, end, start), start + offsets * width])
+    times = np.vstack([np.where((tilt > 0) & ~is_open, end, start), start + offsets * width])
     leaving = people * np.vstack([at_an_end, np.tile((1 - at_an_end) / _STEPS, (_STEPS, 1))])
     return times[leaving > 0], leaving[leaving > 0]
 

@@ -106,7 +106,8 @@ class Survival(Result):
         mark = small_counts.STARRED if any(marks) and len(groups) > 1 else marks[0]
         counts.insert(0, (np.sum(events, axis=0), np.sum(leaving, axis=0), mark))
         names = [EVERYONE, *(schema.features[0].category_names if schema.features else [])]
-        coarse = [False, *(group.is_too_coarse(least) for group in groups)]
+        coarse = [group.is_too_coarse(least) for group in groups]
+        coarse.insert(0, len(groups) == 1 and coarse[0])  # with no `by`, everyone is the one group
         each = {}
         for name, curve, (had, left, mark), is_too_coarse in zip(
             names, curves.estimated(groups), counts, coarse, strict=False
@@ -114,9 +115,8 @@ class Survival(Result):
             figures = np.full((3, len(at)), np.nan) if is_too_coarse else curve.reported(at)
             if least > 1:  # all the digits would give the hidden counts back
                 figures = np.rint(figures * 1000) / 1000
-            each[name] = Group(
-                curve, figures, had, np.cumsum(left[::-1])[::-1], mark, is_too_coarse
-            )
+            at_risk = np.cumsum(left[::-1])[::-1]
+            each[name] = Group(curve, figures, had, at_risk, mark, is_too_coarse)
         spans = [(e.people + c.people)[e.end > e.start] for e, c in groups]
         return cls(schema, times, each, left_out, least, int(np.concatenate(spans).max(initial=0)))
 
@@ -135,6 +135,7 @@ class Survival(Result):
 
     @property
     def too_coarse(self) -> list[str]:
+        """The names of the groups that have no curve."""
         return [name for name, group in self.each.items() if group.is_too_coarse]
 
     def files(self) -> dict[str, bytes]:
