@@ -15,7 +15,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.naive_bayes import GaussianNB
 from sklearn.preprocessing import StandardScaler
 from support import ALL_TRAIN, UNGUARDED, read_json, run
-from totals import exposures
+from totals import exposures, views
 
 from p2p_gnb import load_model, simulate
 from p2p_gnb.privacy.bins import Merger
@@ -267,6 +267,35 @@ def test_a_class_that_is_small_in_one_fold_costs_naive_bayes_only_its_figures(su
     assert read_json("a/logistic/metrics.json")["rows"] == 600
     assert "statistics in each fold for naive-bayes" not in {sent.name for sent in sums}
     assert not [*exposures(sums, 3)]
+
+
+@pytest.mark.parametrize(("evaluation", "tested"), [("folds: 5", 600), ("holdout: 0.3", 170)])
+def test_two_analyses_whose_folds_differ_by_one_person(sums, evaluation, tested):
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    draw = draws.seeded(0, np.arange(200))
+    lacking = [*np.flatnonzero(draw < 0.2)[:4], np.flatnonzero(draw > 0.8)[0]]
+    sites.tables["b"].loc[lacking, ["dose", "y"]] = np.nan, "ill"
+    study = f"study: [{{kind: naive-bayes}}, {{kind: regression}}]\nevaluation: {{{evaluation}}}"
+
+    def age_shows(privacy):
+        sums.clear()
+        without_the_ledger(sites)
+        sites.run(study + privacy)
+        totals = [v["sums"] for name, v in views(sums)["all"].items() if "statistics" in name]
+        ages = [age / 2**192 for each in totals for age in each[..., 0].sum(axis=-1)]
+        return np.isclose(np.subtract.outer(ages, ages), sites.tables["b"].age[lacking[-1]]).any()
+
+    assert age_shows(UNGUARDED) and not age_shows("")
+    assert not any(left_out(sites).values()) and Path("a/regression/table.csv").exists()
+    assert read_json("a/regression/metrics.json")["rows"] == 0
+    assert read_json("a/naive-bayes/metrics.json")["rows"] >= tested
+    assert "same rows with `where`" in " ".join(
+        read_json("a/settings.json")["guarded"]["regression"]
+    )
+
+    sites.schema += "\n  where: [not missing(dose)]"
+    assert not age_shows("") and read_json("a/regression/metrics.json")["rows"] >= tested - 5
 
 
 def test_a_few_values_in_a_column_that_is_one_members_are_left_out():

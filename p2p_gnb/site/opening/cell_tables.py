@@ -122,7 +122,7 @@ class OwnCells:
 class Difference(NamedTuple):
     """For each of some `traits`, the rows that are in just one set of each pair.
 
-    The first sets are those of the `use` that answers for the difference.
+    The `use` answers for the difference.
     """
 
     use: Use
@@ -131,7 +131,8 @@ class Difference(NamedTuple):
 
     @property
     def optional(self) -> str:
-        return self.use.query.optional
+        """In a fold, a small cell costs the use its test, and no row."""
+        return self.use.query.optional if self.pairs[0][0].fold is None else FIGURES
 
     def cell(self, index: int) -> Cell:
         trait, pair = divmod(index, len(self.pairs))
@@ -168,6 +169,21 @@ def between(
             pairs = list(zip(first, second, strict=False))
         known = [Trait(Kind.KNOWN, column) for column in numbers if column.name in incomplete]
         yield Difference(use, pairs, [Trait(), *known])
+        if numbers and (folds := _folds_of_both(use, other)):
+            by_class = Within.CLASSES in use.query.in_folds & other.query.in_folds
+            in_folds = [
+                (a._replace(fold=fold), b._replace(fold=fold))
+                for a, b in (pairs if by_class else whole)
+                for fold in folds
+            ]
+            yield Difference(use if use.folds else other, in_folds, [Trait(), *known])
+
+
+def _folds_of_both(use: Use, other: Use) -> range:
+    """Return the folds that both sum apart. With a holdout, the training rows are fold 0."""
+    if Side.TRAINING in (use.side, other.side):
+        return range(1 if use.folds or other.folds else 0)
+    return range(min(use.folds, other.folds))
 
 
 def _sets(use: Use) -> list[RowSet]:

@@ -116,13 +116,24 @@ def take(study: Study, data: SiteData, members: Members) -> Census:
             census.kept = found
             break
     for name, release, cell in census.kept.withheld:
-        whose = f" for {columns_named}" if (columns_named := _columns_of([cell])) else ""
-        untested = (
-            f"for min_count {least}, the model is kept but was not tested, since the rows that "
-            f"test it have too few people{whose}: use fewer folds, a holdout, or other columns"
-        )
+        untested = f"for min_count {least}, the model is kept but was not tested, since "
+        untested += _why_untested(cell)
         census.withheld[name].setdefault(release, untested if release == FIGURES else "")
     return census
+
+
+def _why_untested(cell: Cell) -> str:
+    if cell.sets[1:]:
+        return (
+            "the rows that test it differ from another analysis's by too few people: give both "
+            "the same rows with `where`"
+        )
+    columns = _columns_of([cell])
+    whose = f" for {columns}" if columns else ""
+    return (
+        f"the rows that test it have too few people{whose}: use fewer folds, a holdout, or other "
+        "columns"
+    )
 
 
 def _check_site_totals(census: Census, kept: Attempt, members: Members, sites: Tally) -> None:
