@@ -10,6 +10,7 @@ and all end with the same model. Only these names are public:
     load_model            Open a run's model.json as a fitted scikit-learn estimator.
     join                  Sum or average arrays with the other sites, for a model of your own.
     rehearse              Try a program that is written for `join` on this machine.
+    propose               Ask a standing federation to run a study, and get its results.
     P2PError              The base of InputError, FederationError and PrivacyError.
 
 For the command line, run `p2p-gnb --help`.
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         load_model,
         simulate,
     )
+    from p2p_gnb.api.proposing import propose
 
 __all__ = [
     "FederatedClassifier",
@@ -42,15 +44,17 @@ __all__ = [
     "PrivacyError",
     "join",
     "load_model",
+    "propose",
     "rehearse",
     "simulate",
 ]
+_MODULES = {"join": "custom", "rehearse": "custom", "propose": "proposing"}
 
 
 def __getattr__(name: str) -> "Any":
     """Import a public name on first use: scikit-learn takes longer to import than most runs."""
     if name in __all__:
-        module = "custom" if name in ("join", "rehearse") else "estimators"
+        module = _MODULES.get(name, "estimators")
         return getattr(import_module(f"{__name__}.api.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

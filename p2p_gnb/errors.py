@@ -64,7 +64,9 @@ def as_p2p_error(raised: Exception) -> P2PError:
     import traceback
 
     if isinstance(raised, MemoryError):
-        return P2PError("memory ran out", "free some memory, then run the same command again")
+        error = P2PError("memory ran out", "free some memory, then run the same command again")
+        error.__cause__ = raised
+        return error
     frame = traceback.extract_tb(raised.__traceback__)[-1]
     file = re.split(r"[/\\]", frame.filename)[-1]
     what = f"{type(raised).__name__} at {file}, line {frame.lineno}"

@@ -31,14 +31,21 @@ ZERO_KEY = "p2pgnb1-secret-" + "a" * 51 + "e4nd6"  # the seed is 32 zero bytes
 
 READING = "--columns --sheet --delimiter --decimal --encoding --convert"
 NODE = f"--key --data --test --config --out --state --bind --timeout --allow-difference {READING}"
+CLIENT = "--key --config --state"
 COMMANDS = {
     "local": f"--site --data --ignore --dataset --test --label --peers --split --config --out "
     "--alone "
     f"--seed --analysis --id --event --time {READING}",
-    "keygen": "name --address",
+    "keygen": "name --address --analyst",
     "init": f"table --label --analysis --ignore --id --event --time {READING}",
     "check": f"{NODE} --query --dask --network --allow --proxy --min-count",
     "node": f"{NODE} --query --dask --allow --proxy --min-count",
+    "serve": f"{NODE} --query --dask --allow --proxy --min-count --trust",
+    "propose": f"path {CLIENT} --out --no-wait --again",
+    "studies": CLIENT,
+    "review": f"study_id {CLIENT} --text",
+    "approve": f"study_id {CLIENT} --allow",
+    "decline": f"study_id {CLIENT} --reason",
     "predict": f"model_path table --out --keep --threshold {READING}",
     "export": "model_path --to --table --keep",
     "logs": "places --peer --follow",
@@ -53,6 +60,7 @@ SIGNATURES = {
     "out=None, state=None, allow_difference=False, min_count=3",
     "load_model": "path",
     "join": "config='peers.yaml', key=None, *, out=None, state=None",
+    "propose": "study, config='peers.yaml', key=None, *, out='results', state=None, again=False",
     "rehearse": "train, sites, *, out=None",
     "simulate": "sites, *, config=None, eval_sets=None, out=None",
 }

@@ -190,6 +190,11 @@ def join(
             f"this key belongs to {peer.name}, a relay, which only forwards messages",
             "start a relay with `p2p-gnb node`",
         )
+    if peer.analyst:
+        raise InputError(
+            f"this key belongs to {peer.name}, an analyst, which takes no part in a run",
+            "give the key of a site",
+        )
     with running.results_folder(out) as folder, running.reporting() as pending_warnings:
         node = Node(
             federation,

@@ -22,6 +22,12 @@ _COMMANDS = {
     "init": "prepare",
     "check": "node",
     "node": "node",
+    "serve": "standing",
+    "propose": "standing",
+    "studies": "standing",
+    "review": "standing",
+    "approve": "standing",
+    "decline": "standing",
     "predict": "model",
     "export": "model",
     "logs": "results",
@@ -72,6 +78,11 @@ def commands() -> None:
       1. Each site makes a key with `keygen`.
       2. One site drafts peers.yaml with `init`, adds the keys, and shares it.
       3. Each site runs `check`, and then `node`.
+
+    \b
+    To revise a study many times:
+      1. Every peer runs `serve`, and leaves it running.
+      2. Any of them can then `propose` a study, which each site can `review` and `approve`.
 
     `p2p-gnb COMMAND --help` describes a command. The exit status is 0 for success, 2 for a problem
     with this site's input, 3 if the federation did not finish, 4 if a run was refused to protect

@@ -1,7 +1,8 @@
 """The `node` command, which runs one site's peer, and `check`, which takes the same options."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,20 @@ from p2p_gnb.cli.options import ADDRESS, DURATION, PATH, read_options, together
 from p2p_gnb.config.keys import KEYGEN_HINT, Identity
 from p2p_gnb.config.loader import Config
 from p2p_gnb.config.peers import Address
-from p2p_gnb.config.schema import Schema
 from p2p_gnb.config.settings import MIN_COUNT
 from p2p_gnb.errors import InputError, P2PError, error_for
 from p2p_gnb.node import check, run, session
-from p2p_gnb.node.analyse import Results
 from p2p_gnb.node.check import Finding
 from p2p_gnb.node.consent import Consent
 from p2p_gnb.node.entries import CUSTOM_HINT
-from p2p_gnb.node.plan import agreed
+from p2p_gnb.node.locations import TableLocations
+from p2p_gnb.node.plan import agreed, peers_only
 from p2p_gnb.node.session import Node
 from p2p_gnb.output import chapters
 from p2p_gnb.output.folder import PUBLIC_REPORT, REPORT
 from p2p_gnb.ring.transport.proxy import choose_proxy
 from p2p_gnb.sections import Medium, Section
-from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
-from p2p_gnb.tables.reader import SourceTable
-from p2p_gnb.tables.table import DataTable
 from p2p_gnb.util import system
 from p2p_gnb.util.events import Topic
 from p2p_gnb.util.text import counted, listed, printable
@@ -127,7 +124,17 @@ node_options = together(
 )
 
 
-def make_node(
+def load_key(key: Path | None) -> Identity:
+    if key is None:
+        raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
+    return Identity.load(key)
+
+
+def parse_codes(allow: Iterable[str]) -> tuple[str, ...]:
+    return tuple(code.strip("[] ").lower() for code in allow)
+
+
+def node_without_tables(
     key: Path | None,
     data: str | None,
     test: str | None,
@@ -141,56 +148,46 @@ def make_node(
     allow_difference: bool,
     min_count: int,
     dask: str | None,
+    is_standing: bool = False,
     **reading: Any,
-) -> Node:
-    """Build a node from the options that `node` and `check` share. No row is read yet."""
-    if key is None:
-        raise InputError("give this site's private key with --key NAME.key", KEYGEN_HINT)
-    identity = Identity.load(key)
-    federation, plan = agreed(Config.load(config))
-    federation = federation._replace(timeout_s=timeout or federation.timeout_s)
-    options = ReadOptions(**reading)
-    locations = [location for location in (data, test) if location]
-    inputs = [key, config, *sources.files_at(locations)]
+) -> tuple[Node, TableLocations]:
+    """Return a node as its options describe it, and where its tables are.
 
-    def local_table(location: str, options: ReadOptions, schema: Schema) -> DataTable:
-        return SourceTable(sources.find(location, options), schema)
-
-    open_table = local_table
-    in_memory = [analysis.kind for analysis in plan.analyses.values() if analysis.holds_rows]
-    if dask and in_memory:
-        raise InputError(
-            f"a {in_memory[0]} model cannot be fitted with --dask: it needs the rows in this "
-            "node's own memory",
-            "leave out --dask; the node then reads the table itself, and keeps only the columns "
-            "in use",
-        )
-    if dask:
-        from p2p_gnb.tables.cluster import Cluster
-
-        open_table = Cluster(dask, federation.timeout_s).table
-    if plan.is_custom and (data or test):
-        raise InputError(
-            f"{config} has a custom model, which takes no --data or --test", CUSTOM_HINT
-        )
-    rows = open_table(data, options, plan.schema) if data else None
-    tests = open_table(test, options._replace(query=None), plan.schema) if test else None
-    codes = tuple(code.strip("[] ").lower() for code in allow)
-    consent = Consent(codes, allow_difference)
-    return Node(
-        federation,
+    The node has an empty plan if it `is_standing`, or if the file has no study.
+    """
+    identity = load_key(key)
+    assert key
+    settings = Config.load(config)
+    if is_standing or not any(map(settings.has, ("schema", "model", "study"))):
+        federation, plan = peers_only(settings)
+    else:
+        federation, plan = agreed(settings)
+    node = Node(
+        federation._replace(timeout_s=timeout or federation.timeout_s),
         plan,
         identity,
-        rows,
-        tests,
+        None,
+        None,
         out,
         state,
         bind,
-        consent,
+        Consent(parse_codes(allow), allow_difference),
         choose_proxy(proxy),
-        inputs=inputs,
+        inputs=[key, config],
         floor=min_count,
     )
+    return node, TableLocations(data, test, ReadOptions(**reading), dask, is_standing)
+
+
+def make_node(**options: Any) -> Node:
+    """Build a node from the options that `node` and `check` share. No row is read yet."""
+    node, tables = node_without_tables(**options)
+    if not node.federation.settings:
+        return node
+    if node.plan.is_custom and (tables.data or tables.test):
+        problem = f"{options['config']} has a custom model, which takes no --data or --test"
+        raise InputError(problem, CUSTOM_HINT)
+    return node.with_tables(tables)
 
 
 @click.command("node")
@@ -206,7 +203,8 @@ def node_command(**options: Any) -> None:
     Example:
       p2p-gnb node --key ana.key --data patients.csv
     """
-    results = _run_unattended(options)
+    with unattended(options):
+        results = run.run(make_node(**options))
     if results is None:  # a relay has none
         return
     click.echo(f"{results.printed()}\n")
@@ -223,13 +221,14 @@ def node_command(**options: Any) -> None:
         raise error
 
 
-def _run_unattended(options: dict[str, Any]) -> Results | None:
-    """Run the node so that a closed or stalled terminal cannot stop it: other sites wait on it."""
+@contextmanager
+def unattended(options: dict[str, Any]) -> Iterator[None]:
+    """Run a node so that a closed or stalled terminal cannot stop it: other sites wait on it."""
     system.outlive_terminal()
     process.ignore_output_errors()
     with terminal.showing_in_background() as topics:
         try:
-            return run.run(make_node(**options))
+            yield
         except P2PError as error:
             if Topic.START not in topics and not sys.stderr.isatty():
                 session.log_a_failed_start(error, options["key"], options["out"])
@@ -255,25 +254,27 @@ def check_command(network: bool, **options: Any) -> None:
       p2p-gnb check --key ana.key --data patients.csv --network
     """
     node = make_node(**options)
-    problems = _show(check.of_files(node))
-    if node.plan.is_custom and not node.peer.relay:
-        _show(check.of_custom_sums(node))
-    elif node.data or not (network or node.peer.relay):
+    problems = show_findings(check.of_files(node))
+    if not node.federation.settings:
+        show_findings([Finding("peers.yaml has no study, as suits `serve` or a relay")])
+    elif node.plan.is_custom and not node.peer.relay:
+        show_findings(check.of_custom_sums(node))
+    elif node.data or (node.peer.is_site and not network):
         if table := node.own_table():
             own, (tables, suspicions) = check.read_with_summary(node, table)
-            _show([Finding("the table fits the schema")])
+            show_findings([Finding("the table fits the schema")])
             summary = Section("", "", "", tables, Medium.TERMINAL)
             click.echo(f"\n{chapters.sections_as_text([summary])}\n")
-            _show(suspicions)
-            problems += _show(check.of_cells(node, own))
-            problems += _show(check.of_ledger(node, own))
-    elif not node.peer.relay:
-        _show([Finding("no table was checked", "give this site's table with --data")])
+            show_findings(suspicions)
+            problems += show_findings(check.of_cells(node, own))
+            problems += show_findings(check.of_ledger(node, own))
+    elif node.peer.is_site:
+        show_findings([Finding("no table was checked", "give this site's table with --data")])
     if network:
-        problems += _show(check.of_network(node, options["timeout"] or _NETWORK_S))
-    click.echo("\nWhat a run releases:")
-    for line in node.plan.disclosure([peer.name for peer in node.federation.sites]):
-        click.echo(click.wrap_text(printable(line), 96, "  - ", "    "))
+        problems += show_findings(check.of_network(node, options["timeout"] or _NETWORK_S))
+    if node.federation.settings:
+        members = [peer.name for peer in node.federation.sites]
+        show_points("What a run releases", node.plan.disclosure(members))
     if problems:
         error = error_for(min(problem.status for problem in problems))
         raise error(
@@ -282,7 +283,13 @@ def check_command(network: bool, **options: Any) -> None:
         )
 
 
-def _show(findings: Iterable[Finding]) -> list[Finding]:
+def show_points(title: str, points: Iterable[str]) -> None:
+    click.echo(f"\n{title}:")
+    for point in points:
+        click.echo(click.wrap_text(printable(point), 96, "  - ", "    "))
+
+
+def show_findings(findings: Iterable[Finding]) -> list[Finding]:
     """Print findings as they come, and return those that are problems."""
     problems = []
     for finding in findings:

@@ -112,7 +112,12 @@ def _as_typed(name: str) -> str:
     help="The address at which the other peers can reach this site. Leave it out if the site "
     "accepts no connections, and only dials out.",
 )
-def keygen_command(name: str, address: Address | None) -> None:
+@click.option(
+    "--analyst",
+    is_flag=True,
+    help="Make the entry of an analyst, which has no data but can propose studies.",
+)
+def keygen_command(name: str, address: Address | None, analyst: bool) -> None:
     """Make this site's key, and print its entry for peers.yaml.
 
     NAME is the site's name in the federation. The private key is written to NAME.key, which must
@@ -126,4 +131,4 @@ def keygen_command(name: str, address: Address | None) -> None:
     identity.save(Path(f"{name}.key"))
     terminal.say(f"wrote {name}.key, which stays on this machine, and {name}.pub")
     terminal.say("send this entry to whoever keeps peers.yaml, for the list under `peers:`")
-    click.echo(peer_entry(Peer(parse_name(name), identity.public_key, address)))
+    click.echo(peer_entry(Peer(parse_name(name), identity.public_key, address, analyst=analyst)))

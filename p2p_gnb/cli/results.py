@@ -10,9 +10,11 @@ from p2p_gnb.cli.options import PATH
 from p2p_gnb.config.loader import Config
 from p2p_gnb.config.peers import Federation
 from p2p_gnb.errors import InputError
-from p2p_gnb.node.plan import agreed, agreed_under_first_defaults
+from p2p_gnb.node.plan import agreed, agreed_under_first_defaults, peers_only
 from p2p_gnb.output.log import Timeline
 from p2p_gnb.output.receipt import SETTINGS, has_first_defaults, verify
+from p2p_gnb.standing.results import APPROVALS
+from p2p_gnb.standing.results import verify as verify_approved
 from p2p_gnb.util.text import listed, normalise, printable, quoted
 
 _POLL_S = 0.2
@@ -76,13 +78,21 @@ def verify_command(folder: Path, config: Path | None) -> None:
     Example:
       p2p-gnb verify results --config peers.yaml
     """
-    federation = _federation(Config.load(config), folder) if config else None
-    receipt = verify(folder, federation)
+    study = None
+    if config and (folder / APPROVALS).exists():
+        receipt, study = verify_approved(folder, peers_only(Config.load(config))[0])
+    else:
+        receipt = verify(folder, _federation(Config.load(config), folder) if config else None)
     signers = printable(listed(list(receipt.members)))
     signed = printable(listed(receipt.results, len(receipt.results)))
     click.echo(f"verified: {signed} of run {receipt.run.hex()[:8]}, signed by {signers}")
     if not config:
         click.echo("The signers' identities are unchecked: give --config peers.yaml to check them.")
+    elif study:
+        click.echo(
+            f"The signers' keys are those in {config}. Each had approved the study {study.name}, "
+            "and the settings are that study's."
+        )
     elif SETTINGS in receipt.digests:
         click.echo(f"The signers' keys are those in {config}, and so are the settings.")
     else:

@@ -70,9 +70,29 @@ class Identity:
         """Return the X25519 form of the private key, which CurveZMQ uses."""
         return bindings.crypto_sign_ed25519_sk_to_curve25519(self._signing_key)
 
+    def unseal(self, sealed: bytes) -> bytes:
+        """Return what `seal_for` encrypted to this key, or b"" if it is for another or altered."""
+        try:
+            return bindings.crypto_box_seal_open(
+                sealed, link_key(self.public_key), self.link_secret()
+            )
+        except CryptoError:
+            return b""
+
+    def default_state_folder(self) -> Path:
+        """Return the folder of this key's ledger, so that renaming a peer resets no history."""
+        # On Windows too: under LOCALAPPDATA, a Python from the Store keeps files to itself.
+        base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+        return Path(base) / "p2p-gnb" / self.public_key[:8].hex()
+
     def subkey(self, purpose: str) -> bytes:
         """Return a secret that is derived from this key, and differs for each `purpose`."""
         return derive(purpose, self._seed)
+
+
+def seal_for(public_key: bytes, plain: bytes) -> bytes:
+    """Encrypt a short text so that only this key's owner can read it, in a libsodium sealed box."""
+    return bindings.crypto_box_seal(plain, link_key(public_key))
 
 
 def is_signed(public_key: bytes, digest: bytes, signature: bytes) -> bool:

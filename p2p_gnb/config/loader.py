@@ -4,7 +4,7 @@ The file comes from someone else, so it is read within limits on its size and de
 """
 
 import codecs
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,19 @@ class Config:
     """A parsed `peers.yaml`, each of whose sections is checked when it is asked for.
 
     The peers and the schema may be absent, since `p2p-gnb local` can supply its own. Any paths in
-    the file are relative to `folder`.
+    the file are relative to `folder`. A proposed study has `attachments` instead: the only files
+    that it can name, by those names.
     """
 
-    def __init__(self, root: Element | None = None, folder: Path = Path()) -> None:
+    def __init__(
+        self,
+        root: Element | None = None,
+        folder: Path = Path(),
+        attachments: Mapping[str, bytes] | None = None,
+    ) -> None:
         self.root = root or Element({}, "the file", "the settings")
         self.folder = folder
+        self.attachments = attachments
         stated = self.root.get("format")
         # The format is checked first, since a newer one may have keys that are unknown here.
         if stated and stated.integer(1, 10**6) > FORMAT:
@@ -103,6 +110,7 @@ class Config:
         """Return the peers, in ring order.
 
         A `rehearsal` on one machine makes its own keys and ports, so the file need not give any.
+        It has no analysts.
         """
         element = self._fields.get("peers")
         if not element:
@@ -114,7 +122,7 @@ class Config:
             raise element.error(f"there are {len(entries)} peers, and the limit is {MAX_PEERS}")
         peers = tuple(_peer(entry, rehearsal) for entry in entries)
         _refuse_shared(entries, peers)
-        if sum(not peer.relay for peer in peers) < MIN_MEMBERS:
+        if sum(peer.is_site for peer in peers) < MIN_MEMBERS:
             raise element.error(
                 "a federation needs at least two peers with data", "add the other sites"
             )
@@ -123,7 +131,7 @@ class Config:
                 "no peer has an address, so none can be dialled",
                 "give at least one an address, or add a relay",
             )
-        return peers
+        return tuple(peer for peer in peers if not (rehearsal and peer.analyst))
 
     def federation(self, peers: tuple[Peer, ...], settings: dict[str, Any]) -> Federation:
         """Return a federation of these peers, with the file's name, timeout and quorum."""
@@ -176,7 +184,8 @@ class Config:
 
     def with_section(self, name: str, section: Element) -> "Config":
         """Return the same file with one section added or replaced."""
-        return Config(self.root._replace(value=self._fields | {name: section}), self.folder)
+        root = self.root._replace(value=self._fields | {name: section})
+        return Config(root, self.folder, self.attachments)
 
     def with_evaluation(self, evaluation: Evaluation, origin: str = "") -> "Config":
         """Return the same file with this `evaluation`. Errors about it will name the `origin`."""
@@ -199,13 +208,17 @@ def _analyses_section(kinds: Sequence[str]) -> tuple[str, Any]:
 
 
 def _peer(element: Element, rehearsal: bool) -> Peer:
-    keys = ("name", "address", "public_key", "relay")
+    keys = ("name", "address", "public_key", "relay", "analyst")
     fields = element.fields(*keys, required=["name"], hints=_PEER_HINTS)
     name = fields["name"].parsed(parse_name)
     address = fields["address"].parsed(Address.parse_dialled) if "address" in fields else None
     relay = "relay" in fields and fields["relay"].flag()
+    analyst = "analyst" in fields and fields["analyst"].flag()
+    if relay and analyst:
+        hint = "remove `relay`: an analyst that has an address forwards messages too"
+        raise element.error(f"peer {quoted(name)} is both a relay and an analyst", hint)
     if rehearsal:
-        return Peer(name, b"", address, relay)
+        return Peer(name, b"", address, relay, analyst)
     if relay and not address:
         hint = "add `address: HOST:PORT`, since the other peers connect to a relay"
         raise element.error(f"the relay {quoted(name)} has no address", hint)
@@ -213,7 +226,7 @@ def _peer(element: Element, rehearsal: bool) -> Peer:
         raise element.error(f"peer {quoted(name)} has no public_key", KEYGEN_HINT)
     text = fields["public_key"].text()
     try:
-        return Peer(name, parse_key(text), address, relay)
+        return Peer(name, parse_key(text), address, relay, analyst)
     except ValueError as error:
         problem = f"the public_key of {quoted(name)} {error}"
         raise fields["public_key"].error(problem, KEYGEN_HINT) from None
@@ -254,11 +267,15 @@ def _quorum(element: Element, sites: int) -> int | None:
 
 
 def load_yaml(path: Path) -> Element:
-    """Read a YAML file in UTF-8, or in UTF-16 if it has a byte order mark."""
+    return parse_yaml(read_text(path), str(path))
+
+
+def read_text(path: Path) -> str:
+    """Return the text of a file in UTF-8, or in UTF-16 if it has a byte order mark."""
     data = files.read(path, MAX_BYTES)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return parse_yaml(data.decode("utf-16" if is_utf16 else "utf-8-sig"), str(path))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text", "save the file as UTF-8") from None

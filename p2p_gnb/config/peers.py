@@ -11,6 +11,9 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.util.sodium import derive
 from p2p_gnb.util.text import trimmed, without_marks
 
+SITE = "site"
+ANALYST = "analyst"
+
 MIN_MEMBERS = 2
 LONGEST_SILENCE_S = 600.0  # time enough to restart a node, or its machine
 WORKING_TIMEOUTS = 100  # a peer that is still working is waited for this many times the timeout
@@ -79,13 +82,26 @@ def _encoded(host: str) -> bytes:
 class Peer(NamedTuple):
     """One entry of `peers`.
 
-    A peer without an address only dials out. A relay holds no data: it only forwards messages.
+    A peer without an address only dials out. A relay holds no data: it only forwards messages. An
+    analyst holds none either, but proposes studies to a standing federation and gets their results.
     """
 
     name: str
     public_key: bytes
     address: Address | None = None
     relay: bool = False
+    analyst: bool = False
+
+    @property
+    def is_site(self) -> bool:
+        """Whether this peer holds data."""
+        return not (self.relay or self.analyst)
+
+    @property
+    def role(self) -> str:
+        if self.is_site:
+            return SITE
+        return "relay" if self.relay else ANALYST
 
 
 class Federation(NamedTuple):
@@ -93,6 +109,7 @@ class Federation(NamedTuple):
 
     `quorum` is the fewest sites that may go ahead without the rest, and None means every site.
     `settings` are the sections that shape the totals, as plain data with every default spelt out.
+    Unless it `awaits_all`, a quorum goes ahead without waiting out the timeout for absent sites.
     """
 
     peers: tuple[Peer, ...]
@@ -100,11 +117,16 @@ class Federation(NamedTuple):
     name: str = ""
     quorum: int | None = None
     timeout_s: float = 600.0
+    awaits_all: bool = True
 
     @property
     def sites(self) -> list[Peer]:
         """The peers that hold data."""
-        return [peer for peer in self.peers if not peer.relay]
+        return [peer for peer in self.peers if peer.is_site]
+
+    @property
+    def analysts(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer.analyst]
 
     @property
     def silence_s(self) -> float:
@@ -139,9 +161,13 @@ class Federation(NamedTuple):
 
         The file's layout, the addresses and the timeout are left out, and so may differ.
         """
+        peers = [
+            [peer.name, peer.public_key.hex(), ANALYST if peer.analyst else peer.relay]
+            for peer in self.peers
+        ]
         sections = {
             "federation": self.name,
-            "peers": [[peer.name, peer.public_key.hex(), peer.relay] for peer in self.peers],
+            "peers": peers,
             "quorum": self.quorum,
             **self.settings,
         }

@@ -82,8 +82,8 @@ def peer_entry(peer: Peer) -> str:
     if peer.address:
         lines.append(f"    address: {_address(peer.address)}")
     lines.append(f"    public_key: {format_key(peer.public_key)}")
-    if peer.relay:
-        lines.append("    relay: true")
+    if not peer.is_site:
+        lines.append(f"    {peer.role}: true")
     return "\n".join(lines)
 
 

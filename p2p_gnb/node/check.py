@@ -36,11 +36,15 @@ _MOST_CHANGES = 12
 
 
 class Finding(NamedTuple):
-    """One line of `check`: a problem if it has an exit `status`, or a note if it has a `hint`."""
+    """One line of `check`: a problem if it has an exit `status`, or a note if it has a `hint`.
+
+    `code` is the consent that would settle it, if the ledger objects.
+    """
 
     text: str
     hint: str = ""
     status: int = 0
+    code: str = ""
 
     @classmethod
     def of(cls, error: P2PError) -> "Finding":
@@ -174,7 +178,7 @@ def of_cells(node: Node, rows: SiteRows) -> Iterator[Finding]:
     yield Finding(f"this site has fewer than {privacy.least} rows in {names}", hint)
 
 
-def of_ledger(node: Node, rows: SiteRows) -> Iterator[Finding]:
+def of_ledger(node: Node, rows: SiteRows, lists_changes: bool = True) -> Iterator[Finding]:
     """Yield what has changed since this site's last run, and any consent that a run would need.
 
     Only a run shows which rows `min_count` leaves out, so they are taken to be the last run's.
@@ -187,7 +191,8 @@ def of_ledger(node: Node, rows: SiteRows) -> Iterator[Finding]:
     start = LedgerEntry.without_rows(node.federation, members, b"")
     entries = consent.ledger_entries(start, node.identity, rows, plan.schemas)
     check = LedgerCheck(ledger, entries, plan.privacy, node.peer.name, min_rows, rows.table_digest)
-    yield from _since_the_last_run(check)
+    if lists_changes:
+        yield from _since_the_last_run(check)
     findings = list(_questions(node, check))
     yield from findings
     if not any(finding.status for finding in findings):
@@ -210,7 +215,7 @@ def _questions(node: Node, check: LedgerCheck) -> Iterator[Finding]:
         else:
             is_likely = check.question(d for d in possible if _is_likely(check, d))
             status = PrivacyError.status if is_likely else 0
-            yield Finding(text, consent.how_to_allow(question), status)
+            yield Finding(text, consent.how_to_allow(question), status, question.code)
     if new := listed(sorted({d.permit.subject for d in possible if d.permit.kind == SITE})):
         yield Finding(
             f"an earlier run was made without the site {new}, or with another key for it, so "
@@ -236,7 +241,7 @@ def _since_the_last_run(check: LedgerCheck) -> Iterator[Finding]:
         return
     run = list(history.earlier)[-1]
     last = history.earlier[run][0]
-    changes = list(_changes("", _as_stored(last), _as_stored(history.entries[0])))
+    changes = list(settings_changes("", _as_stored(last), _as_stored(history.entries[0])))
     alike = [
         comparison
         for entries, comparison in history.comparisons.items()
@@ -255,7 +260,7 @@ def _as_stored(entry: LedgerEntry) -> Any:
     return json.loads(json.dumps({"peers": sorted(entry.members.values()), **entry.settings}))
 
 
-def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
+def settings_changes(path: str, old: Any, new: Any) -> Iterator[str]:
     """Name each difference between two runs' settings. A list's items are matched by name."""
     if old == new:
         return
@@ -266,7 +271,7 @@ def _changes(path: str, old: Any, new: Any) -> Iterator[str]:
         return
     for key in old | new:
         if key in old and key in new:
-            yield from _changes(f"{path}.{key}" if path else key, old[key], new[key])
+            yield from settings_changes(f"{path}.{key}" if path else key, old[key], new[key])
             continue
         value = new.get(key, old.get(key))
         what = key if value == key or isinstance(value, dict) else f"{key}: {inline_yaml(value)}"
@@ -308,7 +313,8 @@ def of_network(node: Node, longest_s: float) -> Iterator[Finding]:
     for result in probes:
         peer = result.peer
         if result.fault is None:
-            compared = "the list of peers" if node.peer.relay or peer.relay else "peers.yaml"
+            has_no_study = node.peer.relay or peer.relay or result.is_serving
+            compared = "the list of peers" if has_no_study else "peers.yaml"
             yield Finding(f"{peer.name} answers at {peer.address}; key and {compared} agree")
             continue
         problem, hint = result.fault

@@ -34,10 +34,14 @@ _KEY_SIZE = 7  # the integers that name one comparison: a run, two entries, two 
 
 
 class Consent(NamedTuple):
-    """The consent given by --allow: to the disclosures with these `codes`, or to all of them."""
+    """The consent given by --allow: to the disclosures with these `codes`, or to all of them.
+
+    A site that lacks consent declines the analyses concerned or, if `holds_back_all`, every one.
+    """
 
     codes: tuple[str, ...] = ()
     to_all: bool = False
+    holds_back_all: bool = False
 
     def covers(self, question: Question) -> bool:
         return self.to_all or question.code in self.codes
@@ -45,6 +49,12 @@ class Consent(NamedTuple):
     def unused(self, question: Question | None) -> list[str]:
         """Return the consent codes that were given but are not this question's."""
         return [code for code in self.codes if not question or code != question.code]
+
+
+class ConsentNeeded(PrivacyError):
+    """The ledger objects to a run, unless this site consents to it by giving the `code`."""
+
+    code = ""
 
 
 class Decision(NamedTuple):
@@ -154,8 +164,10 @@ def obtain(
         refusal, own_declined = overspending, set(range(len(schemas)))
     elif question and (check.is_resumed or not consent.covers(question)):
         logged = "compared with an earlier run, it would reveal more than that site has agreed to"
-        refusal = PrivacyError(question.text, how_to_allow(question), logged)
-        own_declined = set() if check.is_resumed else question.entries
+        refusal = ConsentNeeded(question.text, how_to_allow(question), logged)
+        refusal.code = question.code
+        if not check.is_resumed:
+            own_declined = set(range(len(schemas))) if consent.holds_back_all else question.entries
     else:
         accepted = question
     declined = {}

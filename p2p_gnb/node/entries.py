@@ -21,7 +21,7 @@ from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import MODEL, Predictor
 from p2p_gnb.output.folder import RESERVED_NAMES
 from p2p_gnb.util import files
-from p2p_gnb.util.text import listed, normalise, quoted
+from p2p_gnb.util.text import listed, normalise, printable, quoted
 
 CUSTOM_HINT = (
     "with `model: {kind: custom}`, run your own Python program instead: at each site it calls "
@@ -47,7 +47,7 @@ def stated_schema(config: Config) -> Schema | None:
     if config.has("schema"):
         return config.schema()
     for _, entry in listed_in(config):
-        if element := _model_of(entry):
+        if element := model_named_in(entry):
             model, _ = _model(config, element)
             return model.schema.with_each(partial(_as_known, model))
     return None
@@ -61,7 +61,8 @@ def _as_known(model: Predictor, column: Column) -> Column:
     return column._replace(needs=(), categories=seen)
 
 
-def _model_of(entry: Element) -> Element | None:
+def model_named_in(entry: Element) -> Element | None:
+    """Return the path of the saved model that an entry validates, if it validates one."""
     if kind_name(entry) != kinds.CUSTOM and _lacks(entry, "model"):
         return entry._replace(value=MODEL, key="model")
     return entry.get("model")
@@ -157,7 +158,7 @@ def read(name: str, entry: Element, schema: Schema, config: Config) -> Analysis:
     called = f"a {kind.kind} {'analysis' if name else 'model'}"
     keys = ["name", "kind", *kind.keys()] if name else ["kind", *kind.keys()]
     fields = entry._replace(key=called).fields(*keys, advise=_about_key)
-    if model := _model_of(entry):
+    if model := model_named_in(entry):
         fields["model"] = model
     # The default folds of a study are for its predictors alone.
     tests_effects = config.has("evaluation") or not predicts(config)
@@ -191,6 +192,11 @@ def _kind(entry: Element) -> type[Analysis]:
 def _model(config: Config, element: Element) -> tuple[Predictor, str]:
     from p2p_gnb.output import model_file
 
+    if config.attachments is not None:  # someone else wrote this file, so it may read no path
+        name = element.text()
+        if name not in config.attachments:
+            raise element.error(f"the model {quoted(name)} did not come with the proposal")
+        return model_file.parse(config.attachments[name], printable(name)), ""
     path = config.folder / files.path_from_name(element.text())
     try:
         return model_file.load(path), str(path.absolute())

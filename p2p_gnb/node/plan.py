@@ -170,7 +170,7 @@ class Plan(NamedTuple):
 
     @property
     def input_files(self) -> list[Path]:
-        return [Path(path) for a in self.analyses.values() for path in a.paths().values()]
+        return [Path(path) for a in self.analyses.values() for path in a.paths().values() if path]
 
     @property
     def result_files(self) -> list[str]:
@@ -319,6 +319,11 @@ def agreed(config: Config) -> tuple[Federation, Plan]:
     return config.federation(peers, plan.settings()), plan
 
 
+def peers_only(config: Config) -> tuple[Federation, Plan]:
+    """Read the peers of a `peers.yaml` and nothing about a study, as a relay may."""
+    return config.federation(config.peers(), {}), Plan(Schema(None, ()), {})
+
+
 def agreed_under_first_defaults(config: Config) -> Federation:
     """Read `peers.yaml` with the defaults of release 2.0.0, to verify results that it signed.
 
@@ -398,7 +403,7 @@ def _with_a_fold_per_site(evaluation: Evaluation, config: Config, sites: int) ->
     if not evaluation.by_site:
         return evaluation
     if config.has("peers"):
-        sites = sum(not peer.relay for peer in config.peers(rehearsal=True))
+        sites = sum(peer.is_site for peer in config.peers(rehearsal=True))
     return evaluation._replace(folds=sites)
 
 

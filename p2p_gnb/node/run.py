@@ -9,15 +9,15 @@ from p2p_gnb.node.consent import Decision
 from p2p_gnb.node.counting import Counts
 from p2p_gnb.node.gate import Gate
 from p2p_gnb.node.rows import SiteRows
-from p2p_gnb.node.session import Node, Session
+from p2p_gnb.node.session import Node, RunWatcher, Session
 from p2p_gnb.node.small_cells import LeftOut
 from p2p_gnb.output import report
 from p2p_gnb.output.folder import LEFT_OUT, PUBLIC_REPORT, REPORT, Folder
 from p2p_gnb.privacy.ledger import Ledger, LedgerEntry
 from p2p_gnb.privacy.ledger_check import LedgerCheck
 from p2p_gnb.ring.driver import RingDriver, RunAbandoned
+from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol.outcomes import Roster
-from p2p_gnb.ring.protocol.signer import Saved
 from p2p_gnb.tables.table import DataTable
 from p2p_gnb.tables.threads import cores
 from p2p_gnb.util import events, files
@@ -38,12 +38,18 @@ def run(node: Node) -> Results | None:
                 ring.relay()
             events.info(Topic.DONE, "the sites have finished their run")
             return None
-        with held.connect() as ring:  # before reading, so that the others know this site is busy
-            rows = _read(node, table, held.saved)
-            results = _until_finished(node, held, ring, rows)
-            _write_reports(node, held, results)
-        events.info(Topic.DONE, f"the results are in {held.folder.path}")
-        return results
+        return run_site(node, table, held, RunWatcher())
+
+
+def run_site(node: Node, table: DataTable, held: Session, watcher: RunWatcher) -> Results:
+    """Take part in one run as a site, in a session that is already open."""
+    with held.connect() as ring:  # before reading, so that the others know this site is busy
+        rows = _read(node, table, held.journal)
+        results = _until_finished(node, held, ring, rows, watcher)
+        _write_reports(node, held, results, watcher.further_releases())
+        watcher.finished(ring, results)
+    events.info(Topic.DONE, f"the results are in {held.folder.path}")
+    return results
 
 
 def join(ring: RingDriver, federation: Federation, rows_digest: bytes = b"") -> Roster:
@@ -56,11 +62,12 @@ def join(ring: RingDriver, federation: Federation, rows_digest: bytes = b"") -> 
     return roster
 
 
-def _read(node: Node, table: DataTable, saved: Saved) -> SiteRows:
+def _read(node: Node, table: DataTable, journal: Journal) -> SiteRows:
     """Read the site's rows. With noise, store the secret of the train/test split, for resuming."""
     if node.plan.is_exact:
         return node.read(table)
-    path = node.state_folder / session.HOLDOUT_SECRET
+    saved = journal.saved
+    path = journal.path.with_name(session.HOLDOUT_SECRET)
     if saved.begin.secret and path.exists():
         stored = files.read(path, 2 * _SECRET_BYTES)
         secret, digest = stored[:_SECRET_BYTES], stored[_SECRET_BYTES:]
@@ -73,9 +80,13 @@ def _read(node: Node, table: DataTable, saved: Saved) -> SiteRows:
     return rows
 
 
-def _until_finished(node: Node, held: Session, ring: RingDriver, rows: SiteRows) -> Results:
+def _until_finished(
+    node: Node, held: Session, ring: RingDriver, rows: SiteRows, watcher: RunWatcher
+) -> Results:
     while True:
+        watcher.gathering()
         roster = join(ring, node.federation, rows.digest)
+        watcher.joined(roster, held.ledger)
         try:
             return _take_part(node, held, ring, roster, rows)
         except RunAbandoned as reason:
@@ -136,12 +147,12 @@ def _list_left_out(node: Node, folder: Folder, left_out: LeftOut) -> None:
         events.info(Topic.NODE, text, f"listed the rows that were left out in {LEFT_OUT}")
 
 
-def _write_reports(node: Node, held: Session, results: Results) -> None:
+def _write_reports(node: Node, held: Session, results: Results, further: list[str]) -> None:
     details = report.RunDetails(
         node.federation,
         node.peer.name,
         results.receipt,
-        results.released,
+        results.released + further,
         held.log_lines,
         results.eligibility,
     )

@@ -10,7 +10,8 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +20,10 @@ from p2p_gnb.config.peers import Address, Federation, Peer
 from p2p_gnb.config.settings import MIN_COUNT
 from p2p_gnb.errors import InputError, P2PError, PrivacyError, as_p2p_error
 from p2p_gnb.node import rows
+from p2p_gnb.node.analyse import Results
 from p2p_gnb.node.consent import Consent
 from p2p_gnb.node.entries import CUSTOM_HINT
+from p2p_gnb.node.locations import TableLocations
 from p2p_gnb.node.plan import Plan, PlannedTally
 from p2p_gnb.node.rows import SiteRows
 from p2p_gnb.output import log
@@ -29,8 +32,9 @@ from p2p_gnb.output.log import LogLine
 from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.ring.driver import RingDriver
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.ring.protocol.signer import Saved
+from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.ring.transport import sockets
+from p2p_gnb.ring.transport.links import Links, Transport
 from p2p_gnb.ring.transport.proxy import Proxy
 from p2p_gnb.tables.table import DataTable
 from p2p_gnb.util import events, files
@@ -41,7 +45,8 @@ from p2p_gnb.util.version import VERSION
 # The files in a state folder.
 JOURNAL = "journal"
 LEDGER = "ledger.json"
-HOLDOUT_SECRET = "coins"
+HOLDOUT_SECRET = "coins"  # beside the journal
+RUNS = "runs"  # a standing node's journals, in a folder for each study
 _LOCK = "lock"
 
 SILENCE_S = 10  # before the first line about silent work
@@ -81,32 +86,38 @@ class Node(NamedTuple):
 
     @property
     def state_folder(self) -> Path:
-        """The ledger's folder: by default one per key, so that renaming resets no history."""
-        if self.state:
-            return self.state
-        # On Windows too: under LOCALAPPDATA, a Python from the Store keeps files to itself.
-        base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-        return Path(base) / "p2p-gnb" / self.identity.public_key[:8].hex()
+        return self.state or self.identity.default_state_folder()
 
     def results_folder(self) -> Folder:
         return Folder(self.out, [*self.inputs, *self.plan.input_files, self.state_folder])
 
+    def with_tables(self, locations: TableLocations) -> "Node":
+        """Return the node with its site's tables as they now are. No row is read yet."""
+        data, test = locations.open(self.plan, self.federation.timeout_s)
+        return self._replace(data=data, test=test, inputs=[*self.inputs, *locations.files()])
+
     def own_table(self) -> DataTable | None:
         """Return the site's table, or None for a relay."""
         peer = self.peer
-        if peer.relay and (self.data or self.test):
+        if peer.analyst:
             raise InputError(
-                f"{peer.name} is a relay, which has no data", "leave out --data and --test"
+                f"{peer.name} is an analyst, which takes no part in a run",
+                "to get results, have every peer run `p2p-gnb serve`, and use `p2p-gnb propose`",
             )
-        if not peer.relay and self.plan.is_custom:
+        if peer.is_site and not self.federation.settings:
+            raise InputError(
+                "peers.yaml has no schema, so there is nothing to run",
+                "draft one with `p2p-gnb init`; or, to run the studies that peers propose, use "
+                "`p2p-gnb serve`",
+            )
+        if peer.is_site and self.plan.is_custom:
             raise InputError("with a custom model, `node` can run only a relay", CUSTOM_HINT)
-        if not peer.relay and self.data is None:
-            raise InputError(f"{peer.name} needs its table", "give it with --data")
+        check_tables(peer, self.data, self.test)
         return self.data
 
     def below_floor(self) -> PrivacyError | None:
         """Return the error to stop with, if `peers.yaml` protects less than this site accepts."""
-        if self.peer.relay or self.plan.meets_floor(self.floor):
+        if not self.peer.is_site or self.plan.meets_floor(self.floor):
             return None
         given = self.plan.privacy.least
         return PrivacyError(
@@ -125,22 +136,50 @@ class Node(NamedTuple):
 
     def listen(self) -> socket.socket | None:
         """Open this peer's port. A peer that only dials out has none."""
-        address = self.peer.address
-        if self.bind and not address:
-            raise InputError(
-                f"{self.peer.name} has no address in peers.yaml, so it only dials out",
-                "leave out --bind, or list an address",
-            )
-        if self.port or not address:
-            return self.port
-        return sockets.listen(address, self.bind)
+        return self.port or listen(self.peer, self.bind)
+
+
+def check_tables(peer: Peer, data: object, test: object) -> None:
+    """Raise InputError if a site was given no table, or if a relay or an analyst was given one."""
+    if peer.is_site and data is None:
+        raise InputError(f"{peer.name} needs its table", "give it with --data")
+    if not peer.is_site and (data or test):
+        role = "a relay" if peer.relay else "an analyst"
+        raise InputError(f"{peer.name} is {role}, which has no data", "leave out --data and --test")
+
+
+def listen(peer: Peer, bind: Address | None) -> socket.socket | None:
+    """Open a peer's port, on the address `bind` if given. A peer that only dials out has none."""
+    if bind and not peer.address:
+        raise InputError(
+            f"{peer.name} has no address in peers.yaml, so it only dials out",
+            "leave out --bind, or list an address",
+        )
+    return sockets.listen(peer.address, bind) if peer.address else None
+
+
+class RunWatcher:
+    """Is told of each stage of a run. A standing node overrides these methods, which do nothing."""
+
+    def gathering(self) -> None:
+        """Note that the site has begun to wait for the members of a run to be agreed."""
+
+    def joined(self, roster: Roster, ledger: Ledger) -> None:
+        """Note that a run has begun. An error that is raised here ends it before its first sum."""
+
+    def further_releases(self) -> list[str]:
+        """Return sentences for the reports on what is released besides the run's totals."""
+        return []
+
+    def finished(self, ring: RingDriver, results: Results) -> None:
+        """Note that every file is written, while the journal could still resume the run."""
 
 
 class Session(NamedTuple):
-    """What a peer holds while it runs. `saved` is what its journal kept of an unfinished run."""
+    """What a peer holds while it runs."""
 
     connect: Callable[[], RingDriver]
-    saved: Saved
+    journal: Journal
     ledger: Ledger
     folder: Folder
     log_lines: list[LogLine]
@@ -149,35 +188,55 @@ class Session(NamedTuple):
 @contextmanager
 def opened(node: Node) -> Iterator[Session]:
     """Lock the state and results folders, and open the log and the port, until the block ends."""
+
+    @contextmanager
+    def dialling() -> Iterator[Callable[[], Transport]]:
+        port = node.listen()  # before reading, since a port in use should not wait for a long read
+        with port or nullcontext():
+            yield partial(Links, node.federation, node.identity, port, node.proxy)
+
     state = node.state_folder
+    with locked(state), opened_on(node, state / JOURNAL, dialling()) as session:
+        yield session
+
+
+@contextmanager
+def opened_on(
+    node: Node, journal_path: Path, network: AbstractContextManager[Callable[[], Transport]]
+) -> Iterator[Session]:
+    """Lock the results folder and open the log, for a caller that has locked the state folder.
+
+    `network` is entered once the log is open, and gives the function that makes the run's links.
+    """
     with ExitStack() as stack:
-        stack.enter_context(locked(state))
-        ledger = open_ledger(state)
-        if not ledger.path.exists():
-            ledger.save()
-        journal = Journal(state / JOURNAL, 2 * node.federation.timeout_s)
+        ledger = started_ledger(node.state_folder)
+        journal = Journal(journal_path, 2 * node.federation.timeout_s)
         folder = node.results_folder()
         stack.enter_context(folder.held())
         if not node.peer.relay:
             folder.refuse_clashes(node.plan.result_files)
-        log_lines = stack.enter_context(_logging(folder, node.peer.name, journal.unfinished))
-        stack.enter_context(_logging_the_end(folder, journal.unfinished))
+        log_lines = stack.enter_context(logging_to(folder, node.peer.name, journal.unfinished))
         _announce(node)
-        port = node.listen()  # before reading, since a port in use should not wait for a long read
-        if port:
-            stack.callback(port.close)
+        make_links = stack.enter_context(network)
 
         def connect() -> RingDriver:
-            return RingDriver(
-                node.federation, node.identity, port, node.proxy, journal, cancelled=node.cancelled
-            )
+            return RingDriver(node.federation, node.identity, make_links(), journal, node.cancelled)
 
-        yield Session(connect, journal.saved, ledger, folder, log_lines)
+        yield Session(connect, journal, ledger, folder, log_lines)
 
 
 def open_ledger(state: Path) -> Ledger:
     # A ledger is written before any journal, so a journal without one means that it was lost.
-    return Ledger(state / LEDGER, must_exist=(state / JOURNAL).exists())
+    has_run = (state / JOURNAL).exists() or (state / RUNS).exists()
+    return Ledger(state / LEDGER, must_exist=has_run)
+
+
+def started_ledger(state: Path) -> Ledger:
+    """Return the site's ledger, after writing an empty one if it has never had one."""
+    ledger = open_ledger(state)
+    if not ledger.path.exists():
+        ledger.save()
+    return ledger
 
 
 @contextmanager
@@ -197,13 +256,17 @@ def is_locked(state: Path) -> bool:
     return files.is_locked(state / _LOCK)
 
 
-def _announce(node: Node) -> None:
-    peer, federation = node.peer, node.federation
+def announce_start(peer: Peer, federation: Federation, proxy: Proxy | None) -> None:
     where = f"listed at {peer.address}" if peer.address else "dialling out only"
-    if node.proxy:
-        where += f", through the proxy {node.proxy}"
+    if proxy:
+        where += f", through the proxy {proxy}"
     who = f"{peer.name}, one of {len(federation.peers)} peers"
     events.info(Topic.START, f"starting as {who}, {where} (version {VERSION})")
+
+
+def _announce(node: Node) -> None:
+    federation = node.federation
+    announce_start(node.peer, federation, node.proxy)
     if len(federation.sites) == 2:
         text = "with two sites, each can subtract its own part and see the other's statistics"
         events.warn(Topic.NODE, text)
@@ -218,8 +281,11 @@ def _announce(node: Node) -> None:
 
 
 @contextmanager
-def _logging(folder: Folder, name: str, is_resuming: bool) -> Iterator[list[LogLine]]:
-    """Write events to the log. A resumed run goes on with its log; any other moves the old one."""
+def logging_to(folder: Folder, name: str, is_resuming: bool) -> Iterator[list[LogLine]]:
+    """Write events to a folder's log, and then why the block ended if that was by an exception.
+
+    A resumed run goes on with its log, and any other moves the old one aside.
+    """
     path = folder.path / LOG
     last = log.last_line(path)
     _log_a_sudden_end(path)
@@ -227,7 +293,7 @@ def _logging(folder: Folder, name: str, is_resuming: bool) -> Iterator[list[LogL
     if not is_resuming or (last and last.topic == Topic.DONE):
         with events.listening(moves.append, alone=True):
             folder.set_aside([LOG])
-    with log.recording(name, path) as lines:
+    with log.recording(name, path) as lines, _logging_the_end(folder, is_resuming):
         for move in moves:
             events.emit(move)
         yield lines

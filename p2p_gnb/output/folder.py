@@ -62,12 +62,16 @@ class Folder:
         self._run: RunFiles | None = None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, waits: bool = False) -> Iterator[None]:
         """Create the folder, and lock other runs out of it for the duration of this context."""
         self._refuse_part_of_a_study()
         _create(self.path)
-        with files.locked(self.path / _LOCK, _in_use(self.path), if_able=True):
+        with files.locked(self.path / _LOCK, _in_use(self.path), if_able=True, waits=waits):
             yield
+
+    @property
+    def is_held(self) -> bool:
+        return files.is_locked(self.path / _LOCK)
 
     def refuse_if_held(self) -> None:
         """Raise InputError if another run is using the folder now."""
@@ -124,6 +128,12 @@ class Folder:
         path = self.path / files.path_from_name(name)
         _create(path.parent)
         files.write(path, data)
+
+    def holds(self, name: str, data: bytes) -> bool:
+        """Return whether a file already holds `data`, as it may after a restart."""
+        with suppress(InputError):
+            return files.read(self.path / files.path_from_name(name), len(data)) == data
+        return False
 
     def begin(self, run: bytes, members: Mapping[str, bytes]) -> "RunFiles":
         """Return the writer of this run's files. Nothing is moved or written until it is used."""
@@ -200,7 +210,7 @@ class RunFiles:
         if analysis:  # again, since another run may have taken it during the wait
             self._folder.refuse_unless_free(analysis)
         is_new = path not in self._own_files
-        if is_new and not self._is_written(path, data):  # anything else there is someone else's
+        if is_new and not self._folder.holds(path, data):  # anything else there is someone else's
             self._folder.set_aside(_with_local([path]))
         self._folder.write(path, data)
         self.digests[path] = bytes.fromhex(digest)
@@ -208,12 +218,6 @@ class RunFiles:
             self._own_files.append(path)
             self._folder.write(RECEIPT, self._receipt.dump())
         return digest
-
-    def _is_written(self, name: str, data: bytes) -> bool:
-        """Return whether the file already holds `data`, as it may after a restart."""
-        with suppress(InputError):
-            return files.read(self._folder.path / files.path_from_name(name), len(data)) == data
-        return False
 
     def keep_local(self, analysis: str, name: str, data: bytes) -> None:
         """Write a `local-` file, which is about this site's rows alone and is not signed."""

@@ -191,7 +191,7 @@ def _members(run: RunDetails) -> Section:
     rows: list[list[str | Cell]] = []
     for peer in run.federation.peers:
         if peer.name not in run.receipt.members:
-            role = "relay" if peer.relay else "absent"
+            role = "absent" if peer.is_site else peer.role
         elif peer.name in run.receipt.signatures:
             role = "signed the results"
         else:

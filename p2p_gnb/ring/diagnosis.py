@@ -15,7 +15,7 @@ from p2p_gnb.ring.protocol.gossip import batching_delay_s
 from p2p_gnb.ring.protocol.outcomes import Waiting
 from p2p_gnb.ring.protocol.records import describe_mismatch
 from p2p_gnb.ring.protocol.signer import patience_s
-from p2p_gnb.ring.transport.links import Dial, Links
+from p2p_gnb.ring.transport.links import Dial, Links, Transport
 from p2p_gnb.ring.transport.proxy import Proxy
 from p2p_gnb.util import events
 from p2p_gnb.util.events import Topic
@@ -29,8 +29,9 @@ _MAX_LINES = 8
 class WaitReporter:
     """Reports who is awaited and why: whenever that changes, and otherwise once a minute."""
 
-    def __init__(self, links: Links, federation: Federation) -> None:
-        self._links = links
+    def __init__(self, links: Transport, federation: Federation) -> None:
+        # A standing node reports the faults of its links itself.
+        self._links = links if isinstance(links, Links) else None
         # While hellos are held back, peers that are here would be called absent.
         self._quiet_s = _QUIET_S + batching_delay_s(federation, patience_s(federation))
         self._check_at: float | None = None
@@ -75,7 +76,7 @@ class WaitReporter:
     def with_proxy_fault(self, error: P2PError) -> P2PError:
         """Return `error`, adding why dialling failed if this site reached no peer by its proxy."""
         links = self._links
-        if links.answers or links.callers or not any(dial.proxy for dial in links.dials):
+        if not links or links.answers or links.callers or not any(d.proxy for d in links.dials):
             return error
         faults = self._faults()
         if not faults:
@@ -84,8 +85,13 @@ class WaitReporter:
         return type(error)(f"{error.message}: {problem}", hint)
 
     def _faults(self) -> list[tuple[str, str]]:
-        faults = [_diagnose(self._links, dial) for dial in self._links.dials[:_MAX_LINES]]
-        return [fault for fault in faults if fault]
+        return link_faults(self._links) if self._links else []
+
+
+def link_faults(links: Links) -> list[tuple[str, str]]:
+    """Return the known problems with the nearest peers that are being dialled, each with a hint."""
+    faults = [_diagnose(links, dial) for dial in links.dials[:_MAX_LINES]]
+    return [fault for fault in faults if fault]
 
 
 class Probe(NamedTuple):
@@ -94,6 +100,7 @@ class Probe(NamedTuple):
     peer: Peer
     fault: tuple[str, str] | None  # the problem and a hint, or None if the link works
     unreachable: bool  # whether the peer may simply be away, or out of reach by design
+    is_serving: bool
 
 
 def probe(
@@ -132,13 +139,14 @@ def probe(
             links.wait(now, 0.2)
         probes = []
         for dial in links.dials:
-            answered = dial.peer.name in links.answers
-            if answered:  # Ignore a later failure: the peer may have finished its own check.
+            answer = links.answers.get(dial.peer.name)
+            if answer:  # Ignore a later failure: the peer may have finished its own check.
                 dial.failure = None
             elif dial.failure is None:
                 dial.failure = dial.timeout_failure
             unreachable = dial.failure is not None and dial.failure.is_unreachable
-            probes.append(Probe(dial.peer, _diagnose(links, dial), unreachable))
+            is_serving = answer is not None and answer.is_serving
+            probes.append(Probe(dial.peer, _diagnose(links, dial), unreachable, is_serving))
         return probes, list(links.callers)
     finally:
         links.close()
@@ -160,12 +168,19 @@ def _diagnose(links: Links, dial: Dial) -> tuple[str, str] | None:
     answer = links.answers.get(name)
     if answer is None:
         return None
-    relay = links.peer.relay or dial.peer.relay
-    mismatch = describe_mismatch(links.greeting.sections, answer.protocol, answer.sections, relay)
-    if mismatch:
+    own = links.greeting
+    has_no_study = links.peer.relay or dial.peer.relay or own.is_serving or answer.is_serving
+    if mismatch := describe_mismatch(own.sections, answer.protocol, answer.sections, has_no_study):
         return f"{name} {mismatch}", "every site needs the same peers.yaml and release"
-    if links.greeting.running and not answer.running:
-        return f"{name} is running `check`", f"ask {name} to start `node`"
+    if not own.running:
+        return None
+    hint = f"ask {name} to start `{'serve' if own.is_serving else 'node'}`"
+    if not answer.running:
+        return f"{name} is running `check`", hint
+    if own.is_serving and not answer.is_serving:
+        return f"{name} is running `node`", hint
+    if answer.is_serving and not own.is_serving and dial.peer.is_site:
+        return f"{name} is running `serve`", f"use `serve` and `propose` here too, or {hint}"
     return None
 
 

@@ -6,15 +6,13 @@ disk before anything made from them is sent.
 """
 
 import contextvars
-import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 from p2p_gnb.batch import Array
 from p2p_gnb.config.keys import Identity
@@ -28,11 +26,11 @@ from p2p_gnb.ring.protocol.outcomes import Abandoned, Finished, Left, Outcome, R
 from p2p_gnb.ring.protocol.records import Digest
 from p2p_gnb.ring.protocol.run import Addend
 from p2p_gnb.ring.protocol.vectors import Segment
-from p2p_gnb.ring.transport.links import Link, LinkDown, Links, LinkUp
-from p2p_gnb.ring.transport.proxy import Proxy
+from p2p_gnb.ring.transport.links import LinkDown, LinkUp, Neighbour, Transport
 from p2p_gnb.util import events
 from p2p_gnb.util.events import Topic
 from p2p_gnb.util.text import listed
+from p2p_gnb.util.waking import Alarm
 
 T = TypeVar("T")
 _Request = Callable[[float], None]  # a method of the machine, to be called with the current time
@@ -61,14 +59,13 @@ class RingDriver:
         self,
         federation: Federation,
         identity: Identity,
-        port: socket.socket | None,
-        proxy: Proxy | None,
+        links: Transport,
         journal: Journal,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
-        self._machine = Machine(federation, identity, _clock())
+        self._machine = Machine(federation, identity, clock())
         self._journal = journal
-        self._links = Links(federation, identity, port, proxy)
+        self._links = links
         self._reporter = WaitReporter(self._links, federation)
         self._loop = _EventLoop(self._machine, self._links, journal, self._reporter, cancelled)
         self._member_count = 0
@@ -257,7 +254,7 @@ def _describe_route(roster: Roster) -> str:
     return f"{received} and sent the finished total to {listed(names[:-1])}"
 
 
-def _clock() -> float:
+def clock() -> float:
     """Return the seconds since 1970, by a clock that never runs backwards."""
     return _EPOCH + time.monotonic()
 
@@ -274,7 +271,7 @@ class _EventLoop:
     def __init__(
         self,
         machine: Machine,
-        links: Links,
+        links: Transport,
         journal: Journal,
         reporter: WaitReporter,
         cancelled: Callable[[], bool],
@@ -288,9 +285,7 @@ class _EventLoop:
         self._unsaved_totals: list[bytes] = []
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        # A byte sent on this pair wakes the background thread from its poll of the links.
-        self._wake_reader, self._wake_writer = socket.socketpair()
-        self._wake_reader.setblocking(False)
+        self._alarm = Alarm()  # wakes the background thread from its poll of the links
         self._away_since: float | None = time.monotonic()  # None while the caller wants the loop
         self._polled_at = 0.0
         self._is_over = False
@@ -305,11 +300,10 @@ class _EventLoop:
     def stop(self) -> None:
         self._stopped.set()
         self._away_since = None
-        self._wake_writer.send(b"!")
+        self._alarm.ring()
         self._thread.join()
         self._close()
-        self._wake_reader.close()
-        self._wake_writer.close()
+        self._alarm.close()
 
     def next_outcome(self, request: _Request | None) -> Outcome | BaseException:
         """Make any `request` of the machine, and run the loop until there is an outcome.
@@ -318,7 +312,7 @@ class _EventLoop:
         """
         self._away_since = None
         if self._lock.locked():
-            self._wake_writer.send(b"!")
+            self._alarm.ring()
         with self._lock:
             self._run(lambda: bool(self._outcomes), request)
             outcome = self._outcomes.popleft()
@@ -330,30 +324,24 @@ class _EventLoop:
             since = self._away_since
             if since and time.monotonic() > since + _AWAY_S and self._lock.acquire(blocking=False):
                 try:
-                    with suppress(BlockingIOError):
-                        self._wake_reader.recv(4096)
-                    self._run(lambda: self._away_since is None, None, self._wake_reader)
+                    self._alarm.clear()
+                    self._run(lambda: self._away_since is None, None, self._alarm)
                 finally:
                     self._lock.release()
 
-    def _run(
-        self,
-        until: Callable[[], bool],
-        request: _Request | None,
-        wake: socket.socket | None = None,
-    ) -> None:
+    def _run(self, until: Callable[[], bool], request: _Request | None, *alarms: Alarm) -> None:
         if self._is_over:
             return
         try:
             if request:
-                request(_clock())
+                request(clock())
                 self._reporter.restart()
             # A replay never waits, so without this it would never serve the links.
-            if _clock() > self._polled_at + _AWAY_S:
-                self._receive(0, None)
+            if clock() > self._polled_at + _AWAY_S:
+                self._receive(0)
             self._step()
             while not (self._is_over or until()):
-                self._receive(_TICK_S, wake)
+                self._receive(_TICK_S, *alarms)
                 self._step()
         except BaseException as error:  # The machine may be in mid-step, so it is not used again.
             self._outcomes.appendleft(error)
@@ -370,13 +358,13 @@ class _EventLoop:
             self._journal.keep(self._unsaved_totals)
             self._unsaved_totals = []
 
-    def _receive(self, longest_s: float, wake: socket.socket | None) -> None:
+    def _receive(self, longest_s: float, *alarms: Alarm) -> None:
         """Wait up to `longest_s` for news from the links, and give it to the machine."""
         if self._cancelled():
             raise FederationError("the run was cancelled").as_secondhand()
         self._save_totals()
-        self._links.wait(_clock(), longest_s, wake)
-        now = _clock()
+        self._links.wait(clock(), longest_s, *alarms)
+        now = clock()
         self._polled_at = now
         for event in self._links.turn(now):
             if isinstance(event, LinkUp):
@@ -391,14 +379,13 @@ class _EventLoop:
     def _step(self) -> None:
         """Step the machine and carry out its actions, with the writes before the sends."""
         self._save_totals()
-        now = _clock()
+        now = clock()
         writes, sends, outcomes, self._unsaved_totals = self._machine.step(now)
         if writes:
             self._journal.write(writes)
         self._journal.touch(now)
         for link, data in sends:
-            assert isinstance(link, Link)
-            self._links.send(link, data)
+            self._links.send(cast(Neighbour, link), data)
         if self._reporter.is_due(now):
             self._reporter.report(self._machine.waiting(), now)
         self._outcomes += outcomes

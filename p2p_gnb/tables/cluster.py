@@ -44,6 +44,10 @@ class Cluster:
         with self._as_input_error("check the scheduler's address"):
             self._client: Any = Client(address, timeout=_CONNECT_S, set_as_default=False)
 
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._client.status == "running")
+
     def table(self, location: str, options: ReadOptions, schema: Schema) -> DataTable:
         """Return the table at a path on the workers, which must all see the same files."""
         if sources.is_url(location):

@@ -105,6 +105,22 @@ class Recipe:
         )
 
 
+def conversions_for(schema: Schema, conversions: Sequence["Conversion"]) -> list["Conversion"]:
+    """Return those of a standing node's conversions that concern one study.
+
+    One whose only source is read stays, even if its target is not. It is then refused, since the
+    target is probably misspelt, and the source would be used in the wrong unit.
+    """
+    lookup = column_lookup(list({column.name: column for column in schema.read}.values()))
+    kept = []
+    for conversion in conversions:
+        sources = conversion.formula.names
+        names = [conversion.target, *sources] if len(sources) == 1 else [conversion.target]
+        if any(lookup.find(name) is not None for name in names):
+            kept.append(conversion)
+    return kept
+
+
 def _with_conversions(schema: Schema, conversions: Sequence["Conversion"]) -> Schema:
     """Return the schema with each --convert as its column's formula, applied in order."""
     read = list({column.name: column for column in schema.read}.values())

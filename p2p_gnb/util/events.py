@@ -43,6 +43,7 @@ class Topic(StrEnum):
     LINK = auto()
     SUMMED = auto()
     LEFT = auto()
+    STUDY = auto()
     # Anything else, by where it comes from.
     NODE = auto()
     SITE = auto()

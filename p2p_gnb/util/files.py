@@ -117,16 +117,19 @@ def output(path: Path | None) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def locked(path: Path, failure: InputError, if_able: bool = False) -> Iterator[None]:
+def locked(
+    path: Path, failure: InputError, if_able: bool = False, waits: bool = False
+) -> Iterator[None]:
     """Hold the lock file `path` during the block, or raise `failure` if another process has it.
 
     The system releases the lock however this process ends, and the file is removed after the block.
     With `if_able`, a disk that cannot lock, such as some network shares, gives only a warning.
+    If it `waits`, another holder is waited for.
     """
-    descriptor = _acquire(path, failure, if_able)
+    descriptor = _acquire(path, failure, if_able, waits)
     if not _is_at(descriptor, path):  # its last holder removed it just now
         os.close(descriptor)
-        descriptor = _acquire(path, failure, if_able)
+        descriptor = _acquire(path, failure, if_able, waits)
     try:
         yield
     finally:
@@ -134,11 +137,11 @@ def locked(path: Path, failure: InputError, if_able: bool = False) -> Iterator[N
             system.remove_lock(descriptor, path)
 
 
-def _acquire(path: Path, failure: InputError, if_able: bool) -> int:
+def _acquire(path: Path, failure: InputError, if_able: bool, waits: bool) -> int:
     with explained("write", path):
         descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
     try:
-        if system.lock(descriptor):
+        if system.lock(descriptor, waits):
             return descriptor
     except OSError as error:
         if if_able:

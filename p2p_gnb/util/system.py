@@ -70,16 +70,16 @@ def move(source: Path, target: Path) -> None:
                 raise
 
 
-def lock(descriptor: int) -> bool:
-    """Lock an open file without waiting. Return False if it is already locked elsewhere.
+def lock(descriptor: int, waits: bool = False) -> bool:
+    """Lock an open file. Return False if it is already locked elsewhere, unless this `waits`.
 
     The system releases the lock when the file is closed, even by the death of the process.
     """
     try:
         if sys.platform == "win32":
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+            msvcrt.locking(descriptor, msvcrt.LK_LOCK if waits else msvcrt.LK_NBLCK, 1)
         else:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
     return True

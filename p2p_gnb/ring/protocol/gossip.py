@@ -315,7 +315,7 @@ class Gossip:
 
 def batching_delay_s(federation: Federation, patience_s: float) -> float:
     """Return how long a peer may hold records back to batch them, or 0 if this ring does not."""
-    is_plain_ring = all(peer.address and not peer.relay for peer in federation.peers)
+    is_plain_ring = all(peer.address and peer.is_site for peer in federation.peers)
     return patience_s / 2 if is_plain_ring and len(federation.peers) >= _MIN_PEERS_TO_BATCH else 0
 
 

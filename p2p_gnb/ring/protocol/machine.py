@@ -112,7 +112,8 @@ class Machine:
         if self._peer.relay:
             self._phase = Relay(self._signer, self._heartbeats, now)
         else:
-            self._phase = Gathering(self._signer, self._heartbeats, now)
+            awaits_all = self._signer.federation.awaits_all
+            self._phase = Gathering(self._signer, self._heartbeats, now, awaits_all)
         self.has_started = True
         self.resumed = bool(saved.begin.secret) and saved.begin.inputs == self._inputs
         if self.resumed:
@@ -291,6 +292,7 @@ class Machine:
         self.had_signed = self._is_alone = False
         self._gossip.drop_lap(self._signer.name)
         self._signer.begin(self._signer.number, self._inputs, now)
+        awaiting_all = awaiting_all and self._signer.federation.awaits_all
         self._phase = Gathering(self._signer, self._heartbeats, now, awaiting_all)
         self._advance(now)
 

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import zmq
 
@@ -40,6 +40,7 @@ from p2p_gnb.ring.transport.sockets import (
     Socket,
 )
 from p2p_gnb.util import system
+from p2p_gnb.util.waking import Waker
 
 _FIRST_RETRY_S = 0.01
 _LAST_RETRY_S = 1.0
@@ -57,36 +58,62 @@ _RATIONED_ATTEMPT_S = 2.0  # how long an attempt may take while others wait for 
 _monitor_ids = itertools.count()
 
 
+class Neighbour(Protocol):
+    """A connection to the peer named `peer`: a `Link`, or one run's share of a link."""
+
+    @property
+    def peer(self) -> str: ...
+
+    def __hash__(self) -> int: ...
+
+
 class Link:
     """An open connection to the running peer named `peer`, over the socket `via`."""
 
-    def __init__(self, peer: str, via: Socket, route: bytes | None) -> None:
+    def __init__(
+        self, peer: str, greeting: Greeting, via: Socket, route: bytes | None, message_bytes: int
+    ) -> None:
         self.peer = peer
+        self.greeting = greeting
         self.via = via
         self.route = route  # the listener's id for the connection, or None if this peer dialled
-        self.joiner = sockets.FrameJoiner()
+        self.joiner = sockets.FrameJoiner(message_bytes)
 
 
 class LinkUp(NamedTuple):
     """The event that a link has opened."""
 
-    link: Link
+    link: Neighbour
 
 
 class LinkDown(NamedTuple):
     """The event that a link has closed."""
 
-    link: Link
+    link: Neighbour
 
 
 class MessageReceived(NamedTuple):
     """The event that a whole message has come over a link."""
 
-    link: Link
+    link: Neighbour
     message: bytes
 
 
 LinkEvent = LinkUp | LinkDown | MessageReceived
+
+
+class Transport(Protocol):
+    """What carries one run's messages: `Links`, or that run's share of a standing node's links."""
+
+    bytes_sent: int
+
+    def wait(self, now: float, longest_s: float, *wakers: Waker) -> None: ...
+
+    def turn(self, now: float) -> list[LinkEvent]: ...
+
+    def send(self, link: Neighbour, message: bytes) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Dial:
@@ -255,7 +282,8 @@ class Dial:
 class Links:
     """All of one peer's links, dialled and accepted. The owner calls `wait` and `turn` in a loop.
 
-    If not `running`, as in `p2p-gnb check`, it only tests the connection to every peer.
+    If not `running`, as in `p2p-gnb check`, it only tests the connection to every peer. A message
+    longer than `message_bytes` is dropped.
     """
 
     def __init__(
@@ -265,7 +293,9 @@ class Links:
         port: socket.socket | None,
         proxy: Proxy | None,
         running: bool = True,
+        message_bytes: int = sockets.MAX_MESSAGE_BYTES,
     ) -> None:
+        self._message_bytes = message_bytes
         self.greeting = Greeting(PROTOCOL, section_digests(federation), running)
         self._greeting_frame = self.greeting.frame()
         self.answers: dict[str, Greeting] = {}  # from the peers dialled
@@ -293,9 +323,9 @@ class Links:
         self._ready: list[Any] = []
         self._dial_more(1 if running else len(self._order))
 
-    def wait(self, now: float, longest_s: float, wake: socket.socket | None = None) -> None:
-        """Sleep until there is something for `turn` to do, or `wake` is readable."""
-        watched: list[Any] = [wake]
+    def wait(self, now: float, longest_s: float, *wakers: Waker) -> None:
+        """Sleep until there is something for `turn` to do, or one of the `wakers` is readable."""
+        watched: list[Any] = list(wakers)
         if self._listener:
             watched += [self._listener.authenticator, self._listener.router]
         for dial in self.dials:
@@ -376,7 +406,8 @@ class Links:
             self._events.append(MessageReceived(link, message))
 
     def _greeted(self, source: bytes | Dial, peer: str, via: Socket, greeting: Greeting) -> None:
-        link = Link(peer, via, source if isinstance(source, bytes) else None)
+        route = source if isinstance(source, bytes) else None
+        link = Link(peer, greeting, via, route, self._message_bytes)
         if isinstance(source, Dial):
             source.answered()
             self.answers[peer] = greeting
@@ -423,8 +454,9 @@ class Links:
         if link := self._links.pop(source, None):
             self._events.append(LinkDown(link))
 
-    def send(self, link: Link, message: bytes) -> None:
+    def send(self, link: Neighbour, message: bytes) -> None:
         """Queue a message, or drop it if the queue is full. The protocol resends what is lost."""
+        assert isinstance(link, Link)
         for frame in sockets.cut_into_frames(message):
             if not self._send_frame(link, frame):
                 return

@@ -41,7 +41,10 @@ _FIRST = b"F"
 _MIDDLE = b"M"
 _LAST = b"L"
 
-_MAX_FRAMES = 2 * PIECE_BYTES // FRAME_BYTES  # of one message
+# The section in the greeting of a peer that runs `serve`, and so carries more than one run.
+SERVING = "serve"
+
+MAX_MESSAGE_BYTES = 2 * PIECE_BYTES
 _QUEUE_FRAMES = (128 << 20) // FRAME_BYTES  # A relay queues many members' laps for the last one.
 _PINGS = 8  # within a link's timeout
 _MAX_STRANGERS_LOGGED = 10  # so that they cannot fill the disk
@@ -167,6 +170,11 @@ class Greeting(NamedTuple):
     sections: tuple[Digest, ...]
     running: bool
 
+    @property
+    def is_serving(self) -> bool:
+        """Whether the sender runs `p2p-gnb serve`, and not one run."""
+        return any(section.name == SERVING for section in self.sections)
+
     def frame(self) -> bytes:
         return GREETING + records.encode(self)
 
@@ -188,7 +196,8 @@ def cut_into_frames(message: bytes) -> Iterator[bytes]:
 class FrameJoiner:
     """Reassembles messages from frames. It drops a message that is cut off or too long."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int = MAX_MESSAGE_BYTES) -> None:
+        self._most_frames = most_bytes // FRAME_BYTES
         self._pending: list[Buffer] = []
 
     def take(self, frame: Buffer) -> bytes | None:
@@ -200,7 +209,7 @@ class FrameJoiner:
             return bytes(data)
         if mark == _FIRST:
             self._pending = [data]
-        elif 0 < len(pending) < _MAX_FRAMES:
+        elif 0 < len(pending) < self._most_frames:
             pending.append(data)
             if mark == _LAST:
                 return b"".join(pending)

@@ -1,0 +1,223 @@
+"""Running a standing node's approved studies, one after another, each as `node` would.
+
+How a run ends decides what this site says, and so what happens next:
+
+    signed by every member              Completion   The study is finished.
+    the ledger objects                  Hold         It waits for this site's consent.
+    this site's table or disk fails     Hold         It waits for this site's new approval.
+    the analysis fails or is refused    Failure      The study is over: a new run would fail too.
+    a member is lost, or stops          nothing      It is tried again, once all are back.
+
+A Completion is stored before the journal is erased, so no kill can make a study finish twice.
+"""
+
+import math
+import shutil
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+from p2p_gnb.errors import (
+    FederationError,
+    InputError,
+    P2PError,
+    PrivacyError,
+    RunLost,
+    as_p2p_error,
+)
+from p2p_gnb.node import run, session
+from p2p_gnb.node.analyse import Results
+from p2p_gnb.node.consent import ConsentNeeded
+from p2p_gnb.node.session import JOURNAL, Node, RunWatcher
+from p2p_gnb.privacy.ledger import Ledger
+from p2p_gnb.ring.driver import RingDriver
+from p2p_gnb.ring.journal import Journal
+from p2p_gnb.ring.protocol.outcomes import Roster
+from p2p_gnb.standing import results as study_results
+from p2p_gnb.standing.network import Network, RunLinks
+from p2p_gnb.standing.review import delivery_sentence
+from p2p_gnb.standing.settings import StandingNode, below_floor
+from p2p_gnb.standing.statements import (
+    MAX_REASON,
+    Completion,
+    Content,
+    Decline,
+    Failure,
+    Hold,
+    HoldCause,
+)
+from p2p_gnb.standing.study import Study
+from p2p_gnb.standing.trail import ERROR, OBJECTION, RUNS, Trail
+from p2p_gnb.util import events
+from p2p_gnb.util.events import Topic
+from p2p_gnb.util.text import counted, printable
+
+MAX_RUNS = 5  # that may sum values under one approval; with noise, which each run spends, only one
+
+
+class RunsUsedUp(PrivacyError):
+    """A study has broken off as many times as one approval allows."""
+
+
+def signed_studies(settings: StandingNode, trail: Trail) -> list[Study]:
+    """Return the studies that this site signed but did not finish, and erase needless journals."""
+    signed = []
+    for folder in settings.runs_folder.glob("[0-9a-f]" * 64):
+        study = trail.study(bytes.fromhex(folder.name))
+        if study is None:
+            continue
+        with events.muting(Topic.RING):
+            is_signed = Journal(folder / JOURNAL, math.inf).saved.is_signed
+        is_current = trail.is_current(study)
+        if is_signed and is_current and trail.peer.name not in study.said(Completion):
+            signed.append(study)
+        elif study.ending or not is_current:
+            _erase(folder)
+    return signed
+
+
+def _erase(folder: Path) -> None:
+    """Remove a run's journal, which holds its secret and its totals."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class StudyRun(RunWatcher):
+    """One attempt at running a study at this site."""
+
+    def __init__(
+        self, settings: StandingNode, trail: Trail, network: Network, study: Study
+    ) -> None:
+        self._settings = settings
+        self._trail = trail
+        self._network = network
+        self._study = study
+        self._folder = settings.runs_folder / study.id.hex()
+        self._node: Node | None = None
+        self._has_joined = False
+        self._is_complete = False
+
+    def run(self, links: RunLinks, awaits_all: bool) -> None:
+        """Run the study, say how that ended, and close its channel. No error in it is raised."""
+        broke_off = False
+        try:
+            self._take_part(links, awaits_all)
+            broke_off = not self._is_complete
+        except Exception as raised:
+            error = as_p2p_error(raised)
+            if not self._is_complete and not (error.secondhand and self._network.should_leave()):
+                broke_off = self._report(error)
+        self._network.close_run(links, broke_off)
+
+    def _take_part(self, links: RunLinks, awaits_all: bool) -> None:
+        node = self._settings.planned(self._study, self._trail)
+        if refusal := below_floor(node):  # it may have been approved while the node was stopped
+            self._say(Decline(refusal.message))
+            return
+        federation = node.federation._replace(awaits_all=awaits_all)
+        node = node._replace(federation=federation, cancelled=self._network.should_leave)
+        node = self._node = node.with_tables(self._settings.tables)
+        assert node.data
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        opening = session.opened_on(node, self._folder / JOURNAL, nullcontext(lambda: links))
+        with opening as held, session.logging_progress():
+            results = run.run_site(node, node.data, held, self)
+        if self._is_complete:
+            _erase(self._folder)
+            self._note_error(results.error())
+
+    def gathering(self) -> None:
+        self._has_joined = False
+        self._network.set_joined(False)
+
+    def joined(self, roster: Roster, ledger: Ledger) -> None:
+        self._has_joined = True
+        self._network.set_joined(True)
+        runs: dict[str, int] = self._trail.note(RUNS, self._study.id) or {}
+        if roster.run.hex() in runs:  # it is being resumed
+            return
+        # A member could otherwise break run after run, and average away the noise of their totals.
+        assert self._node
+        allowed = MAX_RUNS if self._node.plan.is_exact else 1
+        since_ms = self._last_approval_ms()
+        recent = [run_id for run_id, time_ms in runs.items() if time_ms >= since_ms]
+        if recent and len(ledger.runs.keys() & recent) >= allowed:
+            raise RunsUsedUp(
+                f"one approval covers {counted(allowed, 'run')}, and as many have broken off",
+                f"to allow more, run `p2p-gnb approve {self._study.name}`",
+            )
+        runs[roster.run.hex()] = max(int(time.time() * 1000), since_ms)
+        self._trail.set_note(RUNS, self._study.id, runs, is_durable=True)
+
+    def _last_approval_ms(self) -> int:
+        """Return when a person last approved the study here, or 0 if none has."""
+        own = [step for step in self._study.steps if step.author == self._trail.peer.name]
+        return max((step.time_ms for step in own if step.is_personal_approval), default=0)
+
+    def further_releases(self) -> list[str]:
+        return [delivery_sentence(self._study)]
+
+    def finished(self, ring: RingDriver, results: Results) -> None:
+        receipt = results.receipt
+        if receipt.unsigned:  # nobody could verify these results, so the study is run again
+            return
+        assert self._node
+        study = self._network.study(self._study.id) or self._study
+        for name, data in study_results.approval_files(study, self._trail).items():
+            self._node.results_folder().write(name, data)
+        error = results.error()
+        failures = [f"{name} has no result: {each.logged}" for name, each in results.failed.items()]
+        own = receipt.signatures[self._trail.peer.name]
+        status = error.status if error else 0
+        self._say(Completion(receipt.run, tuple(receipt.members), own, status, _cut(failures)))
+        self._is_complete = True
+        ring.suspend()  # The Completion carries this site's signature, so it need not stay.
+
+    def _report(self, error: P2PError) -> bool:
+        """Tell the others whatever they should know of an error. Return whether to try again."""
+        name = self._study.name
+        hint = error.hint
+        content = _verdict(error, self._has_joined)
+        if isinstance(error, ConsentNeeded):
+            self._trail.set_note(OBJECTION, self._study.id, [error.message, error.code], True)
+            hint = f"if this site accepts that, run `p2p-gnb approve {name} --allow {error.code}`"
+        elif isinstance(content, Hold) and content.cause == HoldCause.PROBLEM:
+            hint = f"{hint}; then run `p2p-gnb approve {name}`".removeprefix("; ")
+        if content is None:
+            events.warn(Topic.STUDY, f"study {name}: the run broke off: {error.message}")
+            return True
+        self._note_error(type(error)(error.message, hint))
+        self._say(content)
+        return False
+
+    def _note_error(self, error: P2PError | None) -> None:
+        """Show an error in full, and keep it for `review`. It may quote the site's own rows."""
+        if error:
+            events.warn(
+                Topic.STUDY, f"study {self._study.name}: {error.message} ({error.hint})", ""
+            )
+            self._trail.set_note(ERROR, self._study.id, [error.message, error.hint, error.status])
+
+    def _say(self, content: Content) -> None:
+        self._trail.say(self._study.id, content, time.time())
+
+
+def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | None:
+    """Return what a site says after an error in a run, or None if the run should be tried again."""
+    if isinstance(error, ConsentNeeded):
+        return Hold(HoldCause.LEDGER)
+    if isinstance(error, RunsUsedUp):
+        return Hold(HoldCause.REPEATS)
+    if error.secondhand or isinstance(error, RunLost):
+        return None
+    if not has_joined and isinstance(error, FederationError):
+        return None
+    is_own_fault = isinstance(error, InputError) or isinstance(
+        error.__cause__, MemoryError | OSError
+    )
+    if is_own_fault or not has_joined:
+        return Hold(HoldCause.PROBLEM)
+    return Failure(error.status, _cut([error.logged]))
+
+
+def _cut(texts: list[str]) -> str:
+    return printable("; ".join(texts))[:MAX_REASON]
