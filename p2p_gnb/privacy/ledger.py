@@ -24,12 +24,12 @@ from p2p_gnb.config.keys import format_key
 from p2p_gnb.config.peers import Federation
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.errors import InputError
-from p2p_gnb.json_text import TooNew, to_json
+from p2p_gnb.json_text import TooNew
+from p2p_gnb.privacy.ledger_file import FORMAT, LedgerFile, LedgerLine, damaged
 from p2p_gnb.stats.draws import scramble
 from p2p_gnb.util import files
 from p2p_gnb.util.sodium import derive, sha256, short_digest, stream
 
-FORMAT = 3
 ROUNDING = 1 + 1e-9  # by which a sum of epsilons may pass a budget
 
 # What a run can expose beside an earlier one: the totals of a site that is new, or now absent; a
@@ -45,10 +45,14 @@ TRAINING = "training rows"
 TEST = "test rows"
 FOLD = "rows of fold"
 
+WHOLE = -1  # in place of a class: all the classes together
+
 BUCKETS = 256
 SLOTS = 32
 TAG_CHARACTERS = 4
 ZERO_TAG = "AAAA"  # of a slot whose values are all 0, or that has none
+
+_BUCKET_LINES = BUCKETS // SLOTS  # the lines of a `StoredRowSet.table` that hold its buckets
 
 
 class Fingerprint(NamedTuple):
@@ -122,25 +126,99 @@ def column_tags(names: Sequence[str], sums: Words, key: bytes) -> dict[str, str]
     return {n: base64.b64encode(s.tobytes()).decode() for n, s in zip(names, short, strict=True)}
 
 
-class StoredRowSet(NamedTuple):
+class StoredRowSet:
     """A `Fingerprint` as the ledger keeps it, with a keyed digest in place of each bucket's sum.
 
-    `classes` has the rows in each class. Older formats lack `slots` and `coarse`.
+    `classes` has the rows in each class. `table` has all the other counts, 32 to a line, in the
+    narrowest unsigned type that holds them: the buckets, each class's coarse buckets, each class's
+    slots, and the slots of all classes together. A set from format 1 has only the buckets.
+
+    The digests are most of a ledger and are seldom needed, so they are left in its file.
     """
 
-    counts: list[int]
-    digests: list[str]
-    classes: list[int]
-    slots: list[list[int]]
-    coarse: list[list[int]]
+    __slots__ = ("_digests", "classes", "table")
+
+    def __init__(self, classes: Sequence[int], table: Ints, digests: bytes | LedgerLine) -> None:
+        self.classes = tuple(classes)
+        self.table = table
+        self._digests = digests
 
     @classmethod
     def of(cls, fingerprint: Fingerprint, key: bytes) -> "StoredRowSet":
         drawn = derive("ledger", key)
-        sums = fingerprint.sums.tolist()
-        digests = [short_digest(drawn, s.to_bytes(8)).hex() if s else "" for s in sums]
-        counts, _, slots, coarse = (each.tolist() for each in fingerprint)
-        return cls(counts, digests, [sum(by_slot) for by_slot in slots], slots, coarse)
+        counts, sums, slots, coarse = fingerprint
+        digests = [short_digest(drawn, s.to_bytes(8)) if s else bytes(8) for s in sums.tolist()]
+        return cls(slots.sum(axis=1).tolist(), _table(counts, coarse, slots), b"".join(digests))
+
+    @classmethod
+    def from_lists(cls, plain: dict[str, Any]) -> "StoredRowSet":
+        """Return a set that format 1 or 2 stored."""
+        digests = b"".join(bytes.fromhex(digest) or bytes(8) for digest in plain["digests"])
+        table = _table(*(np.array(plain[name], np.int64) for name in ("counts", "coarse", "slots")))
+        return cls(plain["classes"], table, digests)
+
+    @classmethod
+    def parse(cls, plain: dict[str, Any], line: LedgerLine) -> "StoredRowSet":
+        """Return the set whose `plain` form is on this `line` of the ledger's file."""
+        counts = np.frombuffer(base64.b64decode(plain["counts"]), plain["type"])
+        return cls(plain["classes"], counts.reshape(-1, SLOTS).copy(), line)
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            "classes": self.classes,
+            "type": self.table.dtype.str,
+            "counts": base64.b64encode(self.table.tobytes()).decode(),
+            "digests": base64.b64encode(self.digests().tobytes()).decode(),
+        }
+
+    @property
+    def counts(self) -> Ints:
+        """(buckets,): the rows in each."""
+        return self.table[:_BUCKET_LINES].astype(np.int64).ravel()
+
+    @property
+    def has_slots(self) -> bool:
+        return len(self.table) > _BUCKET_LINES
+
+    def digests(self) -> Words:
+        """Return (buckets,): the digest of each, or 0 if it is empty. A union of sets has none."""
+        if isinstance(self._digests, LedgerLine):
+            return np.frombuffer(base64.b64decode(self._digests.value()["digests"]), np.uint64)
+        return np.frombuffer(self._digests, np.uint64)
+
+    def __hash__(self) -> int:
+        return hash(self.table.tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, StoredRowSet)
+            and self.classes == other.classes
+            and self.table.tobytes() == other.table.tobytes()
+            and self.digests().tobytes() == other.digests().tobytes()
+        )
+
+
+def _table(counts: Ints, coarse: Ints, slots: Ints) -> Ints:
+    lines = [counts.reshape(_BUCKET_LINES, SLOTS)]
+    if slots.size:
+        lines += [coarse, slots, slots.sum(axis=0, keepdims=True)]
+    table = np.concatenate(lines)
+    return table.astype(np.min_scalar_type(table.max()))
+
+
+def bucket_counts(tables: Ints) -> Ints:
+    """Return (sets, buckets), given the `table` of each of several sets."""
+    return tables[:, :_BUCKET_LINES].reshape(-1, BUCKETS)
+
+
+def coarse_line(label: int) -> int:
+    """Return the line of a `StoredRowSet.table` that has the coarse buckets of a class."""
+    return _BUCKET_LINES + label
+
+
+def slots_line(rows: StoredRowSet, label: int) -> int:
+    """Return the line of a set's `table` that has the slots of a class, or of all for WHOLE."""
+    return -1 if label == WHOLE else _BUCKET_LINES + len(rows.classes) + label
 
 
 class Permit(NamedTuple):
@@ -208,62 +286,75 @@ class LedgerEntry(NamedTuple):
         return {(c["name"], c["formula"]) for c in listed if isinstance(c, dict) and "formula" in c}
 
     @property
-    def split(self) -> dict[str, Any]:
-        """The settings that divide the rows for testing: all of `evaluation` but `alone`."""
-        return {key: value for key, value in self.settings["evaluation"].items() if key != "alone"}
+    def split(self) -> tuple[Any, dict[str, Any]]:
+        """What divides the rows for testing: the schema's `id`, and `evaluation` but `alone`."""
+        evaluation = dict(self.settings["evaluation"])
+        evaluation.pop("alone", None)
+        return self.settings["schema"].get("id"), evaluation
 
     def splits_as(self, other: "LedgerEntry") -> bool:
         """Return whether both runs would put a row in the same fold, or the same holdout."""
-        has_same_id = self.settings["schema"].get("id") == other.settings["schema"].get("id")
-        return bool(has_same_id and self.split == other.split)
-
-    @classmethod
-    def parse(cls, plain: dict[str, Any]) -> "LedgerEntry":
-        sets = {name: StoredRowSet(**rows) for name, rows in plain["sets"].items()}
-        permits = [Permit._make(permit) for permit in plain["permits"]]
-        return cls(**plain)._replace(sets=sets, permits=permits)
-
-    def plain(self) -> dict[str, Any]:
-        sets = {name: rows._asdict() for name, rows in self.sets.items()}
-        return self._asdict() | {"sets": sets, "permits": [list(p) for p in self.permits]}
+        return self.split == other.split
 
 
 class Ledger:
-    """A site's record of its earlier runs, read from a file. A damaged or lost file is an error."""
+    """A site's record of its earlier runs, read from a file. A damaged or lost file is an error.
+
+    Add to the end of `entries`, and then `save`. An entry that has been saved cannot be changed.
+    """
 
     def __init__(self, path: Path, must_exist: bool = False) -> None:
         self.path = path
         self.entries: list[LedgerEntry] = []
+        self._file = LedgerFile(path)
+        self._saved_entries = 0
+        self._saved_sets: list[StoredRowSet] = []  # each distinct set, at its number in the file
         if self.path.exists():
-            self.entries = self._load()
+            self._load()
         elif must_exist:
-            raise self._damaged("is missing")
+            raise damaged(path, "is missing")
 
-    def _damaged(self, how: str) -> InputError:
-        return InputError(
-            f"the ledger {self.path} {how}, so this site's earlier runs are unknown",
-            "restore it from a backup; with a new --state folder, no run is checked against them",
-        )
+    def _load(self) -> None:
+        has_this_layout = self._file.has_this_layout()
+        runs = self._read_runs() if has_this_layout else self._read_older_runs()
+        permits: dict[Permit, Permit] = {}  # one copy of each, since runs repeat them
+        try:
+            for run in runs:
+                given = map(Permit._make, run["permits"])
+                run["permits"] = [permits.setdefault(permit, permit) for permit in given]
+                self.entries.append(LedgerEntry(**run))
+        except (LookupError, TypeError, ValueError):
+            raise damaged(self.path) from None
+        if has_this_layout:
+            self._saved_entries = len(self.entries)
 
-    def _load(self) -> list[LedgerEntry]:
+    def _read_runs(self) -> Iterator[dict[str, Any]]:
+        def number_of_new_set(plain: dict[str, Any], line: LedgerLine) -> int:
+            self._saved_sets.append(StoredRowSet.parse(plain, line))
+            return len(self._saved_sets) - 1
+
+        for run in self._file.read(number_of_new_set):
+            run["sets"] = {name: self._saved_sets[number] for name, number in run["sets"].items()}
+            yield run
+
+    def _read_older_runs(self) -> Iterator[dict[str, Any]]:
         try:
             content = files.read_json(self.path, "ledger", FORMAT)
         except TooNew:
             raise
         except InputError as error:
-            raise self._damaged(f"is damaged ({error.message})") from None
-        try:
-            if content["checksum"] != checksum(content["runs"]):
-                raise ValueError
-            runs = content["runs"] if content["format"] > 1 else _from_format_1(content["runs"])
-            return [LedgerEntry.parse(run) for run in runs]
-        except (KeyError, TypeError, ValueError):
-            raise self._damaged("is damaged or was edited") from None
+            raise damaged(self.path, f"is damaged ({error.message})") from None
+        if content["checksum"] != checksum(content["runs"]):
+            raise damaged(self.path)
+        for run in content["runs"] if content["format"] > 1 else _from_format_1(content["runs"]):
+            sets = {name: StoredRowSet.from_lists(rows) for name, rows in run["sets"].items()}
+            yield run | {"sets": sets}
 
     def save(self) -> None:
-        runs = [entry.plain() for entry in self.entries]
-        content = {"format": FORMAT, "checksum": checksum(runs), "runs": runs}
-        files.write(self.path, to_json(content), private=True)
+        numbers = {rows: number for number, rows in enumerate(self._saved_sets)}
+        self._file.append(_plain(entry, numbers) for entry in self.entries[self._saved_entries :])
+        self._saved_entries = len(self.entries)
+        self._saved_sets = list(numbers)
 
     @property
     def runs(self) -> dict[str, LedgerEntry]:
@@ -285,6 +376,19 @@ class Ledger:
             if budget := entry.privacy.get("budget"):
                 in_force = budget if spent > in_force * ROUNDING else min(in_force, budget)
         return in_force if in_force < math.inf else None
+
+
+def _plain(entry: LedgerEntry, numbers: dict[StoredRowSet, int]) -> dict[str, Any]:
+    """Return an entry as the file has it. A set of rows that is there already is just its number.
+
+    `numbers` has those sets, and gains this entry's others.
+    """
+    sets: dict[str, Any] = {}
+    for name, rows in entry.sets.items():
+        count = len(numbers)
+        number = numbers.setdefault(rows, count)
+        sets[name] = number if number < count else {"number": number, **rows.plain()}
+    return entry._asdict() | {"sets": sets, "permits": [list(permit) for permit in entry.permits]}
 
 
 def _from_format_1(runs: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -5,14 +5,14 @@ difference is a possible `Disclosure`, which other sites' changes may still hide
 make up one `Question`, with a code by which the site consents to this run and to no other.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from functools import cached_property
 from typing import NamedTuple
 
 from p2p_gnb.config.settings import SHARED, Privacy
 from p2p_gnb.errors import PrivacyError
-from p2p_gnb.privacy.differences import RowComparison, SetPair
+from p2p_gnb.privacy.differences import RowComparison, SetPair, SummedRows
 from p2p_gnb.privacy.ledger import (
     ABSENT,
     BUDGET,
@@ -67,33 +67,49 @@ class EarlierRuns:
             if entry.run != entries[0].run and entry.sets:
                 self.earlier.setdefault(entry.run, []).append(entry)
 
+    def both(self, pair: EntryPair) -> tuple[LedgerEntry, LedgerEntry]:
+        """Return a pair's entry of this run, and then its earlier entry."""
+        return self.entries[pair.new], self.earlier[pair.run][pair.old]
+
     @cached_property
     def comparisons(self) -> dict[EntryPair, RowComparison]:
         """Each entry of this run, compared with each earlier entry that shares a column with it.
 
-        The most recent run comes first.
+        The most recent run comes first. Earlier entries of the same rows share their comparisons.
         """
-        return {
-            EntryPair(run, i, j): RowComparison(new, old)
-            for run, old_entries in reversed(self.earlier.items())
-            for j, old in enumerate(old_entries)
-            for i, new in enumerate(self.entries)
-            if new.features.keys() & old.features.keys() or new.outcome == old.outcome
-        }
+        new_rows = [SummedRows(entry) for entry in self.entries]
+        made: dict[Hashable, dict[int, RowComparison]] = {}
+        comparisons = {}
+        for run, old_entries in reversed(self.earlier.items()):
+            for j, entry in enumerate(old_entries):
+                old = SummedRows(entry)
+                alike = made.setdefault(old.key, {})
+                if not alike:
+                    for i, new in enumerate(new_rows):
+                        if new.features.keys() & old.features.keys() or new.outcome == old.outcome:
+                            alike[i] = RowComparison(new, old)
+                for i, comparison in alike.items():
+                    comparisons[EntryPair(run, i, j)] = comparison
+        return comparisons
 
     @cached_property
     def repeats(self) -> list[list[LedgerEntry]]:
-        """For each ledger entry of this run, the earlier entries with the same members and rows.
+        """For each ledger entry of this run, the earlier entries with the same members and rows."""
+        repeats: list[list[LedgerEntry]] = [[] for _ in self.entries]
+        for pair in filter(self._is_repeat, self.comparisons):
+            repeats[pair.new].append(self.earlier[pair.run][pair.old])
+        return repeats
+
+    def _is_repeat(self, pair: EntryPair) -> bool:
+        """Return whether the earlier entry of a pair has the same members and rows as the new one.
 
         An entry with noise does not count if this run has none, since it revealed less.
         """
-        repeats: list[list[LedgerEntry]] = [[] for _ in self.entries]
-        for pair, comparison in self.comparisons.items():
-            new, old = comparison.new, comparison.old
-            is_alike = new.members.keys() == old.members.keys() and (new.epsilon or not old.epsilon)
-            if is_alike and not comparison.rows_apart(comparison.all_rows).any():
-                repeats[pair.new].append(old)
-        return repeats
+        comparison = self.comparisons.get(pair)
+        if not comparison or comparison.has_any_change:
+            return False
+        new, old = self.both(pair)
+        return new.members.keys() == old.members.keys() and bool(new.epsilon or not old.epsilon)
 
     def permits(self, pair: EntryPair, beside: LedgerEntry) -> Iterator[tuple[Permit, LedgerEntry]]:
         """Yield past consents that carry over to this run's comparison with the run in `pair`.
@@ -101,29 +117,48 @@ class EarlierRuns:
         Each comes with the *repeat* that it was given for: an earlier entry with this run's members
         and rows, which made all the sums that this run shares with `beside`.
         """
-        new, old = self.entries[pair.new], self.comparisons[pair].old
-        for repeat in self.repeats[pair.new]:
+        new, old = self.both(pair)
+        given = list(self._permits_of_repeats[pair.new].get(old.run, ()))
+        for permit in old.permits:
+            for index, entry in enumerate(self.earlier.get(permit.run, ())):
+                if self._is_repeat(EntryPair(permit.run, pair.new, index)):
+                    given.append((permit._replace(run=old.run), entry))
+        for permit, repeat in given:
             if _covers(repeat, new, beside):
-                given = [permit for permit in repeat.permits if permit.run == old.run]
-                given += [permit for permit in old.permits if permit.run == repeat.run]
-                for permit in given:
-                    yield permit._replace(run=old.run), repeat
+                yield permit, repeat
+
+    @cached_property
+    def _permits_of_repeats(self) -> list[dict[str, list[tuple[Permit, LedgerEntry]]]]:
+        """For each ledger entry of this run, its repeats' permits, by the run each is about."""
+        by_run: list[dict[str, list[tuple[Permit, LedgerEntry]]]] = [{} for _ in self.entries]
+        for permits, repeats in zip(by_run, self.repeats, strict=True):
+            for repeat in repeats:
+                for permit in repeat.permits:
+                    permits.setdefault(permit.run, []).append((permit, repeat))
+        return by_run
 
     def old_sets_repeated(self, pair: EntryPair) -> set[str]:
         """Name the earlier entry's sets of rows that this run sums again, unchanged.
 
         They need no comparison, since `min_count` has compared this run's sets with each other.
         """
-        both = self.comparisons[pair]
-        others = (self.comparisons.get(pair._replace(new=i)) for i in range(len(self.entries)))
-        return {n for c in others if c and _covers(c.new, both.new, both.old) for n in c.unchanged}
+        new, old = self.both(pair)
+        names: set[str] = set()
+        for i, entry in enumerate(self.entries):
+            comparison = self.comparisons.get(EntryPair(pair.run, i, pair.old))
+            if comparison and (entry is new or _covers(entry, new, old)):
+                names.update(comparison.unchanged)
+        return names
 
     def new_sets_seen_before(self, pair: EntryPair) -> set[str]:
         """Name this run's sets of rows that the earlier run also summed, unchanged."""
-        both = self.comparisons[pair]
-        old_entries = range(len(self.earlier[pair.run]))
-        others = (self.comparisons.get(pair._replace(old=j)) for j in old_entries)
-        return {n for c in others if c and _covers(c.old, both.new, both.old) for n in c.unchanged}
+        new, old = self.both(pair)
+        names: set[str] = set()
+        for j, entry in enumerate(self.earlier[pair.run]):
+            comparison = self.comparisons.get(EntryPair(pair.run, pair.new, j))
+            if comparison and (entry is old or _covers(entry, new, old)):
+                names.update(comparison.unchanged)
+        return names
 
 
 class LedgerCheck:
@@ -157,8 +192,8 @@ class LedgerCheck:
         Changed rows are ignored if either run has noise, and changed sites if both have.
         """
         disclosures: list[Disclosure] = []
-        for pair, comparison in self.history.comparisons.items():
-            new, old = comparison.new, comparison.old
+        for pair in self.history.comparisons:
+            new, old = self.history.both(pair)
             changed = _changed_members(new.members, old.members)
             if changed is None:
                 continue
@@ -174,14 +209,17 @@ class LedgerCheck:
     ) -> Iterator[Disclosure]:
         comparison = self.history.comparisons[pair]
         sites = len(joined) + len(absent)
-        given = {permit for permit, _ in self.history.permits(pair, comparison.old)}
         if comparison.is_empty_in_one:  # which only this site can know
             joined = [*joined, self._name]
+        if not (joined or absent):
+            return
+        _, old = self.history.both(pair)
+        given = {permit for permit, _ in self.history.permits(pair, old)}
         if not self.privacy.shares_site_totals:
             for name in joined:
                 permit = Permit(SITE, pair.run, name)
                 yield Disclosure(pair, comparison.all_rows, permit, sites, permit in given)
-        if comparison.old.privacy.get("site_totals") != SHARED:
+        if old.privacy.get("site_totals") != SHARED:
             for name in absent:
                 permit = Permit(ABSENT, pair.run, name)
                 is_accepted = permit in given or permit._replace(kind=SITE) in given
@@ -195,14 +233,18 @@ class LedgerCheck:
         """
         history = self.history
         comparison = history.comparisons[pair]
-        accepted_sizes = [
-            int(permit.subject)
-            for permit, repeat in history.permits(pair, comparison.old)
-            if permit.kind == ROWS
-            if comparison.rows_apart(comparison.all_rows).any() or repeat.splits_as(comparison.new)
-        ]
         skip_new, skip_old = history.new_sets_seen_before(pair), history.old_sets_repeated(pair)
-        for sets in comparison.near_pairs(self.min_rows, skip_new, skip_old):
+        near_pairs = list(comparison.near_pairs(self.min_rows, skip_new, skip_old))
+        if not near_pairs:
+            return
+        new, old = history.both(pair)
+        accepted_sizes = {
+            int(permit.subject)
+            for permit, repeat in history.permits(pair, old)
+            if permit.kind == ROWS
+            if comparison.has_any_change or repeat.splits_as(new)
+        }
+        for sets in near_pairs:
             rows = comparison.fewest_apart(sets)
             is_accepted = any(rows >= size for size in accepted_sizes)
             yield Disclosure(pair, sets, Permit(ROWS, pair.run, str(rows)), sites, is_accepted)
@@ -248,7 +290,8 @@ class LedgerCheck:
         return Question(f"{kinds[0]}-{digest[:6]}", "; and ".join(texts.values()), entries, permits)
 
     def _earlier_run(self, disclosure: Disclosure) -> str:
-        day = date.fromisoformat(self.history.comparisons[disclosure.entries].old.time[:10])
+        _, old = self.history.both(disclosure.entries)
+        day = date.fromisoformat(old.time[:10])
         return f"the run of {day.day} {day:%B %Y}"
 
     def _describe_changed_rows(self, disclosures: Sequence[Disclosure]) -> str:
@@ -263,7 +306,8 @@ class LedgerCheck:
             f"this site's {comparison.describe(smallest.sets)} of {self._earlier_run(smallest)}, "
             "so subtracting the two results would reveal the values in that difference"
         )
-        if list(comparison.new.left_out) != list(comparison.old.left_out):
+        new, old = self.history.both(smallest.entries)
+        if list(new.left_out) != list(old.left_out):
             text += " (min_count leaves other rows out this time)"
         return text
 
@@ -296,8 +340,9 @@ class LedgerCheck:
             return f"{start}, and this run would cost {epsilon:g}" if is_over else "", set()
         permits = set()
         for pair, comparison in self.history.comparisons.items():
-            if comparison.old.epsilon and comparison.may_overlap:
-                given = self.history.permits(pair, comparison.new)
+            new, old = self.history.both(pair)
+            if old.epsilon and comparison.may_overlap:
+                given = self.history.permits(pair, new)
                 if all(permit.kind != BUDGET for permit, _ in given):
                     permits.add(Permit(BUDGET, pair.run))
         text = f"{start}, and this run would give totals of the same rows with no noise at all"

@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from support.commands import (
     ALL_TRAIN,
+    ROOT,
     UNGUARDED,
     each,
     finish,
@@ -27,6 +28,7 @@ from system.real_studies import heart
 
 from p2p_gnb import InputError, load_model
 from p2p_gnb.node import consent, session
+from p2p_gnb.privacy.ledger import ALL, ROWS, Permit
 from p2p_gnb.stats import draws
 
 LOGISTIC = "model: {kind: logistic}\n" + ALL_TRAIN
@@ -482,6 +484,30 @@ def test_a_damaged_ledger_is_never_an_empty_history():
     Path("ledger.json").rename("journal")
     with pytest.raises(InputError, match="is missing"):
         session.open_ledger(Path())
+
+
+@pytest.mark.parametrize("sample", ["1/runs/bayes-folds", "2/guarded", "3/left-out"])
+def test_a_saved_ledger_keeps_every_entry_and_stores_each_set_of_rows_once(sample):
+    shutil.copy(ROOT / "tests/samples" / sample / "ledger.json", "ledger.json")
+    ledger = session.open_ledger(Path())
+    ledger.save()
+    permits = [Permit(ROWS, ledger.entries[0].run, "3")]
+    ledger.entries.append(ledger.entries[0]._replace(run="00", permits=permits))
+    ledger.save()
+    reopened = session.open_ledger(Path()).entries
+    assert [entry._replace(left_out=list(entry.left_out)) for entry in ledger.entries] == reopened
+    repeated = read_json("ledger.json")["runs"][-1]["sets"]
+    assert {type(number) for number in repeated.values()} == {int}
+
+
+def test_a_ledger_that_is_edited_while_open_is_neither_believed_nor_saved():
+    whole = (ROOT / "tests/samples/3/left-out/ledger.json").read_bytes()
+    write("ledger.json", whole)
+    ledger = session.open_ledger(Path())
+    write("ledger.json", whole.replace(b'"digests": "A', b'"digests": "B'))
+    for use in (ledger.entries[0].sets[ALL].digests, ledger.save):
+        with pytest.raises(InputError, match="was edited"):
+            use()
 
 
 @posix_only
