@@ -19,7 +19,7 @@ from p2p_gnb.node.plan import PlannedTally
 from p2p_gnb.node.rows import SiteRows
 from p2p_gnb.node.session import Node
 from p2p_gnb.node.site_totals import LEAST_SITES
-from p2p_gnb.privacy.ledger import ALL, ROWS, SITE, LedgerEntry
+from p2p_gnb.privacy.ledger import ALL, ROWS, SITE, Ledger, LedgerEntry
 from p2p_gnb.privacy.ledger_check import Disclosure, LedgerCheck
 from p2p_gnb.ring.diagnosis import probe
 from p2p_gnb.ring.journal import Journal
@@ -179,18 +179,9 @@ def of_cells(node: Node, rows: SiteRows) -> Iterator[Finding]:
 
 
 def of_ledger(node: Node, rows: SiteRows, lists_changes: bool = True) -> Iterator[Finding]:
-    """Yield what has changed since this site's last run, and any consent that a run would need.
-
-    Only a run shows which rows `min_count` leaves out, so they are taken to be the last run's.
-    """
-    ledger, plan = session.open_ledger(node.state_folder), node.plan
-    min_rows = rows_needed(plan.privacy.least, rows.most_rows_of_a_person())
-    if plan.privacy.is_guarded and ledger.entries and ledger.entries[-1].left_out:
-        rows = rows.without(ledger.entries[-1].left_out)
-    members = {peer.name: peer.public_key for peer in node.federation.sites}
-    start = LedgerEntry.without_rows(node.federation, members, b"")
-    entries = consent.ledger_entries(start, node.identity, rows, plan.schemas)
-    check = LedgerCheck(ledger, entries, plan.privacy, node.peer.name, min_rows, rows.table_digest)
+    """Yield what has changed since this site's last run, and any consent that a run would need."""
+    ledger = session.open_ledger(node.state_folder)
+    check = _forecast(node, rows, ledger)
     if lists_changes:
         yield from _since_the_last_run(check)
     findings = list(_questions(node, check))
@@ -199,6 +190,27 @@ def of_ledger(node: Node, rows: SiteRows, lists_changes: bool = True) -> Iterato
         spent = f" and epsilon {ledger.spent:g} spent" if ledger.spent else ""
         earlier = counted(len(ledger.runs), "earlier run")
         yield Finding(f"this site's ledger, with {earlier}{spent}, allows this run")
+
+
+def objections(node: Node, rows: SiteRows, ledger: Ledger) -> list[Finding]:
+    """Return the ledger's likely objections to a run, as far as this site can tell by itself."""
+    findings = _questions(node, _forecast(node, rows, ledger))
+    return [finding for finding in findings if finding.status]
+
+
+def _forecast(node: Node, rows: SiteRows, ledger: Ledger) -> LedgerCheck:
+    """Return the ledger's check of a run among all the sites.
+
+    Only a run shows which rows `min_count` leaves out, so they are taken to be the last run's.
+    """
+    plan = node.plan
+    min_rows = rows_needed(plan.privacy.least, rows.most_rows_of_a_person())
+    if plan.privacy.is_guarded and ledger.entries and ledger.entries[-1].left_out:
+        rows = rows.without(ledger.entries[-1].left_out)
+    members = {peer.name: peer.public_key for peer in node.federation.sites}
+    start = LedgerEntry.without_rows(node.federation, members, b"")
+    entries = consent.ledger_entries(start, node.identity, rows, plan.schemas)
+    return LedgerCheck(ledger, entries, plan.privacy, node.peer.name, min_rows, rows.table_digest)
 
 
 def _questions(node: Node, check: LedgerCheck) -> Iterator[Finding]:

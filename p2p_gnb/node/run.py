@@ -45,6 +45,7 @@ def run_site(node: Node, table: DataTable, held: Session, watcher: RunWatcher) -
     """Take part in one run as a site, in a session that is already open."""
     with held.connect() as ring:  # before reading, so that the others know this site is busy
         rows = _read(node, table, held.journal)
+        watcher.read(rows, held)
         results = _until_finished(node, held, ring, rows, watcher)
         _write_reports(node, held, results, watcher.further_releases())
         watcher.finished(ring, results)

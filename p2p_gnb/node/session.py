@@ -161,6 +161,9 @@ def listen(peer: Peer, bind: Address | None) -> socket.socket | None:
 class RunWatcher:
     """Is told of each stage of a run. A standing node overrides these methods, which do nothing."""
 
+    def read(self, rows: SiteRows, held: "Session") -> None:
+        """Note that the table has been read. An error raised here keeps the site out of the run."""
+
     def gathering(self) -> None:
         """Note that the site has begun to wait for the members of a run to be agreed."""
 

@@ -117,7 +117,8 @@ class Channels:
     def receive(self, link_id: LinkId, data: bytes) -> None:
         far = self._far_ends[link_id]
         if not far.is_serving:
-            self._deliver(self._open[PLAIN], link_id, data)
+            if PLAIN in self._open:
+                self._deliver(self._open[PLAIN], link_id, data)
         elif data[:1] == RING:
             for channel in self._open.values():
                 if channel.token == data[1 : 1 + _TOKEN_BYTES]:

@@ -46,7 +46,7 @@ from p2p_gnb.util.text import listed, printable, quoted
 _MIN_DIGITS = 4  # of an id, as it may be typed
 _QUIET_S = 1.0  # shorter waits are not worth a line
 _REPEAT_S = 600.0
-_MIN_POLL_S = 0.003
+_MIN_POLL_S = 0.005
 _MAX_POLL_S = 0.25
 
 
@@ -227,7 +227,7 @@ class Client:
         if not self.peer.is_site:
             hint = "only the sites approve a study"
             raise InputError(f"{self.peer.name} has no data, so it has nothing to approve", hint)
-        if study.said(Completion) or (self.peer.name in study.approvers and not codes):
+        if study.said(Completion):
             return
         footprint = Footprint.of(*study_file.read(self.trail.proposal(study), self.federation))
         allowed = [*codes, *(self.trail.note(CONSENTS, study.id) or ())]
@@ -239,6 +239,7 @@ class Client:
                 raise error_for(finding.status)(problem, finding.hint)
         self.trail.set_note(CONSENTS, study.id, list(dict.fromkeys(allowed)))
         self.trail.set_note(APPROVED, study.id, footprint)
+        self.trail.set_note(OBJECTION, study.id, None)
         self.trail.set_note(ERROR, study.id, None)
         self.trail.say(study.id, Approval(is_automatic=False), time.time())
 

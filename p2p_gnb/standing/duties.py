@@ -1,8 +1,8 @@
 """The thread that does a standing node's chores: it answers proposals, reviews, and delivers.
 
-The site's table is read for a study only when someone at the site asks, or when `--trust` covers
-it. Otherwise any peer could write a study that fails if some patient is in the table, and learn
-that from the notice of a problem, with nobody at the site knowing.
+The site's table is read for a study only when someone at the site asks, or when it has been
+approved. Otherwise any peer could write a study that fails if some patient is in the table, and
+learn that from the notice of a problem, with nobody at the site knowing.
 """
 
 import contextvars
@@ -15,7 +15,6 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from p2p_gnb.errors import P2PError, PrivacyError, as_p2p_error
-from p2p_gnb.node.check import Finding
 from p2p_gnb.node.session import Node
 from p2p_gnb.standing import results, review
 from p2p_gnb.standing.network import Network
@@ -114,7 +113,10 @@ class Duties:
     # Answering proposals.
 
     def _consider(self, study: Study) -> None:
-        """Decline a study that may never run here, or approve one that trust covers."""
+        """Decline a study that may never run here, or approve one that trust covers.
+
+        The run itself then checks the table and the ledger, before this site sends anything.
+        """
         has_problem = study.holds.get(self._name) == HoldCause.PROBLEM
         is_open_to_trust = self._name not in study.answers or has_problem
         if not self._trail.peer.is_site or study.ending or not is_open_to_trust:
@@ -131,8 +133,6 @@ class Duties:
                 self._beyond_trust.add(study.id)
         else:
             obstacle = f"{study.proposer} is not named by --trust"
-        if not obstacle and any(finding.status for finding in self._review(study, node)):
-            obstacle = "its review found a problem or an objection"
         if obstacle:
             text = f"study {study.name} needs an answer here, since {obstacle}"
             events.info(Topic.STUDY, f"{text}: run `p2p-gnb review {study.name}`")
@@ -173,14 +173,13 @@ class Duties:
         self._trail.drop_request(number)
         self._requests.discard(number)
 
-    def _review(self, study: Study, node: Node) -> list[Finding]:
+    def _review(self, study: Study, node: Node) -> None:
         """Check a study against the table. Of a problem, tell the others only that there is one."""
         findings = review.check_table(node, self._settings.tables)
         self._trail.set_note(FINDINGS, study.id, findings)
         has_problem = any(f.status and f.status != PrivacyError.status for f in findings)
         if has_problem and self._name not in study.holds and not self._network.is_running(study):
             self._say(study, Hold(HoldCause.PROBLEM))
-        return findings
 
     # Delivering results.
 

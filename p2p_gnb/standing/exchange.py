@@ -61,6 +61,7 @@ class Exchange:
     """
 
     def __init__(self, trail: Trail, accept: Callable[[Statement[Content]], None]) -> None:
+        self.neighbours: tuple[str, ...] = ()
         self._trail = trail
         self._accept = accept
         self._name = trail.peer.name
@@ -71,15 +72,16 @@ class Exchange:
         self._own_time_seen = 0  # of any Presence that this key signed before a restart
         self._present: dict[str, Statement[Presence]] | None = None
 
-    @property
-    def neighbours(self) -> tuple[str, ...]:
-        return tuple(sorted({link.peer for link in self._links.values()}))
-
     def link_up(self, link_id: LinkId, peer: str) -> None:
         self._links[link_id] = _NeighbourState(peer)
+        self._list_neighbours()
 
     def link_down(self, link_id: LinkId) -> None:
         self._links.pop(link_id, None)
+        self._list_neighbours()
+
+    def _list_neighbours(self) -> None:
+        self.neighbours = tuple(sorted({link.peer for link in self._links.values()}))
 
     def receive(self, link_id: LinkId, data: memoryview) -> None:
         link = self._links[link_id]
@@ -194,6 +196,8 @@ class Exchange:
     def flush(self) -> Iterator[Send]:
         """Yield the messages that are now due."""
         for link_id, link in self._links.items():
+            if not (link.due or link.to_answer or link.owes_summary):
+                continue
             updates = [Update(batch) for batch in _batches(link.due)]
             link.due = []
             if link.to_answer:

@@ -46,6 +46,7 @@ class StandingMachine:
         self._ended: dict[bytes, Study] = {}
         self._endpoint: Endpoint | None = None
         self._has_joined = False
+        self._decided_on: object = None  # who was present at the last decision, if that still holds
         self.channels = Channels(federation, name, entropy)
         self.schedule = Schedule(federation, name, timeout_s)
         self.open: dict[bytes, Study] = {}
@@ -59,6 +60,7 @@ class StandingMachine:
                 self._keep(study)
 
     def link_up(self, link: LinkId, peer: str, is_serving: bool = True) -> None:
+        self._decided_on = None
         self.channels.link_up(link, peer, is_serving)
         if is_serving:
             self._serving_links.add(link)
@@ -105,6 +107,7 @@ class StandingMachine:
             self.schedule.resume(study.id)
 
     def _keep(self, study: Study) -> None:
+        self._decided_on = None
         if not study.ending:
             self.open[study.id] = study
             return
@@ -148,7 +151,7 @@ class StandingMachine:
         self.signed = [study for study in self.signed if study.id != study_id]
         if broke_off and study_id in self.open:
             self.schedule.pause(study_id, now)
-        self.running = self.wanted = self._endpoint = None
+        self.running = self.wanted = self._endpoint = self._decided_on = None
         self._has_joined = self.is_hurried = False
 
     def _hand_over_signatures(self) -> None:
@@ -175,7 +178,14 @@ class StandingMachine:
         )
         exchange.announce(self.running.id if self.running else NO_STUDY, presence, now)
 
-        present = exchange.present
+        # Most steps only pass on a run's messages, and leave nothing new to decide.
+        if exchange.present is not self._decided_on or self.schedule.has_timers:
+            self._decide(now)
+        return [*exchange.flush(), *channels.flush(now)]
+
+    def _decide(self, now: float) -> None:
+        """Choose the study to run, and the channels in which to forward."""
+        present = self._decided_on = self._exchange.present
         self.wanted = self.schedule.choose(self.open.values(), present, now)
         if self.signed:  # It waits to hear from someone, who may hold the other signatures.
             self.wanted = self.signed[0] if len(present) > 1 or self.running else None
@@ -185,8 +195,8 @@ class StandingMachine:
             in_use.add(PLAIN)
         if self.wanted and not self.running:  # that channel is about to get this site's own run
             in_use.discard(self.wanted.id)
-        channels.forward_only(sorted(in_use))
-        return [*exchange.flush(), *channels.flush(now)]
+        # A peer that only dials out is on nobody's path.
+        self.channels.forward_only(sorted(in_use) if self._trail.peer.address else ())
 
     def idle_s(self, now: float) -> float:
         """Return how long the next step can wait, if nothing arrives."""

@@ -30,7 +30,7 @@ from p2p_gnb.standing.channels import ChannelLink
 from p2p_gnb.standing.exchange import BATCH_BYTES
 from p2p_gnb.standing.machine import StandingMachine
 from p2p_gnb.standing.settings import StandingNode
-from p2p_gnb.standing.statements import MAX_DELIVERY_BYTES, NO_STUDY
+from p2p_gnb.standing.statements import MAX_DELIVERY_BYTES, NO_STUDY, Approval, Completion, Delivery
 from p2p_gnb.standing.study import Step, Study
 from p2p_gnb.standing.trail import DOORBELL, PRESENT, Trail
 from p2p_gnb.util import events, files
@@ -39,7 +39,7 @@ from p2p_gnb.util.text import listed
 from p2p_gnb.util.waking import Alarm, Doorbell, Waker
 
 _MESSAGE_BYTES = MAX_DELIVERY_BYTES + 2 * BATCH_BYTES
-_SETTLE_S = 1.0  # a state that lasts for less than this is not worth a line
+_SETTLE_S = 0.5  # between two looks at the state, so that a passing one costs nothing
 _INTERRUPTIBLE_S = 1.0  # Windows cannot interrupt a wait for a lock, so no wait is longer
 
 
@@ -145,8 +145,14 @@ class Network:
             while not self._is_stopping:
                 longest_s = min(idle_s, self._doorbell.interval_s)
                 self._links.wait(clock(), longest_s, self._alarm, *self._doorbell.wakers)
-                self._alarm.clear()
+                if self._links.was_woken_by(self._alarm):
+                    self._alarm.clear()
+                has_rung = all(map(self._links.was_woken_by, self._doorbell.wakers))
                 with self._changed:
+                    if has_rung:
+                        self._doorbell.clear()
+                        self._machine.send_own_statements()
+                        self._on_doorbell()
                     idle_s = self._turn(clock())
         except Exception as error:
             self.fail(error)
@@ -154,9 +160,6 @@ class Network:
     def _turn(self, now: float) -> float:
         """Take in all that has happened and act on it. Return how long the next turn can wait."""
         machine = self._machine
-        if self._doorbell.has_rung():
-            machine.send_own_statements()
-            self._on_doorbell()
         for event in self._links.turn(now):
             self._take(event)
         sends = machine.step(now)
@@ -166,7 +169,9 @@ class Network:
         if machine.wanted and not machine.running:
             self._changed.notify()
         for study, step in machine.news:
-            events.info(Topic.STUDY, f"study {study.name}: {step.text}")
+            text = f"study {study.name}: {step.text}"
+            is_routine = isinstance(step.body, Approval | Completion | Delivery)
+            events.info(Topic.STUDY, "" if is_routine else text, text)
             self._on_news(study, step)
         machine.news.clear()
         return min(machine.idle_s(now), self._log.update(machine, now))
@@ -241,25 +246,27 @@ class _StateLog:
         self._trail = trail
         self._present: dict[str, bytes] | None = None
         self._lines: set[str] = set()  # those that are true, and have been logged
-        self._log_at = 0.0
+        self._has_started = False  # At the first look, no link has had time to come up.
+        self._report_at: float | None = 0.0
 
     def update(self, machine: StandingMachine, now: float) -> float:
-        """Report any change, and return how soon to be called again."""
+        """Report any change once it has lasted a moment. Return how soon to be called again."""
+        if self._report_at is None:
+            self._report_at = now + _SETTLE_S
+        if now < self._report_at:
+            return self._report_at - now
+        self._report_at = None
         present = machine.present
         if present != self._present:
             self._present = present
             self._trail.set_note(PRESENT, NO_STUDY, {n: id_.hex() for n, id_ in present.items()})
-        if not self._log_at:
-            self._log_at = now + _SETTLE_S
-        elif now >= self._log_at:
-            self._log_at = 0.0
-            lines = self._true_lines(machine, present)
-            for line in lines:
-                if line not in self._lines:
-                    events.info(Topic.WAITING, line)
-            self._lines = set(lines)
-            return math.inf
-        return self._log_at - now
+        lines = self._true_lines(machine, present) if self._has_started else []
+        self._has_started = True
+        for line in lines:
+            if line not in self._lines:
+                events.info(Topic.WAITING, line)
+        self._lines = set(lines)
+        return math.inf if lines else _SETTLE_S
 
     def _true_lines(self, machine: StandingMachine, present: dict[str, bytes]) -> list[str]:
         away = [peer.name for peer in self._trail.peers if peer.name not in present]

@@ -25,10 +25,11 @@ from p2p_gnb.errors import (
     RunLost,
     as_p2p_error,
 )
-from p2p_gnb.node import run, session
+from p2p_gnb.node import check, run, session
 from p2p_gnb.node.analyse import Results
 from p2p_gnb.node.consent import ConsentNeeded
-from p2p_gnb.node.session import JOURNAL, Node, RunWatcher
+from p2p_gnb.node.rows import SiteRows
+from p2p_gnb.node.session import JOURNAL, Node, RunWatcher, Session
 from p2p_gnb.privacy.ledger import Ledger
 from p2p_gnb.ring.driver import RingDriver
 from p2p_gnb.ring.journal import Journal
@@ -39,6 +40,7 @@ from p2p_gnb.standing.review import delivery_sentence
 from p2p_gnb.standing.settings import StandingNode, below_floor
 from p2p_gnb.standing.statements import (
     MAX_REASON,
+    Approval,
     Completion,
     Content,
     Decline,
@@ -125,6 +127,18 @@ class StudyRun(RunWatcher):
             _erase(self._folder)
             self._note_error(results.error())
 
+    def read(self, rows: SiteRows, held: Session) -> None:
+        """Stop for any objection that no person here has seen, before a single count is sent."""
+        assert self._node
+        answer = self._study.answers.get(self._trail.peer.name)
+        if held.journal.unfinished or not (isinstance(answer, Approval) and answer.is_automatic):
+            return
+        for objection in check.objections(self._node, rows, held.ledger):
+            logged = "this site's ledger objects to the run"
+            error = ConsentNeeded(objection.text, objection.hint, logged)
+            error.code = objection.code
+            raise error
+
     def gathering(self) -> None:
         self._has_joined = False
         self._network.set_joined(False)
@@ -177,7 +191,7 @@ class StudyRun(RunWatcher):
         name = self._study.name
         hint = error.hint
         content = _verdict(error, self._has_joined)
-        if isinstance(error, ConsentNeeded):
+        if isinstance(error, ConsentNeeded) and error.code:
             self._trail.set_note(OBJECTION, self._study.id, [error.message, error.code], True)
             hint = f"if this site accepts that, run `p2p-gnb approve {name} --allow {error.code}`"
         elif isinstance(content, Hold) and content.cause == HoldCause.PROBLEM:

@@ -1,6 +1,7 @@
 """`serve`: a node that stays up, and runs each study that its site has approved."""
 
 import contextvars
+import gc
 from contextlib import ExitStack, closing
 from typing import NoReturn
 
@@ -49,6 +50,7 @@ def serve(settings: StandingNode) -> NoReturn:
             study, links, awaits_all = network.open_next_run()
             screen_only.run(StudyRun(settings, trail, network, study).run, links, awaits_all)
             runner.signed_studies(settings, trail)
+            gc.collect()  # or cycles would keep a run's rows in memory while the node idles
 
 
 def _check_options(settings: StandingNode) -> None:

@@ -73,7 +73,7 @@ class HoldCause(IntEnum):
     """Why a site needs a person's answer. The other peers are told this much and no more."""
 
     PROBLEM = 0  # with its table or its disk
-    LEDGER = 1  # which objected once the run had begun
+    LEDGER = 1  # which objects to the run
     REPEATS = 2  # the run has broken off as often as one approval allows
 
 

@@ -152,7 +152,7 @@ class Study:
 
     @property
     def is_on_hold(self) -> bool:
-        """Whether a run has begun and awaits some site's answer, which even a quorum needs."""
+        """Whether the study awaits some site's answer, without which even a quorum may not run."""
         return any(cause != HoldCause.PROBLEM for cause in self.holds.values())
 
     @cached_property

@@ -50,7 +50,8 @@ def from_config(
     _refuse_what_is_no_study(config)
     _plan(config, federation)
     models, content = _attach_models(config)
-    if models or not text:  # so that it names the attachments, and no path on this machine
+    is_rewritten = bool(models) or not text
+    if is_rewritten:  # so that it names the attachments, and no path on this machine
         text = "".join(f"{line}\n" for key in content for line in section_lines(key, content[key]))
     stated = config.federation(federation.peers, {})
     proposal = StudyProposal(
@@ -69,7 +70,8 @@ def from_config(
             "the limit for a proposal",
             "validate fewer models in one study; or send the model to each site, and use `node`",
         )
-    read(proposal, federation)  # as every site will
+    if is_rewritten:
+        read(proposal, federation)  # as every site will
     return proposal
 
 

@@ -43,8 +43,8 @@ class Alarm:
 class Doorbell:
     """A named pipe at `path`, by which other processes wake this one with `ring_doorbell`.
 
-    The owner polls the `wakers`, for at most `interval_s` at a time, and then asks `has_rung`.
-    Windows has no pipe that ZeroMQ can poll, so there the bell seems to ring at every interval.
+    The owner polls the `wakers` for at most `interval_s` at a time, and the bell has rung if all
+    are readable. Windows has no pipe that ZeroMQ can poll, so there it rings at every interval.
     """
 
     def __init__(self, path: Path) -> None:
@@ -58,8 +58,9 @@ class Doorbell:
             self.wakers = [io.FileIO(os.open(path, os.O_RDWR | os.O_NONBLOCK))]
             self.interval_s = math.inf
 
-    def has_rung(self) -> bool:
-        return all(pipe.read(4096) for pipe in self.wakers)
+    def clear(self) -> None:
+        for pipe in self.wakers:
+            pipe.read(4096)
 
     def close(self) -> None:
         for pipe in self.wakers:

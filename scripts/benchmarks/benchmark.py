@@ -2,7 +2,7 @@
 
     python scripts/benchmarks/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
     python scripts/benchmarks/benchmark.py [regression cox logistic]
-    python scripts/benchmarks/benchmark.py [sums distance averaging resuming]
+    python scripts/benchmarks/benchmark.py [sums distance averaging resuming standing]
     python scripts/benchmarks/benchmark.py [large adult tree-rows]
     python scripts/benchmarks/benchmark.py small many wide tall --against CHECKOUT
 
@@ -27,6 +27,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import standing
 import sums
 import trees
 from timing import COMMAND, FIRST_PORT, RIVALS, Timing, show, tables_in, timed
@@ -258,7 +259,7 @@ def scale_rows(bench: Bench) -> None:
 
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
-    parts = [*WORKLOADS, *REGRESSIONS, "logistic", *scales, *sums.PARTS, *trees.PARTS]
+    parts = [*WORKLOADS, *REGRESSIONS, "logistic", "standing", *scales, *sums.PARTS, *trees.PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
@@ -278,6 +279,9 @@ def main() -> None:
             trees.PARTS[part](bench, arguments.runs)
         elif part in REGRESSIONS:
             compare_regressions(bench, part, arguments.runs)
+        elif part == "standing":
+            workload = bench.workload(WORKLOADS["small"])
+            standing.measure(bench.work / part, workload, bench.python, arguments.runs)
         elif part == "logistic":
             compare_logistic(bench, arguments.runs)
         elif arguments.against:

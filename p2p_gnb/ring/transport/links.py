@@ -338,6 +338,10 @@ class Links:
         else:  # with nothing to watch, that would return at once
             time.sleep(timeout_ms / 1000)
 
+    def was_woken_by(self, waker: Waker) -> bool:
+        """Return whether the last `wait` found this waker readable. Ask before `turn`."""
+        return waker.fileno() in self._ready
+
     def turn(self, now: float) -> list[LinkEvent]:
         """Read what has arrived, start or end dials, and return the resulting events."""
         ready = self._ready
