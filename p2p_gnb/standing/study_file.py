@@ -103,8 +103,6 @@ def read(proposal: StudyProposal, federation: Federation) -> tuple[Federation, P
         raise InputError(f"{_NAME} is larger than {loader.MAX_BYTES:,} bytes", "use fewer columns")
     root = loader.parse_yaml(proposal.text.decode(errors="replace"), _NAME)
     config = Config(root, attachments=dict(proposal.models))
-    _refuse_what_is_no_study(config)
-    plan = _plan(config, federation)
 
     # The nodes schedule by the proposal's own fields, so the text must not say otherwise.
     terms = {"federation": proposal.federation, "quorum": proposal.quorum or "all"}
@@ -113,6 +111,8 @@ def read(proposal: StudyProposal, federation: Federation) -> tuple[Federation, P
     for key, value in terms.items():
         if value and not config.has(key):
             config = config.with_section(key, Element.of(value, key, _NAME))
+    _refuse_what_is_no_study(config)
+    plan = _plan(config, federation)
     stated = config.federation(federation.peers, plan.settings())
     timeout_ms = round(1000 * stated.timeout_s) if config.has("timeout") else 0
     given = proposal.federation, proposal.quorum, proposal.timeout_ms

@@ -17,7 +17,7 @@ TOY = (sys.executable, "-c", "from support import example_analyses; example_anal
 CAN_FORK = os.name == "posix"
 _CONTEXT = multiprocessing.get_context("forkserver" if CAN_FORK else "spawn")
 PRELOADED = [
-    *("p2p_gnb.cli.node", "p2p_gnb.cli.local", "ruamel.yaml"),
+    *("p2p_gnb.cli.standing", "p2p_gnb.cli.local", "ruamel.yaml"),
     *("p2p_gnb.analyses.naive_bayes", "p2p_gnb.analyses.logistic"),
     *("p2p_gnb.analyses.regression",),
     "p2p_gnb.api.custom",
