@@ -174,6 +174,32 @@ def test_three_machines_from_nothing_to_a_shared_model(shell):
             finish(shell(line.replace("p2p-gnb node", "p2p-gnb check"), "ana"))
 
 
+def test_a_standing_federation_as_typed(shell):
+    page = on_free_ports(section("docs/standing.md"))
+    setup, serving, proposing, answering = blocks(page, "sh")
+    shutil.copytree(ROOT / "scripts", "p2p-gnb/scripts")
+    write("trial/setup.sh", setup)
+    finish(shell("sh -e setup.sh", "trial"))
+    nodes = [shell(line, "trial") for line in serving.splitlines()]
+    proposal = shell(proposing, "trial")
+    study = proposal.stdout.readline().strip()
+    output = ""
+    for name in HOSPITALS:
+        wait_for_log(f"trial/{name}", "stat proposed it")
+        lines = answering.replace("ID", study[:6]).replace("ana", name).splitlines()
+        for line in lines if name == "ana" else lines[-1:]:
+            output += output_of(shell(line, "trial"))
+    assert_shown(blocks(page, "text")[0], output)
+    finish(proposal)
+    path = Path("trial/study.yaml")
+    path.write_text(path.read_text().replace("naive-bayes", "logistic"))
+    revised = shell(proposing, "trial").communicate(timeout=120)[0].split()[0]
+    assert read_json("trial/results", revised, "model.json")["kind"] == "logistic"
+    for node in nodes:
+        node.terminate()
+        finish(node, 130)
+
+
 def test_the_commands_for_a_proxy(shell, proxy, start):
     sites = Sites("ana", "ben", "hub", relays=["hub"], dial_out=["ana", "ben"])
     Path("ana.csv").rename("patients.csv")
@@ -197,7 +223,8 @@ def test_the_systemd_units_fit_the_statuses_that_a_node_ends_with(shell):
     def listed(unit, key):
         return re.search(f"{key}=(.*)", unit)[1].split()
 
-    for unit in (relay, site):
+    (standing,) = blocks(section("docs/standing.md"), "ini")
+    for unit in (relay, standing, site):
         line = " ".join(listed(unit, "ExecStart")).removeprefix("/opt/p2p-gnb/bin/")
         node = shell(f"{line} --out out{len(unit)}")
         wait_for_log(f"out{len(unit)}", "start:")

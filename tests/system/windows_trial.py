@@ -131,9 +131,13 @@ def expect(holds: object, what: str, seen: str = "") -> None:
         sys.exit(f"expected {what}\n{seen}")
 
 
-def node(name: str, windows: bool | None = None) -> Command:
-    own = "--key", f"{name}.key", "--data", f"{name}.csv", "--out", name, "--state", f"{name}.state"
-    return Command(name == SITES[-1] if windows is None else windows, "node", *own)
+def own_options(name: str) -> list[str]:
+    return ["--key", f"{name}.key", "--state", f"{name}.state"]
+
+
+def node(name: str, command: str = "node") -> Command:
+    options = [*own_options(name), "--data", f"{name}.csv", "--out", name]
+    return Command(name == SITES[-1], command, *options)
 
 
 def federation() -> None:
@@ -182,6 +186,33 @@ def killed() -> str:
     return f"resumed, and {finish_alike([*others, again])}"
 
 
+def standing() -> str:
+    """The Windows site proposes, is killed in the run, and serves again."""
+    federation()
+    Path("peers.yaml").write_text(Path("peers.yaml").read_text().removesuffix(STUDY))
+    Path("study.yaml").write_text(STUDY)
+    *others, last = SITES
+    for name in others:
+        node(name, command="serve")
+    victim = node(last, command="serve").until("every peer is connected")
+    proposal = Command(True, "propose", "study.yaml", *own_options(last))
+    study = proposal.stdout.readline().strip()
+    for name in others:
+        while study not in Command(False, "studies", *own_options(name)).finish():
+            time.sleep(0.1)
+    review = Command(True, "review", study, *own_options(last)).finish()
+    expect(f"read {last}.csv" in review, "the node to read its table", review)
+    for name in others:
+        Command(False, "approve", study, *own_options(name)).finish()
+    victim.until("odds: analysis 3").kill()
+    victim.wait()
+    node(last, command="serve").until("resuming this peer's unfinished run")
+    proposal.finish()
+    for folder in (last, "results"):
+        Command(True, "verify", f"{folder}/{study}", "--config", "peers.yaml").finish()
+    return "proposed, reviewed, resumed after a kill, and verified"
+
+
 def guarded() -> str:
     """Wine keeps an access list as a mode, in which the last digit stands for everyone else."""
     federation()
@@ -227,7 +258,7 @@ def api() -> str:
 
 
 SCENARIOS: dict[str, Callable[[], str]] = {
-    f.__name__: f for f in (mixed, killed, guarded, windowless, local, api)
+    f.__name__: f for f in (mixed, killed, standing, guarded, windowless, local, api)
 }
 
 
