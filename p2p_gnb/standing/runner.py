@@ -122,10 +122,9 @@ class StudyRun(RunWatcher):
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         opening = session.opened_on(node, self._folder / JOURNAL, nullcontext(lambda: links))
         with opening as held, session.logging_progress():
-            results = run.run_site(node, node.data, held, self)
+            run.run_site(node, node.data, held, self)
         if self._is_complete:
             _erase(self._folder)
-            self._note_error(results.error())
 
     def read(self, rows: SiteRows, held: Session) -> None:
         """Stop for any objection that no person here has seen, before a single count is sent."""
@@ -179,6 +178,7 @@ class StudyRun(RunWatcher):
         for name, data in study_results.approval_files(study, self._trail).items():
             self._node.results_folder().write(name, data)
         error = results.error()
+        self._note_error(error)
         failures = [f"{name} has no result: {each.logged}" for name, each in results.failed.items()]
         own = receipt.signatures[self._trail.peer.name]
         status = error.status if error else 0
@@ -206,10 +206,10 @@ class StudyRun(RunWatcher):
     def _note_error(self, error: P2PError | None) -> None:
         """Show an error in full, and keep it for `review`. It may quote the site's own rows."""
         if error:
-            events.warn(
-                Topic.STUDY, f"study {self._study.name}: {error.message} ({error.hint})", ""
-            )
-            self._trail.set_note(ERROR, self._study.id, [error.message, error.hint, error.status])
+            text = f"study {self._study.name}: {error.message} ({error.hint})"
+            events.warn(Topic.STUDY, text, logged="")
+        note = [error.message, error.hint, error.status] if error else None
+        self._trail.set_note(ERROR, self._study.id, note)
 
     def _say(self, content: Content) -> None:
         self._trail.say(self._study.id, content, time.time())

@@ -252,7 +252,7 @@ def test_a_folder_that_cannot_be_synced_is_written_but_a_failing_disk_is_not(mon
 
 
 def test_a_share_without_locks_still_takes_results(monkeypatch, caplog):
-    def lock(descriptor):
+    def lock(descriptor, waits):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(system, "lock", lock)
