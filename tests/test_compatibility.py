@@ -43,7 +43,7 @@ COMMANDS = {
     "serve": f"{NODE} --query --dask --allow --proxy --min-count --trust",
     "propose": f"path {CLIENT} --out --no-wait --again",
     "studies": CLIENT,
-    "review": f"study_id {CLIENT} --text",
+    "review": f"study_id {CLIENT} --text --full",
     "approve": f"study_id {CLIENT} --allow",
     "decline": f"study_id {CLIENT} --reason",
     "predict": f"model_path table --out --keep --threshold {READING}",

@@ -149,7 +149,8 @@ def reporting() -> Iterator[list[str]]:
         if isinstance(event, Event) and event.shown:
             if logger.handlers:  # the program has asked for this package's messages
                 logger.log(event.level, "%s", event.shown)
-            if event.topic in _PRINTED_TOPICS:
+            is_notice = event.topic == Topic.STUDY and event.level < Level.WARNING
+            if is_notice or event.topic in _PRINTED_TOPICS:
                 print(f"p2p-gnb: {printable(event.shown)}", file=sys.stderr)
             elif event.level >= Level.WARNING:
                 pending.append(event.shown)

@@ -25,7 +25,6 @@ from p2p_gnb.node.session import Node
 from p2p_gnb.output import chapters
 from p2p_gnb.output.folder import PUBLIC_REPORT, REPORT
 from p2p_gnb.ring.transport.proxy import choose_proxy
-from p2p_gnb.sections import Medium, Section
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.util import system
 from p2p_gnb.util.events import Topic
@@ -183,6 +182,7 @@ def make_node(**options: Any) -> Node:
     """Build a node from the options that `node` and `check` share. No row is read yet."""
     node, tables = node_without_tables(**options)
     if not node.federation.settings:
+        tables.check_exist()
         return node
     if node.plan.is_custom and (tables.data or tables.test):
         problem = f"{options['config']} has a custom model, which takes no --data or --test"
@@ -256,16 +256,16 @@ def check_command(network: bool, **options: Any) -> None:
     node = make_node(**options)
     problems = show_findings(check.of_files(node))
     if not node.federation.settings:
-        show_findings([Finding("peers.yaml has no study, as suits `serve` or a relay")])
+        hint = "that suits a relay, or `serve`, where `review ID --full` checks the table"
+        show_findings([Finding("no table was checked, since peers.yaml has no study", hint)])
     elif node.plan.is_custom and not node.peer.relay:
         show_findings(check.of_custom_sums(node))
     elif node.data or (node.peer.is_site and not network):
         if table := node.own_table():
-            own, (tables, suspicions) = check.read_with_summary(node, table)
+            own, summary = check.read_with_summary(node, table)
             show_findings([Finding("the table fits the schema")])
-            summary = Section("", "", "", tables, Medium.TERMINAL)
-            click.echo(f"\n{chapters.sections_as_text([summary])}\n")
-            show_findings(suspicions)
+            click.echo(f"\n{summary.as_text()}\n")
+            show_findings(summary.suspicions)
             problems += show_findings(check.of_cells(node, own))
             problems += show_findings(check.of_ledger(node, own))
     elif node.peer.is_site:

@@ -19,6 +19,8 @@ from p2p_gnb.cli.node import (
 )
 from p2p_gnb.cli.options import PATH, together
 from p2p_gnb.config.loader import Config
+from p2p_gnb.errors import InputError
+from p2p_gnb.node.check import Finding
 from p2p_gnb.node.plan import peers_only
 from p2p_gnb.output.folder import PUBLIC_REPORT
 from p2p_gnb.standing import review, study_file
@@ -147,12 +149,17 @@ def _heading(study: Study) -> str:
 @click.argument("study_id", metavar="ID")
 @_client_options
 @click.option("--text", is_flag=True, help="Print the study file itself, as it was proposed.")
-def review_command(study_id: str, text: bool, **options: Any) -> None:
+@click.option(
+    "--full",
+    is_flag=True,
+    help="Also show what is as in the last study, the history, and each column's range here.",
+)
+def review_command(study_id: str, text: bool, full: bool, **options: Any) -> None:
     """Show what a proposed study would do at this site.
 
     It lists what has changed since the last study that was approved here, the columns that the
-    study reads, what it releases, and who has answered. The node checks the study against the
-    site's table and ledger. If the table does not fit, the other peers are told only that.
+    study reads, and what it releases. The node checks the study against the site's table and
+    ledger. If the table does not fit, the other peers are told only that.
 
     \b
     Example:
@@ -164,21 +171,37 @@ def review_command(study_id: str, text: bool, **options: Any) -> None:
             for line in client.trail.proposal(study).text.decode(errors="replace").splitlines():
                 click.echo(printable(line))
             return
-        is_open = client.peer.is_site and client.trail.is_current(study) and not study.ending
-        findings = client.findings(study) if is_open else []
+        _review(client, study, full)
+
+
+def _review(client: Client, study: Study, in_full: bool) -> None:
+    is_ours = client.peer.is_site and client.trail.is_current(study)
+    findings: list[Finding] = []
+    summary = ""
+    if is_ours and (in_full or not study.ending):
+        findings, summary = client.findings(study)
         study = client.find(study.id.hex())
-        click.echo(printable(f"{_heading(study)}: {client.state_of(study)}"))
-        for part in review.describe(study, client.trail, client.federation):
-            show_points(*part)
+    click.echo(printable(f"{_heading(study)}: {client.state_of(study)}"))
+    try:
+        parts = review.describe(study, client, in_full)
+    except InputError as error:
+        parts = [review.ReviewPart("It is not a valid study here", [error.message])]
+    for part in parts:
+        show_points(*part)
+    if in_full or study.ending:
         show_points("History", client.history(study))
-        if (error := client.own_error(study)) and not any(f.text == error.text for f in findings):
-            findings.append(error._replace(text=f"in the last run, {error.text}"))
-        if findings:
-            click.echo("\nAt this site:")
-            show_findings(findings)
-        if is_open and not study.ending and client.peer.name not in study.approvers:
-            answers = f"`approve {study.name}` or `decline {study.name} --reason TEXT`"
-            click.echo(f"\nAnswer with {answers}.")
+    if in_full and summary:
+        click.echo(f"\n{summary}")
+    if (last := client.own_error(study)) and not any(f.text == last.text for f in findings):
+        # While the study is open, what the node has just found is what counts.
+        status = last.status if study.ending else 0
+        findings.append(last._replace(text=f"in the last run, {last.text}", status=status))
+    if findings:
+        click.echo("\nAt this site:")
+        show_findings(findings)
+    if is_ours and not study.ending and client.peer.name not in study.approvers:
+        answers = f"`approve {study.name}` or `decline {study.name} --reason TEXT`"
+        click.echo(f"\nAnswer with {answers}.")
 
 
 @click.command("approve")
@@ -217,7 +240,7 @@ def decline_command(study_id: str, reason: str, **options: Any) -> None:
     """Refuse a study for good, or withdraw your own proposal.
 
     One site's refusal ends the study for all, even if there is a quorum without it. It also takes
-    back an earlier approval, unless the run has begun.
+    back an earlier approval, and stops a run that has not finished.
 
     \b
     Example:
@@ -226,6 +249,6 @@ def decline_command(study_id: str, reason: str, **options: Any) -> None:
     with _client(**options) as client:
         study = client.find(study_id)
         client.decline(study, reason)
-        verb = "declined" if client.peer.is_site else "withdrawn"
+        verb = "withdrawn" if client.peer.name == study.proposer else "declined"
         click.echo(f"{client.peer.name} has {verb} {study.name}")
         client.warn_unless_serving("the others have not been told yet")

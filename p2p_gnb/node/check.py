@@ -19,11 +19,12 @@ from p2p_gnb.node.plan import PlannedTally
 from p2p_gnb.node.rows import SiteRows
 from p2p_gnb.node.session import Node
 from p2p_gnb.node.site_totals import LEAST_SITES
+from p2p_gnb.output.chapters import sections_as_text
 from p2p_gnb.privacy.ledger import ALL, ROWS, SITE, Ledger, LedgerEntry
 from p2p_gnb.privacy.ledger_check import Disclosure, LedgerCheck
 from p2p_gnb.ring.diagnosis import probe
 from p2p_gnb.ring.journal import Journal
-from p2p_gnb.sections import Table
+from p2p_gnb.sections import Medium, Section, Table
 from p2p_gnb.stats.moments import Moments, summarise
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.small_counts import is_small, rows_needed
@@ -56,6 +57,9 @@ class SiteSummary(NamedTuple):
 
     tables: list[Table]
     suspicions: list[Finding]
+
+    def as_text(self) -> str:
+        return sections_as_text([Section("", "", "", self.tables, Medium.TERMINAL)])
 
 
 class _ColumnSummary(NamedTuple):
@@ -272,21 +276,29 @@ def _as_stored(entry: LedgerEntry) -> Any:
     return json.loads(json.dumps({"peers": sorted(entry.members.values()), **entry.settings}))
 
 
-def settings_changes(path: str, old: Any, new: Any) -> Iterator[str]:
-    """Name each difference between two runs' settings. A list's items are matched by name."""
+def settings_changes(path: str, old: Any, new: Any, in_full: bool = False) -> Iterator[str]:
+    """Name each difference between two runs' settings. A list's items are matched by name.
+
+    If `in_full`, an entry that is gained is given whole, and a new order is a difference too.
+    """
     if old == new:
         return
     if isinstance(old, list) or isinstance(new, list):
         old, new = _by_name(old), _by_name(new)
+        if in_full and [key for key in old if key in new] != [key for key in new if key in old]:
+            yield f"{path} are in a new order: {inline_yaml(list(new))}"
     if not (isinstance(old, dict) and isinstance(new, dict)):
         yield f"{path} from {inline_yaml(old)} to {inline_yaml(new)}"
         return
     for key in old | new:
         if key in old and key in new:
-            yield from settings_changes(f"{path}.{key}" if path else key, old[key], new[key])
+            yield from settings_changes(
+                f"{path}.{key}" if path else key, old[key], new[key], in_full
+            )
             continue
         value = new.get(key, old.get(key))
-        what = key if value == key or isinstance(value, dict) else f"{key}: {inline_yaml(value)}"
+        is_cut = isinstance(value, dict) and not (in_full and key in new)
+        what = key if value == key or is_cut else f"{key}: {inline_yaml(value)}"
         yield f"{path or 'the file'} {'gains' if key in new else 'loses'} {what}"
 
 

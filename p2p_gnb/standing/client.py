@@ -13,6 +13,7 @@ from p2p_gnb.config.keys import Identity
 from p2p_gnb.config.peers import Federation
 from p2p_gnb.errors import InputError, P2PError, PrivacyError, error_for
 from p2p_gnb.node.check import Finding
+from p2p_gnb.node.plan import Plan
 from p2p_gnb.output.folder import Folder
 from p2p_gnb.standing import results, statements, study_file
 from p2p_gnb.standing.statements import (
@@ -21,21 +22,20 @@ from p2p_gnb.standing.statements import (
     Approval,
     Completion,
     Decline,
-    Delivery,
     Failure,
     HoldCause,
     StudyProposal,
 )
 from p2p_gnb.standing.study import Study, when
 from p2p_gnb.standing.trail import (
-    APPROVED,
     CONSENTS,
     ERROR,
     FINDINGS,
+    JOINED_RUNS,
+    NODE,
     OBJECTION,
     PRESENT,
-    RUNS,
-    SERVING,
+    SERVE_LOCK,
     Trail,
 )
 from p2p_gnb.standing.trust import Footprint
@@ -58,17 +58,34 @@ class Client:
         self.state = state or identity.default_state_folder()
         self.peer = federation.peer_with(identity.public_key)
         self.trail = Trail.in_folder(self.state, federation, identity)
+        started_with = self.trail.note(NODE) or {}
+        self._timeout_s = started_with.get("timeout_s")
+        if (
+            started_with
+            and started_with["peers"] != self.trail.peers_digest.hex()
+            and self.is_serving
+        ):
+            self.close()
+            raise InputError(
+                f"the node of {self.peer.name} is running with other peers than peers.yaml lists",
+                "if the list has changed, stop `serve` and start it again; or give its --config",
+            )
 
     def close(self) -> None:
         self.trail.close()
 
     @property
     def is_serving(self) -> bool:
-        return files.is_locked(self.state / SERVING)
+        return files.is_locked(self.state / SERVE_LOCK)
 
     @property
     def how_to_serve(self) -> str:
-        return f"start `p2p-gnb serve` with this key and the state folder {self.state}"
+        if self.trail.note(NODE):
+            return f"start `p2p-gnb serve` with this key and the state folder {self.state}"
+        return (
+            f"no node has ever used the state folder {self.state}, so give the --state of this "
+            "peer's `serve`; or if it has none, start `p2p-gnb serve`"
+        )
 
     def warn_unless_serving(self, consequence: str) -> None:
         if not self.is_serving:
@@ -81,17 +98,24 @@ class Client:
     def find(self, typed: str) -> Study:
         """Return the one study whose id begins with what was typed."""
         start = typed.strip().lower()
+        if len(start) < _MIN_DIGITS:
+            hint = f"give at least its first {_MIN_DIGITS} digits, from `p2p-gnb studies`"
+            raise InputError(f"{quoted(typed)} is too short for a study's id", hint)
         ids = [id_ for id_ in self.trail.all_ids() if id_.hex().startswith(start)]
-        if len(ids) > 1 and len(start) >= _MIN_DIGITS:
+        if len(ids) > 1:
             whole = listed([id_.hex() for id_ in ids], word="or")
             raise InputError(f"{len(ids)} studies have ids that begin {start}", f"give {whole}")
-        study = self.trail.study(ids[0]) if ids and len(start) >= _MIN_DIGITS else None
+        study = self.trail.study(ids[0]) if ids else None
         if study is None:
             hint = "`p2p-gnb studies` lists the ids"
             if not self.is_serving:
                 hint = f"to hear of new studies, {self.how_to_serve}"
             raise InputError(f"there is no study {quoted(typed)} here", hint)
         return study
+
+    def plan_of(self, study: Study) -> tuple[Federation, Plan]:
+        """Return the federation and the plan with which this site's node would run a study."""
+        return study_file.read(self.trail.proposal(study), self.federation, self._timeout_s)
 
     def _refreshed(self, study: Study) -> Study:
         return self.trail.study(study.id, study) or study
@@ -106,7 +130,7 @@ class Client:
     def history(self, study: Study) -> list[str]:
         """Return every statement about a study, and every run of it here, in order of time."""
         lines = [(step.time_ms, step.text) for step in study.steps]
-        for run, time_ms in (self.trail.note(RUNS, study.id) or {}).items():
+        for run, time_ms in (self.trail.note(JOINED_RUNS, study.id) or {}).items():
             lines.append((time_ms, f"{self.peer.name} joined the run {run[:8]}"))
         return [f"{when(time_ms)}: {text}" for time_ms, text in sorted(lines)]
 
@@ -126,9 +150,8 @@ class Client:
             latest = earlier
         if latest and not (again and latest.ending):
             if latest.ending:
-                text = f"this study was proposed before, and ended on {when(latest.ending.time_ms)}"
-                hint = "to run it afresh, give --again (in Python, again=True)"
-                events.warn(Topic.STUDY, f"{text}; {hint}")
+                text = f"this study ended on {when(latest.ending.time_ms)}"
+                events.info(Topic.STUDY, f"{text}; only --again (or again=True) runs it afresh")
             return latest
         if len(self.trail.open_ids(self.peer.public_key)) >= MAX_PENDING:
             raise InputError(
@@ -153,6 +176,7 @@ class Client:
                 raise self._error_of(study)
             if ending and self._has_saved(study, folder):
                 assert isinstance(ending.body, Completion)
+                _pass_on_warnings(study, folder)
                 return self._error_of(study) if ending.body.status else None
             wait.sleep(partial(self._awaited, study))
 
@@ -160,8 +184,7 @@ class Client:
         completions = study.said(Completion)
         if self.peer.name in completions and results.has_results(folder, study):
             return True
-        is_member = any(self.peer.name in each.members for each in completions.values())
-        if not study.said(Delivery) or (is_member and Folder(folder).is_held):
+        if not study.is_delivered or (self.peer.name in study.members and Folder(folder).is_held):
             return False
         results.save(study, self.trail, self.federation, folder)
         return True
@@ -178,7 +201,7 @@ class Client:
         ending = study.ending
         assert ending
         if isinstance(ending.body, Decline):
-            hint = "to propose it afresh, change the study file or give --again"
+            hint = "propose a revised file; or, if the sites now agree to this one, give --again"
             return PrivacyError(f"study {study.name} was {self.state_of(study)}", hint)
         assert isinstance(ending.body, Completion | Failure)
         if own := self.own_error(study):
@@ -191,19 +214,22 @@ class Client:
     def own_error(self, study: Study) -> Finding | None:
         """Return this site's whole account of why a study failed or is on hold, if it has one."""
         error = self.trail.note(ERROR, study.id)
-        return Finding(*error) if error else None
+        return _for_a_steward(Finding(*error), study) if error else None
 
     # Answering.
 
-    def findings(self, study: Study) -> list[Finding]:
-        """Have the node check an open study against the site's table, and return what it finds."""
-        findings = []
+    def findings(self, study: Study) -> tuple[list[Finding], str]:
+        """Have the node check a study here. Return what it finds, and a summary of the table."""
+        findings, summary = [], ""
         if self.is_serving:
             number = self.trail.request_review(study.id)
             wait = _Wait()
             while number in self.trail.requests():
                 wait.sleep(self._awaited_review)
-            findings = [Finding(*each) for each in self.trail.note(FINDINGS, study.id) or ()]
+            answered, found, summary = self.trail.note(FINDINGS, study.id) or (0, [], "")
+            findings = [Finding(*each) for each in found]
+            if answered < number and not self._refreshed(study).ending:
+                raise P2PError("the node could not check the study", "its node.log says why")
         else:
             text = "the table and the ledger were not checked, since the node is not running"
             findings.append(Finding(text, self.how_to_serve))
@@ -214,7 +240,7 @@ class Client:
             text, code = objection
             findings = [finding for finding in findings if finding.code != code]
             findings.append(Finding(text, "", PrivacyError.status, code))
-        return [_with_consent_hint(finding, study) for finding in findings]
+        return [_for_a_steward(finding, study) for finding in findings], summary
 
     def _awaited_review(self) -> str:
         if not self.is_serving:
@@ -228,17 +254,18 @@ class Client:
             hint = "only the sites approve a study"
             raise InputError(f"{self.peer.name} has no data, so it has nothing to approve", hint)
         if study.said(Completion):
+            events.warn(Topic.STUDY, f"study {study.name} has run already, and is not run again")
             return
-        footprint = Footprint.of(*study_file.read(self.trail.proposal(study), self.federation))
+        footprint = Footprint.of(*self.plan_of(study))
         allowed = [*codes, *(self.trail.note(CONSENTS, study.id) or ())]
-        findings = self.findings(study)
+        findings, _ = self.findings(study)
         self._check_open(self._refreshed(study))
         for finding in findings:
-            if finding.status and finding.code not in allowed:
+            if finding.status and not (finding.code and finding.code in allowed):
                 problem = f"study {study.name} was not approved: {finding.text}"
                 raise error_for(finding.status)(problem, finding.hint)
         self.trail.set_note(CONSENTS, study.id, list(dict.fromkeys(allowed)))
-        self.trail.set_note(APPROVED, study.id, footprint)
+        footprint.record(self.trail, study.id, is_personal=True)
         self.trail.set_note(OBJECTION, study.id, None)
         self.trail.set_note(ERROR, study.id, None)
         self.trail.say(study.id, Approval(is_automatic=False), time.time())
@@ -258,6 +285,11 @@ class Client:
             raise InputError(f"study {study.name} has already run", "results cannot be taken back")
         self._check_current(study)
         self.trail.say(study.id, Decline(reason), time.time())
+        if len(study.approvers) >= (study.terms.quorum or len(study.sites)):
+            text = (
+                "a run may have begun: it is stopped, but what it has summed cannot be taken back"
+            )
+            events.warn(Topic.STUDY, text)
 
     def _check_open(self, study: Study) -> None:
         self._check_current(study)
@@ -271,11 +303,20 @@ class Client:
             raise InputError(problem, f"ask {study.proposer} to propose it again")
 
 
-def _with_consent_hint(finding: Finding, study: Study) -> Finding:
-    if not finding.code:
-        return finding
-    command = f"p2p-gnb approve {study.name} --allow {finding.code}"
-    return finding._replace(hint=f"if this site accepts that, run `{command}`")
+def _pass_on_warnings(study: Study, folder: Path) -> None:
+    if absent := [name for name in study.sites if name not in study.members]:
+        events.warn(Topic.STUDY, f"a quorum of sites ran the study without {listed(absent)}")
+    for text in results.warnings_in(folder):
+        events.warn(Topic.MODEL, text)
+
+
+def _for_a_steward(finding: Finding, study: Study) -> Finding:
+    """Return a finding with its hint, which was written for `node`, fitted to a proposed study."""
+    hint = finding.hint.replace("`p2p-gnb check`", f"`p2p-gnb review {study.name} --full`")
+    if finding.code:
+        command = f"p2p-gnb approve {study.name} --allow {finding.code}"
+        hint = f"if this site accepts that, run `{command}`"
+    return finding._replace(hint=hint.replace("peers.yaml", f"{study.proposer}'s study file"))
 
 
 class _Wait:

@@ -14,29 +14,32 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from p2p_gnb.errors import P2PError, PrivacyError, as_p2p_error
+from p2p_gnb.errors import PrivacyError, as_p2p_error
+from p2p_gnb.node import check
+from p2p_gnb.node.check import Finding
+from p2p_gnb.node.locations import TableLocations
 from p2p_gnb.node.session import Node
-from p2p_gnb.standing import results, review
+from p2p_gnb.standing import results, runner
 from p2p_gnb.standing.network import Network
-from p2p_gnb.standing.settings import StandingNode, below_floor
+from p2p_gnb.standing.settings import StandingNode, Unacceptable
 from p2p_gnb.standing.statements import (
     MAX_PENDING,
-    MAX_REASON,
     Approval,
     Completion,
     Content,
     Decline,
     Delivery,
+    Failure,
     Hold,
     HoldCause,
     StudyProposal,
+    as_reason,
 )
-from p2p_gnb.standing.study import Step, Study
-from p2p_gnb.standing.trail import APPROVED, FINDINGS, SAVED, Trail
+from p2p_gnb.standing.study import ID_DIGITS, Step, Study
+from p2p_gnb.standing.trail import FINDINGS, SAVED, Trail
 from p2p_gnb.standing.trust import Footprint, Precedents
 from p2p_gnb.util import events
-from p2p_gnb.util.events import Topic
-from p2p_gnb.util.text import printable
+from p2p_gnb.util.events import Event, Level, Progress, Topic
 
 _DELIVERY_TURN_S = 10.0  # after which the next member sends the results, if none has
 
@@ -63,7 +66,7 @@ class Duties:
         for study_id in trail.undelivered_ids():
             self._queue(self._plan_delivery, study_id)
         for study_id in unsaved:
-            self._queue(self._save, study_id)
+            self._queue(self._settle, study_id)
         self.on_doorbell()
         run = contextvars.copy_context().run  # so that its events reach this peer's log
         threading.Thread(target=run, args=[self._work], name="duties", daemon=True).start()
@@ -76,8 +79,11 @@ class Duties:
             self._chores.put(self._reconsider)
         elif is_own and isinstance(step.body, Completion):
             self._queue(self._plan_delivery, study.id)
-        elif isinstance(step.body, Delivery):
-            self._queue(self._save, study.id)
+        elif isinstance(step.body, Delivery | Decline | Failure):
+            self._queue(self._settle, study.id)
+
+    def after_run(self, study: Study) -> None:
+        self._queue(self._settle, study.id)
 
     def on_doorbell(self) -> None:
         for number, study_id in self._trail.requests().items():
@@ -89,9 +95,14 @@ class Duties:
         self._chores.put(partial(self._do, chore, study_id))
 
     def _do(self, chore: Callable[[Study], None], study_id: bytes) -> None:
-        """Do a chore on a study as it now stands."""
-        if study := self._network.study(study_id):
-            chore(study)
+        """Do a chore on a study as it now stands. If that fails, the next start tries again."""
+        try:
+            if study := self._network.study(study_id):
+                chore(study)
+        except Exception as raised:
+            error = as_p2p_error(raised)
+            text = f"study {study_id.hex()[:ID_DIGITS]}: {error.message} ({error.hint})"
+            events.warn(Topic.STUDY, text)
 
     def _work(self) -> None:
         try:
@@ -137,7 +148,7 @@ class Duties:
             text = f"study {study.name} needs an answer here, since {obstacle}"
             events.info(Topic.STUDY, f"{text}: run `p2p-gnb review {study.name}`")
             return
-        self._trail.set_note(APPROVED, study.id, footprint)
+        footprint.record(self._trail, study.id, is_personal=study.proposer == self._name)
         self._say(study, Approval(is_automatic=True))
 
     def _reconsider(self) -> None:
@@ -150,35 +161,33 @@ class Duties:
     def _planned_or_declined(self, study: Study) -> Node | None:
         """Return the node that would run a study, or else decline it, without reading a row."""
         proposer = next(peer for peer in self._trail.peers if peer.name == study.proposer)
-        if study.id in self._trail.open_ids(proposer.public_key)[MAX_PENDING:]:
-            reason = (
-                f"{study.proposer} already has {MAX_PENDING} proposals open, which is the limit"
-            )
-        else:
+        reason = f"{study.proposer} already has {MAX_PENDING} proposals open, which is the limit"
+        if study.id not in self._trail.open_ids(proposer.public_key)[MAX_PENDING:]:
             try:
-                node = self._settings.planned(study, self._trail)
-                refusal = below_floor(node)
-                if refusal is None:
-                    return node
+                return self._settings.planned(study, self._trail)
+            except Unacceptable as refusal:
                 reason = refusal.message
-            except Exception as error:  # Someone else wrote it, and it must not stop the node.
-                reason = f"it cannot be run here: {as_p2p_error(error).logged}"
-        self._say(study, Decline(printable(reason)[:MAX_REASON]))
+        self._say(study, Decline(as_reason(reason)))
         return None
 
     def _answer_request(self, number: int, study_id: bytes) -> None:
-        study = self._network.study(study_id)
-        if study and not study.ending and (node := self._planned_or_declined(study)):
-            self._review(study, node)
+        self._do(partial(self._review, number), study_id)
         self._trail.drop_request(number)
         self._requests.discard(number)
 
-    def _review(self, study: Study, node: Node) -> None:
+    def _review(self, request: int, study: Study) -> None:
         """Check a study against the table. Of a problem, tell the others only that there is one."""
-        findings = review.check_table(node, self._settings.tables)
-        self._trail.set_note(FINDINGS, study.id, findings)
+        if study.ending:  # its table's summary may still explain a warning or a failure
+            node = self._settings.planned(study, self._trail)
+        elif planned := self._planned_or_declined(study):
+            node = planned
+        else:
+            return
+        findings, summary = _check_table(node, self._settings.tables)
+        self._trail.set_note(FINDINGS, study.id, [request, findings, summary])
         has_problem = any(f.status and f.status != PrivacyError.status for f in findings)
-        if has_problem and self._name not in study.holds and not self._network.is_running(study):
+        is_idle = not (study.ending or self._network.is_running(study))
+        if has_problem and is_idle and self._name not in study.holds:
             self._say(study, Hold(HoldCause.PROBLEM))
 
     # Delivering results.
@@ -189,28 +198,49 @@ class Duties:
         self._deliver_at[study.id] = time.monotonic() + _DELIVERY_TURN_S * members.index(self._name)
 
     def _deliver(self, study: Study) -> None:
-        if study.said(Delivery):
-            return
-        folder = self._settings.results_folder(study)
-        try:
-            delivery = results.sealed(folder, study, study.said(Completion)[self._name].run)
-        except P2PError as error:
-            events.warn(
-                Topic.STUDY, f"study {study.name}: cannot send the results: {error.message}"
-            )
-            return
-        self._say(study, delivery)
-
-    def _save(self, study: Study) -> None:
-        """Write the results that were sent to this peer, unless it was a member and has its own."""
-        self._deliver_at.pop(study.id, None)
-        members = {name for each in study.said(Completion).values() for name in each.members}
-        if self._name not in members and any(peer.name == self._name for peer in study.recipients):
+        if not study.is_delivered:
             folder = self._settings.results_folder(study)
-            try:
-                results.save(study, self._trail, self._settings.base.federation, folder)
-            except P2PError as error:
-                events.warn(Topic.STUDY, f"study {study.name}: {error.message} ({error.hint})")
-                return
+            run = study.said(Completion)[self._name].run
+            self._say(study, results.sealed(folder, study, run))
+
+    def _settle(self, study: Study) -> None:
+        """Once a study is over here, erase its journal and write any results that were sent.
+
+        A member has its own, unless it was cut off before the last signature reached it.
+        """
+        if not study.ending or self._network.is_running(study):
+            return
+        runner.erase_if_over(self._settings, self._trail, study)
+        if not study.is_delivered or self._trail.note(SAVED, study.id):
+            return
+        readers = study.members.union(peer.name for peer in study.recipients)
+        if self._name in readers and self._name not in study.said(Completion):
+            folder = self._settings.results_folder(study)
+            results.save(study, self._trail, self._settings.base.federation, folder)
             events.info(Topic.STUDY, f"study {study.name}: the results are in {folder}")
         self._trail.set_note(SAVED, study.id, True)
+
+
+def _check_table(planned: Node, tables: TableLocations) -> tuple[list[Finding], str]:
+    """Read the table as a run would, and return what is found and a summary of the columns."""
+    summary_text = ""
+    findings: list[Finding] = []
+
+    def keep(event: Event | Progress) -> None:
+        if isinstance(event, Event) and event.shown and event.level >= Level.WARNING:
+            findings.append(Finding(event.shown, "the run would go ahead"))
+        elif isinstance(event, Event) and event.topic == Topic.READ:
+            findings.append(Finding(event.shown))
+
+    try:
+        with events.listening(keep, alone=True):
+            node = planned.with_tables(tables)
+            assert node.data
+            rows, summary = check.read_with_summary(node, node.data)
+            summary_text = summary.as_text()
+            findings += summary.suspicions
+            findings += check.of_cells(node, rows)
+            findings += check.of_ledger(node, rows, lists_changes=False)
+    except Exception as error:  # Someone else wrote the study, and it must not stop the node.
+        findings.append(Finding.of(as_p2p_error(error)))
+    return findings, summary_text

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, cast
 
+from p2p_gnb.errors import InputError
 from p2p_gnb.ring.protocol.gossip import LinkId, Send
 from p2p_gnb.ring.protocol.records import Malformed, decode_typed, encode
 from p2p_gnb.standing import statements
@@ -69,7 +70,8 @@ class Exchange:
         self._links: dict[LinkId, _NeighbourState] = {}
         self._presences: dict[str, Statement[Presence]] = {}
         self._stored_digest = b""  # empty when it is out of date
-        self._own_time_seen = 0  # of any Presence that this key signed before a restart
+        self._own_time_seen = 0  # of any Presence that another process signed with this key
+        self._has_been_outdated = False
         self._present: dict[str, Statement[Presence]] | None = None
 
     def link_up(self, link_id: LinkId, peer: str) -> None:
@@ -109,9 +111,25 @@ class Exchange:
             self._accept(statement)
             self.push(raw, origin)
         elif name == self._name:
-            self._own_time_seen = max(self._own_time_seen, statement.time_ms)
+            self._meet_own_key(statement.time_ms, statement.body)
         elif held is None or statement.time_ms > held.time_ms:
             self._hold_presence(name, cast(Statement[Presence], statement), origin)
+
+    def _meet_own_key(self, time_ms: int, other: Presence) -> None:
+        """Note a Presence that another process signed with this key, and stop if that is alive.
+
+        It may only be from before a restart, under a clock that has since been set back. But if it
+        keeps outdating this one's, two nodes have the key, each with a ledger. The newer stops.
+        """
+        last = self._presences.get(self._name)
+        self._own_time_seen = max(self._own_time_seen, time_ms)
+        if last and time_ms >= last.time_ms and other.started_ms < last.body.started_ms:
+            if self._has_been_outdated:
+                raise InputError(
+                    f"another node is already serving with the key of {self._name}",
+                    "run one node for each key, and give the other commands that node's --state",
+                )
+            self._has_been_outdated = True
 
     def _hold_presence(
         self, name: str, presence: Statement[Presence], origin: _NeighbourState | None
@@ -156,23 +174,18 @@ class Exchange:
         return derive("summary", self._stored_digest, b"".join(keys))
 
     def announce(self, study_id: bytes, presence: Presence, now: float) -> None:
-        """Sign and send this peer's Presence, if it differs from the last."""
+        """Sign and send this peer's Presence, if it has changed or has been outdated."""
         last = self._presences.get(self._name)
-        if last is None or (last.study, last.body) != (study_id, presence):
-            self._sign_presence(study_id, presence, now)
-
-    def _sign_presence(self, study_id: bytes, presence: Presence, now: float) -> None:
-        last = self._presences.get(self._name)
+        is_unchanged = last is not None and (last.study, last.body) == (study_id, presence)
+        if last and is_unchanged and last.time_ms > self._own_time_seen:
+            return
         time_ms = max(int(now * 1000), self._own_time_seen + 1, last.time_ms + 1 if last else 0)
         statement = statements.sign(self._trail.identity, study_id, time_ms, presence)
         self._hold_presence(self._name, statement, None)
 
-    def check_links(self, now: float) -> None:
+    def check_links(self) -> None:
         """Send a summary on every link. A listener finds a dead link only by sending on it."""
         self._stored_digest = b""  # a command may have dropped a damaged statement
-        last = self._presences.get(self._name)
-        if last and self._own_time_seen > last.time_ms:  # the clock was set back
-            self._sign_presence(last.study, last.body, now)
         for link in self._links.values():
             link.owes_summary = True
 

@@ -41,6 +41,7 @@ class StandingMachine:
         self._exchange = Exchange(trail, self._accept)
         self._check_s = 2 * patience_s(federation)
         self._check_at = 0.0
+        self._started_ms = 0
         self._serving_links: set[LinkId] = set()
         self._last_own = trail.last_number
         self._ended: dict[bytes, Study] = {}
@@ -108,6 +109,8 @@ class StandingMachine:
 
     def _keep(self, study: Study) -> None:
         self._decided_on = None
+        if self.running and self.running.id == study.id:
+            self.running = study
         if not study.ending:
             self.open[study.id] = study
             return
@@ -124,7 +127,7 @@ class StandingMachine:
 
     def open_run(self, study: Study, endpoint: Endpoint) -> None:
         """Note that this site is starting a study, whose ring messages go to `endpoint`."""
-        self.running = study
+        self.running = self.study(study.id) or study
         free = self.schedule.free_approvers(study, self._exchange.present)
         self.is_hurried = bool(study.terms.quorum) and len(free) < len(study.sites)
         self._endpoint = endpoint
@@ -137,9 +140,11 @@ class StandingMachine:
 
     @property
     def should_leave(self) -> bool:
-        """Whether this site should stop waiting for its run to begin, and choose again."""
-        if self.running is None or self._has_joined:
+        """Whether this site should leave its run: it is declined, or not begun and not wanted."""
+        if self.running is None:
             return False
+        if self.running.is_declined or self._has_joined:
+            return self.running.is_declined
         return self.wanted is None or self.wanted.id != self.running.id
 
     def close_run(self, now: float, broke_off: bool = False) -> None:
@@ -156,9 +161,8 @@ class StandingMachine:
 
     def _hand_over_signatures(self) -> None:
         """Give this site's run the signatures of any members that have finished it and left."""
-        study = self.running and self.study(self.running.id)
-        if study and self._endpoint:
-            for name, completion in study.said(Completion).items():
+        if self.running and self._endpoint:
+            for name, completion in self.running.said(Completion).items():
                 link = ChannelLink(None, name, b"")
                 self._endpoint.link_up(link, name)
                 self._endpoint.receive(link, encode(Message((completion.signature,))))
@@ -170,11 +174,16 @@ class StandingMachine:
         if now >= self._check_at:
             self._check_at = now + self._check_s
             self.send_own_statements()
-            exchange.check_links(now)
+            exchange.check_links()
             channels.tell_again()
             self._hand_over_signatures()
+        self._started_ms = self._started_ms or int(now * 1000)
         presence = Presence(
-            exchange.neighbours, self._has_joined, self.is_hurried, channels.has_plain_links
+            self._started_ms,
+            exchange.neighbours,
+            self._has_joined,
+            self.is_hurried,
+            channels.has_plain_links,
         )
         exchange.announce(self.running.id if self.running else NO_STUDY, presence, now)
 

@@ -201,8 +201,10 @@ class Network:
             return self._machine.study(study_id)
 
     def is_running(self, study: Study) -> bool:
-        running = self._machine.running
-        return running is not None and running.id == study.id
+        """Return whether this site is running a study, or is about to resume its signed run."""
+        with self._changed:
+            studies = [self._machine.running, *self._machine.signed]
+        return any(other and other.id == study.id for other in studies)
 
     def open_next_run(self) -> tuple[Study, RunLinks, bool]:
         """Wait for a study to run here. Return it, its links, and whether to await all sites."""
@@ -229,7 +231,8 @@ class Network:
         self._alarm.ring()
 
     def should_leave(self) -> bool:
-        return self._failure is not None or self._machine.should_leave
+        with self._changed:
+            return self._failure is not None or self._machine.should_leave
 
     def close_run(self, links: RunLinks, broke_off: bool) -> None:
         with self._changed:

@@ -9,7 +9,7 @@ import base64
 import os
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from p2p_gnb.config.peers import Federation
 from p2p_gnb.errors import FederationError, InputError, P2PError, VerificationError
 from p2p_gnb.json_text import to_json
 from p2p_gnb.output import receipt as receipts
+from p2p_gnb.output.chapters import Chapter
 from p2p_gnb.output.folder import PUBLIC_REPORT, Folder
 from p2p_gnb.output.receipt import RECEIPT, Receipt
 from p2p_gnb.ring.protocol.records import Malformed, decode_typed, encode
@@ -40,6 +41,7 @@ from p2p_gnb.util.text import listed, printable
 FORMAT = 1
 APPROVALS = "approvals.json"
 STUDY = "study.yaml"
+WARNINGS = "warnings.txt"
 
 _MAX_UNPACKED_BYTES = 8 * MAX_DELIVERY_BYTES
 
@@ -63,6 +65,22 @@ def approval_files(study: Study, trail: Trail) -> dict[str, bytes]:
     return {STUDY: trail.proposal(study).text, APPROVALS: to_json(content)}
 
 
+def warnings_file(chapters: Sequence[Chapter]) -> dict[str, bytes]:
+    """Return the file of the warnings that the public report has, by name, if there are any."""
+    lines = [
+        printable(f"{chapter.name}: {text}" if chapter.name else text) + "\n"
+        for chapter in chapters
+        for text in chapter.warnings
+    ]
+    return {WARNINGS: "".join(lines).encode()} if lines else {}
+
+
+def warnings_in(folder: Path) -> list[str]:
+    path = folder / WARNINGS
+    data = files.read(path, files.MAX_RESULT_BYTES) if path.exists() else b""
+    return [printable(line) for line in data.decode(errors="replace").splitlines()]
+
+
 def verify(folder: Path, own: Federation) -> tuple[Receipt, Study]:
     """Check a study's results against `peers.yaml`, and that every member had approved it."""
     study, proposal = _read_approvals(folder / APPROVALS)
@@ -82,7 +100,7 @@ def verify(folder: Path, own: Federation) -> tuple[Receipt, Study]:
 
 def _read_approvals(path: Path) -> tuple[Study, StudyProposal]:
     try:
-        content: Any = files.read_json(path, "approvals", FORMAT)
+        content: Any = files.read_json(path, "signed approvals", FORMAT)
         raws = [base64.b64decode(each["signed"], validate=True) for each in content["statements"]]
         signed = [statements.decode(raw) for raw in raws]
         first = next(each for each in signed if isinstance(each.body, StudyProposal))
@@ -100,19 +118,31 @@ def _read_approvals(path: Path) -> tuple[Study, StudyProposal]:
     return study, first.body
 
 
+def delivery_sentence(study: Study) -> str:
+    names = [peer.name for peer in study.recipients]
+    return (
+        f"The signed files and the public report are sent to {listed(names, len(names))}. Those "
+        "include each model.json, which can hold counts that the reports hide."
+    )
+
+
 def sealed(folder: Path, study: Study, run: bytes) -> Delivery:
     """Return the shared files of this site's `run`, sealed for the study's recipients."""
     receipt = receipts.verify(folder)  # someone may have put other files there since
     if receipt.run != run:
         raise VerificationError(f"{folder} holds the results of another run")
     names = [*receipt.digests, RECEIPT, PUBLIC_REPORT]
+    if (folder / WARNINGS).exists():
+        names.append(WARNINGS)
     contents = [files.read(folder / files.path_from_name(n), files.MAX_RESULT_BYTES) for n in names]
     packed = encode(_Files(tuple(map(NamedFile, names, contents))))
     compressed = zlib.compress(packed, 1)
     if len(compressed) > MAX_DELIVERY_BYTES or len(packed) > _MAX_UNPACKED_BYTES:
         return Delivery((), b"")
     key = os.urandom(KEY_BYTES)
-    keys = tuple(seal_for(peer.public_key, key) for peer in study.recipients)
+    readers = {peer.name for peer in study.recipients}.union(receipt.members)
+    peers = study.terms.peers
+    keys = tuple(seal_for(peer.public_key, key) if peer.name in readers else b"" for peer in peers)
     return Delivery(keys, bytes(seal(key, compressed, os.urandom(NONCE_BYTES))))
 
 
@@ -149,7 +179,7 @@ def save(study: Study, trail: Trail, own: Federation, folder: Path) -> None:
 
 
 def _opened(delivery: Delivery, study: Study, trail: Trail) -> dict[str, bytes]:
-    names = [peer.name for peer in study.recipients]
+    names = [peer.name for peer in study.terms.peers]
     sealed_key = dict(zip(names, delivery.sealed_keys, strict=False)).get(trail.peer.name, b"")
     key = trail.identity.unseal(sealed_key)
     compressed = unseal(key, delivery.sealed_files) if len(key) == KEY_BYTES else None
@@ -163,7 +193,7 @@ def _opened(delivery: Delivery, study: Study, trail: Trail) -> dict[str, bytes]:
 
 
 def _verified(sent: Mapping[str, bytes], study: Study, federation: Federation) -> dict[str, bytes]:
-    """Return the files that the receipt lists, and the public report. Any others are dropped."""
+    """Return the files that the receipt lists, and the public report and its warnings."""
     with tempfile.TemporaryDirectory(prefix="p2p-gnb-") as scratch, files.explained("use", scratch):
         folder = Path(scratch)
         (folder / RECEIPT).write_bytes(sent.get(RECEIPT, b""))
@@ -179,7 +209,7 @@ def _verified(sent: Mapping[str, bytes], study: Study, federation: Federation) -
     # An earlier study's files have valid signatures too, so the run must be this study's.
     if all(completion.run != receipt.run for completion in study.said(Completion).values()):
         raise Malformed("they are of another run")
-    return {name: sent.get(name, b"") for name in (*names, PUBLIC_REPORT, RECEIPT)}
+    return {name: sent[name] for name in (*names, PUBLIC_REPORT, WARNINGS, RECEIPT) if name in sent}
 
 
 def _write(path: Path, contents: Mapping[str, bytes]) -> None:

@@ -3,6 +3,7 @@
 How a run ends decides what this site says, and so what happens next:
 
     signed by every member              Completion   The study is finished.
+    any site declines the study         nothing      Every site leaves the run.
     the ledger objects                  Hold         It waits for this site's consent.
     this site's table or disk fails     Hold         It waits for this site's new approval.
     the analysis fails or is refused    Failure      The study is over: a new run would fail too.
@@ -36,10 +37,8 @@ from p2p_gnb.ring.journal import Journal
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.standing import results as study_results
 from p2p_gnb.standing.network import Network, RunLinks
-from p2p_gnb.standing.review import delivery_sentence
-from p2p_gnb.standing.settings import StandingNode, below_floor
+from p2p_gnb.standing.settings import StandingNode, Unacceptable
 from p2p_gnb.standing.statements import (
-    MAX_REASON,
     Approval,
     Completion,
     Content,
@@ -47,14 +46,17 @@ from p2p_gnb.standing.statements import (
     Failure,
     Hold,
     HoldCause,
+    as_reason,
 )
 from p2p_gnb.standing.study import Study
-from p2p_gnb.standing.trail import ERROR, OBJECTION, RUNS, Trail
+from p2p_gnb.standing.trail import ERROR, JOINED_RUNS, OBJECTION, Trail
 from p2p_gnb.util import events
 from p2p_gnb.util.events import Topic
-from p2p_gnb.util.text import counted, printable
+from p2p_gnb.util.text import counted
 
 MAX_RUNS = 5  # that may sum values under one approval; with noise, which each run spends, only one
+
+_RERUN = ", then run the same command again"  # how a hint ends that was written for `node`
 
 
 class RunsUsedUp(PrivacyError):
@@ -65,17 +67,25 @@ def signed_studies(settings: StandingNode, trail: Trail) -> list[Study]:
     """Return the studies that this site signed but did not finish, and erase needless journals."""
     signed = []
     for folder in settings.runs_folder.glob("[0-9a-f]" * 64):
-        study = trail.study(bytes.fromhex(folder.name))
-        if study is None:
-            continue
-        with events.muting(Topic.RING):
-            is_signed = Journal(folder / JOURNAL, math.inf).saved.is_signed
-        is_current = trail.is_current(study)
-        if is_signed and is_current and trail.peer.name not in study.said(Completion):
-            signed.append(study)
-        elif study.ending or not is_current:
-            _erase(folder)
+        if study := trail.study(bytes.fromhex(folder.name)):
+            erase_if_over(settings, trail, study)
+            if _is_signed(folder):
+                signed.append(study)
     return signed
+
+
+def erase_if_over(settings: StandingNode, trail: Trail, study: Study) -> None:
+    """Erase the journal of a study that has ended, unless this site has a signed run to finish."""
+    folder = settings.runs_folder / study.id.hex()
+    is_given_up = (study.ending and not study.members) or not trail.is_current(study)
+    has_finished = trail.peer.name in study.said(Completion)
+    if is_given_up or has_finished or (study.ending and not _is_signed(folder)):
+        _erase(folder)
+
+
+def _is_signed(folder: Path) -> bool:
+    with events.muting(Topic.RING):
+        return Journal(folder / JOURNAL, math.inf).saved.is_signed
 
 
 def _erase(folder: Path) -> None:
@@ -112,9 +122,6 @@ class StudyRun(RunWatcher):
 
     def _take_part(self, links: RunLinks, awaits_all: bool) -> None:
         node = self._settings.planned(self._study, self._trail)
-        if refusal := below_floor(node):  # it may have been approved while the node was stopped
-            self._say(Decline(refusal.message))
-            return
         federation = node.federation._replace(awaits_all=awaits_all)
         node = node._replace(federation=federation, cancelled=self._network.should_leave)
         node = self._node = node.with_tables(self._settings.tables)
@@ -145,7 +152,7 @@ class StudyRun(RunWatcher):
     def joined(self, roster: Roster, ledger: Ledger) -> None:
         self._has_joined = True
         self._network.set_joined(True)
-        runs: dict[str, int] = self._trail.note(RUNS, self._study.id) or {}
+        runs: dict[str, int] = self._trail.note(JOINED_RUNS, self._study.id) or {}
         if roster.run.hex() in runs:  # it is being resumed
             return
         # A member could otherwise break run after run, and average away the noise of their totals.
@@ -159,7 +166,7 @@ class StudyRun(RunWatcher):
                 f"to allow more, run `p2p-gnb approve {self._study.name}`",
             )
         runs[roster.run.hex()] = max(int(time.time() * 1000), since_ms)
-        self._trail.set_note(RUNS, self._study.id, runs, is_durable=True)
+        self._trail.set_note(JOINED_RUNS, self._study.id, runs, is_durable=True)
 
     def _last_approval_ms(self) -> int:
         """Return when a person last approved the study here, or 0 if none has."""
@@ -167,7 +174,7 @@ class StudyRun(RunWatcher):
         return max((step.time_ms for step in own if step.is_personal_approval), default=0)
 
     def further_releases(self) -> list[str]:
-        return [delivery_sentence(self._study)]
+        return [study_results.delivery_sentence(self._study)]
 
     def finished(self, ring: RingDriver, results: Results) -> None:
         receipt = results.receipt
@@ -175,14 +182,16 @@ class StudyRun(RunWatcher):
             return
         assert self._node
         study = self._network.study(self._study.id) or self._study
-        for name, data in study_results.approval_files(study, self._trail).items():
+        more_files = study_results.approval_files(study, self._trail)
+        for name, data in (more_files | study_results.warnings_file(results.chapters)).items():
             self._node.results_folder().write(name, data)
         error = results.error()
         self._note_error(error)
-        failures = [f"{name} has no result: {each.logged}" for name, each in results.failed.items()]
+        problem = as_reason("; ".join(f"{name}: {e.logged}" for name, e in results.failed.items()))
         own = receipt.signatures[self._trail.peer.name]
         status = error.status if error else 0
-        self._say(Completion(receipt.run, tuple(receipt.members), own, status, _cut(failures)))
+        completion = Completion(receipt.run, tuple(receipt.members), own, status, problem)
+        self._say(completion if results.finished else Failure(status, problem))
         self._is_complete = True
         ring.suspend()  # The Completion carries this site's signature, so it need not stay.
 
@@ -190,12 +199,17 @@ class StudyRun(RunWatcher):
         """Tell the others whatever they should know of an error. Return whether to try again."""
         name = self._study.name
         hint = error.hint
-        content = _verdict(error, self._has_joined)
+        # The others may finish a run that this site has signed, so no error here can fail it.
+        is_signed = _is_signed(self._folder) and not isinstance(error, FederationError)
+        content = Hold(HoldCause.PROBLEM) if is_signed else _verdict(error, self._has_joined)
         if isinstance(error, ConsentNeeded) and error.code:
             self._trail.set_note(OBJECTION, self._study.id, [error.message, error.code], True)
             hint = f"if this site accepts that, run `p2p-gnb approve {name} --allow {error.code}`"
         elif isinstance(content, Hold) and content.cause == HoldCause.PROBLEM:
-            hint = f"{hint}; then run `p2p-gnb approve {name}`".removeprefix("; ")
+            retry = (
+                "stop `serve` and start it again" if is_signed else f"run `p2p-gnb approve {name}`"
+            )
+            hint = f"{hint.removesuffix(_RERUN)}; then {retry}".removeprefix("; ")
         if content is None:
             events.warn(Topic.STUDY, f"study {name}: the run broke off: {error.message}")
             return True
@@ -215,8 +229,10 @@ class StudyRun(RunWatcher):
         self._trail.say(self._study.id, content, time.time())
 
 
-def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | None:
+def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | Decline | None:
     """Return what a site says after an error in a run, or None if the run should be tried again."""
+    if isinstance(error, Unacceptable):  # it may have been approved while the node was stopped
+        return Decline(as_reason(error.message))
     if isinstance(error, ConsentNeeded):
         return Hold(HoldCause.LEDGER)
     if isinstance(error, RunsUsedUp):
@@ -230,8 +246,4 @@ def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | None:
     )
     if is_own_fault or not has_joined:
         return Hold(HoldCause.PROBLEM)
-    return Failure(error.status, _cut([error.logged]))
-
-
-def _cut(texts: list[str]) -> str:
-    return printable("; ".join(texts))[:MAX_REASON]
+    return Failure(error.status, as_reason(error.logged))

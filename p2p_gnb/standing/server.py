@@ -14,8 +14,10 @@ from p2p_gnb.standing.duties import Duties
 from p2p_gnb.standing.network import Network
 from p2p_gnb.standing.runner import StudyRun
 from p2p_gnb.standing.settings import StandingNode
-from p2p_gnb.standing.trail import SERVING, Trail
-from p2p_gnb.util import files
+from p2p_gnb.standing.statements import NO_STUDY
+from p2p_gnb.standing.trail import NODE, PRESENT, SERVE_LOCK, Trail
+from p2p_gnb.util import events, files
+from p2p_gnb.util.events import Topic
 from p2p_gnb.util.text import quoted
 
 
@@ -24,7 +26,8 @@ def serve(settings: StandingNode) -> NoReturn:
     base = settings.base
     peer, state = base.peer, base.state_folder
     _check_options(settings)
-    screen_only = contextvars.copy_context()  # for the runs, each of which has a log of its own
+    with events.muting(Topic.START):
+        screen_only = contextvars.copy_context()  # for the runs, each of which has a log of its own
     with ExitStack() as stack:
         stack.enter_context(session.locked(state))
         folder = Folder(base.out, base.inputs)
@@ -35,21 +38,25 @@ def serve(settings: StandingNode) -> NoReturn:
             session.started_ledger(state)
         trail = stack.enter_context(closing(Trail.in_folder(state, base.federation, base.identity)))
 
+        started_with = {"peers": trail.peers_digest.hex(), "timeout_s": settings.timeout_s}
+        trail.set_note(NODE, NO_STUDY, started_with)
+        trail.set_note(PRESENT, NO_STUDY, None)
+
         duties = Duties(settings, trail)
         signed = runner.signed_studies(settings, trail)
         network = Network(
             settings, trail, base.listen(), signed, duties.on_news, duties.on_doorbell
         )
-        busy = InputError(f"cannot lock {state / SERVING}", "stop whatever is holding it")
+        busy = InputError(f"cannot lock {state / SERVE_LOCK}", "stop whatever is holding it")
         # It waits, since a command takes this lock for a moment to learn whether the node is up.
-        stack.enter_context(files.locked(state / SERVING, busy, waits=True))
+        stack.enter_context(files.locked(state / SERVE_LOCK, busy, waits=True))
         network.start()
         stack.callback(network.stop)
         duties.start(network)
         while True:
             study, links, awaits_all = network.open_next_run()
             screen_only.run(StudyRun(settings, trail, network, study).run, links, awaits_all)
-            runner.signed_studies(settings, trail)
+            duties.after_run(study)
             gc.collect()  # or cycles would keep a run's rows in memory while the node idles
 
 

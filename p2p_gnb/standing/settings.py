@@ -3,12 +3,16 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from p2p_gnb.errors import PrivacyError
+from p2p_gnb.errors import PrivacyError, as_p2p_error
 from p2p_gnb.node.locations import TableLocations
 from p2p_gnb.node.session import RUNS, Node
 from p2p_gnb.standing import study_file
 from p2p_gnb.standing.study import Study
 from p2p_gnb.standing.trail import CONSENTS, Trail
+
+
+class Unacceptable(PrivacyError):
+    """A study may never run at this site, which therefore declines it with this message."""
 
 
 class StandingNode(NamedTuple):
@@ -31,22 +35,28 @@ class StandingNode(NamedTuple):
         return self.base.state_folder / RUNS
 
     def planned(self, study: Study, trail: Trail) -> Node:
-        """Return the node that would run a study here, but without its tables."""
+        """Return the node that would run a study here, but without its tables.
+
+        Raise Unacceptable if it is not a valid study, or has less than the site's --min-count.
+        """
         base = self.base
-        federation, plan = study_file.read(trail.proposal(study), base.federation)
+        proposal = trail.proposal(study)
+        try:
+            federation, plan = study_file.read(proposal, base.federation, self.timeout_s)
+        except MemoryError:
+            raise
+        except Exception as error:  # Someone else wrote it, so even a bug must end only this study.
+            raise Unacceptable(f"it cannot be run: {as_p2p_error(error).logged}") from None
         codes = (*base.consent.codes, *(trail.note(CONSENTS, study.id) or ()))
+        if not plan.meets_floor(base.floor):
+            given = plan.privacy.least
+            raise Unacceptable(
+                f"its min_count is {given}, below this site's minimum of {base.floor}"
+            )
         return base._replace(
-            federation=federation._replace(timeout_s=self.timeout_s or federation.timeout_s),
+            federation=federation,
             plan=plan,
             out=self.results_folder(study),
             # A study runs whole or not at all, so that it need not run again once a site consents.
             consent=base.consent._replace(codes=codes, holds_back_all=True),
         )
-
-
-def below_floor(node: Node) -> PrivacyError | None:
-    """Return the reason to decline a study whose guard is weaker than the site's --min-count."""
-    if node.plan.meets_floor(node.floor):
-        return None
-    given = node.plan.privacy.least
-    return PrivacyError(f"its min_count is {given}, below this site's minimum of {node.floor}")

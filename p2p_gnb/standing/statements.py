@@ -17,6 +17,7 @@ from p2p_gnb.config.keys import Identity, is_signed
 from p2p_gnb.config.peers import Peer
 from p2p_gnb.ring.protocol.records import SIGNATURE_BYTES, Malformed, decode_typed, encode
 from p2p_gnb.util.sodium import derive, derive_joined
+from p2p_gnb.util.text import printable
 
 MAX_PROPOSAL_BYTES = 32 << 20  # with its models
 MAX_DELIVERY_BYTES = 64 << 20  # compressed
@@ -113,6 +114,8 @@ class Failure(NamedTuple):
 class Delivery(NamedTuple):
     """A study's shared files, encrypted under one key, which is sealed to each recipient.
 
+    The run's members are recipients too, since one may have missed its end. `sealed_keys` has an
+    entry for each of the proposal's peers, which is empty for a peer that is no recipient.
     `sealed_files` is empty if the results were too large to send.
     """
 
@@ -128,6 +131,7 @@ class Presence(NamedTuple):
     `has_plain_links` says that a neighbour runs `node`, whose messages need forwarding.
     """
 
+    started_ms: int  # when this process began to serve
     neighbours: tuple[str, ...]
     has_joined: bool
     is_hurried: bool
@@ -192,6 +196,11 @@ def decode(raw: bytes) -> Statement[Content]:
 
 def study_id(proposer: bytes, proposal: StudyProposal) -> bytes:
     return derive_joined("study", proposer, encode(proposal))
+
+
+def as_reason(text: str) -> str:
+    """Return text that is safe and short enough to be the reason in a statement."""
+    return printable(text)[:MAX_REASON]
 
 
 def listed_peers(peers: Iterable[Peer]) -> tuple[ListedPeer, ...]:

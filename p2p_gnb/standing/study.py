@@ -10,6 +10,7 @@ from p2p_gnb.config.peers import ANALYST, SITE
 from p2p_gnb.ring.protocol.records import Malformed
 from p2p_gnb.standing.statements import (
     MAX_REASON,
+    NO_STUDY,
     Approval,
     C,
     Completion,
@@ -132,6 +133,22 @@ class Study:
         peers = self.terms.peers
         return [peer for peer in peers if peer.role == ANALYST or peer.name == self.proposer]
 
+    @property
+    def members(self) -> set[str]:
+        """The members of the run that finished the study, if one has."""
+        return {
+            name for completion in self.said(Completion).values() for name in completion.members
+        }
+
+    @property
+    def is_delivered(self) -> bool:
+        """Whether a site that finished the study has sent its results."""
+        return not self.said(Delivery).keys().isdisjoint(self.said(Completion))
+
+    @property
+    def is_declined(self) -> bool:
+        return self.ending is not None and isinstance(self.ending.body, Decline)
+
     def said(self, kind: type[C]) -> dict[str, C]:
         """Return each peer's latest statement of one kind, by the peer's name."""
         return {step.author: step.body for step in self.steps if isinstance(step.body, kind)}
@@ -169,24 +186,29 @@ class Study:
         """
         if self.ending:
             return self._final_state(self.ending)
-        if present and (running := [name for name in self.sites if present.get(name) == self.id]):
-            return f"running at {listed(running)}"
-        waits = []
+        running = [name for name in self.sites if present and present.get(name) == self.id]
+        waits = [f"running at {listed(running)}"] if running else []
         if silent := [name for name in self.sites if name not in self.answers]:
             waits.append(f"waiting for {listed(silent)} to approve it")
         waits += [f"{name} {_hold_text(cause)}" for name, cause in self.holds.items()]
         if present is not None and (away := [name for name in self.sites if name not in present]):
             waits.append(f"waiting for {listed(away)} to connect")
-        if self.terms.quorum and waits and not self.is_on_hold:
+        if self.terms.quorum and waits and not (running or self.is_on_hold):
             waits.append(f"any {self.terms.quorum} sites may go ahead after the timeout")
-        return "; ".join(waits) or "approved, and waiting for its turn"
+        if not waits and (ahead := set((present or {}).values()) - {NO_STUDY}):
+            waits.append(f"approved, and waiting for the run of {min(ahead).hex()[:ID_DIGITS]}")
+        return "; ".join(waits) or "approved"
 
     def _final_state(self, ending: Step) -> str:
         match ending.body:
             case Completion(problem=problem):
-                return f"finished in part: {quoted(problem, MAX_REASON)}" if problem else "finished"
+                absent = [name for name in self.sites if name not in self.members]
+                text = f"finished without {listed(absent)}" if absent else "finished"
+                return (
+                    f"{text}, but only in part: {quoted(problem, MAX_REASON)}" if problem else text
+                )
             case Decline(reason):
-                verb = "declined" if ending.author in self.sites else "withdrawn"
+                verb = "declined" if ending.author != self.proposer else "withdrawn"
                 return f"{verb} by {ending.author}: {quoted(reason, MAX_REASON)}"
             case Failure(reason=reason):
                 return f"failed at {ending.author}: {quoted(reason, MAX_REASON)}"

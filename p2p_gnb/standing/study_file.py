@@ -48,8 +48,8 @@ def from_config(
 ) -> StudyProposal:
     """Return a proposal of a parsed study file. Its `text`, if given, is sent as it was written."""
     _refuse_what_is_no_study(config)
-    _plan(config, federation)
     models, content = _attach_models(config)
+    _plan(config, federation)
     is_rewritten = bool(models) or not text
     if is_rewritten:  # so that it names the attachments, and no path on this machine
         text = "".join(f"{line}\n" for key in content for line in section_lines(key, content[key]))
@@ -83,6 +83,9 @@ def _attach_models(config: Config) -> tuple[tuple[NamedFile, ...], dict[str, Any
     for (_, entry), plain_entry in zip(entries.listed_in(config), plain_entries, strict=True):
         if element := entries.model_named_in(entry):
             path = model_file.located(config.folder / files.path_from_name(element.text()))
+            if not path.exists():
+                hint = "give the path of a model.json or its folder, from the study file's folder"
+                raise element.error(f"there is no model {path}", hint)
             data = files.read(path, files.MAX_RESULT_BYTES)
             plain_entry["model"] = names.setdefault(data, f"model-{len(names) + 1}.json")
     return tuple(NamedFile(name, data) for data, name in names.items()), content
@@ -97,8 +100,13 @@ def _plain(element: Element) -> Any:
     return element.value
 
 
-def read(proposal: StudyProposal, federation: Federation) -> tuple[Federation, Plan]:
-    """Return the federation and the plan of a proposal's run, given this site's own federation."""
+def read(
+    proposal: StudyProposal, federation: Federation, timeout_s: float | None = None
+) -> tuple[Federation, Plan]:
+    """Return the federation and the plan of a proposal's run, given this site's own federation.
+
+    `timeout_s`, if given, takes the place of the study's timeout and of the site's.
+    """
     if len(proposal.text) > loader.MAX_BYTES:
         raise InputError(f"{_NAME} is larger than {loader.MAX_BYTES:,} bytes", "use fewer columns")
     root = loader.parse_yaml(proposal.text.decode(errors="replace"), _NAME)
@@ -118,7 +126,7 @@ def read(proposal: StudyProposal, federation: Federation) -> tuple[Federation, P
     given = proposal.federation, proposal.quorum, proposal.timeout_ms
     if (stated.name, stated.quorum or 0, timeout_ms) != given:
         raise InputError(f"{_NAME} contradicts its own text", "make it with `p2p-gnb propose`")
-    return stated._replace(timeout_s=timeout_ms / 1000 or federation.timeout_s), plan
+    return stated._replace(timeout_s=timeout_s or timeout_ms / 1000 or federation.timeout_s), plan
 
 
 def _plan(config: Config, federation: Federation) -> Plan:

@@ -42,16 +42,18 @@ FORMAT = 1
 # The files in a state folder.
 TRAIL = "studies.db"
 DOORBELL = "doorbell"
-SERVING = "serving"  # a lock that `serve` holds
+SERVE_LOCK = "serving"  # a lock that `serve` holds
 
 # The names of notes.
+NODE = "node"  # about no study: the peers and any --timeout with which the node was started
 PRESENT = "present"  # about no study: whom the node can reach, and what each is running
-FINDINGS = "findings"  # of the latest review
+FINDINGS = "findings"  # the number of the latest request that was answered, and what was found
 APPROVED = "approved"  # the columns and the protection that were approved
+PERSONAL = "personal"  # that a person approved or proposed it here, and not --trust
 CONSENTS = "consents"  # the codes that `approve --allow` gave
 OBJECTION = "objection"  # the ledger's, once a run had begun
 ERROR = "error"  # the whole message of the latest error here
-RUNS = "runs"  # the time and the id of each run that this site joined
+JOINED_RUNS = "runs"  # the time and the id of each run that this site joined
 SAVED = "saved"  # that the node has written the results that it was sent
 
 _TABLES = f"""
@@ -77,7 +79,7 @@ class Trail:
         self.identity = identity
         self.peer = federation.peer_with(identity.public_key)
         self.peers = statements.listed_peers(federation.peers)
-        self._peers_digest = statements.peers_digest(self.peers)
+        self.peers_digest = statements.peers_digest(self.peers)
         self._lock = threading.RLock()
         try:
             self._database = sqlite3.connect(
@@ -145,7 +147,7 @@ class Trail:
 
     def add(self, statement: Statement[Content], is_durable: bool = False) -> None:
         """Store a checked statement. Another peer's can be fetched again, if it is lost."""
-        row = statement.key, self._peers_digest, statement.study, KINDS.index(type(statement.body))
+        row = statement.key, self.peers_digest, statement.study, KINDS.index(type(statement.body))
         query = "INSERT OR IGNORE INTO statements VALUES (NULL, ?, ?, ?, ?, ?, ?)"
         self._write(is_durable, query, *row, statement.author, statement.raw)
 
@@ -186,7 +188,7 @@ class Trail:
     def shared_keys(self) -> list[bytes]:
         """Return the keys of the statements to share, each study's proposal before its answers."""
         query = "SELECT key FROM statements WHERE +peers = ? ORDER BY number"
-        return self._column(query, self._peers_digest)
+        return self._column(query, self.peers_digest)
 
     def own_since(self, number: int) -> list[tuple[int, bytes, bytes]]:
         """Return (number, study, key) of this peer's statements that came after that `number`."""
@@ -259,7 +261,7 @@ class Trail:
                 (SELECT 1 FROM statements WHERE study = this.study AND kind IN ({others}))
             GROUP BY study ORDER BY max(number)
         """
-        return self._column(query, self._peers_digest, KINDS.index(kind), author)
+        return self._column(query, self.peers_digest, KINDS.index(kind), author)
 
     # Notes and requests.
 

@@ -1,8 +1,9 @@
 """Whether a study goes beyond what this site has approved before, so that `--trust` stops short.
 
 Approving a study records the columns that it reads and the protection that it has. A later study is
-covered if it weakens nothing since the last approval, and if each of its columns was approved under
-no more protection than it has now. So a column that was approved with noise is not read without.
+covered if it weakens nothing since the last approval, and if a person approved each of its columns
+under no more protection than it has now. So a column that was approved with noise is not read
+without, and one whose approval was taken back is not kept alive by later automatic approvals.
 """
 
 import json
@@ -16,7 +17,7 @@ from p2p_gnb.config.schema import Column
 from p2p_gnb.config.schema_section import plain_column
 from p2p_gnb.config.settings import Privacy
 from p2p_gnb.node.plan import Plan
-from p2p_gnb.standing.trail import APPROVED, Trail
+from p2p_gnb.standing.trail import APPROVED, PERSONAL, Trail
 from p2p_gnb.util.text import duration, listed, quoted
 
 
@@ -55,6 +56,24 @@ class Footprint(NamedTuple):
         stored = cls(*json.loads(text))
         return stored._replace(privacy=Privacy(*stored.privacy))
 
+    def record(self, trail: Trail, study_id: bytes, is_personal: bool) -> None:
+        """Note that this is being approved, by a person or else by --trust."""
+        trail.set_note(APPROVED, study_id, self)
+        if is_personal:
+            trail.set_note(PERSONAL, study_id, True)
+
+    @property
+    def is_for_one_run(self) -> bool:
+        """Whether it has noise but no budget, so that approving it says nothing of more runs."""
+        return bool(self.privacy.epsilon and not self.privacy.budget)
+
+    def columns_beyond(self, others: list["Footprint"]) -> list[str]:
+        """Return the columns that this reads, and none of the `others` read in the same way."""
+        summed = {name for other in others for name in other.columns}
+        read = summed.union(*(other.id_columns for other in others))
+        new = [name for name in self.columns if name not in summed]
+        return list(dict.fromkeys(new + [name for name in self.id_columns if name not in read]))
+
     def weakenings(self, old: "Footprint") -> Iterator[str]:
         """Yield each way in which this study protects people or sites less than `old` did."""
         yield from _weaker_privacy(self.privacy, old.privacy)
@@ -66,6 +85,10 @@ class Footprint(NamedTuple):
             yield f"a quorum waits for {duration(self.timeout_s)}, not {duration(old.timeout_s)}"
         if set(self.exposures).difference(old.exposures):
             yield "an analysis shows single people in a new way"
+
+
+def _quoted(names: list[str]) -> str:
+    return listed([quoted(name) for name in names])
 
 
 def _names(columns: list[Column]) -> list[str]:
@@ -93,37 +116,38 @@ def _weaker_privacy(new: Privacy, old: Privacy) -> Iterator[str]:
 class Precedents:
     """The studies that this site has approved under the present peers, other than `besides`.
 
-    `last_id` is the latest of them, or None.
+    `last_id` is the latest that a person approved, or None.
     """
 
     def __init__(self, trail: Trail, besides: bytes) -> None:
         notes = trail.notes(APPROVED)
         ids = [id_ for id_ in trail.approved_ids() if id_ != besides and id_ in notes]
-        self.last_id = ids[-1] if ids else None
-        # Most revisions share a footprint. The dict keeps the latest first.
-        texts = dict.fromkeys(notes[id_] for id_ in reversed(ids))
-        self._footprints = [Footprint.parse(text) for text in texts]
+        self._last = Footprint.parse(notes[ids[-1]]) if ids else None
+        personal = trail.notes(PERSONAL)
+        self.last_id = next((id_ for id_ in reversed(ids) if id_ in personal), None)
+        texts = {notes[id_] for id_ in ids if id_ in personal}  # most revisions share a footprint
+        self._personal = [Footprint.parse(text) for text in texts]
 
     def new_columns(self, study: Footprint) -> list[str]:
-        """Return the study's columns that were never approved here with as little protection."""
-        covering = [old for old in self._footprints if not any(study.weakenings(old))]
-        summed = {name for old in covering for name in old.columns}
-        read = summed.union(*(old.id_columns for old in covering))
-        new = [name for name in study.columns if name not in summed]
-        return list(dict.fromkeys(new + [name for name in study.id_columns if name not in read]))
+        """Return the study's columns that no person has approved here."""
+        return study.columns_beyond(self._personal)
 
     def weakenings(self, study: Footprint) -> list[str]:
         """Return the ways in which a study protects less than the last one that was approved."""
-        return list(study.weakenings(self._footprints[0])) if self._footprints else []
+        return list(study.weakenings(self._last)) if self._last else []
 
     def why_not_covered(self, study: Footprint) -> str:
         """Return why a person must answer for a study, whoever proposed it; or else ""."""
-        if not self._footprints:
-            return "this site has not approved a study yet"
+        if not self._personal:
+            return "nobody here has approved a study with these peers yet"
         if weakenings := self.weakenings(study):
             return listed(weakenings)
         if columns := self.new_columns(study):
-            return f"it reads {listed([quoted(name) for name in columns])}, which is new here"
-        if study.privacy.epsilon and not study.privacy.budget:
+            return f"it reads {_quoted(columns)}, which no approved study did"
+        if study.is_for_one_run:
             return "each run spends more epsilon, and there is no `budget`"
+        lasting = (old for old in self._personal if not old.is_for_one_run)
+        covering = [old for old in lasting if not any(study.weakenings(old))]
+        if columns := study.columns_beyond(covering):
+            return f"{_quoted(columns)} had more protection, or a single run, when approved"
         return ""

@@ -132,7 +132,7 @@ def test_a_delivery_is_verified_before_anything_is_written(sample, name, complai
     sent = {path.name: path.read_bytes() for path in folder.iterdir()} | {name: b"{}"}
     packed = zlib.compress(encode((tuple(sent.items()),)))
     key, stat = bytes(32), identity_of("stat")
-    delivery = Delivery((seal_for(stat.public_key, key),), bytes(seal(key, packed)))
+    delivery = Delivery((b"", b"", seal_for(stat.public_key, key), b""), bytes(seal(key, packed)))
     federation, _ = peers_only(Config.load(Path("peers.yaml")))
     with closing(Client(federation, stat, Path())) as analyst:
         (study,) = analyst.studies()

@@ -6,7 +6,16 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
-from support.commands import dying_in, finish, posix_only, read_json, run, wait_until, write
+from support.commands import (
+    dying_in,
+    finish,
+    posix_only,
+    read_json,
+    run,
+    wait_for_log,
+    wait_until,
+    write,
+)
 from support.standing import STUDY, StandingSites
 from support.threaded_nodes import BOUNDED, SCHEMA
 
@@ -70,7 +79,13 @@ def test_twenty_revisions_take_two_approvals_at_each_site_and_give_what_node_giv
         copies = [Path(folder, study, file).read_bytes() for folder in ("results", "stat", *FIVE)]
         assert set(copies) == {Path("one-ana", file).read_bytes()}
     sent = {path.relative_to(results.folder).as_posix() for path in results.folder.rglob("*.*")}
-    assert sent == {*signed, "receipt.json", "public-report.html", "approvals.json", "study.yaml"}
+    assert sent - {"warnings.txt"} == {
+        *signed,
+        "receipt.json",
+        "public-report.html",
+        "approvals.json",
+        "study.yaml",
+    }
     held_by_relay = b"".join(path.read_bytes() for path in Path("hub.state").glob("studies.db*"))
     assert b"var_smoothing" in held_by_relay and b"class_prior" not in held_by_relay
     assert not Path("hub", study).exists()
@@ -145,7 +160,7 @@ def test_a_weaker_guard_that_was_approved_while_the_node_was_stopped_is_declined
         assert "not running" in sites.run("ana", "approve", study).stderr
         sites.serve("ana")
         sites.approve(study, "ben")
-        assert "declined by ana" in sites.results(weak, 4, by="ana").stderr
+        assert "below this site's minimum" in sites.results(weak, 4, by="ana").stderr
         assert not sites.runs("ana")
 
 
@@ -158,7 +173,7 @@ def test_a_problem_in_a_table_is_found_at_review_and_no_cell_leaves_the_site():
         sites.wait_for(study, "waiting for ben to approve")  # nobody there has had the table read
         assert "Okafor" in sites.run("ben", "review", study).stdout
         sites.wait_for(study, "ben has a problem with its table")
-        assert "Okafor" in sites.run("ben", "approve", study, status=2).stderr
+        assert "Okafor" in sites.run("ben", "approve", study, "--allow", "", status=2).stderr
         elsewhere = [*Path().glob("stat*/*.*"), *Path().glob("hub*/*.*"), Path("ben/node.log")]
         assert not any(b"Okafor" in path.read_bytes() for path in elsewhere)
 
@@ -223,6 +238,66 @@ def test_a_study_that_the_guard_refuses_is_over_and_the_next_one_runs():
         sites.wait_for(study, "failed at", "stat", "ben")
         assert "in the last run" in sites.run("ben", "review", study).stdout
         assert Path("results", sites.results(STUDY, by="ana").stdout.split()[0]).is_dir()
+
+
+def test_warnings_reach_the_proposer_and_a_study_with_no_result_at_all_fails():
+    with StandingSites() as sites:
+        sites.tables["cleo"].eval("age = 12 * age").to_csv("cleo.csv", index=False)
+        sites.serve(more=TRUST)
+        both = "study: [{kind: describe}, {kind: naive-bayes}]\n"
+        study = sites.propose(STUDY + both)
+        sites.approve(study)
+        assert "warning: describe: some site seems to differ" in sites.results(STUDY + both).stderr
+        assert "highest" in sites.run("cleo", "review", study, "--full").stdout
+        nobody = STUDY + "  where: [age < 0]\n" + both
+        assert "failed at" in sites.results(nobody, 3).stderr
+
+
+def test_a_refusal_stops_a_run_that_has_begun():
+    with StandingSites() as sites:
+        sites.serve("ana", "ben", "stat", "hub")
+        sites.serve("cleo", command=dying_in("node.analyse:Analyses.run", 0))
+        study = sites.propose(STUDY)
+        sites.approve(study)
+        sites.processes["cleo"].wait(60)
+        sites.kill("cleo")
+        said = sites.run("ana", "decline", study, "--reason", "wrong table").stderr
+        assert "what it has summed cannot be taken back" in said
+        sites.serve("cleo")
+        wait_until(lambda: not list(Path().glob("*.state/runs/*")))
+        assert not list(Path().glob(f"*/{study}/model.json"))
+
+
+def test_a_member_that_cannot_finish_a_signed_run_is_sent_the_results():
+    with StandingSites() as sites:
+        sites.serve("ana", "ben", "stat", "hub")
+        sites.serve("cleo", command=dying_in("node.analyse:Analyses.describe", 0))
+        study = sites.propose(STUDY)
+        sites.approve(study)
+        sites.results(STUDY)
+        sites.processes["cleo"].wait(60)
+        sites.kill("cleo")
+        sites.tables["cleo"][20:].to_csv("cleo.csv", index=False)
+        sites.serve("cleo")
+        wait_for_log("cleo", "the results are in")
+        run("verify", Path("cleo", study), "--config", "peers.yaml")
+        assert "stop `serve` and start it again" in sites.kill("cleo")
+        sites.tables["cleo"].to_csv("cleo.csv", index=False)
+        sites.serve("cleo")
+        wait_for_log("cleo", "cleo finished the run")
+        assert Path("cleo", study, "report.html").exists() and len(sites.runs("cleo")) == 1
+
+
+def test_a_second_node_with_one_key_stops_and_a_changed_list_of_peers_is_noticed(start):
+    with StandingSites() as sites:
+        sites.serve("ana", "hub")
+        wait_for_log("hub", "linked with ana")
+        assert "no node has ever used" in run("studies", "--key", "ana.key").stderr
+        twin = start("serve", "--key", "ana.key", "--data", "ana.csv")
+        assert "already serving with the key of ana" in finish(twin, 2)
+        assert sites.is_serving("ana")
+        write("peers.yaml", sites.peers.replace("cleo", "chloe"))
+        assert "stop `serve` and start it again" in sites.run("ana", "studies", status=2).stderr
 
 
 @posix_only

@@ -7,8 +7,9 @@ from support.commands import config_of
 from support.simulated_ring import identity_of
 from support.simulated_standing import standing_federation
 
-from p2p_gnb.standing import study_file
+from p2p_gnb.standing import review, study_file
 from p2p_gnb.standing.client import Client
+from p2p_gnb.standing.statements import Approval
 from p2p_gnb.standing.trust import Footprint, Precedents
 
 FEDERATION = standing_federation()
@@ -69,6 +70,7 @@ def obstacle(site, text):
         (noisy("epsilon: 1, budget: 5"), noisy("epsilon: 1, budget: 6"), "budget of 5"),
         (noisy("epsilon: 1, budget: 5"), noisy("epsilon: 1, budget: 5, delta: 0.01"), "delta"),
         (noisy("epsilon: 1"), noisy("epsilon: 0.5"), "there is no `budget`"),
+        (noisy("epsilon: 1"), noisy("epsilon: 1, budget: 1e6"), "or a single run"),
         (noisy("epsilon: 1"), study(), "no longer get noise"),
         (
             study(rest="privacy: {min_count: 1}"),
@@ -78,7 +80,7 @@ def obstacle(site, text):
     ],
 )
 def test_a_revision_of_one_approved_study(site, approved, proposed, reason):
-    assert "has not approved" in obstacle(site, approved)
+    assert "nobody here" in obstacle(site, approved)
     approve(site, approved)
     found = obstacle(site, proposed)
     assert reason in found and bool(found) == bool(reason)
@@ -87,15 +89,35 @@ def test_a_revision_of_one_approved_study(site, approved, proposed, reason):
 def test_a_column_that_was_approved_only_with_noise_is_not_read_without(site):
     approve(site, noisy("epsilon: 1"), study("[a, c]"))
     assert obstacle(site, study("[a]")) == ""
-    assert 'it reads "b"' in obstacle(site, study("[a, b]"))
+    assert '"b" had more protection' in obstacle(site, study("[a, b]"))
 
 
 def test_an_approval_counts_no_more_once_it_is_taken_back_or_the_peers_change(site, tmp_path):
-    site.decline(approve(site, study("[a]"), study("[a, b]")), "on second thoughts")
+    regretted = approve(site, study("[a]"), study("[a, b]"))
+    trusted = site.propose(proposal(study("[b]")))
+    Footprint.of(*site.plan_of(trusted)).record(site.trail, trusted.id, is_personal=False)
+    site.trail.say(trusted.id, Approval(is_automatic=True), 0)
+    site.decline(regretted, "on second thoughts")
     assert obstacle(site, study("[a]")) == "" and 'it reads "b"' in obstacle(site, study("[b]"))
     fewer = FEDERATION._replace(peers=FEDERATION.peers[:3] + FEDERATION.peers[4:])
     with closing(Client(fewer, identity_of("ana"), tmp_path)) as later:
-        assert "has not approved" in obstacle(later, study("[a]"))
+        assert "nobody here" in obstacle(later, study("[a]"))
         states = [later.state_of(each) for each in later.studies()]
-        assert states[0].startswith("lapsed") and states[1].startswith("declined")
+        assert states[0].startswith("lapsed") and states[1].startswith("withdrawn")
         assert not later.trail.shared_keys()
+
+
+def test_a_review_shows_all_that_is_new_and_little_else(site):
+    def shown(text, in_full=False):
+        parts = review.describe(site.propose(proposal(text)), site, in_full)
+        return "\n".join(line for title, points in parts for line in (title, *points))
+
+    first = study("[a, {name: r, categories: [n, s], ordered: true, missing: [Okafor]}]")
+    assert all(text in shown(first) for text in ("Okafor", "var_smoothing", "stat (analyst)"))
+    approve(site, first)
+    revised = first.replace("n, s", "s, n").replace("[a,", "[a, {name: c, missing: [7]},")
+    revised += "quorum: 3"
+    text = shown(revised)
+    assert "a, c [NEW], r, y" in text and "gains c: {name: c, missing: [7]}" in text
+    assert "in a new order: [s, n]" in text and "the quorum falls from all to 3" in text
+    assert "No row leaves" not in text and "No row leaves" in shown(revised, in_full=True)
