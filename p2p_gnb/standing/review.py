@@ -52,7 +52,8 @@ def describe(study: Study, client: Client, in_full: bool) -> list[ReviewPart]:
     if not in_full:
         signed_off = _releases(last, *earlier)
         releases = [point for point in releases if point not in signed_off]
-        releases.append(f"{'Otherwise, what' if releases else 'What'} {last.name} did: see --full.")
+        rest_is = "The rest is" if releases else "It is all"
+        releases.append(f"{rest_is} as for {last.name}, and --full lists it.")
     changes = list(check.settings_changes("", _settings(*earlier), settings, in_full=True))
     new = set(precedents.new_columns(footprint))
     parts = [
