@@ -125,7 +125,12 @@ def test_a_stored_trail_and_stored_approvals_open(sample):
 
 @pytest.mark.parametrize(
     ("name", "complaint"),
-    [("model.json", "not the file that was signed"), ("receipt.json", "damaged"), ("../x", None)],
+    [
+        ("model.json", "not the file that was signed"),
+        ("receipt.json", "damaged"),
+        ("study.yaml", "of another run"),
+        ("../x", None),
+    ],
 )
 def test_a_delivery_is_verified_before_anything_is_written(sample, name, complaint):
     folder = Path("results", run("propose", "study.yaml", *sample).stdout.split()[0])
@@ -137,6 +142,8 @@ def test_a_delivery_is_verified_before_anything_is_written(sample, name, complai
     with closing(Client(federation, stat, Path())) as analyst:
         (study,) = analyst.studies()
         analyst.trail._run("DELETE FROM statements WHERE kind = 6")
+        if complaint == "of another run":
+            analyst.trail._run("DELETE FROM statements WHERE kind = 4")
         analyst.trail.add(statements.sign(identity_of("ana"), study.id, 0, delivery))
         (study,) = analyst.studies()
         if complaint:

@@ -188,11 +188,12 @@ def test_a_study_waits_for_the_one_site_whose_ledger_objects(is_trusted):
         sites.serve(more=TRUST * is_trusted)
         sites.approve(sites.propose(STUDY))
         sites.results(STUDY)
-        revised = STUDY + "study: [{kind: naive-bayes}, {kind: describe, features: [age]}]\n"
+        revised = STUDY + "study: [{kind: naive-bayes}, {kind: describe, features: [flag]}]\n"
         if not is_trusted:
             study = sites.propose(revised)
             sites.approve(study, "ben")
-        sites.tables["ben"][:-1].to_csv("ben.csv", index=False)
+        sites.tables["ben"].loc[0, "age"] += 1  # which the description does not read
+        sites.tables["ben"].to_csv("ben.csv", index=False)
         if is_trusted:
             study = sites.propose(revised)
         else:
