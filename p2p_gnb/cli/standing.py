@@ -226,6 +226,9 @@ def approve_command(study_id: str, allow: tuple[str, ...], **options: Any) -> No
     with _client(**options) as client:
         study = client.find(study_id)
         client.approve(study, parse_codes(allow))
+        if study.members:
+            click.echo(f"study {study.name} has run already, so it needs no approval")
+            return
         click.echo(f"{client.peer.name} has approved {study.name}")
         client.warn_unless_serving("the table is unchecked and the approval has not been sent yet")
 

@@ -281,20 +281,22 @@ def settings_changes(path: str, old: Any, new: Any, in_full: bool = False) -> It
 
     If `in_full`, an entry that is gained is given whole, and a new order is a difference too.
     """
-    if old == new:
+    if json.dumps(old) == json.dumps(new):  # unlike ==, this sees the order of a mapping
         return
     if isinstance(old, list) or isinstance(new, list):
-        old, new = _by_name(old), _by_name(new)
-        if in_full and [key for key in old if key in new] != [key for key in new if key in old]:
-            yield f"{path} are in a new order: {inline_yaml(list(new))}"
+        keyed = _by_name(old), _by_name(new)
+        if None not in keyed:
+            old, new = keyed
     if not (isinstance(old, dict) and isinstance(new, dict)):
-        yield f"{path} from {inline_yaml(old)} to {inline_yaml(new)}"
+        if old != new:
+            yield f"{path} from {inline_yaml(old)} to {inline_yaml(new)}"
         return
+    if in_full and [key for key in old if key in new] != [key for key in new if key in old]:
+        yield f"{path} are in a new order: {inline_yaml(list(new))}"
     for key in old | new:
         if key in old and key in new:
-            yield from settings_changes(
-                f"{path}.{key}" if path else key, old[key], new[key], in_full
-            )
+            inner = f"{path}.{key}" if path else key
+            yield from settings_changes(inner, old[key], new[key], in_full)
             continue
         value = new.get(key, old.get(key))
         is_cut = isinstance(value, dict) and not (in_full and key in new)
@@ -302,9 +304,13 @@ def settings_changes(path: str, old: Any, new: Any, in_full: bool = False) -> It
         yield f"{path or 'the file'} {'gains' if key in new else 'loses'} {what}"
 
 
-def _by_name(items: Any) -> dict[str, Any]:
-    items = items if isinstance(items, list) else [items]
-    return {str(item["name"] if isinstance(item, dict) else item): item for item in items}
+def _by_name(items: Any) -> dict[str, Any] | None:
+    """Return a list's items by their names, or None if it is no list or they have none."""
+    if not isinstance(items, list):
+        return None
+    names = [item.get("name") if isinstance(item, dict) else item for item in items]
+    by_name = {name: item for name, item in zip(names, items, strict=True) if isinstance(name, str)}
+    return by_name if len(by_name) == len(items) else None
 
 
 def of_custom_sums(node: Node) -> Iterator[Finding]:

@@ -58,17 +58,19 @@ class Client:
         self.state = state or identity.default_state_folder()
         self.peer = federation.peer_with(identity.public_key)
         self.trail = Trail.in_folder(self.state, federation, identity)
-        started_with = self.trail.note(NODE) or {}
-        self._timeout_s = started_with.get("timeout_s")
-        if (
-            started_with
-            and started_with["peers"] != self.trail.peers_digest.hex()
-            and self.is_serving
-        ):
+        try:
+            self._check_peers_of_node()
+        except InputError:
             self.close()
+            raise
+
+    def _check_peers_of_node(self) -> None:
+        started_with = self.trail.note(NODE)
+        is_same = not started_with or started_with["peers"] == self.trail.peers_digest.hex()
+        if not is_same and self.is_serving:
             raise InputError(
-                f"the node of {self.peer.name} is running with other peers than peers.yaml lists",
-                "if the list has changed, stop `serve` and start it again; or give its --config",
+                f"the node of {self.peer.name} is running with other peers than this command has",
+                "if peers.yaml has changed, stop `serve` and start it again; then retry",
             )
 
     def close(self) -> None:
@@ -115,7 +117,8 @@ class Client:
 
     def plan_of(self, study: Study) -> tuple[Federation, Plan]:
         """Return the federation and the plan with which this site's node would run a study."""
-        return study_file.read(self.trail.proposal(study), self.federation, self._timeout_s)
+        timeout_s = (self.trail.note(NODE) or {}).get("timeout_s")
+        return study_file.read(self.trail.proposal(study), self.federation, timeout_s)
 
     def _refreshed(self, study: Study) -> Study:
         return self.trail.study(study.id, study) or study
@@ -190,6 +193,7 @@ class Client:
         return True
 
     def _awaited(self, study: Study) -> str:
+        self._check_peers_of_node()  # under other peers, the study would never run
         if not self.is_serving:
             return f"waiting for the node of {self.peer.name}: {self.how_to_serve}"
         if members := list(study.said(Completion)):
@@ -253,8 +257,7 @@ class Client:
         if not self.peer.is_site:
             hint = "only the sites approve a study"
             raise InputError(f"{self.peer.name} has no data, so it has nothing to approve", hint)
-        if study.said(Completion):
-            events.warn(Topic.STUDY, f"study {study.name} has run already, and is not run again")
+        if study.members:
             return
         footprint = Footprint.of(*self.plan_of(study))
         allowed = [*codes, *(self.trail.note(CONSENTS, study.id) or ())]
@@ -286,9 +289,7 @@ class Client:
         self._check_current(study)
         self.trail.say(study.id, Decline(reason), time.time())
         if len(study.approvers) >= (study.terms.quorum or len(study.sites)):
-            text = (
-                "a run may have begun: it is stopped, but what it has summed cannot be taken back"
-            )
+            text = "any run is stopped, but what it has summed or finished cannot be taken back"
             events.warn(Topic.STUDY, text)
 
     def _check_open(self, study: Study) -> None:

@@ -198,7 +198,7 @@ class Duties:
         self._deliver_at[study.id] = time.monotonic() + _DELIVERY_TURN_S * members.index(self._name)
 
     def _deliver(self, study: Study) -> None:
-        if not study.is_delivered:
+        if not (study.is_delivered or self._name in study.said(Decline)):
             folder = self._settings.results_folder(study)
             run = study.said(Completion)[self._name].run
             self._say(study, results.sealed(folder, study, run))

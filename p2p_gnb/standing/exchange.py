@@ -71,7 +71,7 @@ class Exchange:
         self._presences: dict[str, Statement[Presence]] = {}
         self._stored_digest = b""  # empty when it is out of date
         self._own_time_seen = 0  # of any Presence that another process signed with this key
-        self._has_been_outdated = False
+        self._outdated_at_ms = 0  # of the last Presence by which an older process outdated this
         self._present: dict[str, Statement[Presence]] | None = None
 
     def link_up(self, link_id: LinkId, peer: str) -> None:
@@ -122,14 +122,14 @@ class Exchange:
         keeps outdating this one's, two nodes have the key, each with a ledger. The newer stops.
         """
         last = self._presences.get(self._name)
-        self._own_time_seen = max(self._own_time_seen, time_ms)
         if last and time_ms >= last.time_ms and other.started_ms < last.body.started_ms:
-            if self._has_been_outdated:
+            if 0 < self._outdated_at_ms < last.time_ms:  # the last was a reply to an earlier one
                 raise InputError(
                     f"another node is already serving with the key of {self._name}",
                     "run one node for each key, and give the other commands that node's --state",
                 )
-            self._has_been_outdated = True
+            self._outdated_at_ms = time_ms
+        self._own_time_seen = max(self._own_time_seen, time_ms)
 
     def _hold_presence(
         self, name: str, presence: Statement[Presence], origin: _NeighbourState | None

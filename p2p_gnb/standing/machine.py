@@ -47,6 +47,7 @@ class StandingMachine:
         self._ended: dict[bytes, Study] = {}
         self._endpoint: Endpoint | None = None
         self._has_joined = False
+        self._has_outstayed = False  # whether it is still in the run of a study that has failed
         self._decided_on: object = None  # who was present at the last decision, if that still holds
         self.channels = Channels(federation, name, entropy)
         self.schedule = Schedule(federation, name, timeout_s)
@@ -140,11 +141,13 @@ class StandingMachine:
 
     @property
     def should_leave(self) -> bool:
-        """Whether this site should leave its run: it is declined, or not begun and not wanted."""
+        """Whether this site should leave its run: it is over, or not begun and not wanted."""
         if self.running is None:
             return False
-        if self.running.is_declined or self._has_joined:
-            return self.running.is_declined
+        if self.running.is_declined or self._has_outstayed:
+            return True
+        if self._has_joined:
+            return False
         return self.wanted is None or self.wanted.id != self.running.id
 
     def close_run(self, now: float, broke_off: bool = False) -> None:
@@ -157,7 +160,7 @@ class StandingMachine:
         if broke_off and study_id in self.open:
             self.schedule.pause(study_id, now)
         self.running = self.wanted = self._endpoint = self._decided_on = None
-        self._has_joined = self.is_hurried = False
+        self._has_joined = self._has_outstayed = self.is_hurried = False
 
     def _hand_over_signatures(self) -> None:
         """Give this site's run the signatures of any members that have finished it and left."""
@@ -176,6 +179,8 @@ class StandingMachine:
             self.send_own_statements()
             exchange.check_links()
             channels.tell_again()
+            # Not at once, since a member that is about to meet the same error should report it.
+            self._has_outstayed = self.running is not None and self.running.has_failed
             self._hand_over_signatures()
         self._started_ms = self._started_ms or int(now * 1000)
         presence = Presence(

@@ -60,7 +60,7 @@ def describe(study: Study, client: Client, in_full: bool) -> list[ReviewPart]:
         ReviewPart("What it releases", releases),
         ReviewPart("Columns that it reads", _columns(plan, new, with_entries=in_full)),
         ReviewPart(f"Changes since {last.name}, which a person here approved", changes or ["none"]),
-        ReviewPart("WEAKER PROTECTION than the last approved", precedents.weakenings(footprint)),
+        ReviewPart("WEAKER PROTECTION than was approved", precedents.weakenings(footprint)),
     ]
     return [part for part in parts if part.points]
 

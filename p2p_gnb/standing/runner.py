@@ -50,6 +50,7 @@ from p2p_gnb.standing.statements import (
 )
 from p2p_gnb.standing.study import Study
 from p2p_gnb.standing.trail import ERROR, JOINED_RUNS, OBJECTION, Trail
+from p2p_gnb.standing.trust import Footprint, Precedents
 from p2p_gnb.util import events
 from p2p_gnb.util.events import Topic
 from p2p_gnb.util.text import counted
@@ -59,8 +60,8 @@ MAX_RUNS = 5  # that may sum values under one approval; with noise, which each r
 _RERUN = ", then run the same command again"  # how a hint ends that was written for `node`
 
 
-class RunsUsedUp(PrivacyError):
-    """A study has broken off as many times as one approval allows."""
+class ApprovalNeeded(PrivacyError):
+    """The site's approval no longer covers a run of the study, so a person must give another."""
 
 
 def signed_studies(settings: StandingNode, trail: Trail) -> list[Study]:
@@ -122,6 +123,7 @@ class StudyRun(RunWatcher):
 
     def _take_part(self, links: RunLinks, awaits_all: bool) -> None:
         node = self._settings.planned(self._study, self._trail)
+        self._check_trust(node)
         federation = node.federation._replace(awaits_all=awaits_all)
         node = node._replace(federation=federation, cancelled=self._network.should_leave)
         node = self._node = node.with_tables(self._settings.tables)
@@ -133,11 +135,27 @@ class StudyRun(RunWatcher):
         if self._is_complete:
             _erase(self._folder)
 
+    @property
+    def _is_approved_automatically(self) -> bool:
+        answer = self._study.answers.get(self._trail.peer.name)
+        return isinstance(answer, Approval) and answer.is_automatic
+
+    def _check_trust(self, node: Node) -> None:
+        """Raise if --trust approved the study, and a person has since taken away the grounds."""
+        study = self._study
+        is_by_trust = self._is_approved_automatically and study.proposer != self._trail.peer.name
+        if not is_by_trust or _is_signed(self._folder):
+            return
+        footprint = Footprint.of(node.federation, node.plan)
+        uncovered = Precedents(self._trail, study.id).uncovered_columns(footprint)
+        if uncovered or study.proposer not in self._settings.trusted:
+            hint = f"run `p2p-gnb review {study.name}`, and approve or decline it"
+            raise ApprovalNeeded("--trust no longer covers the study", hint)
+
     def read(self, rows: SiteRows, held: Session) -> None:
         """Stop for any objection that no person here has seen, before a single count is sent."""
         assert self._node
-        answer = self._study.answers.get(self._trail.peer.name)
-        if held.journal.unfinished or not (isinstance(answer, Approval) and answer.is_automatic):
+        if held.journal.unfinished or not self._is_approved_automatically:
             return
         for objection in check.objections(self._node, rows, held.ledger):
             logged = "this site's ledger objects to the run"
@@ -161,7 +179,7 @@ class StudyRun(RunWatcher):
         since_ms = self._last_approval_ms()
         recent = [run_id for run_id, time_ms in runs.items() if time_ms >= since_ms]
         if recent and len(ledger.runs.keys() & recent) >= allowed:
-            raise RunsUsedUp(
+            raise ApprovalNeeded(
                 f"one approval covers {counted(allowed, 'run')}, and as many have broken off",
                 f"to allow more, run `p2p-gnb approve {self._study.name}`",
             )
@@ -178,10 +196,11 @@ class StudyRun(RunWatcher):
 
     def finished(self, ring: RingDriver, results: Results) -> None:
         receipt = results.receipt
-        if receipt.unsigned:  # nobody could verify these results, so the study is run again
+        study = self._network.study(self._study.id) or self._study
+        # Nobody could verify results without every signature, so such a study is run again.
+        if receipt.unsigned or study.is_declined:
             return
         assert self._node
-        study = self._network.study(self._study.id) or self._study
         more_files = study_results.approval_files(study, self._trail)
         for name, data in (more_files | study_results.warnings_file(results.chapters)).items():
             self._node.results_folder().write(name, data)
@@ -235,8 +254,8 @@ def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | Decline | No
         return Decline(as_reason(error.message))
     if isinstance(error, ConsentNeeded):
         return Hold(HoldCause.LEDGER)
-    if isinstance(error, RunsUsedUp):
-        return Hold(HoldCause.REPEATS)
+    if isinstance(error, ApprovalNeeded):
+        return Hold(HoldCause.APPROVAL)
     if error.secondhand or isinstance(error, RunLost):
         return None
     if not has_joined and isinstance(error, FederationError):

@@ -75,7 +75,7 @@ class HoldCause(IntEnum):
 
     PROBLEM = 0  # with its table or its disk
     LEDGER = 1  # which objects to the run
-    REPEATS = 2  # the run has broken off as often as one approval allows
+    APPROVAL = 2  # which no longer covers a run
 
 
 class Hold(NamedTuple):

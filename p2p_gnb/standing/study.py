@@ -33,7 +33,7 @@ ENDINGS = Decline, Completion, Failure
 _HOLDS: dict[int, str] = {
     HoldCause.PROBLEM: "has a problem with its table or its disk",
     HoldCause.LEDGER: "must answer an objection from its ledger",
-    HoldCause.REPEATS: "must approve it again, since its run broke off",
+    HoldCause.APPROVAL: "must approve it again",
 }
 
 
@@ -144,6 +144,10 @@ class Study:
     def is_delivered(self) -> bool:
         """Whether a site that finished the study has sent its results."""
         return not self.said(Delivery).keys().isdisjoint(self.said(Completion))
+
+    @property
+    def has_failed(self) -> bool:
+        return self.ending is not None and isinstance(self.ending.body, Failure)
 
     @property
     def is_declined(self) -> bool:

@@ -133,21 +133,27 @@ class Precedents:
         return study.columns_beyond(self._personal)
 
     def weakenings(self, study: Footprint) -> list[str]:
-        """Return the ways in which a study protects less than the last one that was approved."""
-        return list(study.weakenings(self._last)) if self._last else []
+        """Return the ways in which a study protects less than those that were approved."""
+        if self._last and (weakenings := list(study.weakenings(self._last))):
+            return weakenings
+        new = self.new_columns(study)
+        if columns := [name for name in self.uncovered_columns(study) if name not in new]:
+            return [f"{_quoted(columns)} had more protection, or a single run, when approved"]
+        return []
+
+    def uncovered_columns(self, study: Footprint) -> list[str]:
+        """Return the columns that no person has approved for runs with so little protection."""
+        lasting = (old for old in self._personal if not old.is_for_one_run)
+        return study.columns_beyond([old for old in lasting if not any(study.weakenings(old))])
 
     def why_not_covered(self, study: Footprint) -> str:
         """Return why a person must answer for a study, whoever proposed it; or else ""."""
         if not self._personal:
             return "nobody here has approved a study with these peers yet"
+        if study.is_for_one_run:
+            return "each run spends more epsilon, and there is no `budget`"
         if weakenings := self.weakenings(study):
             return listed(weakenings)
         if columns := self.new_columns(study):
             return f"it reads {_quoted(columns)}, which no approved study did"
-        if study.is_for_one_run:
-            return "each run spends more epsilon, and there is no `budget`"
-        lasting = (old for old in self._personal if not old.is_for_one_run)
-        covering = [old for old in lasting if not any(study.weakenings(old))]
-        if columns := study.columns_beyond(covering):
-            return f"{_quoted(columns)} had more protection, or a single run, when approved"
         return ""

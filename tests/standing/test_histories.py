@@ -118,6 +118,21 @@ def test_a_site_that_lost_its_state_gets_the_trail_back_and_runs_nothing_again(
     network.assert_only_ran(*studies)
 
 
+@on_both_shapes
+def test_a_restart_under_a_clock_that_was_set_back_is_not_taken_for_a_second_node(network):
+    network.wait(60)
+    network.kill("ben")
+    network.start("ben")
+    network.wait(1)  # so that its neighbours sign a recent Presence
+    network.kill("ana")
+    network.start("ana")
+    restarted = network.running["ana"].machine
+    restarted.step = lambda now, step=restarted.step: step(now - 30)
+    study = network.propose("stat", "one")
+    network.approve(study)
+    network.finish(study, longest_s=TIMEOUT_S)
+
+
 def test_an_idle_federation_signs_nothing_and_names_a_peer_that_dies(network, monkeypatch):
     study = network.propose("stat", "one")
     network.wait(10)

@@ -1,6 +1,7 @@
 """A standing federation as its users meet it: real commands and processes, on loopback."""
 
 import json
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -263,10 +264,48 @@ def test_a_refusal_stops_a_run_that_has_begun():
         sites.processes["cleo"].wait(60)
         sites.kill("cleo")
         said = sites.run("ana", "decline", study, "--reason", "wrong table").stderr
-        assert "what it has summed cannot be taken back" in said
+        assert "what it has summed or finished cannot be taken back" in said
         sites.serve("cleo")
         wait_until(lambda: not list(Path().glob("*.state/runs/*")))
         assert not list(Path().glob(f"*/{study}/model.json"))
+
+
+def test_trust_lapses_when_the_approval_behind_it_is_taken_back():
+    with StandingSites(("ana", "ben")) as sites:
+        sites.serve(more=TRUST)
+        first, second = sites.propose(STUDY), sites.propose(STUDY + "model: {alpha: 2}")
+        sites.approve(first, "ana")
+        sites.wait_for(second, "waiting for ben to")
+        sites.run("ana", "decline", first, "--reason", "not these columns")
+        sites.approve(second, "ben")
+        sites.wait_for(second, "ana must approve it again")
+        assert not sites.runs("ana")
+
+
+SLOW_TO_REPORT = """
+import os, time
+from p2p_gnb import cli
+from p2p_gnb.node import run
+def slow(*arguments, real=run._write_reports):
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    real(*arguments)
+run._write_reports = slow
+cli.main()
+"""
+
+
+def test_a_refusal_after_signing_keeps_the_results_from_the_analyst():
+    with StandingSites(("ana", "ben")) as sites:
+        sites.serve(command=[sys.executable, "-c", SLOW_TO_REPORT])
+        study = sites.propose(STUDY)
+        sites.approve(study)
+        wait_for_log(f"ana/{study}", "every member has signed")
+        sites.run("ana", "decline", study, "--reason", "wrong table")
+        sites.wait_for(study, "declined", "ben")
+        write("go", "")
+        wait_until(lambda: not list(Path().glob("*.state/runs/*")))
+        assert all("declined" in sites.state(name, study) for name in sites.sites)
 
 
 def test_a_member_that_cannot_finish_a_signed_run_is_sent_the_results():

@@ -120,4 +120,7 @@ def test_a_review_shows_all_that_is_new_and_little_else(site):
     text = shown(revised)
     assert "a, c [NEW], r, y" in text and "gains c: {name: c, missing: [7]}" in text
     assert "in a new order: [s, n]" in text and "the quorum falls from all to 3" in text
+    assert "categories from [n, s] to {n: [1], s: [2]}" in shown(
+        first.replace("[n, s]", "{n: [1], s: [2]}")
+    )
     assert "No row leaves" not in text and "No row leaves" in shown(revised, in_full=True)
