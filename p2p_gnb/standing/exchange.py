@@ -70,6 +70,7 @@ class Exchange:
         self._links: dict[LinkId, _NeighbourState] = {}
         self._presences: dict[str, Statement[Presence]] = {}
         self._stored_digest = b""  # empty when it is out of date
+        self._size_at_digest = 0
         self._own_time_seen = 0  # of any Presence that another process signed with this key
         self._outdated_at_ms = 0  # of the last Presence by which an older process outdated this
         self._present: dict[str, Statement[Presence]] | None = None
@@ -169,6 +170,7 @@ class Exchange:
 
     def _digest(self) -> bytes:
         if not self._stored_digest:
+            self._size_at_digest = self._trail.size
             self._stored_digest = derive("trail", b"".join(sorted(self._trail.shared_keys())))
         keys = sorted(presence.key for presence in self._presences.values())
         return derive("summary", self._stored_digest, b"".join(keys))
@@ -185,7 +187,8 @@ class Exchange:
 
     def check_links(self) -> None:
         """Send a summary on every link. A listener finds a dead link only by sending on it."""
-        self._stored_digest = b""  # a command may have dropped a damaged statement
+        if self._trail.size != self._size_at_digest:  # a damaged statement has been dropped
+            self._stored_digest = b""
         for link in self._links.values():
             link.owes_summary = True
 

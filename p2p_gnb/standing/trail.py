@@ -196,6 +196,11 @@ class Trail:
         return self._run(query, number, self.peer.public_key)
 
     @property
+    def size(self) -> int:
+        (count,) = self._column("SELECT count(*) FROM statements")
+        return int(count)
+
+    @property
     def last_number(self) -> int:
         (number,) = self._column("SELECT coalesce(max(number), 0) FROM statements")
         return int(number)
