@@ -29,7 +29,7 @@ Where things are
       exchange.py     copying statements, and knowing who is present;
       channels.py     the runs' messages;
       schedule.py     which study runs next.
-    server.py       `serve`, which takes a node's options (settings.py) and starts three threads:
+    server.py       `serve`, which takes a node's options (settings.py) and has three threads:
       network.py      the links, and the machine;
       runner.py       one run after another;
       duties.py       reviews, approvals by trust, and the delivery of results.

@@ -95,7 +95,8 @@ class Client:
             events.warn(Topic.NODE, f"{text}: {self.how_to_serve}")
 
     def studies(self) -> list[Study]:
-        return [study for id_ in self.trail.all_ids() if (study := self.trail.study(id_))]
+        studies = map(self.trail.study, self.trail.all_ids())
+        return [study for study in studies if study]
 
     def find(self, typed: str) -> Study:
         """Return the one study whose id begins with what was typed."""

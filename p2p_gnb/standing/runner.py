@@ -155,7 +155,9 @@ class StudyRun(RunWatcher):
     def read(self, rows: SiteRows, held: Session) -> None:
         """Stop for any objection that no person here has seen, before a single count is sent."""
         assert self._node
-        if held.journal.unfinished or not self._is_approved_automatically:
+        joined = self._trail.note(JOINED_RUNS, self._study.id) or {}
+        is_past_the_ledger = held.journal.unfinished and any(r in held.ledger.runs for r in joined)
+        if is_past_the_ledger or not self._is_approved_automatically:
             return
         for objection in check.objections(self._node, rows, held.ledger):
             logged = "this site's ledger objects to the run"
@@ -206,7 +208,8 @@ class StudyRun(RunWatcher):
             self._node.results_folder().write(name, data)
         error = results.error()
         self._note_error(error)
-        problem = as_reason("; ".join(f"{name}: {e.logged}" for name, e in results.failed.items()))
+        failures = [f"{name}: {failure.logged}" for name, failure in results.failed.items()]
+        problem = as_reason("; ".join(failures))
         own = receipt.signatures[self._trail.peer.name]
         status = error.status if error else 0
         completion = Completion(receipt.run, tuple(receipt.members), own, status, problem)
@@ -225,9 +228,9 @@ class StudyRun(RunWatcher):
             self._trail.set_note(OBJECTION, self._study.id, [error.message, error.code], True)
             hint = f"if this site accepts that, run `p2p-gnb approve {name} --allow {error.code}`"
         elif isinstance(content, Hold) and content.cause == HoldCause.PROBLEM:
-            retry = (
-                "stop `serve` and start it again" if is_signed else f"run `p2p-gnb approve {name}`"
-            )
+            retry = f"run `p2p-gnb approve {name}`"
+            if is_signed:  # and so perhaps over, in which case an approval would start nothing
+                retry = "stop `serve` and start it again"
             hint = f"{hint.removesuffix(_RERUN)}; then {retry}".removeprefix("; ")
         if content is None:
             events.warn(Topic.STUDY, f"study {name}: the run broke off: {error.message}")
@@ -260,9 +263,7 @@ def _verdict(error: P2PError, has_joined: bool) -> Hold | Failure | Decline | No
         return None
     if not has_joined and isinstance(error, FederationError):
         return None
-    is_own_fault = isinstance(error, InputError) or isinstance(
-        error.__cause__, MemoryError | OSError
-    )
-    if is_own_fault or not has_joined:
+    is_of_the_machine = isinstance(error.__cause__, MemoryError | OSError)
+    if isinstance(error, InputError) or is_of_the_machine or not has_joined:
         return Hold(HoldCause.PROBLEM)
     return Failure(error.status, as_reason(error.logged))

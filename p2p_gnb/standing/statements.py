@@ -26,6 +26,7 @@ MAX_PENDING = 50  # proposals of one peer that have not ended
 NO_STUDY = bytes(32)
 KEY_BYTES = 16
 
+_TIME_AT = 65
 _HEADER_BYTES = 73
 _MAX_SMALL_BYTES = 128 << 10
 _MAX_TIME_MS = 2**44  # in the year 2527; some systems cannot print a much later date
@@ -181,8 +182,10 @@ def decode(raw: bytes) -> Statement[Content]:
     """
     if len(raw) <= _HEADER_BYTES + SIGNATURE_BYTES or raw[32] >= len(KINDS):
         raise Malformed("not a statement")
-    author, kind, study = raw[:32], KINDS[raw[32]], raw[33:65]
-    time_ms = int.from_bytes(raw[65:_HEADER_BYTES])
+    author = raw[:32]
+    kind = KINDS[raw[32]]
+    study = raw[33:_TIME_AT]
+    time_ms = int.from_bytes(raw[_TIME_AT:_HEADER_BYTES])
     if len(raw) > _MAX_SMALL_BYTES + _MAX_BODY_BYTES.get(kind, 0) or time_ms > _MAX_TIME_MS:
         raise Malformed("its size or its time is out of range")
     digest = _digest(raw)
