@@ -194,8 +194,9 @@ class Duties:
 
     def _plan_delivery(self, study: Study) -> None:
         """Have the first member send the results at once, and each later one only if none has."""
-        members = study.said(Completion)[self._name].members
-        self._deliver_at[study.id] = time.monotonic() + _DELIVERY_TURN_S * members.index(self._name)
+        if not study.is_delivered:
+            turn = study.said(Completion)[self._name].members.index(self._name)
+            self._deliver_at[study.id] = time.monotonic() + turn * _DELIVERY_TURN_S
 
     def _deliver(self, study: Study) -> None:
         if not (study.is_delivered or self._name in study.said(Decline)):
@@ -208,6 +209,8 @@ class Duties:
 
         A member has its own, unless it was cut off before the last signature reached it.
         """
+        if study.is_delivered:
+            self._deliver_at.pop(study.id, None)
         if not study.ending or self._network.is_running(study):
             return
         runner.erase_if_over(self._settings, self._trail, study)

@@ -206,13 +206,19 @@ class Network:
             studies = [self._machine.running, *self._machine.signed]
         return any(other and other.id == study.id for other in studies)
 
+    def wait_for_a_study(self, longest_s: float) -> bool:
+        """Wait up to `longest_s` for a study that should run here. Return whether there is one."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or self._machine.wanted, longest_s)
+            if self._failure:
+                raise self._failure
+            return self._machine.wanted is not None
+
     def open_next_run(self) -> tuple[Study, RunLinks, bool]:
         """Wait for a study to run here. Return it, its links, and whether to await all sites."""
         with self._changed:
-            while not (self._failure or self._machine.wanted):
-                self._changed.wait(_INTERRUPTIBLE_S)
-            if self._failure:
-                raise self._failure
+            while not self.wait_for_a_study(_INTERRUPTIBLE_S):
+                pass
             study = self._machine.wanted
             assert study
             links = RunLinks(self._send_for_run)

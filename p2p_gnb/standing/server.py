@@ -17,8 +17,12 @@ from p2p_gnb.standing.settings import StandingNode
 from p2p_gnb.standing.statements import NO_STUDY
 from p2p_gnb.standing.trail import NODE, PRESENT, SERVE_LOCK, Trail
 from p2p_gnb.util import events, files
-from p2p_gnb.util.events import Topic
+from p2p_gnb.util.events import Level, Topic
 from p2p_gnb.util.text import quoted
+
+# The steps of a run that only its own log has, so that the screen shows the course of the studies.
+_ROUTINE = Topic.START, Topic.READ, Topic.ROUND, Topic.MODEL, Topic.METRICS, Topic.SIGNED
+_TIDY_AFTER_S = 0.1  # so that sending the results does not compete with it
 
 
 def serve(settings: StandingNode) -> NoReturn:
@@ -26,7 +30,7 @@ def serve(settings: StandingNode) -> NoReturn:
     base = settings.base
     peer, state = base.peer, base.state_folder
     _check_options(settings)
-    with events.muting(Topic.START):
+    with events.muting(*_ROUTINE, level=Level.WARNING):
         screen_only = contextvars.copy_context()  # for the runs, each of which has a log of its own
     with ExitStack() as stack:
         stack.enter_context(session.locked(state))
@@ -57,6 +61,7 @@ def serve(settings: StandingNode) -> NoReturn:
             study, links, awaits_all = network.open_next_run()
             screen_only.run(StudyRun(settings, trail, network, study).run, links, awaits_all)
             duties.after_run(study)
+            network.wait_for_a_study(_TIDY_AFTER_S)
             gc.collect()  # or cycles would keep a run's rows in memory while the node idles
 
 

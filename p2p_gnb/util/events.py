@@ -86,12 +86,16 @@ def listening(listener: Listener, alone: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def muting(*topics: Topic) -> Iterator[None]:
-    """Drop the events on these topics during the block."""
+def muting(*topics: Topic, level: Level | None = None) -> Iterator[None]:
+    """Drop the events on these topics during the block, unless they are at least of `level`."""
     outer = _listeners.get()
 
     def pass_on(event: Event | Progress) -> None:
-        if not isinstance(event, Event) or event.topic not in topics:
+        if (
+            isinstance(event, Progress)
+            or event.topic not in topics
+            or (level and event.level >= level)
+        ):
             for listener in outer:
                 listener(event)
 
