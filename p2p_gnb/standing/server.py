@@ -21,7 +21,15 @@ from p2p_gnb.util.events import Level, Topic
 from p2p_gnb.util.text import quoted
 
 # The steps of a run that only its own log has, so that the screen shows the course of the studies.
-_ROUTINE = Topic.START, Topic.READ, Topic.ROUND, Topic.MODEL, Topic.METRICS, Topic.SIGNED
+_ROUTINE = (
+    Topic.START,
+    Topic.DETECTED,
+    Topic.READ,
+    Topic.ROUND,
+    Topic.MODEL,
+    Topic.METRICS,
+    Topic.SIGNED,
+)
 _TIDY_AFTER_S = 0.1  # so that sending the results does not compete with it
 
 
