@@ -237,8 +237,9 @@ def test_a_study_that_the_guard_refuses_is_over_and_the_next_one_runs():
         study = sites.propose(rare, by="ana")  # which is ana's approval too
         sites.approve(study, "ben", "cleo")
         assert "hint:" in sites.results(rare, 4, by="ana").stderr
-        sites.wait_for(study, "failed at", "stat", "ben")
-        assert "in the last run" in sites.run("ben", "review", study).stdout
+        sites.wait_for(study, "failed at")
+        named = sites.state("stat", study).split()[2].removesuffix(":")
+        assert "in the last run" in sites.run(named, "review", study).stdout
         assert Path("results", sites.results(STUDY, by="ana").stdout.split()[0]).is_dir()
 
 
