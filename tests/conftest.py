@@ -1,7 +1,7 @@
 import gc
 import shutil
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +12,11 @@ from support import forked, postgres, proxies, simulated_ring
 from support.commands import ROOT, run
 from threadpoolctl import threadpool_limits
 
+from p2p_gnb.config import keys
 from p2p_gnb.node.members import Members
 from p2p_gnb.ring.driver import RingDriver
+from p2p_gnb.ring.protocol import records
+from p2p_gnb.standing import statements
 from p2p_gnb.stats import draws
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,6 +35,8 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection walks every library that the tests import
     gc.set_threshold(20_000)  # as the commands do
     threadpool_limits(1, "openmp")  # scikit-learn's threads would spin while other tests run
+    # Every simulated peer checks the same signatures, and the answer depends on nothing else.
+    records.is_signed = statements.is_signed = lru_cache(1024)(keys.is_signed)
 
 
 @pytest.fixture(autouse=True)
