@@ -23,10 +23,12 @@ from support.commands import (
     run,
     write,
 )
+from support.simulated_ring import identity_of
 from support.threaded_nodes import BOUNDED, SCHEMA, hospitals, patients
 from system.real_studies import heart
 
 from p2p_gnb import InputError, load_model
+from p2p_gnb.config.keys import Identity
 from p2p_gnb.node import consent, session
 from p2p_gnb.privacy.ledger import ALL, ROWS, Permit
 from p2p_gnb.stats import draws
@@ -342,7 +344,9 @@ def edited(table, rows):
         (lambda t: t.iloc[np.r_[3:-1:-1, 4:200]], FOLDS, True),
     ],
 )
-def test_what_one_site_may_change(change, settings, refused):
+def test_what_one_site_may_change(change, settings, refused, monkeypatch):
+    # Fingerprints are keyed, and under a rare key a class's edits collide and seem fewer.
+    monkeypatch.setattr(Identity, "generate", iter(map(identity_of, "abc")).__next__)
     sites = hospitals()
     sites.run(settings)
     sites.tables["a"] = change(sites.tables["a"])
