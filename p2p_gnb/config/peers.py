@@ -125,10 +125,6 @@ class Federation(NamedTuple):
         return [peer for peer in self.peers if peer.is_site]
 
     @property
-    def analysts(self) -> list[Peer]:
-        return [peer for peer in self.peers if peer.analyst]
-
-    @property
     def silence_s(self) -> float:
         """How long a member may be silent before it counts as lost.
 

@@ -36,7 +36,7 @@ FORMAT = 3
 RECEIPT = "receipt.json"
 MODEL_FILES = (MODEL, METRICS)
 _PATH = r"(\w[\w .-]*/)?\w[\w.-]*"  # a file in the folder, or in one analysis's subfolder
-_HINT = "take a fresh copy of the folder from a member of the run"
+FRESH_COPY_HINT = "take a fresh copy of the folder from a member of the run"
 
 
 class Receipt(NamedTuple):
@@ -102,7 +102,7 @@ class Receipt(NamedTuple):
             if not all(re.fullmatch(_PATH, without_marks(name)) for name in receipt.digests):
                 raise ValueError
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise InputError(f"{folder / RECEIPT} is damaged", _HINT) from None
+            raise InputError(f"{folder / RECEIPT} is damaged", FRESH_COPY_HINT) from None
         return receipt
 
 
@@ -165,7 +165,9 @@ def _check_files(folder: Path, receipt: Receipt) -> None:
             sha256(files.read(folder / files.path_from_name(name), files.MAX_RESULT_BYTES))
             != digest.hex()
         ):
-            raise VerificationError(f"{folder / name} is not the file that was signed", _HINT)
+            raise VerificationError(
+                f"{folder / name} is not the file that was signed", FRESH_COPY_HINT
+            )
     # An unsigned model here would pass for one of the run's, unless it has its own receipt.
     inner = [] if receipt.is_of_one_model else sorted(folder.glob("*/"))
     signed = {folder / files.path_from_name(name) for name in receipt.digests}
@@ -178,7 +180,9 @@ def _check_files(folder: Path, receipt: Receipt) -> None:
         for name in names:
             path = parent / name
             if path.exists() and path not in signed:
-                raise VerificationError(f"{path} is not among the files that were signed", _HINT)
+                raise VerificationError(
+                    f"{path} is not among the files that were signed", FRESH_COPY_HINT
+                )
 
 
 def _check_signatures(receipt: Receipt) -> None:
@@ -193,7 +197,7 @@ def _check_signatures(receipt: Receipt) -> None:
             valid = False
         if not valid:
             problem = f"the signature of {printable(name)} is not valid for this receipt"
-            raise VerificationError(problem, _HINT)
+            raise VerificationError(problem, FRESH_COPY_HINT)
 
 
 def _check_members(receipt: Receipt, federation: Federation) -> None:

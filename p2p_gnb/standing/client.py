@@ -185,8 +185,7 @@ class Client:
             wait.sleep(partial(self._awaited, study))
 
     def _has_saved(self, study: Study, folder: Path) -> bool:
-        completions = study.said(Completion)
-        if self.peer.name in completions and results.has_results(folder, study):
+        if self.peer.name in study.said(Completion) and results.has_results(folder, study):
             return True
         if not study.is_delivered or (self.peer.name in study.members and Folder(folder).is_held):
             return False
@@ -316,8 +315,7 @@ def _for_a_steward(finding: Finding, study: Study) -> Finding:
     """Return a finding with its hint, which was written for `node`, fitted to a proposed study."""
     hint = finding.hint.replace("`p2p-gnb check`", f"`p2p-gnb review {study.name} --full`")
     if finding.code:
-        command = f"p2p-gnb approve {study.name} --allow {finding.code}"
-        hint = f"if this site accepts that, run `{command}`"
+        hint = study.how_to_consent(finding.code)
     return finding._replace(hint=hint.replace("peers.yaml", f"{study.proposer}'s study file"))
 
 

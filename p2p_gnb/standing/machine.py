@@ -80,7 +80,10 @@ class StandingMachine:
             self.channels.receive(link, data)
 
     def study(self, study_id: bytes) -> Study | None:
-        return self.open.get(study_id) or self._ended.get(study_id) or self._trail.study(study_id)
+        return self._in_memory(study_id) or self._trail.study(study_id)
+
+    def _in_memory(self, study_id: bytes) -> Study | None:
+        return self.open.get(study_id) or self._ended.get(study_id)
 
     def _accept(self, statement: Statement[Content]) -> None:
         """Store a statement from a neighbour, or raise Malformed if it has no place here."""
@@ -95,8 +98,7 @@ class StandingMachine:
         """Take in and send whatever the node or a command has newly added to the trail."""
         for number, study_id, key in self._trail.own_since(self._last_own):
             self._last_own = number
-            known = self.open.get(study_id) or self._ended.get(study_id)
-            study = self._trail.study(study_id, known)
+            study = self._trail.study(study_id, self._in_memory(study_id))
             if study and key in study.keys and self._trail.is_current(study):
                 self._note(study, key)
                 self._exchange.push(self._trail.raw(key))

@@ -21,13 +21,12 @@ from p2p_gnb.json_text import to_json
 from p2p_gnb.output import receipt as receipts
 from p2p_gnb.output.chapters import Chapter
 from p2p_gnb.output.folder import PUBLIC_REPORT, Folder
-from p2p_gnb.output.receipt import RECEIPT, Receipt
+from p2p_gnb.output.receipt import FRESH_COPY_HINT, RECEIPT, Receipt
 from p2p_gnb.ring.protocol.records import Malformed, decode_typed, encode
 from p2p_gnb.standing import statements, study_file
 from p2p_gnb.standing.statements import (
     MAX_DELIVERY_BYTES,
     Approval,
-    Completion,
     Delivery,
     NamedFile,
     StudyProposal,
@@ -84,17 +83,18 @@ def warnings_in(folder: Path) -> list[str]:
 def verify(folder: Path, own: Federation) -> tuple[Receipt, Study]:
     """Check a study's results against `peers.yaml`, and that every member had approved it."""
     study, proposal = _read_approvals(folder / APPROVALS)
-    hint = "take a fresh copy of the folder from a member of the run"
     if study.terms.peers != statements.listed_peers(own.peers):
         problem = f"the study {study.name} was proposed to other peers than peers.yaml lists"
         raise VerificationError(problem, "check that this is the peers.yaml of that run")
     receipt = receipts.verify(folder, study_file.read(proposal, own)[0])
     if silent := [name for name in receipt.members if name not in study.approvers]:
         names = printable(listed(silent))
-        raise VerificationError(f"{folder / APPROVALS} has no approval from {names}", hint)
+        raise VerificationError(
+            f"{folder / APPROVALS} has no approval from {names}", FRESH_COPY_HINT
+        )
     text = folder / STUDY
     if text.exists() and files.read(text, files.MAX_RESULT_BYTES) != proposal.text:
-        raise VerificationError(f"{text} is not the study that was approved", hint)
+        raise VerificationError(f"{text} is not the study that was approved", FRESH_COPY_HINT)
     return receipt, study
 
 
@@ -112,8 +112,8 @@ def _read_approvals(path: Path) -> tuple[Study, StudyProposal]:
     except InputError as error:
         raise VerificationError(error.message, error.hint) from None
     except (LookupError, TypeError, ValueError, StopIteration):
-        hint = "take a fresh copy of the folder from a member of the run"
-        raise VerificationError(f"{path} is damaged, or a signature in it is wrong", hint) from None
+        problem = f"{path} is damaged, or a signature in it is wrong"
+        raise VerificationError(problem, FRESH_COPY_HINT) from None
     assert isinstance(first.body, StudyProposal)
     return study, first.body
 
@@ -148,9 +148,8 @@ def sealed(folder: Path, study: Study, run: bytes) -> Delivery:
 
 def has_results(folder: Path, study: Study) -> bool:
     """Return whether a folder already holds the whole, signed results of a study."""
-    runs = [completion.run for completion in study.said(Completion).values()]
     with suppress(P2PError):
-        return (folder / APPROVALS).exists() and receipts.verify(folder).run in runs
+        return (folder / APPROVALS).exists() and receipts.verify(folder).run in study.finished_runs
     return False
 
 
@@ -207,7 +206,7 @@ def _verified(sent: Mapping[str, bytes], study: Study, federation: Federation) -
             path.write_bytes(sent.get(name, b""))
         receipt = receipts.verify(folder, federation)
     # An earlier study's files have valid signatures too, so the run must be this study's.
-    if all(completion.run != receipt.run for completion in study.said(Completion).values()):
+    if receipt.run not in study.finished_runs:
         raise Malformed("they are of another run")
     return {name: sent[name] for name in (*names, PUBLIC_REPORT, WARNINGS, RECEIPT) if name in sent}
 

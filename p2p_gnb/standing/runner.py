@@ -226,7 +226,7 @@ class StudyRun(RunWatcher):
         content = Hold(HoldCause.PROBLEM) if is_signed else _verdict(error, self._has_joined)
         if isinstance(error, ConsentNeeded) and error.code:
             self._trail.set_note(OBJECTION, self._study.id, [error.message, error.code], True)
-            hint = f"if this site accepts that, run `p2p-gnb approve {name} --allow {error.code}`"
+            hint = self._study.how_to_consent(error.code)
         elif isinstance(content, Hold) and content.cause == HoldCause.PROBLEM:
             retry = f"run `p2p-gnb approve {name}`"
             if is_signed:  # and so perhaps over, in which case an approval would start nothing

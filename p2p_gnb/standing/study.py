@@ -141,6 +141,14 @@ class Study:
         }
 
     @property
+    def finished_runs(self) -> set[bytes]:
+        """The id of each run that some site says it has finished."""
+        return {completion.run for completion in self.said(Completion).values()}
+
+    def how_to_consent(self, code: str) -> str:
+        return f"if this site accepts that, run `p2p-gnb approve {self.name} --allow {code}`"
+
+    @property
     def is_delivered(self) -> bool:
         """Whether a site that finished the study has sent its results."""
         return not self.said(Delivery).keys().isdisjoint(self.said(Completion))
