@@ -1,6 +1,7 @@
 """Rows as NumPy arrays. Tables are read into batches, and statistics are computed from them."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -30,12 +31,17 @@ class Batch(NamedTuple):
     row. That is the row's index in its table or, if the schema has an `id`, a hash that all of one
     person's rows share. With an `id`, `own_places` keeps the row indices, so that a site can say
     which rows were left out.
+
+    `row_weights` and `groups` hold the columns of those names in an analysis's schema, if it has
+    them: how much each row counts in a fit, and a number for the group that it belongs to.
     """
 
     values: Floats
     labels: Ints
     positions: Ints
     own_places: Ints | None = None
+    row_weights: Floats | None = None
+    groups: Floats | None = None
 
     @classmethod
     def empty(cls, schema: Schema) -> "Batch":
@@ -45,8 +51,11 @@ class Batch(NamedTuple):
     @classmethod
     def join(cls, batches: Iterable["Batch"]) -> "Batch":
         """Concatenate the rows of one or more batches."""
-        fields = [(batch.values, batch.labels, batch.positions, batch.places) for batch in batches]
-        return cls(*(np.concatenate(arrays, axis=-1) for arrays in zip(*fields, strict=True)))
+        fields: list[Any] = []
+        with_places = [batch._replace(own_places=batch.places) for batch in batches]
+        for arrays in zip(*with_places, strict=True):
+            fields.append(None if arrays[0] is None else np.concatenate(arrays, axis=-1))
+        return cls(*fields)
 
     @property
     def places(self) -> Ints:
@@ -74,8 +83,8 @@ class Batch(NamedTuple):
         return self._with(self.values.take(rows, axis=1), rows)
 
     def _with(self, values: Floats, rows: Array | slice) -> "Batch":
-        places = None if self.own_places is None else self.own_places[rows]
-        return Batch(values, self.labels[rows], self.positions[rows], places)
+        others: list[Any] = [None if array is None else array[rows] for array in self[1:]]
+        return Batch(values, *others)
 
 
 class Mergeable(Protocol):
@@ -92,3 +101,28 @@ class Rows(Protocol):
 
     def reduce(self, summarise: Callable[[Batch], M]) -> M:
         """Return the sum of `summarise` over all batches."""
+
+
+class ChangedRows(NamedTuple):
+    """Some `rows`, with `change` applied to each batch as it is visited. It must pickle."""
+
+    rows: Rows
+    change: Callable[[Batch], Batch]
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return self.rows.reduce(partial(_summarise_changed, self.change, summarise))
+
+
+def _summarise_changed(
+    change: Callable[[Batch], Batch], summarise: Callable[[Batch], M], batch: Batch
+) -> M:
+    return summarise(change(batch))
+
+
+def batches_of(rows: Rows) -> list[Batch]:
+    """Return all the batches, and so hold every row in memory. There is always at least one."""
+    return rows.reduce(_as_list)
+
+
+def _as_list(batch: Batch) -> list[Batch]:
+    return [batch]

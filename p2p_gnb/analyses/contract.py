@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 from p2p_gnb.analyses import options, outcomes
+from p2p_gnb.analyses.effects import EffectsSummary
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.batch import Ints, Rows
@@ -133,6 +134,10 @@ class Result(ABC):
     def figures(self) -> dict[str, str]:
         """Return a few headline figures, by title, for the table that compares a study's models."""
         return {}
+
+    def effects(self) -> EffectsSummary | None:
+        """Return the estimated effects, if there are any, for a study to show side by side."""
+        return None
 
     def local_figures(self) -> dict[str, str]:
         """Return headline figures for this site's rows, for the summary of `p2p-gnb local`."""

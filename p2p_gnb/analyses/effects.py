@@ -1,6 +1,6 @@
 """A model's estimates as `table.csv`, as a table to read and as a forest plot; chi-square tests."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,6 +52,18 @@ class Effect(NamedTuple):
         return effect._replace(
             ratio=_ratio(estimate), ratio_lower=_ratio(lower), ratio_upper=_ratio(upper)
         )
+
+
+class EffectsSummary(NamedTuple):
+    """What a study's overview needs of one model, to show an effect across models side by side."""
+
+    outcome: str  # the name of its column
+    ratio: str  # the title of a ratio, such as "Odds ratio"; empty for a difference in means
+    rows: int
+    by_feature: Mapping[str, Sequence[Effect]]  # each feature's rows of the table
+    exposure: str  # the feature that the analysis is about, if one of its keys says so
+    methods: Sequence[str]  # how it differs from a plain fit, as in "adjusted for site"
+    covariates: int  # how many features besides one it is adjusted or weighted for
 
 
 def _ratio(log_ratio: float) -> float | None:

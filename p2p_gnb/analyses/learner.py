@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort, Result
+from p2p_gnb.analyses.effects import EffectsSummary
 from p2p_gnb.analyses.outcomes.base import ModelTest, Outcome
 from p2p_gnb.config.element import Element, Fields
 from p2p_gnb.config.schema import Schema
@@ -55,6 +56,7 @@ class Fit(NamedTuple):
     cut_short: RunLost | None = None  # set if the run was lost; the model is then the best so far
     table: bytes = b""  # the contents of `table.csv`, if there is one
     findings: Sequence[Section] = ()  # shown before the test metrics
+    effects: EffectsSummary | None = None
     refit_state: Any = None  # whatever `refit` can use again, such as the curvature
 
 
@@ -140,6 +142,7 @@ class Learner(Analysis):
             tested,
             training_rows=training_rows,
             findings=fit.findings,
+            summary=fit.effects,
             training_sections=fit.sections,
             fit_alone=fit_alone,
         )
@@ -217,6 +220,7 @@ class TestedModel(Result):
     training_rows: float | None = None  # None if this run trained nothing
     findings: Sequence[Section] = ()  # shown before the metrics
     training_sections: Iterable[Section] = ()  # shown after them
+    summary: EffectsSummary | None = None
     # Set if the site is to compare the model with training alone. It fits a model of the site's
     # own rows for each fold, or returns none if the site has too few.
     fit_alone: Callable[[], Sequence[Predictor]] | None = None
@@ -277,6 +281,9 @@ class TestedModel(Result):
         for metric in self.outcome.summary(self.metrics):
             texts[metric.title] = metric.text(figure)
         return texts
+
+    def effects(self) -> EffectsSummary | None:
+        return self.summary
 
     def local_figures(self) -> dict[str, str]:
         if not (self.local_metrics and self.local_test_rows):

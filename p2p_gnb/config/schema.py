@@ -69,6 +69,7 @@ class Column(NamedTuple):
     `reordered` says that sorting changed the file's order. `reference` names the category that the
     others are compared with, if that is not the first. A column with a `formula` is worked out from
     other columns. A label counts as missing in any row that lacks a column that it `needs`.
+    A column with `any_text` lists no categories, and each of its values is held as a hash.
     """
 
     name: str
@@ -80,6 +81,7 @@ class Column(NamedTuple):
     reference: str | None = None
     formula: "Formula | None" = None
     needs: tuple[str, ...] = ()
+    any_text: bool = False
 
     @property
     def read(self) -> list["Column"]:
@@ -171,6 +173,10 @@ class Schema(NamedTuple):
     `referenced` names the columns for which the file gave a `reference`, even if that is the first
     category. `assumed` names the 0/1 columns in which 1 is taken as the event by default, which the
     value labels of an SPSS or Stata file may contradict.
+
+    The last three fields are in no file's `schema` section. A study's schema has in `unlisted` the
+    further columns that its analyses read. One analysis's may have a column of `weights`, and one
+    that puts the rows in `groups`. A batch holds those two beside its values.
     """
 
     label: Column | None
@@ -184,6 +190,9 @@ class Schema(NamedTuple):
     ] = ()  # the analyses set these, and every table is checked against them
     referenced: frozenset[str] = frozenset()
     assumed: frozenset[str] = frozenset()
+    unlisted: tuple[Column, ...] = ()
+    weights: Column | None = None
+    groups: Column | None = None
 
     @property
     def has_numeric_label(self) -> bool:
@@ -200,9 +209,15 @@ class Schema(NamedTuple):
     @property
     def columns(self) -> tuple[Column, ...]:
         """The columns of a batch's values, in order: features, outcomes, and any numeric label."""
+        columns = self.features + self.outcomes + self.unlisted
         if self.label and not self.label.categories:
-            return (*self.features, *self.outcomes, self.label._replace(needs=()))
-        return self.features + self.outcomes
+            return (*columns, self.label._replace(needs=()))
+        return columns
+
+    @property
+    def beside_values(self) -> tuple[Column, ...]:
+        """The columns of `weights` and `groups`, if there are any."""
+        return tuple(column for column in (self.weights, self.groups) if column)
 
     @property
     def with_label(self) -> tuple[Column, ...]:
@@ -222,7 +237,11 @@ class Schema(NamedTuple):
 
     def on_complete_rows(self) -> "Schema":
         """Return a copy whose label counts as missing in any row that lacks another column."""
-        needs = tuple(column.name for column in self.features + self.outcomes)
+        return self.needing(self.features + self.outcomes + self.beside_values)
+
+    def needing(self, columns: Iterable[Column]) -> "Schema":
+        """Return a copy whose label counts as missing in any row that lacks one of `columns`."""
+        needs = tuple(column.name for column in columns)
         return self._replace(label=self.label and self.label._replace(needs=needs))
 
     def with_each(self, change: Callable[[Column], Column]) -> "Schema":
@@ -232,6 +251,7 @@ class Schema(NamedTuple):
             features=tuple(map(change, self.features)),
             outcomes=tuple(map(change, self.outcomes)),
             id=self.id and change(self.id),
+            unlisted=tuple(map(change, self.unlisted)),
         )
 
     @property

@@ -39,6 +39,8 @@ class Selection:
         self._has_numeric_label = part.has_numeric_label
         self._columns = [index_of[column.name] for column in part.columns]
         self._takes_all = part.columns == whole.columns
+        self._weights = index_of[part.weights.name] if part.weights else None
+        self._groups = index_of[part.groups.name] if part.groups else None
         self._recodings = []
         for i, column in enumerate(part.columns):
             original = known[index_of[column.name]]
@@ -53,6 +55,10 @@ class Selection:
         for i, codes in self._recodings:
             values[i] = codes[np.nan_to_num(values[i], nan=-1).astype(np.intp)]
         rows = Batch(values, self.labels(batch), batch.positions, batch.own_places)
+        if self._weights is not None:
+            rows = rows._replace(row_weights=batch.values[self._weights])
+        if self._groups is not None:
+            rows = rows._replace(groups=batch.values[self._groups])
         return rows.take(rows.labels > NO_LABEL)
 
     def labels(self, batch: Batch) -> Ints:

@@ -305,7 +305,7 @@ class Plan(NamedTuple):
         analysis = self.analyses[name]
         entry: dict[str, Any] = {"name": name} if name else {}
         entry["kind"] = analysis.kind
-        entry |= analysis.chosen(self.schema) | analysis.settings()
+        entry |= analysis.chosen(self.schema._replace(unlisted=())) | analysis.settings()
         return entry | analysis.paths() if with_paths else entry
 
 
@@ -364,19 +364,23 @@ def _side_and_folds(analysis: Analysis, evaluation: Evaluation) -> tuple[Side, i
 
 
 def _with_rules_of(analyses: Iterable[Analysis], schema: Schema) -> Schema:
-    """Return the schema with the analyses' own rules added, to be checked as the table is read.
+    """Return the schema with the analyses' own columns and rules, for reading the table.
 
     The rules are minimum values, as for a time, and which outcomes' events were guessed.
     """
+    unlisted: list[Column] = []
     floors: list[Floor] = []
     assumed = set()
     for analysis in analyses:
         floors += analysis.schema.floors
+        unlisted += [c for c in analysis.schema.beside_values if c not in schema.with_label]
         has_event = analysis.infers or analysis.schema.outcomes
         if has_event and analysis.schema.label and not analysis.finished_model():
             assumed.add(analysis.schema.label.name)
     return schema._replace(
-        floors=tuple(dict.fromkeys(floors)), assumed=frozenset(assumed) - schema.referenced
+        floors=tuple(dict.fromkeys(floors)),
+        assumed=frozenset(assumed) - schema.referenced,
+        unlisted=tuple(dict.fromkeys(unlisted)),
     )
 
 

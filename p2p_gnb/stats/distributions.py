@@ -117,3 +117,12 @@ def has_another_coding(own: Sequence[float], others: Sequence[float]) -> bool:
 def _often_has_unshared_codes(counts: Sequence[float], others: Sequence[float]) -> bool:
     unshared = sum(here for here, there in zip(counts, others, strict=True) if not there)
     return unshared >= _COMMON * sum(counts)
+
+
+def standardised_difference(difference: float, variances: Sequence[float]) -> float | None:
+    """Return a difference between two groups' means, over the root of their mean variance.
+
+    The variance of a share p is taken as p(1 - p). Return None if neither group varies.
+    """
+    spread = math.sqrt(math.fsum(variances) / 2)
+    return difference / spread if spread else None

@@ -39,12 +39,14 @@ class Query(NamedTuple):
     The `min_count` check reads it to find the groups that must not be small. `in_folds` gives the
     groups that also get totals in each cross-validation fold. `optional` may name a sum that the
     analysis can do without: if a group is small, that sum is skipped and no rows are left out.
+    For each of the `pairs` of columns, every pair of their categories is a group too.
     """
 
     columns: tuple[Column, ...]
     within: Within
     in_folds: Within = Within.ALL_ROWS
     optional: str = ""
+    pairs: tuple[tuple[Column, Column], ...] = ()
 
 
 class Release(NamedTuple):

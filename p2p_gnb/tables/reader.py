@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, PLACES_PER_FILE, Array, Batch, Ints
+from p2p_gnb.batch import NO_LABEL, PLACES_PER_FILE, Array, Batch, Floats, Ints
 from p2p_gnb.config.schema import Column, Schema, in_a_formula
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import header
@@ -186,6 +186,8 @@ class Converter:
             elif column.categories:
                 categories = codes(column)
                 values[i] = np.where(categories < 0, np.nan, categories)
+            elif column.any_text:
+                values[i] = _hash_names(cells(column), self._values.missing_codes(column))
             elif formulas and column.formula:
                 values[i] = formulas.numbers(column.formula)
             else:
@@ -243,10 +245,7 @@ def _hash_ids(
 
     Random choices, such as a row's fold, are drawn from the hash, so a person's rows stay together.
     """
-    from hashlib import blake2b
-
-    # Most ids are plain integers, which are already canonical, and there may be millions.
-    keys = [c if c.isascii() and c.isdigit() and c[0] != "0" else code(c) for c in ids.cells]
+    keys = _canonical(ids)
     if not missing.isdisjoint(keys):
         row = int(np.array([key in missing for key in keys]).take(ids.codes).argmax())
         name = in_a_formula(column.name)
@@ -254,6 +253,24 @@ def _hash_ids(
             f"{place(row)}, column {quoted(column.name)}: the id is missing",
             f"fill it in, or leave such rows out with `where: [not missing({name})]` in the schema",
         )
+    return _hashes(keys).take(ids.codes)
+
+
+def _hash_names(names: Coded, missing: frozenset[str]) -> Floats:
+    """Return a hash of each row's text that a float holds exactly, or NaN if it is missing."""
+    keys = _canonical(names)
+    hashes = (_hashes(keys) >> 10).astype(float)
+    hashes[[key in missing for key in keys]] = np.nan
+    return hashes.take(names.codes)
+
+
+def _canonical(texts: Coded) -> list[str]:
+    # Most ids are plain integers, which are already canonical, and there may be millions.
+    return [c if c.isascii() and c.isdigit() and c[0] != "0" else code(c) for c in texts.cells]
+
+
+def _hashes(keys: Sequence[str]) -> Ints:
+    from hashlib import blake2b
+
     digests = (blake2b(key.encode(errors="replace"), digest_size=8).digest() for key in keys)
-    hashes = np.frombuffer(b"".join(digests), "<u8") >> 1
-    return np.asarray(hashes, np.int64).take(ids.codes)
+    return np.asarray(np.frombuffer(b"".join(digests), "<u8") >> 1, np.int64)

@@ -47,14 +47,16 @@ class Recipe:
         for column in schema.read:
             self.columns[column.name] = self.columns.pop(column.name, column)
         plain = [column for column in schema.with_label if not column.formula]
-        self.as_numbers = {column.name for column in plain if not column.categories}
+        self.as_numbers = {
+            column.name for column in plain if not (column.categories or column.any_text)
+        }
         self.as_text = {column.name for column in plain if column.categories}
         self._sought: dict[str, list[str]] = {}  # the values that formulas seek in each text column
         self.has_formulas = bool(schema.where) or any(column.formula for column in schema.listed)
         if self.has_formulas:
             self._resolve_formulas(drafting)
-        elif schema.id:
-            self._sought[schema.id.name] = []
+        else:
+            self._sought = {column.name: [] for column in schema.listed if self._is_free(column)}
         self.as_text.update(self._sought)
 
     @cached_property
@@ -64,11 +66,15 @@ class Recipe:
 
         return Resolver(Values(self.schema))
 
+    def _is_free(self, column: Column) -> bool:
+        """Return whether the column may hold any text, as an id does."""
+        return column.any_text or column is self.schema.id
+
     def _resolve_formulas(self, drafting: bool) -> None:
         for condition in self.schema.where:
             self.resolver.number(condition)
         for column in self.schema.listed:
-            if drafting or column.categories or column is self.schema.id:
+            if drafting or column.categories or self._is_free(column):
                 self.resolver.cells(column)
             elif column.formula:
                 self.resolver.number(column.formula)

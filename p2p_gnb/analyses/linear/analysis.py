@@ -15,7 +15,7 @@ import numpy as np
 
 from p2p_gnb.analyses import effects, options, pooled, rounds
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect
+from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect, EffectsSummary
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.linear import inference
@@ -160,6 +160,7 @@ class EffectsModel(Learner):
             warnings=result.warnings(cohort.has_repeats),
             table=effects.csv_file(result.effects),
             findings=findings,
+            effects=result.summary(),
             refit_state=(design, products),
         )
 
@@ -276,6 +277,24 @@ class RegressionFit(NamedTuple):
             )
             rows.append(effect)
         return rows
+
+    def summary(self) -> EffectsSummary:
+        by_feature: dict[str, list[Effect]] = {}
+        for term, effect in zip(self.terms.all, self.effects, strict=True):
+            if term.feature:
+                by_feature.setdefault(term.feature, []).append(effect)
+        label = self.terms.schema.label
+        assert label
+        methods = [] if self.family.has_intercept else ["adjusted for site"]
+        return EffectsSummary(
+            label.name,
+            self.family.ratio,
+            int(self.family.rows),
+            by_feature,
+            "",
+            methods,
+            len(by_feature) - 1,
+        )
 
     def warnings(self, has_repeats: bool) -> Iterator[str]:
         """Yield reasons to distrust the estimates. `has_repeats`: someone has several rows."""
