@@ -8,9 +8,9 @@ A *series* is the values of one column in one group of rows. The search divides 
 *ranges*. A *bin* joins neighbouring ranges, and a *merged bin* joins neighbouring bins.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -30,6 +30,8 @@ _MAX_ROUNDS = 100
 _GOLDEN_RATIO = 0.618034  # the fractional parts of its multiples are spread evenly over 0 to 1
 
 SeriesKey = tuple[int, int]  # a column's index, and a class's index or ALL
+
+R = TypeVar("R", bound=Ranges)
 
 
 class MergedBins(NamedTuple):
@@ -69,8 +71,8 @@ def releases(reveals: str, size: int) -> list[Release]:
 def search(
     cohort: Cohort,
     rows: Rows,
-    series: dict[SeriesKey, Ranges],
-    refine: Callable[[Ranges], None],
+    series: Mapping[SeriesKey, R],
+    refine: Callable[[R], None],
 ) -> None:
     """Refine a histogram of each column and group in `series`, with one sum of counts a round.
 

@@ -14,13 +14,14 @@ from support.threaded_nodes import BOUNDED, SCHEMA, Hospitals, hospitals, patien
 from system.real_studies import left_out, used
 
 from p2p_gnb import InputError, simulate
-from p2p_gnb.analyses import describe
-from p2p_gnb.analyses.describe.table import Spread
+from p2p_gnb.analyses import describe, quantiles
+from p2p_gnb.analyses.quantiles import Spread
 from p2p_gnb.batch import Batch
 from p2p_gnb.node.plan import Plan
 from p2p_gnb.privacy import noise
 from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.histograms import ALL
+from p2p_gnb.stats.moments import Moments
 
 BY_REGION = "model: {kind: describe, by: region}\n"
 WITH_A_MODEL = "study: [{name: cohort, kind: describe, by: %s}, {kind: naive-bayes}]\n"
@@ -85,7 +86,8 @@ class OneSite:
 
     position = 0
 
-    def __init__(self, values, least):
+    def __init__(self, values, least, shares=3):
+        self.shares = shares
         self.batch = Batch(values[None], np.zeros(len(values), np.int64), np.arange(len(values)))
         self.least = least
 
@@ -93,7 +95,7 @@ class OneSite:
         return self.batch
 
     def total(self, name, statistic):
-        assert statistic.own.size <= describe.MAX_COUNTS
+        assert statistic.own.size <= quantiles.most_counts(self.shares)
         return statistic.own
 
     def merged_bins(self, name, own):
@@ -129,6 +131,34 @@ def test_quartiles_are_found_in_any_distribution(seed, rows, least):
     for share, found in zip((0.25, 0.5, 0.75), search(values, least), strict=False):
         assert rank_error(values, share, found) <= 3 * least
     assert bool(search(values, least)) == (len(values) > 2 * least)
+
+
+KNOTS = [0.025, 0.1833, 0.3417, 0.5, 0.6583, 0.8167, 0.975]
+
+
+def knots(values, least):
+    schema = config_of("schema: {features: [x]}\nmodel: {kind: describe}").schema()
+    site, moments = OneSite(values, least, len(KNOTS)), Moments(schema)
+    summary = moments.read(moments.tally(site.batch), 0)
+    return quantiles.find(site, site.batch, schema, summary, {0: KNOTS}).get(0)
+
+
+@pytest.mark.parametrize("rows", [2, 25, 1000])
+def test_any_quantiles_are_found_even_in_long_tails(rows):
+    rng = np.random.default_rng(rows)
+    two_heaps = np.where(np.arange(rows) < 0.03 * rows, -50, 0) + rng.normal(size=rows)
+    for values in (two_heaps, rng.lognormal(0, 2, rows), 1.7e9 + rng.normal(size=rows)):
+        assert knots(values, 1) == pytest.approx(np.quantile(values, KNOTS), rel=1e-14)
+        if rows == 2:
+            assert knots(values, 3) is None
+            continue
+        for share, found in zip(KNOTS, knots(values, 3), strict=True):
+            assert rank_error(values, share, found) <= 9 and len(repr(found)) < 16
+
+
+def test_under_the_guard_no_quantile_is_among_the_few_most_extreme_values():
+    lowest, *_, highest = knots(np.arange(100.0), 10)
+    assert lowest >= 10 and highest <= 90
 
 
 def test_between_two_values_the_median_is_their_mean():

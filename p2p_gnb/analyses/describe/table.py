@@ -15,6 +15,7 @@ import numpy as np
 from p2p_gnb.analyses.contract import TABLE, Result
 from p2p_gnb.analyses.entry import ALL_GROUPS
 from p2p_gnb.analyses.ordered import SeriesKey
+from p2p_gnb.analyses.quantiles import MIN_VALUES, Spread
 from p2p_gnb.batch import Array, Ints
 from p2p_gnb.config.schema import Column, Schema
 from p2p_gnb.sections import Axis, Chart, Charts, Content, Medium, Section, Series, Table
@@ -22,8 +23,6 @@ from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.histograms import ALL
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.util.text import counted, quoted, to_csv
-
-MIN_FOR_QUARTILES = 5  # values, times k, since a quartile may be k rows from its rank
 
 _HEADER = ["column", "category", "group", "rows", "missing", "mean", "sd", "q1", "median", "q3"]
 _MISSING = -1  # in place of a category's index: the column's missing values
@@ -34,14 +33,6 @@ _MAX_GROUPS = 19
 _GROUPS_PER_TABLE = 4
 
 _UNNAMED_LABEL = "(label)"  # the column that `simulate` makes of y, if no schema names it
-
-
-class Spread(NamedTuple):
-    """A numeric column's count of known values, mean and sample SD, in one group."""
-
-    people: int
-    mean: float
-    sd: float | None  # None if there is only one value
 
 
 class Bars(NamedTuple):
@@ -146,7 +137,7 @@ class Description(Result):
         if self.schema.numeric:
             notes += (
                 f" Because of min_count, a quartile may be out by about {self.least} rows, and is "
-                f"shown only for {MIN_FOR_QUARTILES * self.least:,} values or more."
+                f"shown only for {MIN_VALUES * self.least:,} values or more."
             )
         if any(marks.any() for marks in self._marks.values()):
             notes += (
