@@ -15,7 +15,7 @@ from p2p_gnb.analyses import options, outcomes
 from p2p_gnb.analyses.effects import EffectsSummary
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.outcomes.base import Outcome
-from p2p_gnb.batch import Ints, Rows
+from p2p_gnb.batch import Array, Ints, Rows
 from p2p_gnb.config.element import Element, Fields
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.config.settings import without_none
@@ -49,6 +49,8 @@ class Cohort(Protocol):
     has_id: bool  # whether the schema has a column that says whose each row is
     has_repeats: bool  # whether some person has several rows; with epsilon, whether one may
     cores: int  # how many threads this site can keep busy
+    hides_site_totals: bool  # whether the guard must keep each site's own totals from showing
+    names: Sequence[str]  # of the sites that take part
     members: int  # how many sites take part; 1 for a site alone
     position: int  # this site's position among them, from 0
     secret: bytes  # a seed that only this site knows, and that is the same after a restart
@@ -65,6 +67,13 @@ class Cohort(Protocol):
         `own` holds this site's histograms. For each, return the total in every bin, and the indices
         at which the merged bins start (none, if the whole histogram has too few people). Later sums
         and results must not be finer than the merged bins.
+        """
+
+    def small_cells(self, name: str, own: Ints, least: int | Ints) -> Array:
+        """Return a mask of the cells in which some member finds too few rows, as `min_count` does.
+
+        `own` has this site's rows in each cell, and `least` is how many are enough. A site's count
+        stops at `least`.
         """
 
     def rows(self, name: str) -> Rows:
@@ -155,8 +164,7 @@ class Analysis(ABC):
     kind: ClassVar[str]  # its name in `peers.yaml`
     title: ClassVar[str]  # its heading in the report
     infers: ClassVar[bool] = False  # it estimates effects, and so is fitted on every complete row
-    holds_rows: ClassVar[bool] = False  # it keeps rows in memory between sums, so cannot use Dask
-    writes_table: ClassVar[bool] = False  # it writes `table.csv`, so no input may have that path
+    writes_table: ClassVar[bool] = False  # it writes `table.csv`
 
     schema: Schema
 
@@ -224,6 +232,15 @@ class Analysis(ABC):
     def is_tested(self) -> bool:
         """Whether this analysis's model, if it has one, is tested as `evaluation` describes."""
         return True
+
+    @property
+    def holds_rows(self) -> bool:
+        """Whether it keeps rows in memory between sums, and so cannot use Dask."""
+        return False
+
+    def tables(self) -> list[str]:
+        """Return the names of the CSV files that it writes, so that no input has such a path."""
+        return [TABLE] if self.writes_table else []
 
     def paths(self) -> dict[str, str]:
         """Return the local path of each file that the analysis reads, by the option naming it."""

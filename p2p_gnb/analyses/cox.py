@@ -19,22 +19,22 @@ from p2p_gnb.analyses import outcomes
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.effects import ChiSquare
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.linear.analysis import EffectsModel, RegressionFit
-from p2p_gnb.analyses.linear.inference import CannotFit, quoted_list
-from p2p_gnb.analyses.linear.model import MAX_LOG_RATE, Family, LinearModel, Terms, check_design
+from p2p_gnb.analyses.linear.analysis import EffectsModel
+from p2p_gnb.analyses.linear.checks import CannotFit, quoted_list
+from p2p_gnb.analyses.linear.fitting import Account, RegressionFit
+from p2p_gnb.analyses.linear.model import MAX_LOG_RATE, Family, LinearModel, Terms
+from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED
 from p2p_gnb.analyses.outcomes import time_to_event
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.outcomes.time_to_event import CONCORDANCE, ConcordantPairs
-from p2p_gnb.batch import Batch, Floats, M, Rows
+from p2p_gnb.batch import Batch, Floats, M, Rows, batches_of
 from p2p_gnb.config.element import Element
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.evaluation.metrics import interval
 from p2p_gnb.evaluation.predictor import Parameters, Rate, ScoreSums, linear_sum
 from p2p_gnb.sections import Medium, Section, Table, figure, span
-from p2p_gnb.stats import small_counts
-from p2p_gnb.stats.likelihood import Design, Summariser, design_size
+from p2p_gnb.stats.likelihood import Design, Summariser
 from p2p_gnb.stats.moments import Summary
-from p2p_gnb.stats.optimisers import weights_from_basis
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import FINE_BYTES, Reals, symmetric, upper_half
 from p2p_gnb.stats.survival import Ordering, times_and_events
@@ -54,7 +54,7 @@ class CoxFamily(Family):
     ratio = "Hazard ratio"
     has_intercept = False
     robust_errors_name = "Lin and Wei's"
-    collinear_where = " within a site"
+    compared = "the people at risk of an event"
     divergence_name = "an infinite estimate"
     divergence_cause = "some events are predicted perfectly"
 
@@ -69,8 +69,7 @@ class CoxFamily(Family):
         self.likelihood = _PartialLikelihood(terms.design)
         self.subject = (
             f"Cox regression for the hazard that {time_to_event.describe_event(terms.schema)} "
-            f"({counted(int(self.events), 'event')}), with a baseline for each site and "
-            "Efron's ties"
+            f"({counted(int(self.events), 'event')}), with Efron's ties"
         )
 
     def category_problem(self, class_rows: Floats) -> str:
@@ -85,7 +84,6 @@ class Cox(EffectsModel):
 
     kind = "cox"
     title = "Cox regression"
-    holds_rows = True
     family_type = CoxFamily
 
     time: str = ""
@@ -99,14 +97,13 @@ class Cox(EffectsModel):
     def outcome_types(cls, entry: Element | None) -> Sequence[Outcome]:
         return [outcomes.TIME_TO_EVENT]
 
-    @classmethod
-    def keys(cls) -> list[str]:
-        return ["features", "time", "event", "errors", "tested"]
+    @property
+    def holds_rows(self) -> bool:
+        return True
 
     @classmethod
     def read(cls, entry: Entry) -> Self:
         schema = time_to_event.with_row_rules(outcomes.read(entry, cls.outcome_types(None)))
-        check_design(entry.element, schema)
         assert schema.label
         analysis = cls(schema, time=schema.outcomes[0].name, event=schema.label.name)
         return analysis.with_common_keys(entry)
@@ -114,22 +111,29 @@ class Cox(EffectsModel):
     def fit_releases(self) -> list[Release]:
         reveals = f"on the training rows, {time_to_event.CONCORDANCE_REVEALS}"
         pairs = Release(_PAIRS_SUM, (reveals,), time_to_event.CONCORDANCE_SIZE)
-        return [*super().fit_releases(), _trends_release(design_size(self.schema)), pairs]
+        return [*super().fit_releases(), _trends_release(self.n_inputs), pairs]
 
     def build_model(self, family: Family, estimates: Floats) -> "CoxModel":
         return CoxModel.from_fit(family, estimates)
 
-    def conclude(self, cohort: Cohort, fit: RegressionFit) -> tuple["CoxModel", list[Section]]:
-        tests = _test_fit(cohort, fit)
-        model = self.build_model(fit.family, fit.inference.estimates)
+    def conclude(
+        self, cohort: Cohort, fit: RegressionFit, estimates: Floats, account: Account
+    ) -> "CoxModel":
+        account.methods.append(ADJUSTED)
+        account.site = f"It is {ADJUSTED}: each has its own baseline hazard, which stays there."
+        model = self.build_model(fit.family, estimates)
+        if not fit.has_likelihood:
+            untested = [ChiSquare()] * (len(model.schema.features) + 1)
+            return replace(model, proportional_hazards=untested)
+
+        tests = _test_fit(cohort, model.schema, fit)
         pairs = cohort.total(_PAIRS_SUM, ConcordantPairs(model))
         metrics = time_to_event.concordance_metrics(pairs)
-
         log_likelihood = -fit.inference.loss * fit.family.events
         statistics = {
             "log_likelihood": log_likelihood,
             "null_log_likelihood": log_likelihood - tests.likelihood_ratio.statistic / 2,
-            "aic": 2 * len(fit.basis) - 2 * log_likelihood,
+            "aic": 2 * fit.n_parameters - 2 * log_likelihood,
         }
         text = f"Log partial likelihood {log_likelihood:,.2f}, AIC {statistics['aic']:,.2f}."
         # This test and the interval below assume that each row is a different person.
@@ -140,14 +144,10 @@ class Cox(EffectsModel):
             ends = "" if cohort.has_repeats else span(interval(metrics, CONCORDANCE))
             text += f" Concordance on these rows, within sites: {figure(metrics[CONCORDANCE])}"
             text += f" ({ends})." if ends else "."
-        sections = [
-            *fit.sections(text, small_counts.format_count(cohort.left_out, cohort.least)),
-            _proportional_hazards_section(self.schema, tests.proportional_hazards),
-        ]
-        model = replace(
-            model, fit_statistics=statistics, proportional_hazards=tests.proportional_hazards
-        )
-        return model, sections
+        account.notes.insert(0, text)
+        proportional = tests.proportional_hazards
+        account.sections.append(_proportional_hazards_section(self.schema, proportional))
+        return replace(model, fit_statistics=statistics, proportional_hazards=proportional)
 
 
 @dataclass
@@ -193,8 +193,9 @@ class CoxModel(LinearModel):
         It adds one feature at a time. A matrix product could round two identical rows differently,
         and so break their tie.
         """
-        schema = self.schema
+        schema = self._design.schema
         starts = self._design.starts
+        values = self._expanded(values)
         log_hazards = np.zeros(values.shape[1])
         for index, mean in zip(schema.numeric, self.mean, strict=True):
             log_hazards += self._weights[starts[index]] * np.nan_to_num(values[index] - mean)
@@ -233,26 +234,26 @@ def _trends_release(n_inputs: int) -> Release:
     return Release(_TRENDS_SUM, (reveals,), n_inputs * (n_inputs + 2), update=3 * (n_inputs + 2))
 
 
-def _test_fit(cohort: Cohort, fit: RegressionFit) -> _CoxTests:
+def _test_fit(cohort: Cohort, schema: Schema, fit: RegressionFit) -> _CoxTests:
     """Make the likelihood ratio test, and the tests of proportional hazards.
 
     The latter are Grambsch and Therneau's, in the exact form: a score test of adding each term
     times a function of time. The function is 1 minus each site's own Kaplan-Meier curve, so it
     depends only on the order of that site's times.
     """
-    likelihood = fit.family.likelihood
+    ((likelihood, rows),) = fit.optimum.datasets
     assert isinstance(likelihood, _PartialLikelihood)
     events = fit.family.size
-    basis = fit.basis
+    basis = fit.optimum.basis
     # The inputs to test: each feature's, and then all of them.
     groups = [
         [term.input for term in fit.terms.estimated if term.feature == feature.name]
-        for feature in fit.terms.schema.features
+        for feature in schema.features
     ]
     groups.append([term.input for term in fit.terms.estimated])
 
-    def site_part(rows: Rows) -> _Trends:
-        risk_sets = likelihood.cached_risk_sets(rows, weights_from_basis(basis, fit.point), basis)
+    def site_part(_: Rows) -> _Trends:
+        risk_sets = likelihood.cached_risk_sets(rows, fit.optimum.weights[0], basis)
         g = risk_sets.order.elapsed()
         return _Trends(
             risk_sets.gradient(g) / events,
@@ -274,7 +275,7 @@ def _test_fit(cohort: Cohort, fit: RegressionFit) -> _CoxTests:
         for inputs in groups:
             axes = np.linalg.qr(to_inputs[inputs].T)[0]  # the same span, well conditioned
             tests.append(ChiSquare.score_test(scores @ axes, axes.T @ variance @ axes, events))
-        improvement = fit.null_loss - fit.inference.loss
+        improvement = fit.optimum.null_loss - fit.inference.loss
         return _CoxTests(ChiSquare.from_statistic(2 * events * improvement, len(basis)), tests)
 
     return cohort.agree(_CoxTests(ChiSquare(), [ChiSquare()] * len(groups)), compute)
@@ -297,7 +298,7 @@ def _proportional_hazards_section(schema: Schema, tests: Sequence[ChiSquare]) ->
 
 
 class _PartialLikelihood:
-    """The Cox `Likelihood` of one site's rows, which must be the same rows in every call.
+    """The Cox `Likelihood` of one site's rows, whose times must be the same in every call.
 
     It sorts them once, and after that a call takes time in proportion to their number. All of them
     are in memory during a call.
@@ -306,10 +307,10 @@ class _PartialLikelihood:
     def __init__(self, design: Design) -> None:
         self._design = design
         self._order: Ordering | None = None
-        self._cache: dict[bytes, _RiskSets] = {}  # holds only the latest
+        self._cache: dict[tuple[int, bytes], _RiskSets] = {}  # holds only the latest
 
     def loss_and_gradient(self, rows: Rows, weights: Floats) -> tuple[float, Floats]:
-        batches = rows.reduce(_as_list)
+        batches = batches_of(rows)
         risk_sets = self._risk_sets(batches, weights, np.empty((0, self._design.size)))
         slopes = np.zeros(sum(batch.rows for batch in batches))
         slopes[risk_sets.order.rows] = risk_sets.slopes()
@@ -326,7 +327,7 @@ class _PartialLikelihood:
         size = self._design.size
         if basis is None:
             basis = np.eye(size)
-        return self._risk_sets(rows.reduce(_as_list), np.zeros((1, size)), basis).hessian()
+        return self._risk_sets(batches_of(rows), np.zeros((1, size)), basis).hessian()
 
     def information(self, rows: Rows, weights: Floats, basis: Floats) -> Floats:
         return self.cached_risk_sets(rows, weights, basis).hessian()
@@ -334,7 +335,7 @@ class _PartialLikelihood:
     def scores(self, rows: Rows, weights: Floats, basis: Floats, summarise: Summariser[M]) -> M:
         self._cache.clear()  # to free its memory
         positions = np.concatenate(rows.reduce(lambda batch: [batch.positions.copy()]))
-        residuals = self._risk_sets(rows.reduce(_as_list), weights, basis).score_residuals()
+        residuals = self._risk_sets(batches_of(rows), weights, basis).score_residuals()
         assert self._order
         # A row that is in no risk set has a score of 0, but its id still counts as a cluster.
         scores = np.zeros((len(basis), len(positions)))
@@ -343,9 +344,9 @@ class _PartialLikelihood:
 
     def cached_risk_sets(self, rows: Rows, weights: Floats, basis: Floats) -> "_RiskSets":
         """Return the site's partial likelihood at these `weights`, caching the latest result."""
-        key = weights.tobytes() + basis.tobytes()
+        key = id(rows), weights.tobytes() + basis.tobytes()
         if key not in self._cache:
-            self._cache = {key: self._risk_sets(rows.reduce(_as_list), weights, basis)}
+            self._cache = {key: self._risk_sets(batches_of(rows), weights, basis)}
         return self._cache[key]
 
     def _risk_sets(self, batches: list[Batch], weights: Floats, basis: Floats) -> "_RiskSets":
@@ -365,25 +366,27 @@ class _PartialLikelihood:
         for vector in vectors:  # sort and centre each in place, to save memory
             vector[:kept] = vector.take(self._order.rows)
             vector -= vector[:kept].sum() / max(kept, 1)  # the baseline absorbs any shift
-        return _RiskSets(self._order, vectors[0, :kept], vectors[1:, :kept])
-
-
-def _as_list(batch: Batch) -> list[Batch]:
-    return [batch]
+        row_weights = None
+        if given := [batch.row_weights for batch in batches if batch.row_weights is not None]:
+            row_weights = np.concatenate(given).take(self._order.rows)
+        return _RiskSets(self._order, vectors[0, :kept], vectors[1:, :kept], row_weights)
 
 
 class _RiskSets:
     """One site's negative log partial likelihood at given scores, and its derivatives.
 
     `scores` (log hazards) is (rows,) and `x` is (terms, rows), both sorted by time. A method that
-    takes `weights` multiplies each event's contribution by its weight.
+    takes `weights` multiplies each event's contribution by its weight. With `row_weights`, the risk
+    sets of tied events each count for those events' mean weight, as in R.
 
     One extreme value can give a row a hazard of e^1000, which no float holds. Only ratios within a
     risk set matter, so each row's hazard is stored divided by a *unit*: a number near the highest
     hazard among that row and the later ones.
     """
 
-    def __init__(self, order: Ordering, scores: Floats, x: Floats) -> None:
+    def __init__(
+        self, order: Ordering, scores: Floats, x: Floats, row_weights: Floats | None
+    ) -> None:
         self.order = order
         self._scores = scores
         self._x = x
@@ -391,13 +394,27 @@ class _RiskSets:
         highest_onwards = np.maximum.accumulate(scores[::-1])[::-1]
         self._log_units = np.rint(highest_onwards / _LOG_UNIT_STEP) * _LOG_UNIT_STEP
         self._hazards = np.exp(scores - self._log_units)
+        self._own_weights: Floats | float = 1.0  # for each event
+        self._tied_weights: Floats | float = 1.0
+        if row_weights is not None:
+            self._hazards *= row_weights
+            self._own_weights = row_weights[order.at]
+            self._tied_weights = self._tied_means(row_weights[order.at])
         self._sums = _EfronSums(order, self._log_units)
         self._hazard_at_risk = self._sums.over_rows(self._hazards)  # for each event
 
     @property
     def loss(self) -> float:
         log_hazards = self._scores[self._event_rows] - self._log_units[self.order.first]
-        return float((np.log(self._hazard_at_risk) - log_hazards).sum())
+        at_risk = self._tied_weights * np.log(self._hazard_at_risk)
+        return float((at_risk - self._own_weights * log_hazards).sum())
+
+    def _tied_means(self, values: Floats) -> Floats:
+        """Replace each event's value by the mean over the events at the same time."""
+        order = self.order
+        return np.asarray(
+            np.bincount(order.first, values)[order.first] / (order.after - order.first)
+        )
 
     @cached_property
     def _means(self) -> Floats:
@@ -408,12 +425,14 @@ class _RiskSets:
         return means
 
     def _expected_events(self, weights: Floats | float) -> Floats:
-        return self._hazards * self._sums.over_events(weights / self._hazard_at_risk)
+        return self._hazards * self._sums.over_events(
+            weights * self._tied_weights / self._hazard_at_risk
+        )
 
     def slopes(self, weights: Floats | float = 1.0) -> Floats:
         """Return the loss's derivative in each row's log hazard: expected minus observed events."""
         slopes = self._expected_events(weights)
-        slopes[self._event_rows] -= weights
+        slopes[self._event_rows] -= weights * self._own_weights
         return slopes
 
     def gradient(self, weights: Floats) -> Floats:
@@ -421,7 +440,7 @@ class _RiskSets:
 
     def hessian(self, weights: Floats | float = 1.0) -> Floats:
         over_rows = _weighted_products(self._x, self._expected_events(weights))
-        event_weights = np.broadcast_to(weights, self._event_rows.shape)
+        event_weights = np.broadcast_to(weights * self._tied_weights, self._event_rows.shape)
         return over_rows - _weighted_products(self._means, event_weights)
 
     def score_residuals(self) -> Floats:
@@ -431,9 +450,7 @@ class _RiskSets:
         residuals = np.empty_like(self._x)
         for term, means, residual in zip(self._x, self._means, residuals, strict=True):
             residual[:] = self._expected_events(means) - term * expected
-            # Tied events share the average of their means.
-            tied_means = np.bincount(order.first, means)[order.first] / (order.after - order.first)
-            residual[order.at] += term[order.at] - tied_means
+            residual[order.at] += self._own_weights * (term[order.at] - self._tied_means(means))
         return residuals
 
 

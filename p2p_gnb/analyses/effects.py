@@ -1,5 +1,6 @@
 """A model's estimates as `table.csv`, as a table to read and as a forest plot; chi-square tests."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -105,12 +106,12 @@ def format_p_value(value: float | None) -> str:
     return "<0.0001" if value < 1e-4 else f"{value:.4f}"
 
 
-def forest_plot(effects: Sequence[Effect], ratio_title: str) -> Forest:
+def forest_plot(effects: Sequence[Effect], ratio_title: str, most: int = MAX_PLOTTED) -> Forest:
     """Plot the estimates with their intervals or, given a `ratio_title`, the ratios.
 
     Ratios go on a logarithmic axis, where 0.5 is as far from 1 as 2 is.
     """
-    effects = effects[:MAX_PLOTTED]
+    effects = effects[:most]
     no_effect = 1.0 if ratio_title else 0.0
     estimates = []
     on_axis = [no_effect]
@@ -149,10 +150,8 @@ class ChiSquare(NamedTuple):
     def from_statistic(cls, statistic: float, degrees: int) -> "ChiSquare":
         if not degrees:
             return cls()
-        from scipy.special import chdtrc  # imported late, because SciPy is slow to load
-
         statistic = max(statistic, 0.0)
-        return cls(statistic, degrees, float(chdtrc(degrees, statistic)))
+        return cls(statistic, degrees, _chi_square_tail(statistic, int(degrees)))
 
     @classmethod
     def score_test(cls, scores: Floats, variance: Floats, events: float) -> "ChiSquare":
@@ -175,3 +174,18 @@ class ChiSquare(NamedTuple):
         statistic, degrees, p_value = self.cells()
         noun = "degree" if degrees == "1" else "degrees"
         return f"chi-square {statistic} on {degrees} {noun} of freedom, p {p_value}"
+
+
+def _chi_square_tail(statistic: float, degrees: int) -> float:
+    """Return the chance of a larger statistic, by the finite series for whole `degrees`.
+
+    SciPy has this function, but takes longer to import than a small regression takes to run.
+    """
+    half = statistic / 2
+    if not half:
+        return 1.0
+    tail = math.erfc(math.sqrt(half)) if degrees % 2 else 0.0
+    for step in range(degrees // 2):
+        power = step + degrees % 2 / 2
+        tail += math.exp(power * math.log(half) - half - math.lgamma(power + 1))
+    return min(tail, 1.0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from p2p_gnb.config.element import Element, Fields, suggest
 from p2p_gnb.config.schema import Column, Schema
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.util.text import quoted, trimmed
+from p2p_gnb.util.text import normalise, quoted, trimmed
 
 MAX_GROUPS = 100
 ALL_GROUPS = "all"  # a result table's name for the group of all the rows
@@ -44,9 +44,39 @@ class Entry(NamedTuple):
             )
         return tuple(feature for feature in known if feature in chosen)
 
+    def without(self, column: Column, key: str, features: tuple[Column, ...]) -> tuple[Column, ...]:
+        """Return the `features` less the `column` that `key` gives another role. Some must stay."""
+        others = tuple(feature for feature in features if feature.name != column.name)
+        if not others:
+            problem = f"{quoted(column.name)} is named by `{key}`, which leaves no feature"
+            raise self.fields[key].error(problem, "list other `features`")
+        return others
+
+    @staticmethod
+    def feature(element: Element, schema: Schema) -> Column:
+        """Return the one of an analysis's features, in its `schema`, that an element names."""
+        name = trimmed(element.text())
+        features = _by_name(schema.features)
+        if name not in features:
+            problem = f"{quoted(name)} is not among this analysis's features"
+            raise element.error(problem, suggest(name, features))
+        return features[name]
+
     def column(self, key: str) -> Column:
         """Return the feature, outcome or label that the entry names under `key`."""
         return _look_up(self.fields[key], _by_name(self.schema.with_label), "columns")
+
+    def any_column(self, key: str, any_text: bool = False) -> Column:
+        """Return the column that the entry names under `key`, which the schema need not list.
+
+        One that it does not list is read as numbers, or with `any_text` as names.
+        """
+        name = trimmed(self.fields[key].text())
+        listed = {normalise(column.name): column for column in self.schema.listed}
+        column = _by_name(self.schema.listed).get(name) or listed.get(normalise(name))
+        if column is None:
+            return Column(name, any_text=any_text)
+        return column._replace(any_text=any_text) if column is self.schema.id else column
 
     def grouping(self) -> Column:
         """Return the categorical column that the `by` key names."""

@@ -6,14 +6,15 @@ rows.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
 from p2p_gnb.analyses import outcomes
-from p2p_gnb.analyses.contract import TABLE, Analysis, Cohort, Result
+from p2p_gnb.analyses.contract import Analysis, Cohort, Result
 from p2p_gnb.analyses.effects import EffectsSummary
 from p2p_gnb.analyses.outcomes.base import ModelTest, Outcome
 from p2p_gnb.config.element import Element, Fields
@@ -54,7 +55,7 @@ class Fit(NamedTuple):
     sections: Iterable[Section] = ()  # shown after the test metrics
     converged: bool = True
     cut_short: RunLost | None = None  # set if the run was lost; the model is then the best so far
-    table: bytes = b""  # the contents of `table.csv`, if there is one
+    tables: Mapping[str, bytes] = MappingProxyType({})  # such as `table.csv`, by name
     findings: Sequence[Section] = ()  # shown before the test metrics
     effects: EffectsSummary | None = None
     refit_state: Any = None  # whatever `refit` can use again, such as the curvature
@@ -125,11 +126,11 @@ class Learner(Analysis):
         for warning in fit.warnings:
             cohort.warn(warning)
         cohort.save(MODEL, model_file)
-        if fit.table:
-            cohort.save(TABLE, fit.table)
+        for name, content in fit.tables.items():
+            cohort.save(name, content)
         cohort.tell(Topic.MODEL, "wrote the model")
         # Otherwise the metrics could add up the scores of different models.
-        cohort.require_same(model_file + fit.table)
+        cohort.require_same(b"".join([model_file, *fit.tables.values()]))
 
         fold_fits = self._fit_folds(cohort, fit)
         fold_models = [self._predictor(cohort, fold_fit) for fold_fit in fold_fits]

@@ -8,6 +8,8 @@ others take its answer. A *point* is a vector of parameters.
 import math
 import time
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +28,7 @@ from p2p_gnb.util.text import counted
 
 PRODUCTS_SUM = "products"
 ROUND_SUM = "round"
-_FOLD_ROUND_SUM = "fold round"
+FOLD_ROUND_SUM = "fold round"
 
 MAX_INPUTS = 700  # the widest design whose products are summed: half of that matrix is 6 MB
 
@@ -79,6 +81,13 @@ class History(NamedTuple):
 Solution = tuple[Floats, History]  # the fitted parameters, and how they were reached
 
 
+class Dataset(NamedTuple):
+    """A site's rows with their likelihood. A fit has one, or one for each imputation."""
+
+    likelihood: Likelihood
+    rows: Rows
+
+
 class Limits(NamedTuple):
     """The most rounds and the most time that one fit may take."""
 
@@ -86,14 +95,17 @@ class Limits(NamedTuple):
     seconds: float = math.inf
 
 
-def releases(n_parameters: int, max_rounds: int, vector_name: str = "gradient") -> list[Release]:
-    """Declare the sum that each training round makes: for the final model, then for the folds."""
+def releases(
+    n_parameters: int, max_rounds: int, vector_name: str = "gradient", fits: int = 1
+) -> list[Release]:
+    """Declare the sum that each training round makes: for the final `fits`, then for the folds."""
     reveals = (
         f"each round's loss and {vector_name}",
         "how long the first member has spent on the rounds",
     )
-    final = Release(ROUND_SUM, reveals, 1 + n_parameters, max_rounds, update=3 + n_parameters)
-    return [final, final._replace(name=_FOLD_ROUND_SUM, reveals=(), for_each_fold=True)]
+    size, update = fits * (1 + n_parameters), fits * (3 + n_parameters)
+    final = Release(ROUND_SUM, reveals, size, max_rounds, update=update)
+    return [final, final._replace(name=FOLD_ROUND_SUM, reveals=(), for_each_fold=True)]
 
 
 def products_release(n_inputs: int) -> Release:
@@ -102,15 +114,18 @@ def products_release(n_inputs: int) -> Release:
     return Release(PRODUCTS_SUM, (reveals,), n_inputs * (n_inputs + 1) // 2)
 
 
-def mean_products(cohort: Cohort, likelihood: Likelihood, n_inputs: int, size: float) -> Floats:
+def mean_products(
+    cohort: Cohort, datasets: Sequence[Dataset], n_inputs: int, size: float
+) -> Floats:
     """Return the design matrix's cross-products X'X, summed over all sites and divided by `size`.
 
     A Cox model gives its information matrix instead. The matrix preconditions the optimiser, so
-    that no training round has to sum one.
+    that no training round has to sum one. It is averaged over the `datasets`.
     """
 
-    def site_part(rows: Rows) -> Floats:
-        return upper_half(likelihood.products(rows, None)) / size
+    def site_part(_: Rows) -> Floats:
+        each = (likelihood.products(rows, None) for likelihood, rows in datasets)
+        return upper_half(reduce(add, each)) / (size * len(datasets))
 
     blank = upper_half(np.zeros((n_inputs, n_inputs)))
     return symmetric(cohort.total(PRODUCTS_SUM, Reals(blank, site_part, FINE_BYTES)))
@@ -126,14 +141,14 @@ def start_offset(fold: int, n_parameters: int, rows: float) -> Floats:
 
 
 def minimise(
-    cohort: Cohort, optimiser: Optimiser, limits: Limits, sum_name: str = ROUND_SUM
+    cohort: Cohort, rows: Rows, optimiser: Optimiser, limits: Limits, sum_name: str = ROUND_SUM
 ) -> Solution:
-    """Run rounds over the cohort's rows until the optimiser converges or reaches a limit.
+    """Run rounds over each site's `rows` until the optimiser converges or reaches a limit.
 
     Return the parameters and the history. If the run breaks off after the fit has improved on its
     start, return the best parameters so far, with the error in the history's `cut_short`.
     """
-    fit = _RunningFit(optimiser, cohort.rows(sum_name))
+    fit = _RunningFit(optimiser, rows)
     elapsed_s = 0.0
     last_shown = ""
     try:
@@ -155,23 +170,36 @@ def minimise(
 
 
 def minimise_folds(
-    cohort: Cohort, views: Sequence[Cohort], optimisers: Sequence[Optimiser], limits: Limits
+    cohort: Cohort, rows: Sequence[Rows], optimisers: Sequence[Optimiser], limits: Limits
 ) -> list[Solution]:
-    """Fit several models at once, each on its own rows (`views`), sharing one sum a round."""
-    fits = [
-        _RunningFit(optimiser, view.rows(_FOLD_ROUND_SUM))
-        for optimiser, view in zip(optimisers, views, strict=True)
-    ]
+    """Fit the models that are to be tested, one to each of the `rows`."""
+    activity = "cross-validating" if len(rows) > 1 else "training"
+    solutions = minimise_together(cohort, rows, optimisers, limits, FOLD_ROUND_SUM, activity)
+    rounds = counted(max(history.rounds for _, history in solutions), "round")
+    cohort.tell(Topic.MODEL, f"fitted {counted(len(rows), 'model')} for testing, in {rounds}")
+    return solutions
+
+
+def minimise_together(
+    cohort: Cohort,
+    rows: Sequence[Rows],
+    optimisers: Sequence[Optimiser],
+    limits: Limits,
+    sum_name: str,
+    activity: str,
+) -> list[Solution]:
+    """Fit a model to each of the `rows` at once, sharing one sum a round.
+
+    `activity` is what the progress bar says.
+    """
+    fits = list(map(_RunningFit, optimisers, rows))
     limits = limits._replace(seconds=limits.seconds * len(fits))
-    activity = "cross-validating" if len(fits) > 1 else "training"
     elapsed_s = 0.0
     while running := [fit for fit in fits if not fit.stopped_by]:
-        elapsed_s = _run_round(cohort, _FOLD_ROUND_SUM, running, limits, elapsed_s)
+        elapsed_s = _run_round(cohort, sum_name, running, limits, elapsed_s)
         number = len(running[0].losses)
         cohort.progress(activity, number / (number + _TYPICAL_ROUNDS))
     cohort.progress(activity, 1)
-    rounds = counted(max(len(fit.losses) for fit in fits), "round")
-    cohort.tell(Topic.MODEL, f"fitted {counted(len(fits), 'model')} for testing, in {rounds}")
     return [fit.solution for fit in fits]
 
 

@@ -163,7 +163,7 @@ class Analyses:
         label = as_outcome(analysis.schema.label)
         has_outcome = analysis.outcome_types(None) or analysis.finished_model()
         changed_settings = [
-            f"{key}: {inline_yaml(value) if isinstance(value, dict | bool) else value}"
+            f"{key}: {inline_yaml(value) if isinstance(value, dict | list | bool) else value}"
             for key, value in analysis.settings().items()
             if value != getattr(type(analysis), key, None) and key != "tested"
         ]

@@ -11,7 +11,9 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self, TypeVar
 
-from p2p_gnb.batch import Batch, Ints, Rows
+import numpy as np
+
+from p2p_gnb.batch import Array, Batch, Ints, Rows
 from p2p_gnb.node import counting
 from p2p_gnb.node.cells import METRICS
 from p2p_gnb.node.comparison import ColumnComparison
@@ -92,12 +94,14 @@ class _Cohort(ABC):
     """A base class that picks the rows for each declared sum. Subclasses add up the tallies."""
 
     guarantee: dict[str, float] | None = None
+    hides_site_totals = False
     members = 1
     position = 0
 
     def __init__(self, own: _AnalysisRows, counts: Counts, names: list[str], cores: int) -> None:
         self.folds = 1 if own.holdout_is_a_fold else own.evaluation.folds or 0
         self.sites: Sequence[str] = names if own.evaluation.by_site else []
+        self.names: Sequence[str] = names
         self.compares_alone = own.evaluation.alone
         self.least = counts.min_rows
         self.emptied: Collection[str] = counts.left_out.emptied.get(own.name, ())
@@ -229,6 +233,9 @@ class LocalCohort(_Cohort):
     def merged_bins(self, name: str, own: Sequence[Ints]) -> list[tuple[Ints, Ints]]:
         raise NotImplementedError("a site's own bins need no merging")
 
+    def small_cells(self, name: str, own: Ints, least: int | Ints) -> Array:
+        return np.zeros(own.shape, bool)
+
     def _about(self, text: str) -> str:
         return super()._about(f"{text} on this site's rows alone")
 
@@ -273,6 +280,8 @@ class FederatedCohort(_Cohort):
         self._files = files
         self._comparison = comparison
         self.guarantee = self._gate.guarantee
+        privacy = rows.plan.privacy
+        self.hides_site_totals = privacy.is_guarded and not privacy.shares_site_totals
         self.members = len(gate.names)
         self.position = gate.position
         self.guard_notes = counting.describe_left_out(rows.plan, counts.left_out)
@@ -303,6 +312,9 @@ class FederatedCohort(_Cohort):
 
     def merged_bins(self, name: str, own: Sequence[Ints]) -> list[tuple[Ints, Ints]]:
         return self._gate.merged_bins(self._release(name, []), own)
+
+    def small_cells(self, name: str, own: Ints, least: int | Ints) -> Array:
+        return self._gate.small_cells(self._release(name, []), own, least)
 
     def compare_columns(self, name: str) -> None:
         release = self._release(name, [])

@@ -219,6 +219,17 @@ def refuse_unguarded(analysis: Analysis, entry: Element) -> None:
             )
 
 
+def refuse_site_totals(analysis: Analysis, entry: Element) -> None:
+    """Refuse an analysis that would show each site's own figures."""
+    for release in analysis.releases():
+        if setting := release.by_site:
+            raise entry.error(
+                f"`{setting}` shows each site's own figures to the others, and in the results",
+                "if all sites accept that, write `privacy: {site_totals: shared}`; or remove "
+                f"`{setting}`",
+            )
+
+
 def with_noise(entry: Element, analysis: Analysis, where: Element) -> Analysis:
     """Return the analysis's differentially private form. If it has none, fail at `where`."""
     bounded = analysis.bounded()

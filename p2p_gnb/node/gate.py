@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints
+from p2p_gnb.batch import Array, Batch, Floats, Ints
 from p2p_gnb.config.settings import Evaluation
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.node.members import Members
@@ -28,6 +28,7 @@ from p2p_gnb.privacy.noise import Noise, budget_share
 from p2p_gnb.ring.driver import RingDriver
 from p2p_gnb.ring.protocol.outcomes import Roster
 from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.statistic import Binned, Merging, Record, Statistic, flattened, shaped_like
 from p2p_gnb.stats.tally import Part, Tally, counts
 from p2p_gnb.util.sodium import sha256
@@ -193,6 +194,17 @@ class AnalysisGate:
         merger = Merger([line[None] for line in lines], self._limit.least)
         agreed = self._vote_on_bins(name, merger, lambda: [line[None] for line in own])
         return [(line, np.array(cuts, np.int64)) for line, cuts in zip(lines, agreed, strict=True)]
+
+    def small_cells(self, release: Release, own: Ints, least: int | Ints) -> Array:
+        """Count cells as far as `least`, and return a mask of those that any member finds small."""
+        if self._plan.privacy.epsilon or own.size > release.size:
+            raise undeclared(f"a count of {counted(own.size, 'cell')} for {release.name}")
+        name = self._next_name(release, None)
+        capped = counts(people=np.minimum(own, least))
+        total = self._sum(name, lambda: capped, lambda: capped)
+        watched = self._limit.watched(capped["people"], total["people"])
+        votes = counts(small=is_small(watched, least))
+        return self._sum(f"votes on {name}", lambda: votes, lambda: votes)["small"] > 0
 
     def agree(self, blank_record: Record, compute: Callable[[], Record]) -> Record:
         """Have the first member call `compute`, and give all members its result, bit for bit."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from p2p_gnb.analyses import kinds
-from p2p_gnb.analyses.contract import TABLE, Analysis
+from p2p_gnb.analyses.contract import Analysis
 from p2p_gnb.config.element import Element
 from p2p_gnb.config.loader import Config
 from p2p_gnb.config.peers import Federation
@@ -96,6 +96,8 @@ class Plan(NamedTuple):
                 analysis = entries.with_noise(entry, analysis, entry if name else section)
             if to_run and privacy.is_guarded:
                 entries.refuse_unguarded(analysis, entry)
+            if not privacy.shares_site_totals:
+                entries.refuse_site_totals(analysis, entry)
             limits.add(analysis, entry if name else config.section("schema") or entry)
             analyses[name] = analysis
         if not any(map(_trains, analyses.values())):
@@ -177,7 +179,7 @@ class Plan(NamedTuple):
         """The shared files that a run may write, as paths within its results folder."""
         paths = [TOTALS] if self.is_custom else []
         for name, analysis in self.analyses.items():
-            files = (*MODEL_FILES, TABLE) if analysis.writes_table else MODEL_FILES
+            files = [*MODEL_FILES, *analysis.tables()]
             paths += [f"{name}/{file}" if name else file for file in files]
         return paths
 

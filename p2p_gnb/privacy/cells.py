@@ -156,6 +156,7 @@ class CellLayout:
 
     def __init__(self, schema: Schema, within: Within) -> None:
         self._numbers = [schema.features[place] for place in schema.numeric]
+        self._sums_missing = Within.MISSING in within
         self._width = 1 + len(self._numbers)
         self._classes = schema.strata if schema.class_names and Within.CLASSES in within else 0
         self._categories = category_traits(schema.features) if Within.CATEGORIES in within else []
@@ -167,8 +168,9 @@ class CellLayout:
         parts = [whole, by_class[: self._classes].ravel()]
         if self._categories:
             known, coded = whole[1:], counts["coded"]
-            # Missing values are a category only in a column that holds nothing but codes.
-            missing = np.where(known == coded.sum(axis=0), whole[0] - known, _NEVER_SMALL)
+            # Unless imputed, missing values are a category only in a column of codes.
+            is_category = (known == coded.sum(axis=0)) | self._sums_missing
+            missing = np.where(is_category, whole[0] - known, _NEVER_SMALL)
             parts += [counts["categories"], (known - coded).ravel(), missing]
         return np.concatenate(parts)
 

@@ -4,6 +4,8 @@ A draw from a seed or a key depends only on that and the row's position (`Batch.
 is the same however the rows are divided into batches.
 """
 
+import math
+
 import numpy as np
 
 from p2p_gnb.batch import Array, Floats, Ints, Words
@@ -50,6 +52,32 @@ def draws_from_table(table: Floats, positions: Ints) -> Floats:
     Two positions get the same entry with a chance of 1 in 65,536.
     """
     return table.take(scramble(positions.astype(np.uint64)) % np.uint64(_SLOTS))
+
+
+class SecretDraws:
+    """A stream of random numbers that only the holder of `secret` can compute, or repeat."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def uniform(self, *shape: int) -> Floats:
+        self._secret = derive("next draws", self._secret)
+        words = stream(derive("draws", self._secret), 8 * math.prod(shape))
+        return _unit(np.frombuffer(words, "<u8")).reshape(shape)
+
+    def normal(self, *shape: int) -> Floats:
+        return _box_muller(*self.uniform(2, *shape))
+
+
+def seeded_normal(seed: int, count: int) -> Floats:
+    """Return public draws from the standard normal distribution, repeatable from the `seed`."""
+    return _box_muller(*seeded(seed, np.arange(2 * count)).reshape(2, count))
+
+
+def _box_muller(first: Floats, second: Floats) -> Floats:
+    """Turn two arrays of uniform numbers in [0, 1) into one of standard normal numbers."""
+    angle = (2 * np.pi * second).astype(np.float32)  # whose cosine is much quicker
+    return np.asarray(np.sqrt(-2 * np.log1p(-first)) * np.cos(angle))
 
 
 def fresh_bytes(count: int) -> Array:

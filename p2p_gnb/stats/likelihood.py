@@ -137,7 +137,10 @@ class Likelihood(Protocol):
 
 
 class RowByRow(NamedTuple):
-    """The likelihood of a model whose loss is a sum of one term for each row, as in a GLM."""
+    """The likelihood of a model whose loss is a sum of one term for each row, as in a GLM.
+
+    Each term is multiplied by its row's weight, if the batches have `row_weights`.
+    """
 
     design: Design
     loss: Loss
@@ -148,10 +151,10 @@ class RowByRow(NamedTuple):
 
     def _loss_and_gradient(self, weights: Floats, batch: Batch) -> Floats:
         total, gradient = 0.0, np.zeros(weights.shape)
-        for part, x in self._slices(batch):
-            loss, slopes = self.loss.loss_and_slopes(weights @ x, part)
-            total += loss
-            gradient += slopes @ x.T
+        for part, x in self.slices(batch):
+            losses, slopes = self.loss.loss_and_slopes(weights @ x, part)
+            total += weighted(losses, part).sum()
+            gradient += weighted(slopes, part) @ x.T
         return np.append(total, gradient)
 
     def products(self, rows: Rows, basis: Floats | None) -> Floats:
@@ -163,10 +166,12 @@ class RowByRow(NamedTuple):
     def _products(self, weights: Floats | None, basis: Floats | None, batch: Batch) -> Floats:
         size = self.design.size if basis is None else len(basis)
         matrix = np.zeros((size, size))
-        for part, x in self._slices(batch):
+        for part, x in self.slices(batch):
             combined = x if basis is None else basis @ x
             if weights is not None:
-                combined *= np.sqrt(self.loss.curvatures(weights @ x, part))
+                combined *= np.sqrt(weighted(self.loss.curvatures(weights @ x, part), part))
+            elif part.row_weights is not None:
+                combined = combined * np.sqrt(part.row_weights)
             matrix += combined @ combined.T  # NumPy halves the work for a product like this
         return matrix
 
@@ -175,14 +180,36 @@ class RowByRow(NamedTuple):
 
     def _scores(self, weights: Floats, basis: Floats, summarise: Summariser[M], batch: Batch) -> M:
         total = summarise(batch.part(slice(0))._replace(values=basis[:, :0]))
-        for part, x in self._slices(batch):
+        for part, x in self.slices(batch):
             _, slopes = self.loss.loss_and_slopes(weights @ x, part)
-            total += summarise(part._replace(values=basis @ x * slopes))
+            total += summarise(part._replace(values=basis @ x * weighted(slopes, part)))
         return total
 
-    def _slices(self, batch: Batch) -> Iterator[tuple[Batch, Floats]]:
+    def slices(self, batch: Batch) -> Iterator[tuple[Batch, Floats]]:
+        """Yield a few rows at a time, with their design matrix, as `Design.slices` gives it."""
         for rows, x in self.design.slices(batch.values):
             yield batch.part(rows), x
+
+
+def weighted(values: Floats, batch: Batch) -> Floats:
+    """Multiply values, whose last axis is the batch's rows, by any weights that those rows have."""
+    return values if batch.row_weights is None else values * batch.row_weights
+
+
+def linear_predictors(design: Design, weights: Floats, batch: Batch) -> Floats:
+    """Return each row's score under a model that has one, given a weight for each design column."""
+    scores = np.empty(batch.rows)
+    for rows, x in design.slices(batch.values):
+        scores[rows] = weights @ x
+    return scores
+
+
+def design_matrix(design: Design, batch: Batch) -> Floats:
+    """Return the whole design matrix of a batch, with shape (inputs, rows)."""
+    matrix = np.empty((design.size, batch.rows))
+    for rows, x in design.slices(batch.values):
+        matrix[:, rows] = x
+    return matrix
 
 
 class Gradient(NamedTuple):

@@ -14,8 +14,8 @@ class Loss(Protocol):
     `scores` has shape (1, rows), or (classes, rows) for a multinomial model.
     """
 
-    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
-        """Return the rows' total loss, and its derivative with respect to each score."""
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[Floats, Floats]:
+        """Return each row's loss, and its derivative with respect to each score."""
 
     def curvatures(self, scores: Floats, batch: Batch) -> Floats:
         """Return the second derivative for each row. The model must have one score a row."""
@@ -41,19 +41,18 @@ class LogLoss(NamedTuple):
         """The indices of the classes whose scores are fitted."""
         return self.seen[1:] if len(self.seen) <= 2 else self.seen
 
-    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[Floats, Floats]:
         if len(scores) == 0:
-            return 0.0, scores
+            return np.zeros(batch.rows), scores
         if len(scores) > 1:
             is_true = self.seen[:, None] == batch.labels
             logs = log_probabilities(scores)
-            return -float((logs * is_true).sum()), np.exp(logs) - is_true
+            return -(logs * is_true).sum(axis=0), np.exp(logs) - is_true
         # Work from the odds against each row's own class, so that no probability rounds to 1.
         sign = 1.0 - 2.0 * (batch.labels == self.seen[1])
         against = sign * scores
         odds = np.exp(np.minimum(against, 700))
-        loss = np.maximum(np.log1p(odds), against).sum()
-        return float(loss), sign * odds / (1 + odds)
+        return np.maximum(np.log1p(odds), against), sign * odds / (1 + odds)
 
     def curvatures(self, scores: Floats, batch: Batch) -> Floats:
         odds = np.exp(-np.abs(scores))
@@ -66,9 +65,9 @@ class SquaredLoss(NamedTuple):
     centre: float
     scale: float
 
-    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[Floats, Floats]:
         errors = scores - (batch.values[-1] - self.centre) / self.scale
-        return float(np.square(errors).sum()) / 2, errors
+        return np.square(errors) / 2, errors
 
     def curvatures(self, scores: Floats, batch: Batch) -> Floats:
         return np.ones_like(scores)
@@ -86,12 +85,12 @@ class PoissonLoss(NamedTuple):
     exposure: int | None = None
     mean_exposure: float = 1.0
 
-    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[float, Floats]:
+    def loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[Floats, Floats]:
         counts = batch.values[-1] / self.mean
         logs = self._log_expected(scores, batch)
         slopes = np.exp(logs) - counts
         losses = counts * (np.log(counts + (counts == 0)) - logs) + slopes
-        return float(losses.sum()), slopes
+        return losses, slopes
 
     def curvatures(self, scores: Floats, batch: Batch) -> Floats:
         return np.exp(self._log_expected(scores, batch))

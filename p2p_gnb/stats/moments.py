@@ -62,6 +62,40 @@ class Summary(NamedTuple):
         variance_if_so = (self.known - 1) * self.mean**2
         return (variance_if_so > 0) & np.isclose(self.variance, variance_if_so, rtol=1e-9, atol=0)
 
+    def only(self, numeric: list[int], categorical: list[int]) -> "Summary":
+        """Return the summary of some columns, given their places among those of their kind."""
+        return self._replace(
+            known=self.known[:, numeric],
+            mean=self.mean[:, numeric],
+            variance=self.variance[:, numeric],
+            overall_mean=self.overall_mean[numeric],
+            overall_variance=self.overall_variance[numeric],
+            categories=[self.categories[place] for place in categorical],
+        )
+
+    def with_numeric(self, place: int, other: "Summary") -> "Summary":
+        """Insert the numeric columns of a summary that has no classes, before the one at `place`.
+
+        Every class takes their overall means and variances.
+        """
+        places = [place] * len(other.overall_mean)
+        shares = self.rows[:, None] / self.rows.sum()
+        return self._replace(
+            known=np.insert(self.known, places, shares * other.known, axis=1),
+            mean=np.insert(self.mean, places, other.mean, axis=1),
+            variance=np.insert(self.variance, places, other.variance, axis=1),
+            overall_mean=np.insert(self.overall_mean, places, other.overall_mean),
+            overall_variance=np.insert(self.overall_variance, places, other.overall_variance),
+        )
+
+    @property
+    def is_binary(self) -> Array:
+        """A mask of the numeric columns that have the mean and variance of a mix of 0s and 1s."""
+        mean = self.overall_mean
+        return (self.overall_variance > 0) & (
+            abs(self.overall_variance - mean * (1 - mean)) < 1e-14
+        )
+
     def samples(self) -> list[Sample]:
         """Return each numeric feature's count, mean and standard deviation over all classes."""
         figures = [self.known.sum(axis=0), self.overall_mean, np.sqrt(self.overall_variance)]

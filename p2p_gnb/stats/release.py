@@ -3,6 +3,7 @@
 The privacy checks and the report's account of what was released both read these declarations.
 """
 
+from collections.abc import Iterable
 from enum import Enum, Flag, auto
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Within(Flag):
     CLASSES = auto()  # the outcome's classes, or a description's groups
     CATEGORIES = auto()  # any column's categories; 0, 1 and 2 in a numeric column count as such
     PRODUCTS = auto()  # each category also gets exact totals of the other columns
+    MISSING = auto()  # the rows that lack a value, in any numeric column
 
 
 class Query(NamedTuple):
@@ -64,6 +66,22 @@ class Release(NamedTuple):
     shows: str = ""  # a sentence on what the totals show of individuals if `min_count` is off
     # If `min_count` cannot protect the totals: the setting that asks for them, for the error.
     unguarded: str = ""
+    by_site: str = ""  # likewise, if the total holds each site's own figures
     # The statistic, if it is known before the run and adds up over batches. It is then tallied
     # while the tables are read, so one sum serves every fold and no rows need be kept for it.
     statistic: Statistic[Any] | None = None
+
+
+def merged(releases: Iterable[Release]) -> list[Release]:
+    """Return one declaration for each name, which allows all the sums declared under that name."""
+    by_name: dict[str, Release] = {}
+    for release in releases:
+        if earlier := by_name.get(release.name):
+            release = earlier._replace(
+                reveals=tuple(dict.fromkeys(earlier.reveals + release.reveals)),
+                size=max(earlier.size, release.size),
+                times=earlier.times + release.times,
+                update=max(earlier.update, release.update),
+            )
+        by_name[release.name] = release
+    return list(by_name.values())

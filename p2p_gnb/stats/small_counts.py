@@ -24,7 +24,7 @@ _CANDIDATES = 4  # rows and columns tried for each small count
 _COSTLY = 1 << 50  # the cost of a cell that is hidden only as a last resort
 
 
-def is_small(people: Ints, least: int) -> Array:
+def is_small(people: Ints, least: int | Ints) -> Array:
     """Return a mask of the counts from 1 to `least` - 1. A count of 0 is not small."""
     return (people > 0) & (people < least)
 

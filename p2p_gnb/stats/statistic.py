@@ -20,6 +20,7 @@ T = TypeVar("T", covariant=True)
 Record = TypeVar("Record")
 
 FINE_BYTES = 17  # a `fraction_bytes` for totals that may be tiny
+WIDE_BYTES = 40  # on either side of the point, room for any value in a table, or its square
 
 _WHOLE_BYTES = 7  # before the binary point, so a site's contribution may be up to 2**47
 
@@ -145,6 +146,14 @@ class Reals(Statistic[Record]):
     empty: Record
     own: Callable[[Rows], Record]
     fraction_bytes: int = 7
+    whole_bytes: int = _WHOLE_BYTES
+
+    @classmethod
+    def given(
+        cls, own: Record, fraction_bytes: int = 7, whole_bytes: int = _WHOLE_BYTES
+    ) -> "Reals[Record]":
+        """Return the sum of a contribution that this site has already worked out."""
+        return cls(own, lambda _: own, fraction_bytes, whole_bytes)
 
     def tally(self, rows: Rows) -> Tally:
         return self._as_tally(self.own(rows))
@@ -154,11 +163,29 @@ class Reals(Statistic[Record]):
 
     def _as_tally(self, record: Record) -> Tally:
         size = self.fraction_bytes
-        return Tally(x=Part(fixed(flattened(record), 8 * size), size + _WHOLE_BYTES))
+        return Tally(x=Part(fixed(flattened(record), 8 * size), size + self.whole_bytes))
 
     def read(self, total: Tally, noise: float) -> Record:
         flat = np.ldexp(total["x"].astype(float), -8 * self.fraction_bytes)
         return shaped_like(self.empty, flat)
+
+
+@dataclass(frozen=True)
+class OfRows(Statistic[T]):
+    """A `statistic` of some `rows` that an analysis has derived, in place of the cohort's own."""
+
+    statistic: Statistic[T]
+    rows: Rows
+    no_rows: Batch  # with the same columns
+
+    def tally(self, rows: Rows) -> Tally:
+        return self.statistic.tally(self.rows)
+
+    def blank(self, no_rows: Rows) -> Tally:
+        return self.statistic.blank(self.no_rows)
+
+    def read(self, total: Tally, noise: float) -> T:
+        return self.statistic.read(total, noise)
 
 
 def flattened(record: Any) -> Floats:

@@ -17,6 +17,13 @@ def times_and_events(schema: Schema, batch: Batch) -> tuple[Floats, Array]:
     return batch.values[-1], batch.labels == schema.event
 
 
+def cumulative_hazards(times: Floats, events: Array) -> Floats:
+    """Return Nelson and Aalen's estimate of the cumulative hazard, at each row's own time."""
+    ranks = _ranks(times)
+    at_risk = np.cumsum(np.bincount(ranks)[::-1])[::-1]
+    return np.asarray(np.cumsum(np.bincount(ranks, events) / at_risk)[ranks])
+
+
 class Ordering(NamedTuple):
     """A site's rows sorted by time, with where each event is and which events share its time.
 

@@ -13,7 +13,7 @@ class ProbitLoss(NamedTuple):
 
     def loss_and_slopes(self, scores, batch):
         sign = np.where(batch.labels == self.event, 1, -1)
-        return -log_ndtr(sign * scores).sum(), -sign * mills_ratio(sign * scores)
+        return -log_ndtr(sign * scores), -sign * mills_ratio(sign * scores)
 
     def curvatures(self, scores, batch):
         z = np.where(batch.labels == self.event, scores, -scores)

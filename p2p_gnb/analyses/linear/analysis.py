@@ -1,45 +1,59 @@
-"""The steps of fitting a regression, and its table of effects in the report.
+"""The steps of a regression analysis, from its rows to its table of effects.
 
-A fit sums over the sites, in order: the means and variances, the cross-products X'X, the loss and
-gradient in each round, and the information matrix at the estimate. Each total is checked before the
-next is sent. The cross-validation folds are then fitted together, and sum no matrix.
+The rows are summarised, weighted, imputed and given their derived terms, each as the keys ask. They
+are then fitted (`fitting.py`), perhaps again at each site, and reported (`table.py`). The
+cross-validation folds are fitted afterwards, together, and sum no matrix.
 """
 
-import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from itertools import combinations
+from typing import Any, Self
 
 import numpy as np
 
-from p2p_gnb.analyses import effects, options, pooled, rounds
-from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.effects import INTERCEPT, MAX_PLOTTED, Effect, EffectsSummary
+from p2p_gnb.analyses import options, pooled, rounds, weights
+from p2p_gnb.analyses.contract import TABLE, Cohort
+from p2p_gnb.analyses.effects import Effect, EffectsSummary
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
-from p2p_gnb.analyses.linear import inference
-from p2p_gnb.analyses.linear.inference import CannotFit, Inference, Information
-from p2p_gnb.analyses.linear.model import Basis, Family, Terms
+from p2p_gnb.analyses.linear import (
+    balance,
+    fitting,
+    imputation,
+    inference,
+    keys,
+    meta,
+    propensity,
+    table,
+)
+from p2p_gnb.analyses.linear.checks import CannotFit
+from p2p_gnb.analyses.linear.firth import Firth, FirthWithinSites
+from p2p_gnb.analyses.linear.fitting import (
+    MAX_ROUNDS,
+    Account,
+    Method,
+    Prepared,
+    RegressionFit,
+    Specification,
+)
+from p2p_gnb.analyses.linear.inference import Optimum
+from p2p_gnb.analyses.linear.keys import MethodKeys
+from p2p_gnb.analyses.linear.model import Basis, Family, Terms, check_design
+from p2p_gnb.analyses.linear.propensity import Treatment
+from p2p_gnb.analyses.linear.random_intercepts import REML, Quadrature
+from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED, SiteIntercepts
+from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Floats
+from p2p_gnb.config.schema import Schema
 from p2p_gnb.evaluation.predictor import Predictor
-from p2p_gnb.sections import Content, Medium, Section
 from p2p_gnb.stats.likelihood import Design, design_size
-from p2p_gnb.stats.moments import Summary
-from p2p_gnb.stats.optimisers import LBFGS, Objective
-from p2p_gnb.stats.release import Query, Release, Within
-from p2p_gnb.stats.small_counts import EMPTY_CATEGORY_NOTE
-from p2p_gnb.util.text import counted, listed, quoted
-
-MAX_ROUNDS = 2000
+from p2p_gnb.stats.release import Query, Release, Within, merged
+from p2p_gnb.util.text import quoted
 
 _MODEL_ERRORS = "model"
 _ROBUST_ERRORS = "robust"
-
-# Below these, the table comes with a warning.
-_MIN_EVENTS_PER_TERM = 5
-_MIN_CLUSTERS = 30
-_MIN_CATEGORY_ROWS = 10  # for robust errors
 
 
 @dataclass(frozen=True)
@@ -60,8 +74,10 @@ class EffectsModel(Learner):
     )
 
     _: KW_ONLY
-    errors: str = options.choice(_MODEL_ERRORS, [_MODEL_ERRORS, _ROBUST_ERRORS])
+    # With `random` it may be None: the model's own errors, unless they are known to be too small.
+    errors: str | None = options.choice(_MODEL_ERRORS, [_MODEL_ERRORS, _ROBUST_ERRORS])
     tested: bool = options.flag(True)
+    asked: MethodKeys = field(default_factory=MethodKeys)
 
     @property
     @abstractmethod
@@ -72,46 +88,109 @@ class EffectsModel(Learner):
         """Return the model with these estimates, of which there is one for each design column."""
 
     @abstractmethod
-    def conclude(self, cohort: Cohort, fit: "RegressionFit") -> tuple[Predictor, list[Section]]:
-        """Return the final model, with its statistics of fit, and the sections that report it."""
+    def conclude(
+        self, cohort: Cohort, fit: RegressionFit, estimates: Floats, account: Account
+    ) -> Predictor:
+        """Return the final model with its statistics of fit, and add those to the `account`."""
 
     @property
     def offset(self) -> str | None:
         """The name of the exposure column, if any. It is an offset, and so has no coefficient."""
         return None
 
+    # What `peers.yaml` says
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        own = super().keys()
+        own.remove("asked")
+        return [*own, *keys.COMMON]
+
+    def with_common_keys(self, entry: Entry) -> Self:
+        """Return a copy with the keys that every regression takes read from `peers.yaml`.
+
+        Model-based errors are too small for overdispersed counts, for people with several rows and
+        for weighted ones, so robust errors are the default wherever any of those is possible.
+        """
+        asked, schema = keys.read(entry, self.schema, self.family_type, self.offset)
+        check_design(entry.element, asked.derived.outline(schema).expanded(schema))
+        imputation.check_size(entry, schema, asked.imputations)
+        is_weighted = schema.weights or asked.treatment
+        needs_robust = self.family_type.is_count or entry.schema.id or is_weighted
+        values: dict[str, Any] = {
+            "errors": _ROBUST_ERRORS if needs_robust else _MODEL_ERRORS,
+            "tested": entry.tests_effects and not asked.rules_out_testing,
+        }
+        if asked.random:
+            values["errors"] = None
+        values.update(options.read(EffectsModel, entry.fields))
+        if asked.random and values["errors"] == _ROBUST_ERRORS:
+            hint = "remove `errors`, or write `fixed: site` in place of `random`"
+            raise entry.fields["errors"].error("a mixed model has no robust errors", hint)
+        if values["tested"] and (key := asked.rules_out_testing):
+            problem = f"a model with `{key}` is not tested as a predictor"
+            raise entry.fields["tested"].error(problem, "remove `tested`")
+        return replace(self, schema=schema, asked=asked, **values)
+
+    def chosen(self, whole: Schema) -> dict[str, Any]:
+        chosen = super().chosen(whole)
+        if "features" in chosen:
+            roles = self.offset, self.asked.treatment
+            chosen["features"] = [name for name in chosen["features"] if name not in roles]
+        return chosen
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        del settings["asked"]
+        if self.tested:  # left out, so that results signed without the key still verify
+            del settings["tested"]
+        if self.schema.weights:
+            settings["weights"] = self.schema.weights.name
+        return settings | self.asked.plain()
+
+    # What it declares
+
     @property
     def is_tested(self) -> bool:
         return self.tested
 
-    def with_common_keys(self, entry: Entry, may_be_overdispersed: bool = False) -> Self:
-        """Return a copy with the `errors` and `tested` options read from `peers.yaml`.
+    @property
+    def holds_rows(self) -> bool:
+        return bool(self.asked.rules_out_testing)
 
-        Model-based errors are too small for overdispersed counts, and for people with several
-        rows, so robust errors are the default wherever either is possible.
-        """
-        errors = _ROBUST_ERRORS if may_be_overdispersed or entry.schema.id else _MODEL_ERRORS
-        values: dict[str, Any] = {"errors": errors, "tested": entry.tests_effects}
-        values.update(options.read(EffectsModel, entry.fields))
-        return replace(self, **values)
+    @property
+    def n_inputs(self) -> int:
+        """The columns of the design matrix, with those of any splines and interactions."""
+        return design_size(self.asked.derived.outline(self.schema).expanded(self.schema))
 
-    def settings(self) -> dict[str, Any]:
-        settings = super().settings()
-        if self.tested:  # left out, so that results signed without the key still verify
-            del settings["tested"]
-        return settings
+    def tables(self) -> list[str]:
+        names = [TABLE, table.TESTS, table.COVARIANCE]
+        if self.asked.treatment:
+            names.append(balance.FILE)
+        if self.asked.imputations:
+            names.append(imputation.FILE)
+        if self.asked.meta:
+            names += [meta.SITES_FILE, meta.HETEROGENEITY_FILE]
+        return names
 
     def fit_releases(self) -> list[Release]:
-        n_inputs = design_size(self.schema)
-        moments = pooled.release(self.schema)
+        asked, schema = self.asked, self.schema
+        n_versions = asked.imputations or 1
+        moments = pooled.release(schema)
         reveals = ("how many rows are left out for a missing value", *moments.reveals)
-        return [
-            moments._replace(reveals=reveals),
-            rounds.products_release(n_inputs),
-            inference.residuals_release(n_inputs),
-            *rounds.releases(n_inputs, MAX_ROUNDS),
-            *inference.releases(n_inputs, self.errors == _ROBUST_ERRORS),
-        ]
+        declared = [moments._replace(reveals=reveals)]
+        if schema.weights:
+            declared += weights.releases(schema)
+        if asked.imputations:
+            declared += imputation.releases(schema, asked.imputations)
+        if asked.treatment:
+            declared += self._treatment().releases(asked.derived, n_versions)
+        else:
+            declared += asked.derived.releases(schema)
+        declared += self._specification().releases(self.n_inputs, n_versions)
+        if asked.meta:
+            declared.append(meta.release(asked.meta, self.n_inputs))
+        return merged(declared)
 
     def queries(self) -> list[Query]:
         """Declare the groups of rows that the means and X'X total, for `min_count` to check.
@@ -119,49 +198,127 @@ class EffectsModel(Learner):
         Linear regression also declares each category in each fold. No fold sums X'X, but its
         gradients, at enough points, would reveal that matrix.
         """
+        asked, schema = self.asked, self.schema
         in_folds = Within.CATEGORIES if self.family_type.is_linear else Within.ALL_ROWS
-        moments = pooled.query(self.schema, in_folds)
-        return [moments._replace(within=moments.within | Within.PRODUCTS)]
+        query = weights.with_column(pooled.query(schema, in_folds), schema)
+        within = query.within | Within.PRODUCTS
+        if asked.imputations:
+            within |= Within.MISSING
+        pairs = asked.derived.pairs(schema)
+        if asked.firth and not asked.treatment:
+            pairs = tuple(combinations(schema.features, 2))
+        return [query._replace(within=within, pairs=pairs)]
+
+    def _specification(self, at_one_site: bool = False) -> Specification:
+        asked = self.asked
+        method = SiteIntercepts() if asked.fixed and not at_one_site else Method()
+        if asked.firth:
+            method = Firth() if method.has_intercept else FirthWithinSites()
+        elif asked.random and (self.schema.groups or not at_one_site):
+            kind = REML if self.family_type.is_linear else Quadrature
+            method = kind(asked.random, is_trusted=self.errors is not None)
+        is_robust = self.errors == _ROBUST_ERRORS
+        only = asked.meta if at_one_site else ""
+        return Specification(self.family_type, self.offset, method, is_robust, only)
+
+    def _treatment(self) -> Treatment:
+        asked = self.asked
+        method = SiteIntercepts() if asked.fixed else Method()
+        return Treatment(self.schema, asked.treatment, asked.estimand, self.offset, method)
+
+    # Fitting
 
     def fit(self, cohort: Cohort) -> Fit:
-        summary = pooled.summary(cohort, self.schema)
-        family = self.family_type(self._terms(summary), summary)
-        inference.check_categories(family)
+        account = Account()
+        specification = self._specification()
+        raw = self._summarised(cohort, account)
+        prepared = self._prepare(cohort, specification, raw, account)
+        fit = fitting.estimate(cohort, specification, prepared)
 
-        design = family.terms.design
-        products = rounds.mean_products(cohort, family.likelihood, design.size, family.size)
-        basis = Basis.from_products(family.terms, products)
-        family.terms = inference.drop_collinear(cohort, family, basis)
-        inference.check_any_term_left(family.terms)
+        method = specification.method
+        estimates = fit.inference.estimates.copy()
+        estimates[-1] += method.shared_intercept(cohort, fit.family, fit.optimum)
+        method.describe(cohort, fit, account)
+        if self.asked.imputations:
+            imputation.describe(cohort, raw, fit, self.asked.imputations, account)
+        model = self.conclude(cohort, fit, estimates, account)
+        summaries = self._by_site(cohort, fit, prepared, account) if self.asked.meta else []
 
-        optimiser = _optimiser(family, basis, np.zeros(len(basis.matrix)))
-        point, history = rounds.minimise(cohort, optimiser, rounds.Limits(MAX_ROUNDS))
-        if history.cut_short:  # unfinished estimates could be mistaken for results
-            raise history.cut_short
-
-        is_robust = self.errors == _ROBUST_ERRORS
-        information, inferred = inference.infer(cohort, family, basis.matrix, point, is_robust)
-        inference.check_convergence(family, inferred.divergence, history)
-
-        result = RegressionFit(
-            family,
-            basis.matrix,
-            point,
-            information,
-            inferred,
-            null_loss=history.losses[0],  # the rounds start from the intercept-only fit
-            is_robust=is_robust,
-            is_guarded=cohort.least > 1,
-        )
-        model, findings = self.conclude(cohort, result)
+        results = table.EffectsTable(fit, account)
         return Fit(
             model,
-            family.rows,
-            warnings=result.warnings(cohort.has_repeats),
-            table=effects.csv_file(result.effects),
-            findings=findings,
-            effects=result.summary(),
-            refit_state=(design, products),
+            fit.family.rows,
+            warnings=results.warnings(cohort.has_repeats),
+            tables=results.files(),
+            findings=list(results.sections(cohort, imputes=bool(self.asked.imputations))),
+            effects=self._overview(fit, results.single_effects(), summaries, account.methods),
+            refit_state=(prepared._replace(versions=()), fit.terms.design, fit.products),
+        )
+
+    def _summarised(self, cohort: Cohort, account: Account) -> Prepared:
+        """Return the rows with their moments, once any sampling weights have been checked."""
+        schema = self.schema
+        summary = pooled.summary(cohort, schema)
+        rows = cohort.rows(rounds.ROUND_SUM)
+        if not schema.weights:
+            return Prepared(schema, summary, [rows])
+        weighting = weights.check(cohort, schema, rows, summary.rows.sum(), weights.SAMPLING_HINT)
+        account.methods.append(f"weighted by {quoted(schema.weights.name)}")
+        account.notes.append(weighting.note(schema))
+        return Prepared(
+            schema, summary, [weights.scaled(rows, weighting.mean)], mean_weight=weighting.mean
+        )
+
+    def _prepare(
+        self, cohort: Cohort, specification: Specification, raw: Prepared, account: Account
+    ) -> Prepared:
+        """Return the rows that the outcome's model is fitted to."""
+        asked, prepared = self.asked, raw
+        if asked.imputations:
+            within_sites = bool(asked.fixed or asked.random or asked.meta or self.schema.outcomes)
+            versions = imputation.impute(
+                cohort, specification, raw, asked.imputations, within_sites
+            )
+            prepared = raw._replace(versions=versions)
+        if asked.treatment:
+            return propensity.weigh(cohort, self._treatment(), asked.derived, prepared, account)
+        return prepared.with_derived(cohort, asked.derived, raw.versions[0])
+
+    def _by_site(
+        self, cohort: Cohort, fit: RegressionFit, prepared: Prepared, account: Account
+    ) -> list[Effect]:
+        summary = cohort.alone().total(pooled.MOMENTS_SUM, pooled.moments_statistic(self.schema))
+        if self.asked.treatment:
+            summary = self._treatment().outcome_summary(summary)
+        alone = self._specification(at_one_site=True)
+        return meta.by_site(cohort, fit, alone, prepared._replace(summary=summary), account)
+
+    def _overview(
+        self,
+        fit: RegressionFit,
+        by_feature: dict[str, list[Effect]],
+        summaries: list[Effect],
+        methods: list[str],
+    ) -> EffectsSummary:
+        """Return the effects to set beside other models', or a meta-analysis's `summaries`."""
+        asked = self.asked
+        if summaries:
+            by_feature = {asked.meta: summaries}
+            methods = list(dict.fromkeys([*methods, ADJUSTED, "meta-analysis"]))
+        if fit.terms.expansion.knots:
+            methods = [*methods, "splines"]
+        assert self.schema.label
+        covariates = len(self.schema.features) - 1 - bool(self.offset)
+        exposure = asked.treatment or asked.meta
+        rows = int(fit.family.rows)
+        return EffectsSummary(
+            self.schema.label.name,
+            fit.family.ratio,
+            rows,
+            by_feature,
+            exposure,
+            methods,
+            covariates,
         )
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
@@ -171,38 +328,46 @@ class EffectsModel(Learner):
         estimates: where terms are collinear without the test rows, it would keep what the final fit
         had learnt from those rows.
         """
-        final_design, final_products = final.refit_state
+        prepared, final_design, final_products = final.refit_state
+        specification = self._specification()
+        method = specification.method
         families = []
+        datasets = []
         optimisers = []
         for fold, view in enumerate(views):
-            summary = pooled.summary(view, self.schema)
+            own = prepared._replace(summary=pooled.summary(view, self.schema))
             try:
                 terms, products = _in_final_units(
-                    self._terms(summary), final_design, final_products
+                    specification.terms(own), final_design, final_products
                 )
-                family = self.family_type(terms, summary)
+                family = self.family_type(terms, own.expanded_summary)
             except CannotFit as error:
                 raise error.in_a_fold() from None
+            rows = own.expanded(weights.scaled(view.rows(rounds.FOLD_ROUND_SUM), own.mean_weight))
+            dataset = Dataset(method.likelihood(family, family.likelihood), rows)
             basis = Basis.from_products(terms, products)
-            start_offset = rounds.start_offset(fold, len(basis.matrix), family.size)
+            start = fitting.null_point(family, basis)
+            start += rounds.start_offset(fold, len(start), family.size)
             families.append(family)
-            optimisers.append(_optimiser(family, basis, start_offset))
-        solutions = rounds.minimise_folds(cohort, views, optimisers, rounds.Limits(MAX_ROUNDS))
+            datasets.append(dataset)
+            optimisers.append(
+                fitting.optimiser(family, basis.matrix, dataset.likelihood, start, basis.tol)
+            )
+        all_rows = [dataset.rows for dataset in datasets]
+        solutions = rounds.minimise_folds(cohort, all_rows, optimisers, rounds.Limits(MAX_ROUNDS))
 
         fits = []
-        for family, optimiser, solution in zip(families, optimisers, solutions, strict=True):
-            point, history = solution
-            (weights,) = optimiser.objective.weights(point)
-            estimates = inference.in_column_units(family, weights, np.zeros_like(weights))
+        for view, family, dataset, optimiser, (point, history) in zip(
+            views, families, datasets, optimisers, solutions, strict=True
+        ):
+            assert optimiser.objective.basis is not None
+            optimum = Optimum(optimiser.objective.basis, [point], [dataset])
+            (coefficients,) = optimum.weights[0]
+            estimates = inference.in_column_units(family, coefficients, np.zeros_like(coefficients))
+            estimates[-1] += method.shared_intercept(view, family, optimum)
             model = self.build_model(family, estimates)
             fits.append(Fit(model, family.rows, converged=history.converged))
         return fits
-
-    def _terms(self, summary: Summary) -> Terms:
-        has_intercept = self.family_type.has_intercept
-        terms = Terms.from_summary(self.schema, summary, self.offset, has_intercept)
-        inference.check_row_count(terms, summary)
-        return terms
 
 
 def _in_final_units(terms: Terms, final: Design, final_products: Floats) -> tuple[Terms, Floats]:
@@ -222,159 +387,3 @@ def _in_final_units(terms: Terms, final: Design, final_products: Floats) -> tupl
     products[:, inputs] = 0
     products[inputs, inputs] = 1
     return terms._replace(design=design._replace(mean=mean, scale=scale)), products
-
-
-def _optimiser(family: Family, basis: Basis, start_offset: Floats) -> LBFGS:
-    """Return an L-BFGS optimiser that starts at the intercept-only fit plus `start_offset`."""
-    start = start_offset.copy()
-    start[:1] += family.start
-    no_penalty = np.zeros((1, len(start)))
-    objective = Objective(family.likelihood, family.size, no_penalty, basis.matrix)
-
-    def precondition(gradient: Floats) -> Floats:
-        return gradient / family.curvature  # the basis is uncorrelated, so scaling is enough
-
-    negligible_step = 1e5 * basis.tol  # it would change no printed digit of the errors
-    return LBFGS(objective, start, precondition, basis.tol, negligible_step)
-
-
-class RegressionFit(NamedTuple):
-    """A finished fit on all the rows, which gives the table of effects, its plot and warnings."""
-
-    family: Family
-    basis: Floats  # (combinations, inputs)
-    point: Floats  # where the rounds ended, in the basis
-    information: Information  # at that point
-    inference: Inference
-    null_loss: float  # the mean loss of a model with no features
-    is_robust: bool
-    is_guarded: bool
-
-    @property
-    def terms(self) -> Terms:
-        return self.family.terms
-
-    @property
-    def clusters(self) -> int:
-        return int(self.inference.clusters)
-
-    @property
-    def effects(self) -> list[Effect]:
-        """The rows of the table of estimates. A term that was dropped has only its name."""
-        inferred = self.inference
-        rows = []
-        for term in self.terms.all:
-            if term in self.terms.dropped:
-                rows.append(Effect(term.name))
-                continue
-            effect = Effect.from_estimate(
-                term.name,
-                estimate=float(inferred.estimates[term.input]),
-                std_error=float(inferred.std_errors[term.input]),
-                p_value=float(inferred.p_values[term.input]),
-                critical_value=inferred.critical_value,
-                is_log_ratio=bool(self.family.ratio),
-            )
-            rows.append(effect)
-        return rows
-
-    def summary(self) -> EffectsSummary:
-        by_feature: dict[str, list[Effect]] = {}
-        for term, effect in zip(self.terms.all, self.effects, strict=True):
-            if term.feature:
-                by_feature.setdefault(term.feature, []).append(effect)
-        label = self.terms.schema.label
-        assert label
-        methods = [] if self.family.has_intercept else ["adjusted for site"]
-        return EffectsSummary(
-            label.name,
-            self.family.ratio,
-            int(self.family.rows),
-            by_feature,
-            "",
-            methods,
-            len(by_feature) - 1,
-        )
-
-    def warnings(self, has_repeats: bool) -> Iterator[str]:
-        """Yield reasons to distrust the estimates. `has_repeats`: someone has several rows."""
-        n_terms = len(self.terms.estimated)
-        n_slopes = len([term for term in self.terms.estimated if term.feature])
-        events = self.family.events
-        if dropped := self._dropped_with_reasons():
-            yield f"the table has no estimate for {listed(dropped)}"
-        if events < _MIN_EVENTS_PER_TERM * n_slopes:
-            yield (
-                f"the events are only {events:,.0f} for {counted(n_slopes, 'term')}: with fewer "
-                f"than {_MIN_EVENTS_PER_TERM} events for each term, estimated ratios tend to be "
-                "too far from 1, and their intervals are unreliable"
-            )
-        if has_repeats and not self.is_robust:
-            yield (
-                "the standard errors treat each row as a different person, though the schema has "
-                "an `id`: if people have several rows, set `errors: robust`"
-            )
-        if 0 < self.clusters < max(_MIN_CLUSTERS, n_terms + 1):
-            yield (
-                f"the standard errors rest on only {counted(self.clusters, 'cluster')}, for "
-                f"{counted(n_terms, 'term')}, so they are likely to be too small"
-            )
-        category_rows = self.terms.category_rows.items()
-        small = [quoted(name) for name, rows in category_rows if 0 < rows < _MIN_CATEGORY_ROWS]
-        if small and self.is_robust:
-            yield (
-                f"fewer than {_MIN_CATEGORY_ROWS} rows have {listed(small)}, so robust standard "
-                "errors are too small for any comparison with such a category"
-            )
-        yield from self.family.warnings(self.inference.loss, n_terms, self.is_robust)
-
-    def sections(self, fit_text: str, incomplete_rows: str) -> Iterator[Section]:
-        """Yield the report's table of estimates and its forest plot.
-
-        `fit_text` states the statistics of fit. `incomplete_rows` is the number of rows left out
-        for a missing value, as it may be shown, such as "12" or "<3".
-        """
-        rows = self.effects
-        ratio = self.family.ratio
-        complete_rows = counted(int(self.family.rows), "complete row")
-        lead = f"{self.family.subject}, fitted on {complete_rows}. "
-        lead += f"Rows left out for a missing value in the outcome or a feature: {incomplete_rows}."
-        notes = " ".join([fit_text, *self._notes()])
-        content: list[Content] = [effects.report_table(rows, ratio), notes]
-        yield Section("estimates", "Estimates", lead, content, Medium.BOTH)
-
-        if plotted := [row for row in rows if row.estimate is not None and row.term != INTERCEPT]:
-            lead = "Each is for one unit of a numeric feature, or for a category against its "
-            lead += "reference, with the other terms held equal. A line is a 95% interval."
-            if len(plotted) > MAX_PLOTTED:
-                lead += f" These are the first {MAX_PLOTTED} terms."
-            title = f"{ratio}s" if ratio else "Effects"
-            yield Section("forest", title, lead, [effects.forest_plot(plotted, ratio)])
-
-    def _dropped_with_reasons(self) -> list[str]:
-        reasons = {term.name: reason for term, reason in self.terms.dropped.items()}
-        for feature in self.terms.schema.features:
-            if len(feature.categories) == 1:
-                reasons[feature.name] = "it has only one category"
-        return [f"{quoted(name)} ({reason})" for name, reason in reasons.items()]
-
-    def _notes(self) -> Iterator[str]:
-        if dropped := self._dropped_with_reasons():
-            yield f"Dropped from the model: {listed(dropped, len(dropped))}."
-        if self.is_guarded and self.terms.unseen_categories:
-            yield EMPTY_CATEGORY_NOTE
-        columns = [column for column in self.terms.schema.features if column.categories]
-        if references := [f"{c.name}={c.category_names[c.reference_index]}" for c in columns]:
-            yield f"Reference categories: {listed(references, len(references))}."
-        if self.clusters:
-            errors = f"robust, clustered by id ({counted(self.clusters, 'cluster')})"
-        elif self.is_robust:
-            errors = f"robust ({self.family.robust_errors_name})"
-        else:
-            errors = "model-based"
-        degrees = self.family.degrees_of_freedom(len(self.basis), self.clusters)
-        distribution = "the normal distribution"
-        if not math.isinf(degrees):
-            distribution = f"t with {degrees:,.0f} degrees of freedom"
-        yield f"Standard errors are {errors}."
-        yield f"Intervals and p-values are Wald's, from {distribution}."

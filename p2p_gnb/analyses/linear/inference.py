@@ -1,14 +1,15 @@
-"""A regression's standard errors and p-values, and the checks that it can be estimated at all.
+"""A regression's covariance, standard errors and Wald's tests.
 
-Only two matrices are summed: X'X, and the information matrix at the final estimate. Robust errors
-need no other: each row's gradient is first multiplied by the inverse information, and only the
-squares of the results are summed.
+One information matrix is summed, at the final estimate. With imputations it is their average, since
+a matrix for each would give many equations about anyone who is alone in a pair of categories.
 
-Every check reads totals alone, so all members stop at the same step, with the same error.
+For robust errors, each row's gradient is first multiplied by the inverse information, and products
+of the results are summed. Under the guard that is done only within each feature, because the whole
+matrix would show such a person's residual, and so their outcome.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
@@ -17,19 +18,17 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.linear.model import EXACTLY_COLLINEAR, Basis, Family, Terms
-from p2p_gnb.analyses.rounds import ROUND_LIMIT, History
-from p2p_gnb.batch import Batch, Floats, Ints, Rows
-from p2p_gnb.errors import FederationError
+from p2p_gnb.analyses.effects import ChiSquare
+from p2p_gnb.analyses.linear import checks
+from p2p_gnb.analyses.linear.model import Family, Terms
+from p2p_gnb.analyses.rounds import Dataset
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows
 from p2p_gnb.evaluation.metrics import Z_95
-from p2p_gnb.stats.moments import Summary
+from p2p_gnb.stats import rubin
 from p2p_gnb.stats.optimisers import weights_from_basis
-from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import FINE_BYTES, Reals, symmetric, upper_half
-from p2p_gnb.util.text import counted, listed, quoted
 
-_RESIDUALS_SUM = "residuals of collinear terms"
 _INFORMATION_SUM = "information"
 _ROBUST_SUM = "robust variances"
 
@@ -40,6 +39,25 @@ _FLAT = 1e-9
 _NEARLY_FLAT = 1e-4
 
 _CLUSTER_CELLS = 3 << 20  # scores held in memory at once; a site with more makes several passes
+
+
+class Optimum(NamedTuple):
+    """Where a fit ended: a point for each of the `datasets`, with a weight for each row of `basis`.
+
+    A row of `basis` combines the design columns. Any further column of it is for a parameter that
+    is no coefficient, such as the SD of a random intercept.
+    """
+
+    basis: Floats
+    points: Sequence[Floats]
+    datasets: Sequence[Dataset]
+    null_loss: float = 0.0  # the mean loss where the fit started
+    rounds_ran_out: int = 0  # the limit on rounds, if the fit ended there
+
+    @property
+    def weights(self) -> list[Floats]:
+        """For each dataset, one row with a weight for each column of `basis`."""
+        return [weights_from_basis(self.basis, point) for point in self.points]
 
 
 class Information(NamedTuple):
@@ -61,95 +79,125 @@ class Inference(NamedTuple):
     """A fit's estimates and their uncertainty. Each array has an entry for each design column."""
 
     estimates: Floats  # in the columns' own units
-    std_errors: Floats
+    upper_covariance: Floats  # its upper triangle, with NaN wherever the guard withheld it
     p_values: Floats
+    critical_values: Floats  # the half-width of a 95% interval, in standard errors
+    missing_information: Floats  # the fraction that is due to imputed values
     divergence: Floats  # all 0, or else the direction in which the estimates grow without bound
-    critical_value: float = 0.0  # the half-width of a 95% interval, in standard errors
+    tests: list[ChiSquare]  # Wald's, for each of `Terms.tested`
     loss: float = 0.0  # the mean loss at the estimates
     clusters: float = 0.0  # how many ids the errors are clustered by; 0 if they are not
 
+    @property
+    def covariance(self) -> Floats:
+        return symmetric(self.upper_covariance)
 
-class _RobustVariances(NamedTuple):
+
+class _RobustSums(NamedTuple):
     """The sums behind robust (sandwich) standard errors, and the number of clusters."""
 
-    ratios: Floats  # for each input, its robust variance over that from the information alone
+    # Covariances, each divided by the two standard errors that the information alone would give.
+    ratios: Floats
     clusters: float
 
 
 def releases(n_inputs: int, is_robust: bool) -> list[Release]:
     """Declare the sums that standard errors need: the information, and any robust variances."""
     reveals = "at the final estimate only, the log-likelihood, its gradient and its curvature"
-    size = 2 + n_inputs + n_inputs * (n_inputs + 1) // 2
-    update = 3 + 4 * n_inputs  # the floats in an `Inference`
-    declared = [Release(_INFORMATION_SUM, (reveals,), size, update=update)]
+    pairs = (n_inputs + 1) * (n_inputs + 2) // 2  # with room for one further parameter
+    update = 2 + 11 * n_inputs + pairs  # the most floats in an `Inference`
+    declared = [Release(_INFORMATION_SUM, (reveals,), 3 + n_inputs + pairs, update=update)]
     if is_robust:
-        reveals = "each term's robust variance, and with an `id` how many people there are"
-        declared.append(Release(_ROBUST_SUM, (reveals,), 1 + n_inputs, update=update))
+        reveals = (
+            "the robust covariance of each feature's terms (of all terms, with the guard off), and "
+            "with an `id` how many people there are"
+        )
+        declared.append(Release(_ROBUST_SUM, (reveals,), 1 + pairs, update=update))
     return declared
 
 
 def infer(
-    cohort: Cohort, family: Family, basis: Floats, point: Floats, is_robust: bool
+    cohort: Cohort, family: Family, optimum: Optimum, is_robust: bool
 ) -> tuple[Information, Inference]:
-    """Sum the information matrix over the sites, and compute estimates, errors and p-values.
-
-    Each row of `basis` combines the design columns, and `point` has a fitted weight for each row.
-    """
-    weights = weights_from_basis(basis, point)
-    information = _sum_information(cohort, family, basis, weights)
+    """Sum the information matrix over the sites, and compute estimates, errors and p-values."""
+    terms = family.terms
+    n_inputs = terms.design.size
+    basis = optimum.basis[:, :n_inputs]
+    weights = np.array([each[0, :n_inputs] for each in optimum.weights])
+    information = _sum_information(cohort, family, optimum)
     # What follows may differ between members in the last digit, so `agree` takes the first one's.
     inverse, step = information.newton()
-    centre, scale = family.terms.input_units()
-    to_column_units = basis.T * family.scale / scale[:, None]
-    if family.has_intercept:
-        to_column_units[-1] -= centre @ to_column_units
-    raw_errors = np.sqrt(np.maximum((to_column_units @ inverse * to_column_units).sum(axis=1), 0))
-    zeros = np.zeros(len(raw_errors))
+    centre, scale = terms.input_units()
+    to_column_units = np.diag(family.scale / scale)
+    to_column_units[-1] -= centre * family.scale / scale
+    from_basis = to_column_units @ basis.T
+    raw_covariance = from_basis @ inverse @ from_basis.T
+    raw_errors = np.sqrt(np.maximum(raw_covariance.diagonal(), 0))
 
-    robust = None
     clusters = 0
     if is_robust:
         divisors = np.where(raw_errors > 0, raw_errors, 1)[:, None]
-        influences = to_column_units @ inverse / divisors @ basis
-        site_part = partial(_robust_variances, family, weights, influences, cohort.has_id)
-        robust = cohort.total(_ROBUST_SUM, Reals(_RobustVariances(zeros, 0), site_part, FINE_BYTES))
-        clusters = round(robust.clusters)
-        _check_clusters(clusters)
+        influences = from_basis @ inverse / divisors @ basis
+        ratios, clusters = _sum_robust(cohort, family, optimum, influences)
+        checks.check_clusters(clusters)
 
     def compute() -> Inference:
-        n_terms = len(basis)
+        n_parameters = len(basis) + family.site_intercepts
         loss = max(information.loss - float(step @ information.gradient) / 2, 0)  # after the step
-        factors = robust.ratios if robust else np.array(family.dispersion(loss, n_terms))
-        correction = family.cluster_correction(n_terms, clusters) if clusters else 1
-        std_errors = raw_errors * np.sqrt(factors * correction / family.size)
-        estimates = in_column_units(family, weights[0], step @ basis)
-        degrees = family.degrees_of_freedom(n_terms, clusters)
-        p_values, critical_value = _wald_tests(estimates, std_errors, degrees)
-        divergence = _divergence(family, basis, point, step, information.upper_hessian)
+        if is_robust:
+            covariance = ratios * np.outer(raw_errors, raw_errors) / family.size
+        else:
+            covariance = raw_covariance * family.dispersion(loss, n_parameters) / family.size
+        if clusters:
+            covariance *= family.cluster_correction(n_parameters, clusters)
+        complete_degrees = family.degrees_of_freedom(n_parameters, clusters)
+        degrees = np.full(n_inputs, complete_degrees)
+        missing_information = np.zeros(n_inputs)
+        if len(weights) > 1:
+            complete_degrees = min(complete_degrees, family.rows - n_parameters)
+            covariance, degrees, missing_information = rubin.pool(
+                weights @ to_column_units.T, covariance, complete_degrees
+            )
+        estimates = in_column_units(family, weights.mean(axis=0), step @ basis)
+        std_errors = np.sqrt(np.maximum(covariance.diagonal(), 0))
+        point = np.mean(optimum.points, axis=0)
         return Inference(
-            estimates, std_errors, p_values, divergence, critical_value, loss, clusters
+            estimates,
+            upper_half(covariance),
+            *wald_tests(estimates, std_errors, degrees),
+            missing_information,
+            _divergence(family, basis, point, step, information.upper_hessian),
+            _joint_tests(terms, estimates, covariance, std_errors),
+            loss,
+            clusters,
         )
 
-    return information, cohort.agree(Inference(zeros, zeros, zeros, zeros), compute)
+    zeros = np.zeros(n_inputs)
+    tests = [ChiSquare()] * len(terms.tested)
+    blank = Inference(zeros, upper_half(raw_covariance), zeros, zeros, zeros, zeros, tests)
+    return information, cohort.agree(blank, compute)
 
 
-def _sum_information(cohort: Cohort, family: Family, basis: Floats, weights: Floats) -> Information:
-    likelihood = family.likelihood
-
-    def site_part(rows: Rows) -> Information:
-        loss, (gradient,) = likelihood.loss_and_gradient(rows, weights)
-        upper_hessian = upper_half(likelihood.information(rows, weights, basis))
-        return Information(
-            loss / family.size,
-            family.saturated(rows) / family.size,
-            basis @ gradient / family.size,
-            upper_hessian / family.size,
-        )
-
-    n_terms = len(basis)
+def _sum_information(cohort: Cohort, family: Family, optimum: Optimum) -> Information:
+    n_terms = len(optimum.basis)
     blank = Information(0, 0, np.zeros(n_terms), upper_half(np.zeros((n_terms, n_terms))))
     # A close fit has a tiny loss, which needs the finer fixed point.
-    return cohort.total(_INFORMATION_SUM, Reals(blank, site_part, FINE_BYTES))
+    statistic = Reals(blank, lambda _: site_information(family, optimum), FINE_BYTES)
+    return cohort.total(_INFORMATION_SUM, statistic)
+
+
+def site_information(family: Family, optimum: Optimum) -> Information:
+    """Return this site's part of the `Information`, averaged over the datasets."""
+    basis = optimum.basis
+    loss, gradient, hessian = 0.0, np.zeros(len(basis)), np.zeros((len(basis), len(basis)))
+    for (likelihood, rows), weights in zip(optimum.datasets, optimum.weights, strict=True):
+        own_loss, (own_gradient,) = likelihood.loss_and_gradient(rows, weights)
+        loss += own_loss
+        gradient += basis @ own_gradient
+        hessian += likelihood.information(rows, weights, basis)
+    saturated = family.saturated(optimum.datasets[0].rows) / family.size
+    size = family.size * len(optimum.datasets)
+    return Information(loss / size, saturated, gradient / size, upper_half(hessian) / size)
 
 
 def in_column_units(family: Family, weights: Floats, step: Floats) -> Floats:
@@ -168,14 +216,27 @@ def in_column_units(family: Family, weights: Floats, step: Floats) -> Floats:
     return np.array(estimates, float)
 
 
-def _wald_tests(estimates: Floats, std_errors: Floats, degrees: float) -> tuple[Floats, float]:
-    """Return two-sided p-values, and the half-width of a 95% interval in standard errors."""
+def wald_tests(estimates: Floats, std_errors: Floats, degrees: Floats) -> tuple[Floats, Floats]:
+    """Return two-sided p-values, and the half-widths of 95% intervals in standard errors."""
     statistics = np.abs(estimates) / np.where(std_errors > 0, std_errors, np.inf)
-    if degrees == math.inf:
-        return np.array([math.erfc(z / math.sqrt(2)) for z in statistics]), Z_95
+    if np.isinf(degrees).all():
+        p_values = [math.erfc(z / math.sqrt(2)) for z in statistics]
+        return np.array(p_values), np.full(len(estimates), Z_95)
     from scipy.special import stdtr, stdtrit  # imported late, because SciPy is slow to load
 
-    return 2 * stdtr(degrees, -statistics), float(stdtrit(degrees, 0.975))
+    return 2 * stdtr(degrees, -statistics), stdtrit(degrees, 0.975)
+
+
+def _joint_tests(
+    terms: Terms, estimates: Floats, covariance: Floats, std_errors: Floats
+) -> list[ChiSquare]:
+    tests = []
+    for _, inputs in terms.tested:
+        inputs = [index for index in inputs if std_errors[index] > 0]
+        errors = std_errors[inputs]
+        correlation = covariance[np.ix_(inputs, inputs)] / np.outer(errors, errors)
+        tests.append(ChiSquare.score_test(estimates[inputs] / errors, correlation, events=1))
+    return tests
 
 
 def _divergence(
@@ -201,14 +262,49 @@ def _divergence(
     return np.zeros(len(flat_step))
 
 
-def _robust_variances(
-    family: Family, weights: Floats, influences: Floats, by_cluster: bool, rows: Rows
-) -> _RobustVariances:
-    """Add up the squared influence of each of a site's rows, or clusters, on each estimate."""
-    reduce_scores = partial(family.likelihood.scores, rows, weights, influences)
+def _sum_robust(
+    cohort: Cohort, family: Family, optimum: Optimum, influences: Floats
+) -> tuple[Floats, int]:
+    """Return the matrix of `_RobustSums.ratios`, with NaN for any not summed, and the clusters."""
+    is_summed = upper_half(_reported_pairs(family.terms, is_guarded=cohort.least > 1)) > 0
+
+    def site_part(_: Rows) -> _RobustSums:
+        products = np.zeros((len(influences), len(influences)))
+        for dataset, weights in zip(optimum.datasets, optimum.weights, strict=True):
+            own_products, clusters = _influence_products(
+                dataset, weights, influences, cohort.has_id
+            )
+            products += own_products
+        size = family.size * len(optimum.datasets)
+        return _RobustSums(upper_half(products)[is_summed] / size, clusters)
+
+    blank = _RobustSums(np.zeros(np.count_nonzero(is_summed)), 0)
+    total = cohort.total(_ROBUST_SUM, Reals(blank, site_part, FINE_BYTES))
+    upper = np.full(len(is_summed), np.nan)
+    upper[is_summed] = total.ratios
+    return symmetric(upper), round(total.clusters)
+
+
+def _reported_pairs(terms: Terms, is_guarded: bool) -> Array:
+    """Return a mask of the pairs of design columns whose robust covariance may be summed."""
+    size = terms.design.size
+    if not is_guarded:
+        return np.ones((size, size), bool)
+    pairs = np.eye(size, dtype=bool)
+    for _, inputs in terms.tested:
+        pairs[np.ix_(inputs, inputs)] = True
+    return pairs
+
+
+def _influence_products(
+    dataset: Dataset, weights: Floats, influences: Floats, by_cluster: bool
+) -> tuple[Floats, int]:
+    """Add up the products of each row's, or cluster's, influences. Also count the clusters."""
+    likelihood, rows = dataset
+    reduce_scores = partial(likelihood.scores, rows, weights, influences)
     if not by_cluster:
-        return _RobustVariances(reduce_scores(_sums_of_squares) / family.size, 0)
-    squares = np.zeros(len(influences))
+        return reduce_scores(_products), 0
+    products = np.zeros((len(influences), len(influences)))
     clusters = 0
     # One person's rows may be in any batches, so each pass takes all the rows of some of the ids.
     n_passes = 1 + rows.reduce(attrgetter("rows")) * len(influences) // _CLUSTER_CELLS
@@ -218,13 +314,13 @@ def _robust_variances(
         totals = np.zeros((len(influences), len(ids)))
         for batch_ids, sums in batches:
             totals[:, np.searchsorted(ids, batch_ids)] += sums
-        squares += np.square(totals).sum(axis=1)
+        products += totals @ totals.T
         clusters += len(ids)
-    return _RobustVariances(squares / family.size, clusters)
+    return products, clusters
 
 
-def _sums_of_squares(scores: Batch) -> Floats:
-    return np.array([values @ values for values in scores.values])
+def _products(scores: Batch) -> Floats:
+    return scores.values @ scores.values.T
 
 
 def _cluster_sums(this_pass: int, n_passes: int, scores: Batch) -> list[tuple[Ints, Floats]]:
@@ -235,142 +331,3 @@ def _cluster_sums(this_pass: int, n_passes: int, scores: Batch) -> list[tuple[In
     scores = scores.take(scores.positions % n_passes == this_pass)
     ids, cluster = np.unique(scores.positions, return_inverse=True)
     return [(ids, np.array([np.bincount(cluster, values) for values in scores.values], float))]
-
-
-class CannotFit(FederationError):
-    """The pooled rows give the regression no estimates, as when they are perfectly separated."""
-
-    @classmethod
-    def because(cls, reason: str, detail: str, hint: str) -> "CannotFit":
-        """Make the error "reason: detail". Only `reason` is logged, so it must name no column."""
-        return cls(f"{reason}: {detail}", hint, f"the regression has no result: {reason}")
-
-    def in_a_fold(self) -> "CannotFit":
-        """Return this error reworded for a fold's fit, when the fit on all rows succeeded."""
-        hint = (
-            "the fit on all rows succeeded: to skip testing it, give the analysis `tested: false`"
-        )
-        return CannotFit(f"with the test rows held out, {self.message}", hint, self.logged)
-
-
-def quoted_list(names: Iterable[str]) -> str:
-    return listed([quoted(name) for name in names])
-
-
-def _main_terms(terms: Terms, weights: Floats, share: float) -> list[str]:
-    """Name the terms whose weight is over `share` of the largest, ignoring the intercept."""
-    sizes = {term.name: abs(weights[term.input]) for term in terms.estimated if term.feature}
-    return [name for name, size in sizes.items() if size > share * max(sizes.values())]
-
-
-def check_row_count(terms: Terms, summary: Summary) -> None:
-    """Raise `CannotFit` unless there are more rows than terms."""
-    n_terms = len(terms.estimated)
-    rows = int(summary.rows.sum())
-    if rows <= n_terms:
-        has_intercept = any(not term.feature for term in terms.estimated)
-        intercept = ", with the intercept," if has_intercept else ""
-        raise CannotFit.because(
-            "more terms than rows" if rows < n_terms else "as many terms as rows",
-            f"{counted(n_terms, 'term')}{intercept} and {counted(rows, 'complete row')} to fit "
-            "them on",
-            "list fewer `features`, above all those with many missing values or categories",
-        )
-
-
-def check_categories(family: Family) -> None:
-    """Raise `CannotFit` if a category's outcomes alone would make an estimate infinite."""
-    schema = family.terms.schema
-    problems = {}
-    for index, counts in zip(schema.categorical, family.summary.categories, strict=True):
-        column = schema.features[index]
-        for name, class_rows in zip(column.category_names, counts.T, strict=True):
-            problem = family.category_problem(class_rows) if class_rows.any() else ""
-            if problem:
-                problems[f"{column.name}={name}"] = problem
-    if problems:
-        first_problem = next(iter(problems.values()))
-        raise CannotFit.because(
-            family.divergence_name,
-            first_problem.format(quoted_list(problems)),
-            "merge that category with another in the schema, or leave its column out of "
-            "`features` (with --ignore, if the schema is drafted for you)",
-        )
-
-
-def residuals_release(n_inputs: int) -> Release:
-    """Declare the sum of squared residuals that tells exact from near collinearity."""
-    return Release(_RESIDUALS_SUM, ("whether any term is collinear with the others",), n_inputs)
-
-
-def drop_collinear(cohort: Cohort, family: Family, basis: Basis) -> Terms:
-    """Drop each term that is a linear combination of earlier ones, as R does.
-
-    A term that is only nearly collinear raises `CannotFit`: it has an estimate, which dropping it
-    would lose, but which cannot be computed here. X'X is too imprecise to tell the two cases apart,
-    so this sums the squared residuals over the rows.
-    """
-    terms = family.terms
-    if not basis.collinear:
-        return terms
-    combinations = np.array([combination for _, combination in basis.collinear])
-
-    def site_part(rows: Rows) -> Floats:
-        return family.likelihood.products(rows, combinations).diagonal() / family.size
-
-    blank = np.zeros(len(combinations))
-    residual_squares = cohort.total(_RESIDUALS_SUM, Reals(blank, site_part, FINE_BYTES))
-    floor = terms.noise_floor(basis.mean_squares, EXACTLY_COLLINEAR)
-    where = family.collinear_where
-    dropped = dict(terms.dropped)
-    for (term, combination), square in zip(basis.collinear, residual_squares, strict=True):
-        involved = _main_terms(terms, combination, 1e-3)
-        others = quoted_list(name for name in involved if name != term.name)
-        if square > total(np.square(combination) * floor):
-            raise CannotFit.because(
-                "nearly collinear terms",
-                f"{quoted(term.name)} is almost determined by {others or 'the intercept'}{where}",
-                "leave one of those out of `features`; to fit high powers, first centre the "
-                "column, as in `(year - 2010) ** 3`",
-            )
-        reason = f"it is collinear with {others}" if others else "it never varies"
-        dropped[term] = reason + where
-    return terms._replace(dropped=dropped)
-
-
-def check_any_term_left(terms: Terms) -> None:
-    """Raise `CannotFit` if every term was dropped. That can happen only without an intercept."""
-    if not terms.estimated:
-        features = quoted_list(feature.name for feature in terms.schema.features)
-        raise CannotFit.because(
-            "no term to estimate",
-            f"at each site, the people at risk of an event never differ in {features}",
-            "list other `features`: each site has its own baseline, which adjusts for what is "
-            "constant there",
-        )
-
-
-def _check_clusters(clusters: int) -> None:
-    if clusters == 1:
-        hint = "choose an `id` that tells people apart, or remove it"
-        raise CannotFit.because("a single cluster", "all the complete rows have the same id", hint)
-
-
-def check_convergence(family: Family, divergence: Floats, history: History) -> None:
-    """Raise `CannotFit` if the estimates are infinite, or the rounds ran out."""
-    if divergence.any():
-        label = family.terms.schema.label
-        cause = family.divergence_cause.format(quoted(label.name if label else ""))
-        names = quoted_list(_main_terms(family.terms, divergence, 0.05))
-        raise CannotFit.because(
-            family.divergence_name,
-            f"{cause} by {names}, so the estimates grow without bound",
-            "leave out or merge those terms; look for a feature that is derived from the outcome, "
-            "and use `p2p-gnb check` to look for a value that is millions of times the others",
-        )
-    if history.stopped_by == ROUND_LIMIT:
-        raise CannotFit.because(
-            "no convergence",
-            f"the estimates were still moving after {counted(history.rounds, 'round')}",
-            "look for extreme values with `p2p-gnb check`, or list fewer `features`",
-        )

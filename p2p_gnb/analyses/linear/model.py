@@ -14,12 +14,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from p2p_gnb.analyses.derived_terms import stored_expansion
 from p2p_gnb.analyses.effects import INTERCEPT
 from p2p_gnb.analyses.rounds import MAX_INPUTS
 from p2p_gnb.batch import Array, Floats, Rows
 from p2p_gnb.config.element import Element
 from p2p_gnb.config.schema import Category, Column, Schema
 from p2p_gnb.evaluation.predictor import Parameters, Predictor
+from p2p_gnb.stats.expansion import Expansion
 from p2p_gnb.stats.likelihood import Design, Likelihood, design_column_names, design_size
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.stats.portable import total
@@ -46,21 +48,29 @@ class Family:
     ratio: ClassVar[str] = ""  # the title of exp(estimate), such as "Odds ratio", if it has one
     has_intercept: ClassVar[bool] = True
     is_linear: ClassVar[bool] = False  # whether the Hessian is the same at every point
+    # A model of counts may have an exposure, and has robust errors by default.
+    is_count: ClassVar[bool] = False
 
     # Wording for the report and for errors.
     robust_errors_name: ClassVar[str] = "HC0"
-    collinear_where: ClassVar[str] = ""  # ends "it is collinear with x", as " within a site" does
+    compared: ClassVar[str] = "the rows"  # whose differences within a site the estimates rest on
     divergence_name: ClassVar[str] = "separation"  # what an infinite estimate is called
     divergence_cause: ClassVar[str] = "some rows' {} is predicted perfectly"  # {} is the outcome
+    divergence_cure: ClassVar[str] = ""  # ends the hint of that error
 
     # A subclass's `__init__` sets these.
     likelihood: Likelihood
     subject: str  # the opening words above the table, such as "Linear regression for ..."
+    unit = 1.0  # the negative log-likelihood is this times the loss
     centre = 0.0
     scale = 1.0
     start = 0.0  # the score of the intercept-only fit
     curvature = 1.0  # roughly the loss's second derivative there
     events = math.inf  # how many events the rows hold, for the warning about too few for each term
+
+    # The engine sets these.
+    site_intercepts = 0  # how many were estimated at the sites, each at a degree of freedom's cost
+    mean_weight = 1.0  # of the rows, whose weights were divided by it
 
     def __init__(self, terms: "Terms", summary: Summary) -> None:
         """Set up one fit. A subclass raises `CannotFit` if, say, the outcome never varies."""
@@ -77,8 +87,11 @@ class Family:
         return ""
 
     def dispersion(self, loss: float, n_terms: int) -> float:
-        """Return the factor that turns the inverse information into the estimates' covariance."""
-        return 1.0
+        """Return the factor that turns the inverse information into the estimates' covariance.
+
+        Weights count as frequencies here, as in R's `glm` and `coxph`.
+        """
+        return 1 / self.mean_weight
 
     def cluster_correction(self, n_terms: int, clusters: int) -> float:
         """Return the small-sample factor by which cluster-robust variances are multiplied."""
@@ -102,7 +115,7 @@ class Term(NamedTuple):
 
     name: str
     input: int  # its column in the design matrix
-    feature: str = ""  # the name of its feature; the intercept has none
+    feature: str = ""  # the name of its feature or interaction; the intercept has none
 
 
 class Terms(NamedTuple):
@@ -113,17 +126,26 @@ class Terms(NamedTuple):
     all: list[Term]  # with any intercept first
     dropped: dict[Term, str]  # the reason why each of these has no estimate
     category_rows: dict[str, int]  # the rows in each category, by `column=name`
+    expansion: Expansion  # whose columns are the last features of the design
 
     @classmethod
     def from_summary(
-        cls, schema: Schema, summary: Summary, exposure: str | None, has_intercept: bool
+        cls,
+        schema: Schema,
+        summary: Summary,
+        exposure: str | None,
+        has_intercept: bool,
+        expansion: Expansion,
     ) -> "Terms":
-        """List the terms, dropping the categories that have no rows and the constant columns."""
+        """List the terms, dropping the categories that have no rows and the constant columns.
+
+        Both `schema` and `summary` include the columns of the `expansion`.
+        """
         features_only = slice(len(schema.numeric))  # the summary ends with any numeric outcome
         centre, scale = coarse_units(
             summary.overall_mean[features_only], summary.overall_variance[features_only]
         )
-        design = Design(_with_observed_references(schema, summary), centre, scale)
+        design = Design(with_observed_references(schema, summary), centre, scale)
         counts = design.category_counts(summary)
         numeric = design.starts[schema.numeric].tolist()
         varies = counts > 0
@@ -133,7 +155,7 @@ class Terms(NamedTuple):
             for i, name in enumerate(design_column_names(schema))
             if i not in numeric
         }
-        terms = _feature_terms(design, exposure)
+        terms = _feature_terms(design, exposure, expansion)
         dropped = {
             term: "no complete row has it" if term.name in category_rows else "it never varies"
             for term in terms
@@ -141,7 +163,7 @@ class Terms(NamedTuple):
         }
         if has_intercept:
             terms.insert(0, Term(INTERCEPT, design.size - 1))
-        return cls(design, exposure, terms, dropped, category_rows)
+        return cls(design, exposure, terms, dropped, category_rows, expansion)
 
     @property
     def schema(self) -> Schema:
@@ -155,6 +177,27 @@ class Terms(NamedTuple):
     @property
     def estimated(self) -> list[Term]:
         return [term for term in self.all if term not in self.dropped]
+
+    @property
+    def has_intercept(self) -> bool:
+        """Whether all sites share an intercept. If not, each has its own, or its own baseline."""
+        return any(not term.feature for term in self.all)
+
+    @property
+    def tested(self) -> list[tuple[str, list[int]]]:
+        """The name and the design columns of each set of terms that gets a joint test.
+
+        There is a set for each feature and each interaction. Last come the splines again, each
+        without its straight line.
+        """
+        inputs: dict[str, list[int]] = {term.feature: [] for term in self.all if term.feature}
+        curved: dict[str, list[int]] = {name: [] for name in self.expansion.knots}
+        for term in self.estimated:
+            if term.feature:
+                inputs[term.feature].append(term.input)
+            if term.feature in curved and term.name != term.feature:
+                curved[term.feature].append(term.input)
+        return [*inputs.items(), *curved.items()]
 
     @property
     def unseen_categories(self) -> list[str]:
@@ -180,7 +223,7 @@ class Terms(NamedTuple):
         return np.asarray(share * mean_squares + np.square(rounding))
 
 
-def _with_observed_references(schema: Schema, summary: Summary) -> Schema:
+def with_observed_references(schema: Schema, summary: Summary) -> Schema:
     """Replace each reference category that has no rows by the first that has some, as R does."""
     features = list(schema.features)
     for index, counts in zip(schema.categorical, summary.categories, strict=True):
@@ -191,16 +234,20 @@ def _with_observed_references(schema: Schema, summary: Summary) -> Schema:
     return schema._replace(features=tuple(features))
 
 
-def _feature_terms(design: Design, exposure: str | None) -> list[Term]:
+def _feature_terms(design: Design, exposure: str | None, expansion: Expansion) -> list[Term]:
+    """Return the terms in the table's order: each feature's together, and interactions last."""
+    owners = {column.name: column.owner for column in expansion.derived}
     names = design_column_names(design.schema)
     starts = design.starts.tolist()
-    terms = []
+    terms: dict[str, list[Term]] = {}
     for feature, start, end in zip(design.schema.features, starts, starts[1:], strict=False):
         if feature.name == exposure:
             continue
         reference = start + feature.reference_index if feature.categories else None
-        terms += [Term(names[i], i, feature.name) for i in range(start, end) if i != reference]
-    return terms
+        owner = owners.get(feature.name, feature.name)
+        own = [Term(names[i], i, owner) for i in range(start, end) if i != reference]
+        terms.setdefault(owner, []).extend(own)
+    return [term for own in terms.values() for term in own]
 
 
 def check_design(entry: Element, schema: Schema) -> None:
@@ -287,7 +334,8 @@ class LinearModel(Predictor):
     exposure: str | None
     intercept: float
     coefficients: Floats  # one for each term but the intercept
-    mean: Floats  # of each numeric feature, in the training rows
+    expansion: Expansion
+    mean: Floats  # of each numeric feature and then each derived column, in the training rows
     sd: Floats
     unseen: list[str]  # the categories that no training row had, as `column=name`
     class_count: Floats  # the training rows in each class; one entry if there are no classes
@@ -301,10 +349,14 @@ class LinearModel(Predictor):
         """Build a model from `estimates`, which has an entry for each column of the design."""
         terms, summary = family.terms, family.summary
         features_only = slice(len(terms.schema.numeric))
+        schema = terms.expansion.unexpanded(terms.schema)._replace(weights=None, groups=None)
+        names = [column.name for column in schema.columns]
+        schema = schema._replace(floors=tuple(f for f in schema.floors if f.name in names))
         return cls(
-            terms.schema,
+            schema.on_complete_rows(),
             terms.exposure,
             intercept=float(estimates[-1]) if family.has_intercept else 0.0,
+            expansion=terms.expansion,
             coefficients=estimates[[term.input for term in terms.all if term.feature]],
             mean=summary.overall_mean[features_only],
             sd=np.sqrt(summary.overall_variance[features_only]),
@@ -319,9 +371,12 @@ class LinearModel(Predictor):
         cls, schema: Schema, stored: Parameters, intercept: float, **subclass_fields: Any
     ) -> Self:
         exposure = stored.plain("exposure")
-        mean = stored.numbers("mean", len(schema.numeric))
-        sd = stored.numbers("sd", len(schema.numeric), least=0)
-        names = [term.name for term in _feature_terms(Design(schema, mean, sd), exposure)]
+        expansion = stored_expansion(schema, stored)
+        expanded = expansion.expanded(schema)
+        mean = stored.numbers("mean", len(expanded.numeric))
+        sd = stored.numbers("sd", len(expanded.numeric), least=0)
+        terms = _feature_terms(Design(expanded, mean, sd), exposure, expansion)
+        names = [term.name for term in terms]
         if stored.plain("terms") != names:
             raise ValueError("terms does not match the schema")
         unseen = stored.plain("unseen") or []
@@ -333,6 +388,7 @@ class LinearModel(Predictor):
             exposure,
             intercept,
             coefficients=stored.numbers("coefficients", len(names)),
+            expansion=expansion,
             mean=mean,
             sd=sd,
             unseen=unseen,
@@ -344,6 +400,7 @@ class LinearModel(Predictor):
     def parameters(self) -> dict[str, Any]:
         # Keep the order of these keys, which the model's digest depends on.
         stored: dict[str, Any] = {"class_count": self.class_count.tolist(), "terms": self.terms}
+        stored |= self.expansion.plain()
         if self.unseen:
             stored["unseen"] = self.unseen
         if not self.schema.outcomes:  # a model of a time to an event has no intercept
@@ -370,11 +427,21 @@ class LinearModel(Predictor):
 
     @cached_property
     def _design(self) -> Design:
-        return Design(self.schema, self.mean, np.ones(len(self.mean)))  # centred, but not scaled
+        schema = self.expansion.expanded(self.schema)
+        return Design(schema, self.mean, np.ones(len(self.mean)))  # centred, but not scaled
+
+    def _expanded(self, values: Floats) -> Floats:
+        """Return a batch's values with the derived columns, once missing values are filled in."""
+        if not self.expansion.derived:
+            return values
+        fills = np.array([float(feature.reference_index) for feature in self.schema.features])
+        fills[self.schema.numeric] = self.training_moments()[0]
+        features = values[: len(fills)]
+        return self.expansion.values(np.where(np.isnan(features), fills[:, None], features))
 
     @cached_property
     def _terms(self) -> list[Term]:
-        return _feature_terms(self._design, self.exposure)
+        return _feature_terms(self._design, self.exposure, self.expansion)
 
     @property
     def terms(self) -> list[str]:
@@ -388,4 +455,5 @@ class LinearModel(Predictor):
         return weights
 
     def training_moments(self) -> tuple[Floats, Floats]:
-        return self.mean, self.sd
+        features_only = slice(len(self.schema.numeric))
+        return self.mean[features_only], self.sd[features_only]

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from p2p_gnb.analyses import options, pooled, rounds
-from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.contract import TABLE, Cohort
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.logistic.model import LogisticModel, coefficients_csv, coefficients_section
 from p2p_gnb.analyses.rounds import History
@@ -123,14 +123,17 @@ class Logistic(Learner):
 
     def fit(self, cohort: Cohort) -> Fit:
         problem = self._problem(cohort)
+        rows = cohort.rows(rounds.ROUND_SUM)
         n_inputs = problem.design.size
         if n_inputs <= rounds.MAX_INPUTS:
             likelihood = problem.objective.likelihood
-            products = rounds.mean_products(cohort, likelihood, n_inputs, problem.rows)
+            products = rounds.mean_products(
+                cohort, [rounds.Dataset(likelihood, rows)], n_inputs, problem.rows
+            )
             if products.any():  # they are all 0 if the guard withheld them
                 problem.products = products
         optimiser = self._optimiser(cohort, problem, problem.null_point())
-        point, history = rounds.minimise(cohort, optimiser, self._limits)
+        point, history = rounds.minimise(cohort, rows, optimiser, self._limits)
 
         distance = None
         if self._averages_models and not history.cut_short:
@@ -145,7 +148,7 @@ class Logistic(Learner):
             sections=_sections(model, cohort.least > 1, distance),
             converged=history.converged,
             cut_short=history.cut_short,
-            table=coefficients_csv(model),
+            tables={TABLE: coefficients_csv(model)},
             refit_state=(problem, point, optimiser),
         )
 
@@ -172,7 +175,8 @@ class Logistic(Learner):
                 pairs = final_optimiser.pairs
             start = start + problem.project(rounds.start_offset(fold, len(start), problem.rows))
             optimisers.append(self._optimiser(view, problem, start, pairs, n_fits=len(views)))
-        solutions = rounds.minimise_folds(cohort, views, optimisers, self._limits)
+        rows = [view.rows(rounds.FOLD_ROUND_SUM) for view in views]
+        solutions = rounds.minimise_folds(cohort, rows, optimisers, self._limits)
         return [
             Fit(problem.model(point, history), problem.rows, converged=history.converged)
             for problem, (point, history) in zip(problems, solutions, strict=True)
@@ -239,7 +243,7 @@ class NoisyLogistic(Logistic):
             warnings=pooled.summary_warnings(self.schema, problem.summary),
             sections=_sections(model),
             cut_short=history.cut_short,
-            table=coefficients_csv(model),
+            tables={TABLE: coefficients_csv(model)},
             refit_state=(problem, point, None),
         )
 
@@ -373,7 +377,9 @@ def _distance_from_optimum(
 ) -> _DistanceFromOptimum:
     optimiser = LBFGS(problem.objective, point, problem.precondition, _CHECK_TOL)
     limits = rounds.Limits(_CHECK_ROUNDS, max_seconds)
-    optimum, history = rounds.minimise(cohort, optimiser, limits, _CHECK_SUM)
+    optimum, history = rounds.minimise(
+        cohort, cohort.rows(_CHECK_SUM), optimiser, limits, _CHECK_SUM
+    )
     losses = history.losses or [0.0]
     weight_error = float(np.abs(optimum - point).max(initial=0))
     return _DistanceFromOptimum(

@@ -13,17 +13,17 @@ import numpy as np
 from p2p_gnb.analyses import options, outcomes
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
-from p2p_gnb.analyses.linear.analysis import EffectsModel, RegressionFit
-from p2p_gnb.analyses.linear.model import MAX_LOG_RATE, Family, LinearModel, check_design
+from p2p_gnb.analyses.linear.analysis import EffectsModel
+from p2p_gnb.analyses.linear.fitting import Account, RegressionFit
+from p2p_gnb.analyses.linear.glm import GLM
+from p2p_gnb.analyses.linear.model import MAX_LOG_RATE, Family, LinearModel
 from p2p_gnb.analyses.outcomes.base import Outcome
-from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN, GLM
+from p2p_gnb.analyses.regression.families import BINOMIAL, FAMILIES, GAUSSIAN
 from p2p_gnb.batch import Floats
 from p2p_gnb.config.element import Element, Fields
 from p2p_gnb.config.schema import Column, Floor, Schema
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Rate, ScoreSums, Sum, linear_sum
-from p2p_gnb.sections import Section
-from p2p_gnb.stats import small_counts
 from p2p_gnb.util.text import quoted
 
 
@@ -52,30 +52,27 @@ class Regression(EffectsModel):
         return [outcomes.EVENT, outcomes.NUMBER]
 
     @classmethod
+    def keys(cls) -> list[str]:
+        return [*super().keys(), "fixed", "random", "firth"]
+
+    @classmethod
     def read(cls, entry: Entry) -> Self:
         analysis = super().read(entry)
         is_count = analysis.family_type.is_count
-        analysis = analysis.with_common_keys(entry, may_be_overdispersed=is_count)
         schema = analysis.schema
         if "exposure" in entry.fields:
             exposure = _read_exposure(entry, analysis)
             features = [c for c in entry.schema.columns if c == exposure or c in schema.features]
             schema = schema._replace(features=tuple(features))
             analysis = replace(analysis, exposure=exposure.name)
-        check_design(entry.element, schema)
-        return replace(analysis, schema=_with_row_rules(schema, is_count, analysis.exposure))
+        schema = _with_row_rules(schema, is_count, analysis.exposure)
+        return replace(analysis, schema=schema).with_common_keys(entry)
 
     @classmethod
     def parse(cls, fields: Fields, schema: Schema) -> Self:
         analysis = super().parse(fields, schema)
         default = GAUSSIAN if schema.has_numeric_label else BINOMIAL
         return replace(analysis, family=analysis.family or default)
-
-    def chosen(self, whole: Schema) -> dict[str, Any]:
-        keys = super().chosen(whole)
-        if "features" in keys:
-            keys["features"] = [name for name in keys["features"] if name != self.exposure]
-        return keys
 
     @property
     def family_type(self) -> type[GLM]:
@@ -90,17 +87,17 @@ class Regression(EffectsModel):
         return RegressionModel.from_fit(family, estimates, family=self.family, event=event)
 
     def conclude(
-        self, cohort: Cohort, fit: RegressionFit
-    ) -> tuple["RegressionModel", list[Section]]:
+        self, cohort: Cohort, fit: RegressionFit, estimates: Floats, account: Account
+    ) -> "RegressionModel":
         family = fit.family
         assert isinstance(family, GLM)
         statistics = family.fit_statistics(
-            fit.inference.loss, fit.null_loss, fit.information.saturated, len(fit.basis)
+            fit.inference.loss, fit.optimum.null_loss, fit.information.saturated, fit.n_parameters
         )
-        model = self.build_model(family, fit.inference.estimates)
-        incomplete_rows = small_counts.format_count(cohort.left_out, cohort.least)
-        sections = fit.sections(family.describe_fit(statistics), incomplete_rows)
-        return replace(model, fit_statistics=statistics), list(sections)
+        statistics = {key: value for key, value in statistics.items() if fit.has_statistic(key)}
+        if text := ", ".join(family.describe_fit(statistics)):
+            account.notes.insert(0, f"{text[0].upper()}{text[1:]}.")
+        return replace(self.build_model(family, estimates), fit_statistics=statistics)
 
 
 @dataclass
@@ -157,7 +154,7 @@ class RegressionModel(LinearModel):
 
     def equivalent(self) -> Equivalent | None:
         estimator = FAMILIES[self.family].estimator
-        if not estimator:
+        if not estimator or self.expansion.derived:
             return None
         difference = ""
         if self.exposure:
@@ -172,13 +169,13 @@ class RegressionModel(LinearModel):
     def _centred_weights(self) -> Floats:
         """The weights, with the intercept moved to suit inputs that are centred on their means."""
         weights = self._weights.copy()
-        weights[-1] += weights[self._design.starts[self.schema.numeric]] @ self.mean
+        weights[-1] += weights[self._design.starts[self._design.schema.numeric]] @ self.mean
         return weights
 
     @cached_property
     def _rate(self) -> Rate | None:
         """How a count model turns its linear predictor into a count; None for any other model."""
-        for index, mean in zip(self.schema.numeric, self.mean, strict=True):
+        for index, mean in zip(self.schema.numeric, self.mean, strict=False):
             if self.schema.features[index].name == self.exposure:
                 return Rate(MAX_LOG_RATE, index, mean)
         return Rate(MAX_LOG_RATE) if FAMILIES[self.family].is_count else None
@@ -191,7 +188,7 @@ class RegressionModel(LinearModel):
     def scores(self, values: Floats) -> Floats:
         family = FAMILIES[self.family]
         scores = np.zeros((self.schema.strata, values.shape[1]))
-        for rows, inputs in self._design.slices(values):
+        for rows, inputs in self._design.slices(self._expanded(values)):
             scores[self._score_row, rows] = family.predicted(self._centred_weights @ inputs)
         rate = self._rate
         if rate is None:

@@ -36,7 +36,6 @@ class Trees(TreeSettings, Learner):
 
     kind = TreesModel.kind
     title = "Boosted trees"
-    holds_rows = True
 
     load = staticmethod(TreesModel.from_parameters)
 
@@ -48,6 +47,10 @@ class Trees(TreeSettings, Learner):
     def parse(cls, fields: Fields, schema: Schema) -> Self:
         values = read_settings(fields, schema)
         return replace(super().parse(fields, schema), **values)
+
+    @property
+    def holds_rows(self) -> bool:
+        return True
 
     def prepare(self) -> None:
         extras.require("trees", "numba", "`kind: trees`")

@@ -1,0 +1,224 @@
+"""`imputations`: filling in the features' missing values several times, by chained equations.
+
+Each *chain* is one completed table. In each round the sites sum what `stats/chains.py` needs of all
+their completed rows, for every chain at once, and each site then draws its own missing values anew.
+Every sum is thus over the same rows. One over the rows that have some value would differ from the
+others by the few that lack it.
+
+Two rounds' totals do differ, by the redrawn rows times their changes. Over many rounds that would
+show those rows, if they were few. So under the guard a few keep their first draw, which a site
+makes from its own rows before anything is summed.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from p2p_gnb.analyses import own_cells
+from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.entry import Entry
+from p2p_gnb.analyses.linear.checks import CannotFit, quoted_list
+from p2p_gnb.analyses.linear.fitting import Account, Prepared, RegressionFit, Specification
+from p2p_gnb.batch import Array, Batch, Floats, M, Rows, batches_of
+from p2p_gnb.config.schema import Schema
+from p2p_gnb.stats import small_counts
+from p2p_gnb.stats.chains import Chains, Encoding
+from p2p_gnb.stats.draws import SecretDraws
+from p2p_gnb.stats.likelihood import design_size
+from p2p_gnb.stats.moments import Summary
+from p2p_gnb.stats.release import Release
+from p2p_gnb.stats.statistic import Reals
+from p2p_gnb.stats.survival import cumulative_hazards, times_and_events
+from p2p_gnb.util.sodium import derive
+from p2p_gnb.util.text import listed, quoted, to_csv
+
+FILE = "imputation.csv"
+
+_MAX_NUMBERS = 2_000_000  # in one round's sum
+
+_ROUND_SUM = "imputation round"
+_CELLS_SUM = "rows to redraw"
+
+_FURTHER_PREDICTORS = 4  # at most: two for the outcome, and the logs of an exposure and a weight
+_MAX_ROUNDS = 60
+_MAX_PASSES = 50  # to find the rows to redraw
+_FORGOTTEN = 0.01  # the share of its first draws that a chain may still remember
+
+
+def releases(schema: Schema, times: int) -> list[Release]:
+    """Declare the sums that `impute` makes."""
+    reveals = (
+        "in each round of each imputation, the cross-products of the completed rows, and a noisy "
+        "gradient of the model of each categorical feature"
+    )
+    cells = len(schema.features) * len(own_cells.category_names(schema))
+    return [
+        Release(_ROUND_SUM, (reveals,), times * _chain_size(schema), _MAX_ROUNDS),
+        own_cells.release(_CELLS_SUM, "in a category and lack a value", cells, _MAX_PASSES),
+    ]
+
+
+def check_size(entry: Entry, schema: Schema, times: int) -> None:
+    """Raise an error if a round's sum would be too large to send quickly."""
+    size = times * _chain_size(schema)
+    if size > _MAX_NUMBERS:
+        raise entry.fields["imputations"].error(
+            f"each round of these imputations would sum {size:,} numbers, and the limit is "
+            f"{_MAX_NUMBERS:,}",
+            "ask for fewer `imputations`, or list fewer `features`",
+        )
+
+
+def _chain_size(schema: Schema) -> int:
+    inputs = design_size(schema) + _FURTHER_PREDICTORS
+    categories = sum(len(feature.categories) or 2 for feature in schema.features)
+    return inputs * (inputs + 1) // 2 + 2 * categories * inputs
+
+
+def impute(
+    cohort: Cohort, specification: Specification, prepared: Prepared, times: int, within_sites: bool
+) -> list[Rows]:
+    """Return `times` completed versions of the site's rows, or just the rows if none lacks a value.
+
+    With `within_sites`, each site has its own intercept in every model of a missing value.
+    """
+    schema, summary = prepared.schema, prepared.summary
+    n_rows = float(summary.rows.sum())
+    missing = missing_counts(schema, summary)
+    if not missing:
+        return list(prepared.versions)
+    if empty := [schema.features[i].name for i, count in missing.items() if count == n_rows]:
+        detail = f"no row has a value of {quoted_list(empty)}"
+        raise CannotFit.because("nothing to impute from", detail, "leave that out of `features`")
+
+    batch = Batch.join(batches_of(prepared.versions[0]))
+    encodings = Encoding.of_features(schema, summary)
+    further = _further_predictors(specification, prepared, batch)
+    draws = SecretDraws(derive("imputations", cohort.secret))
+    chains = Chains(batch.values, encodings, list(missing), further, times, within_sites, draws)
+    if cohort.least > 1:
+        chains.redraw_only(_safe_to_redraw(cohort, schema, batch, list(missing), chains.n_inputs))
+
+    n_rounds = _rounds_needed(max(missing.values()) / n_rows)
+    for number in range(n_rounds):
+        totals = cohort.total(_ROUND_SUM, Reals.given(chains.sums(n_rows)))
+        chains.redraw(totals, n_rows, seed=number)
+        cohort.progress("imputing", (number + 1) / n_rounds)
+    return [_Completed(batch, chains, chain) for chain in range(times)]
+
+
+def missing_counts(schema: Schema, summary: Summary) -> dict[int, int]:
+    """Return how many rows lack each feature that any do, by the feature's index."""
+    known = dict(zip(schema.numeric, summary.known.sum(axis=0).tolist(), strict=False))
+    known |= dict(zip(schema.categorical, map(np.sum, summary.categories), strict=True))
+    counts = {index: int(summary.rows.sum() - known[index]) for index in sorted(known)}
+    return {index: count for index, count in counts.items() if count}
+
+
+def _rounds_needed(missing_share: float) -> int:
+    """Return enough rounds for a chain to forget its start.
+
+    A round keeps about the share of the information that is missing. That can be more than the
+    share of the values, so take it to lie halfway from there to 1.
+    """
+    kept = (1 + missing_share) / 2
+    remembered, n_rounds = 1.0, 0
+    while remembered > _FORGOTTEN and n_rounds < _MAX_ROUNDS:
+        remembered *= kept
+        n_rounds += 1
+    return n_rounds
+
+
+def _further_predictors(specification: Specification, prepared: Prepared, batch: Batch) -> Floats:
+    """Return what predicts a missing value besides the features: above all, the outcome.
+
+    Without it, imputed values would be unrelated to the outcome, and every effect too small. A time
+    to an event enters as White and Royston advise: the event, and the site's cumulative hazard.
+    """
+    schema, summary = prepared.schema, prepared.summary
+    mean, variance = summary.overall_mean[-1:], summary.overall_variance[-1:]
+    predictors: list[Array] = []
+    if schema.class_names:
+        predictors.append(batch.labels - summary.rows[1] / summary.rows.sum())
+    elif specification.family_type.is_count:
+        predictors.append(np.log1p(batch.values[-1]) - np.log1p(mean))
+    else:
+        predictors.append((batch.values[-1] - mean) / (np.sqrt(variance[0]) or 1))
+    if schema.outcomes:
+        predictors.append(cumulative_hazards(*times_and_events(schema, batch)))
+    for index, mean_value in zip(schema.numeric, summary.overall_mean, strict=False):
+        if schema.features[index].name == specification.exposure:
+            predictors.append(np.log(batch.values[index] / mean_value))
+    if batch.row_weights is not None:
+        predictors.append(np.log(batch.row_weights))
+    return np.array(predictors)
+
+
+def _safe_to_redraw(
+    cohort: Cohort, schema: Schema, batch: Batch, incomplete: Sequence[int], n_inputs: int
+) -> Array:
+    """Return a mask, for each of the `incomplete` features, of the rows whose value may change.
+
+    A feature's redrawn rows must be at least as many as the inputs, or the changes would show the
+    space that those rows span. And in any category there must be `min_count` of them, or none.
+    """
+    cells = np.array([mask for _, mask in own_cells.categories(schema, batch)])
+    least = np.full(len(cells), cohort.least)
+    least[0] = max(cohort.least, n_inputs)
+    redrawn = np.isnan(batch.values[incomplete])
+    for _ in range(_MAX_PASSES):
+        own = np.array([np.count_nonzero(cells[:, rows], axis=1) for rows in redrawn])
+        small = cohort.small_cells(_CELLS_SUM, own, least)
+        if not small.any():
+            return redrawn
+        for rows, is_few_here in zip(redrawn, small & (own < least), strict=True):
+            rows &= ~cells[is_few_here].any(axis=0)
+    return np.zeros_like(redrawn)
+
+
+class _Completed(NamedTuple):
+    """A site's rows with one chain's values filled in. Each chain holds only those values."""
+
+    batch: Batch
+    chains: Chains
+    chain: int
+
+    def reduce(self, summarise: Callable[[Batch], M]) -> M:
+        return summarise(self.batch._replace(values=self.chains.completed(self.chain)))
+
+
+def describe(
+    cohort: Cohort, before: Prepared, fit: RegressionFit, times: int, account: Account
+) -> None:
+    """Add the values that were imputed, and each term's fraction of missing information."""
+    fractions = fit.inference.missing_information.tolist()
+    rows: list[list[str | float | None]] = [["term", "missing_information"]]
+    for term in fit.terms.all:
+        rows.append([term.name, None if term in fit.terms.dropped else fractions[term.input]])
+    account.tables[FILE] = to_csv(rows)
+
+    features = before.schema.features
+    missing = {
+        features[i].name: n for i, n in missing_counts(before.schema, before.summary).items()
+    }
+    if not missing:
+        account.notes.append("No value was missing, so none was imputed.")
+        return
+    counts = [
+        f"{quoted(name)} ({small_counts.format_count(n, cohort.least)})"
+        for name, n in missing.items()
+    ]
+    account.methods.append(f"imputed {times} times")
+    account.notes.append(
+        f"Missing values of {listed(counts, len(counts))} were imputed {times} times, from the "
+        "other features and the outcome, as if missing at random. The fits are pooled by Rubin's "
+        "rules."
+    )
+    needed = math.ceil(100 * max(fractions[term.input] for term in fit.terms.estimated))
+    if times < needed / 2:
+        account.warnings.append(
+            f"{needed}% of the information on some term is missing, so another run could give "
+            f"clearly different figures: for a paper, set `imputations: {needed}`"
+        )
