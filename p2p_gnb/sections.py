@@ -22,17 +22,30 @@ class Cell(NamedTuple):
     shade: float | None = None  # the strength of the background colour, from 0 to 1
     bad: bool = False  # whether that colour is red instead of blue
     code: bool = False  # whether the text is set in a fixed-width font
+    indented: bool = False  # whether it is a row's heading that belongs under the one above
 
 
 class Table(NamedTuple):
     """A table in which the first cell of each row is that row's heading.
 
     The style is "figures" for numbers, "words" for left-aligned text, or "heat" for shaded cells.
+    Tables of "metrics" are figures whose columns line up from one table to the next. The first
+    `text_columns` are aligned left in any style.
     """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str | Cell]]
-    style: Literal["figures", "words", "heat"] = "figures"
+    style: Literal["figures", "words", "heat", "metrics"] = "figures"
+    text_columns: int = 1
+
+    def without_empty_columns(self) -> "Table":
+        """Return the table less any column that has nothing below its heading."""
+        kept = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        return self._replace(
+            header=[self.header[i] for i in kept],
+            rows=[[row[i] for i in kept] for row in self.rows],
+            text_columns=sum(i < self.text_columns for i in kept),
+        )
 
 
 class Series(NamedTuple):

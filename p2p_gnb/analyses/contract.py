@@ -135,6 +135,10 @@ class Result(ABC):
         """Return a few headline figures, by title, for the table that compares a study's models."""
         return {}
 
+    def rows_used(self) -> int | None:
+        """Return how many rows of all sites the analysis used, for a study's flow of patients."""
+        return None
+
     def effects(self) -> EffectsSummary | None:
         """Return the estimated effects, if there are any, for a study to show side by side."""
         return None

@@ -141,6 +141,7 @@ class Learner(Analysis):
         return replace(
             tested,
             training_rows=training_rows,
+            untested_rows=fit.rows - tested.metrics["rows"] if fold_fits else fit.rows,
             findings=fit.findings,
             summary=fit.effects,
             training_sections=fit.sections,
@@ -218,6 +219,7 @@ class TestedModel(Result):
     has_repeats: bool  # whether some people have several rows
 
     training_rows: float | None = None  # None if this run trained nothing
+    untested_rows: float = 0  # the rows that were trained on, and never tested on
     findings: Sequence[Section] = ()  # shown before the metrics
     training_sections: Iterable[Section] = ()  # shown after them
     summary: EffectsSummary | None = None
@@ -281,6 +283,11 @@ class TestedModel(Result):
         for metric in self.outcome.summary(self.metrics):
             texts[metric.title] = metric.text(figure)
         return texts
+
+    def rows_used(self) -> int:
+        if self.summary:
+            return self.summary.rows
+        return round(self.untested_rows + int(self.metrics["rows"]))
 
     def effects(self) -> EffectsSummary | None:
         return self.summary

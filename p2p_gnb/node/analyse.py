@@ -16,11 +16,13 @@ from p2p_gnb.errors import P2PError, PrivacyError, as_p2p_error, error_for
 from p2p_gnb.node.cohort import FederatedCohort
 from p2p_gnb.node.comparison import ColumnComparison, some_site_differs
 from p2p_gnb.node.counting import Counts
+from p2p_gnb.node.flow import Flow
 from p2p_gnb.node.gate import Gate
 from p2p_gnb.node.plan import Plan
 from p2p_gnb.node.rows import SiteRows
-from p2p_gnb.output.chapters import Chapter, run_as_text, sections_as_text, side_by_side
+from p2p_gnb.output.chapters import Chapter, run_as_text, sections_as_text
 from p2p_gnb.output.folder import RunFiles
+from p2p_gnb.output.overview import side_by_side
 from p2p_gnb.output.receipt import SETTINGS, Receipt, dump_settings
 from p2p_gnb.ring.driver import RingDriver
 from p2p_gnb.sections import Section
@@ -40,7 +42,7 @@ class Results(NamedTuple):
     receipt: Receipt
     released: list[str]  # what the run released, in sentences
     is_fit_to_publish: bool  # whether small counts are hidden, by min_count or by noise
-    eligibility: Sequence[Section]  # who is eligible, and which columns come from formulas
+    eligibility: Sequence[Section]  # the flow of patients, if it is shown
 
     def printed(self) -> str:
         """Return the results that all members share, as text for a terminal."""
@@ -108,7 +110,7 @@ class Analyses:
         notes = {name: self._cohorts[name].guard_notes for name in self._finished}
         return {name: texts for name, texts in notes.items() if texts}
 
-    def describe(self, receipt: Receipt, eligibility: Sequence[Section]) -> Results:
+    def describe(self, receipt: Receipt, flow: Flow | None) -> Results:
         """Return the run's `Results`, after adding the figures that this site works out alone."""
         plan, evaluation = self._plan, self._rows.evaluation
         chapters = {name: self._empty_chapter(name) for name in plan.analyses}
@@ -118,10 +120,14 @@ class Analyses:
                 self._finished[name] = result
                 for file, content in result.local_files().items():
                     self._files.keep_local(name, file, content)
-                figures = result.figures()
                 sections = list(self._comparison.sections(plan.analyses[name].schema))
                 sections += result.sections()
-                chapters[name] = chapters[name]._replace(figures=figures, sections=sections)
+                chapters[name] = chapters[name]._replace(
+                    figures=result.figures(),
+                    sections=sections,
+                    rows=result.rows_used(),
+                    effects=result.effects(),
+                )
         for name, error in self._failed.items():
             failure = f"{_verdict(name, error)}: {error.message}"
             if written := [path for path in self._files.digests if path.startswith(f"{name}/")]:
@@ -139,7 +145,7 @@ class Analyses:
             receipt=receipt,
             released=plan.disclosure(self._gate.names, evaluation, self._counts.site_exposures),
             is_fit_to_publish=plan.hides_small_counts,
-            eligibility=eligibility,
+            eligibility=[flow.section(list(chapters.values()))] if flow else [],
         )
 
     @contextmanager
@@ -161,6 +167,7 @@ class Analyses:
     def _empty_chapter(self, name: str) -> Chapter:
         analysis, cohort = self._plan.analyses[name], self._cohorts[name]
         label = as_outcome(analysis.schema.label)
+        grouping = None if label else analysis.schema.label
         has_outcome = analysis.outcome_types(None) or analysis.finished_model()
         changed_settings = [
             f"{key}: {inline_yaml(value) if isinstance(value, dict | bool) else value}"
@@ -175,6 +182,8 @@ class Analyses:
             changed_settings,
             cohort.warnings,
             cohort.guard_notes,
+            conditions=(),  # the texts of the analysis's own `where`
+            grouped_by=grouping.name if grouping else "",
         )
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import PLACES_PER_FILE, Ints
-from p2p_gnb.config.schema import Column, Schema
+from p2p_gnb.config.schema import Column
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.node import refusals, site_totals
 from p2p_gnb.node.cells import METRICS, CountedCell
@@ -21,7 +21,6 @@ from p2p_gnb.node.gate import ExactCounts, Gate
 from p2p_gnb.node.plan import Plan, QueryUse
 from p2p_gnb.node.rows import SiteRows
 from p2p_gnb.node.small_cells import LeftOut, SmallCellRule
-from p2p_gnb.sections import Cell, Content, Medium, Section, Table
 from p2p_gnb.stats import small_counts
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.tables.table import DataTable
@@ -34,10 +33,6 @@ WARNED = "gave a warning, which is not logged since it may quote a value from th
 # A site says only which of these numbers of rows its most frequent person exceeds.
 _ROWS_PER_PERSON = np.array(
     [1, 2, 3, 4, 5, *(factor << power for power in range(1, 40) for factor in (3, 4))]
-)
-
-_ELIGIBILITY_LEAD = (
-    "A row is counted under the first condition that it fails. A missing value fails one."
 )
 
 
@@ -230,57 +225,3 @@ def left_out_as_csv(left_out: LeftOut, table: DataTable) -> bytes:
         file, row = divmod(place, PLACES_PER_FILE)
         lines.append([table.file_name(file), row + 1, str(cell)])
     return to_csv(lines)
-
-
-def count_eligible(rows: SiteRows, left_out: LeftOut, gate: Gate) -> list[Section]:
-    """Sum the rows that `where` removed, and return the report's account of who is eligible."""
-    where, min_count = rows.plan.schema.where, rows.plan.privacy.least
-    if not (where or left_out.rows):
-        return []
-    conditions = [Cell(condition.text, code=True) for condition in where]
-    if gate.exact is None:
-        lead = "With epsilon nothing exact is sent, so the rows that these removed are not counted."
-        return [_eligibility(lead, Table(["Condition"], [[c] for c in conditions], "words"))]
-    own = [rows.losses.rows, *(rows.losses.removed[i] for i in range(len(where)))]
-    read, *removed = gate.exact.sum("the eligible rows", counts(rows=own))["rows"].tolist()
-    if left_out.rows:
-        conditions.append(Cell(f"not in a small cell (min_count {min_count})"))
-        removed.append(left_out.rows)
-    return [_flow_of_rows(conditions, read, removed, min_count)]
-
-
-def _flow_of_rows(conditions: list[Cell], read: int, removed: list[int], min_count: int) -> Section:
-    def shown(rows: int) -> str:
-        return small_counts.format_count(rows, min_count)
-
-    eligible = read - sum(removed)
-    lines: list[list[str | Cell]] = []
-    if any(0 < rows < min_count for rows in (*removed, eligible)):
-        # The eligible rows can be read elsewhere in the report, so it is the others that must go.
-        lines += [[name, shown(rows)] for name, rows in zip(conditions, removed, strict=True)]
-        note = (
-            f"Eligible rows: {shown(eligible)}. The rows before each condition are not shown, "
-            "since subtracting them would give back a small count."
-        )
-        return _eligibility(_ELIGIBILITY_LEAD, Table(["Condition", "Rows removed"], lines), note)
-    left = read
-    lines.append(["All rows", "", shown(left)])
-    for condition, rows in zip(conditions, removed, strict=True):
-        left -= rows
-        lines.append([condition, shown(rows), shown(left)])
-    return _eligibility(_ELIGIBILITY_LEAD, Table(["Condition", "Rows removed", "Rows left"], lines))
-
-
-def _eligibility(lead: str, *content: Content) -> Section:
-    return Section("eligibility", "Who is eligible", lead, content, Medium.BOTH)
-
-
-def formula_sections(schema: Schema) -> list[Section]:
-    """Return the report's list of the columns that come from formulas, if there are any."""
-    lines: list[list[str | Cell]] = [
-        [column.name, Cell(column.formula.text, code=True)]
-        for column in schema.with_label
-        if column.formula
-    ]
-    table = Table(["Column", "Formula"], lines, "words")
-    return [Section("formulas", "Columns that are worked out", "", [table])] if lines else []

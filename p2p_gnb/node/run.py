@@ -3,7 +3,7 @@
 import os
 
 from p2p_gnb.config.peers import Federation
-from p2p_gnb.node import analyse, consent, counting, session
+from p2p_gnb.node import analyse, consent, counting, flow, session
 from p2p_gnb.node.analyse import Analyses, Results
 from p2p_gnb.node.consent import Decision
 from p2p_gnb.node.counting import Counts
@@ -105,8 +105,7 @@ def _take_part(
     counts = counts._replace(refusals={**decision.refusals(node.plan), **counts.refusals})
     counting.warn_of(node.plan, counts)
     counts = counting.count_values(rows, counts, gate)
-    eligibility = counting.count_eligible(rows, counts.left_out, gate)
-    eligibility += counting.formula_sections(node.plan.schema)
+    eligibility = flow.count(rows, counts, gate)
     if not decision.anyone_tests:
         rows = rows.without_holdout()
     if node.plan.evaluation.by_site:
@@ -156,6 +155,7 @@ def _write_reports(node: Node, held: Session, results: Results, further: list[st
         results.released + further,
         held.log_lines,
         results.eligibility,
+        flow.formula_sections(node.plan.schema),
     )
     pages = report.render(details, results.chapters, results.overview)
     for name, content in zip((REPORT, PUBLIC_REPORT), pages, strict=True):

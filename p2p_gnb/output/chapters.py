@@ -7,8 +7,9 @@ from itertools import groupby
 from types import MappingProxyType
 from typing import NamedTuple
 
+from p2p_gnb.analyses.effects import EffectsSummary
 from p2p_gnb.sections import Cards, Cell, Charts, Content, Forest, Lines, Medium, Section, Table
-from p2p_gnb.util.text import counted, listed, printable, quoted
+from p2p_gnb.util.text import counted, printable, quoted
 
 _WIDTH = 96  # of the terminal, in characters
 _SEPARATOR = "  "
@@ -32,6 +33,14 @@ class Chapter(NamedTuple):
     sections: Sequence[Section] = ()
     failure: str = ""
     hint: str = ""
+    conditions: Sequence[str] = ()  # those that its rows meet, besides the schema's
+    grouped_by: str = ""  # the column by which a description is grouped
+    rows: int | None = None  # how many it used
+    effects: EffectsSummary | None = None
+
+    @property
+    def conditions_cell(self) -> str | Cell:
+        return Cell("; ".join(self.conditions), code=True) if self.conditions else ""
 
     @property
     def subject(self) -> str:
@@ -41,33 +50,6 @@ class Chapter(NamedTuple):
     def summary(self) -> str:
         chosen = f" ({', '.join(self.settings)})" if self.settings else ""
         return f"{self.subject}, with {counted(self.features, 'feature')}{chosen}"
-
-
-def side_by_side(chapters: Sequence[Chapter], basis: str) -> Section | None:
-    """Return a study's overview of metrics and failures, or None if it has neither.
-
-    Analyses share a table if they have the same outcome and the same metrics. `basis` is a sentence
-    that says which rows the metrics come from.
-    """
-    compared = [chapter for chapter in chapters if chapter.figures]
-    groups: dict[tuple[str, tuple[str, ...]], list[Chapter]] = {}
-    for chapter in compared:
-        groups.setdefault((chapter.outcome, tuple(chapter.figures)), []).append(chapter)
-    content: list[Content] = [
-        Table(
-            [f"For {quoted(outcome)}" if outcome else "Analysis", "Kind", "Features", *titles],
-            [[c.name, c.title, f"{c.features:,}", *c.figures.values()] for c in group],
-        )
-        for (outcome, titles), group in groups.items()
-    ]
-    if compared:
-        content.append(basis)
-    content += [chapter.failure for chapter in chapters if chapter.failure]
-    # What `min_count` did to all alike, such as leaving rows out, is no reason not to compare.
-    common = set.intersection(*(set(c.guarded) for c in compared)) if compared else set()
-    if warned := [c.name for c in compared if set(c.warnings) - common]:
-        content.append(f"Read the warnings about {listed(warned)} before you compare.")
-    return Section("side-by-side", "Side by side", "", content, Medium.BOTH) if content else None
 
 
 def run_as_text(chapters: Sequence[Chapter], overview: Section | None) -> str:
@@ -82,7 +64,7 @@ def run_as_text(chapters: Sequence[Chapter], overview: Section | None) -> str:
             parts += [heading, text] if chapter.name else [text]
     if overview:
         parts += [f"== {overview.title}", *map(_drawn, overview.content)]
-    return "\n\n".join(parts)
+    return "\n\n".join(part for part in parts if part)
 
 
 def site_as_text(chapters: Sequence[Chapter]) -> list[str]:
@@ -113,10 +95,10 @@ def _drawn(content: Content) -> str:
             return "\n".join(map(printable, lines))
         case Cards(cards):
             return _aligned([[card.title, card.value] for card in cards])
-        case Table(header, rows, style):
+        case Table(header, rows, style, text_columns):
             # These tables are never divided, since an estimate belongs beside its interval.
             body = [[_cell_text(cell) for cell in row] for row in rows]
-            return _aligned([header, *body], ends_in_words=style == "words")
+            return _aligned([header, *body], text_columns, ends_in_words=style == "words")
         case Charts() | Forest():
             return ""
 
@@ -124,7 +106,8 @@ def _drawn(content: Content) -> str:
 def _cell_text(cell: str | Cell) -> str:
     if isinstance(cell, str):
         return cell
-    return f"{cell.text} ({cell.note})" if cell.note else cell.text
+    text = f"  {cell.text}" if cell.indented else cell.text
+    return f"{text} ({cell.note})" if cell.note else text
 
 
 def table_as_text(rows: Sequence[Sequence[str]]) -> str:
@@ -153,8 +136,10 @@ def table_as_text(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def _aligned(rows: Sequence[Sequence[str]], ends_in_words: bool = False) -> str:
-    """Align the first column left and the rest right, but the last left if `ends_in_words`."""
+def _aligned(
+    rows: Sequence[Sequence[str]], text_columns: int = 1, ends_in_words: bool = False
+) -> str:
+    """Align the first `text_columns` left, and the last if `ends_in_words`; the rest right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = _column_widths(cells)
     lines = []
@@ -162,7 +147,7 @@ def _aligned(rows: Sequence[Sequence[str]], ends_in_words: bool = False) -> str:
         padded = []
         for i, (cell, width) in enumerate(zip(row, widths, strict=True)):
             padding = " " * (width - _width(cell))
-            is_left = i == 0 or (ends_in_words and i == len(row) - 1)
+            is_left = i < text_columns or (ends_in_words and i == len(row) - 1)
             padded.append(cell + padding if is_left else padding + cell)
         lines.append(_SEPARATOR.join(padded).rstrip())
     return "\n".join(lines)

@@ -27,7 +27,7 @@ _ROW_HEIGHT = 24
 _PANEL_SPACING = 36
 _LETTER_WIDTH = 8
 
-_LONGEST_NAME = 32  # characters in the name of a forest plot's row
+_LONGEST_NAME = 44  # characters in the name of a forest plot's row
 
 
 def line_chart(chart: Chart) -> Markup:

@@ -38,6 +38,7 @@ class RunDetails(NamedTuple):
     released: Sequence[str]
     steps: Sequence[LogLine]
     eligibility: Sequence[Section] = ()
+    formulas: Sequence[Section] = ()
 
 
 def render(
@@ -109,6 +110,7 @@ def _page(
     title = run.federation.name or title
     about = f"{subject}, computed jointly by {listed(list(run.receipt.members), 6)}. "
     closing = [
+        *run.formulas,
         Section("privacy", "What this run released", "", [Lines(run.released)]),
         _members(run),
     ]
@@ -246,13 +248,8 @@ def _drawn(content: Content, prefix: str) -> Markup:
                 for key, title, value, note in cards
             ]
             return tag("div.cards", boxes)
-        case Table(header, rows, style):
-            head = tag("thead", tag("tr", [tag("th", name, scope="col") for name in header]))
-            body = [
-                tag("tr", tag("th", _inside(first), scope="row"), map(_cell, rest))
-                for first, *rest in rows
-            ]
-            return tag("div.scroll", tag(f"table.{style}", head, tag("tbody", body)))
+        case Table():
+            return _table(content)
         case Charts(drawings, legend):
             key = charts.legend(legend) if legend else ""
             return join(key, tag("div.charts", map(charts.line_chart, drawings)))
@@ -260,9 +257,27 @@ def _drawn(content: Content, prefix: str) -> Markup:
             return charts.forest_plot(content)
 
 
-def _cell(cell: str | Cell) -> Markup:
+def _table(table: Table) -> Markup:
+    aligned = [".text" if i < table.text_columns else "" for i in range(len(table.header))]
+    headings = [
+        tag(f"th{alignment}", name, scope="col")
+        for name, alignment in zip(table.header, ["", *aligned[1:]], strict=True)
+    ]
+    body = [
+        tag("tr", _row_heading(first), map(_cell, rest, aligned[1:])) for first, *rest in table.rows
+    ]
+    head = tag("thead", tag("tr", headings))
+    return tag("div.scroll", tag(f"table.{table.style}", head, tag("tbody", body)))
+
+
+def _row_heading(cell: str | Cell) -> Markup:
+    is_indented = isinstance(cell, Cell) and cell.indented
+    return tag("th.indented" if is_indented else "th", _inside(cell), scope="row")
+
+
+def _cell(cell: str | Cell, alignment: str) -> Markup:
     if isinstance(cell, str) or cell.shade is None:
-        return tag("td", _inside(cell))
+        return tag(f"td{alignment}", _inside(cell))
     classes = ".red" if cell.bad else ".blue"
     if cell.shade > 0.6:
         classes += ".deep"

@@ -1,6 +1,7 @@
 """`describe`, against pandas on the pooled rows."""
 
 import ast
+import re
 from pathlib import Path
 
 import numpy as np
@@ -47,13 +48,15 @@ def assert_describes(path, frame, by=None, rows_off=0):
         assert found.missing == cells.isna().sum()
         assert found.rows == ((known.astype(str) == category).sum() if category else len(known))
         if category or not len(known):
-            assert found[2:].isna().all()
+            assert found["mean":"q3"].isna().all()
             continue
         assert [found["mean"], found.sd] == pytest.approx([known.mean(), known.std()], nan_ok=True)
         if not rows_off:
-            assert [*found[-3:]] == pytest.approx([*known.quantile([0.25, 0.5, 0.75])], rel=1e-12)
+            assert [*found["q1":"q3"]] == pytest.approx(
+                [*known.quantile([0.25, 0.5, 0.75])], rel=1e-12
+            )
             continue
-        for share, quartile in zip((0.25, 0.5, 0.75), found[-3:], strict=True):
+        for share, quartile in zip((0.25, 0.5, 0.75), found["q1":"q3"], strict=True):
             assert rank_error(known, share, quartile) <= max(len(known) / 1000, rows_off)
 
 
@@ -76,7 +79,7 @@ def test_every_row_and_column_is_described_by_group_and_in_all():
     page = Path("a/public-report.html").read_text()
     assert (
         f"{pooled.region.isna().sum()} are missing &quot;region&quot;" in page
-        and page.count("<figure>") == 4
+        and page.count("<figure>") == 3
     )
     assert "read a.csv: 200 rows\n" in said and "table.csv" in run("verify", "b").stdout
 
@@ -211,7 +214,7 @@ def test_a_label_that_has_no_name_is_called_y_in_the_report():
     study = [{"kind": "describe"}, {"kind": "naive-bayes"}]
     simulate([rows] * 3, config={"study": study}, out="out")
     page = Path("out/peer-1/public-report.html").read_text()
-    assert "the label y: 0" in page and "(label): 0" not in page
+    assert "the label y, n (%)" in page and "(label)," not in page
     assert "(label)" in described("out/peer-1/describe/table.csv").index.levels[0]
 
 
@@ -276,6 +279,68 @@ def test_no_hidden_count_follows_from_those_that_are_shown(seed, rows, columns, 
         assert linprog(unit, **limits).fun < -linprog(-unit, **limits).fun - 0.5
 
 
+def lines_of(path):
+    """Return the cells of each line of the report's tables, by the line's heading."""
+    rows = re.findall("<tr>(.*?)</tr>", Path(path).read_text())
+    cells = [re.findall("<t[hd].*?>(.*?)</t[hd]>", row) for row in rows]
+    return {first: rest for first, *rest in cells}
+
+
+def test_two_groups_are_compared_by_standardised_differences_as_in_a_journal():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("[island, north, south]", "[north, south], reference: south")
+    sites.schema += "\n  outcomes: [pills]"
+    for table in sites.tables.values():
+        table["flag"] = table.flag.mask(table.index % 10 == 0)
+        table["pills"] = 1.0
+        for _, rows in table.groupby("region"):  # these have the mean and SD of some 0s and 1s
+            table.loc[rows.index[:9], "pills"] = [0.5] * 8 + [2]
+    sites.run(BY_REGION + UNGUARDED)
+    pooled = pd.concat(sites.tables.values()).assign(ill=lambda rows: rows.y == "ill")
+    north, south = (rows for _, rows in pooled.groupby("region"))
+    smd = described("a/table.csv").smd
+    for key, column, ddof in (
+        (("age", ""), "age", 1),
+        (("flag", ""), "flag", 0),
+        (("y", "ill"), "ill", 0),
+    ):
+        a, b = north[column], south[column]
+        expected = (a.mean() - b.mean()) / np.sqrt((a.var(ddof=ddof) + b.var(ddof=ddof)) / 2)
+        assert smd[key].tolist() == pytest.approx([expected] * 3)
+
+    lines = lines_of("a/public-report.html")
+    assert lines["Characteristic"] == [
+        "All (n = 600)",
+        f"region: north (n = {len(north)})",
+        f"region: south (n = {len(south)})",
+        "SMD",
+    ]
+    shares = [f"{rows.flag.sum():.0f} ({rows.flag.mean():.1%})" for rows in (pooled, north, south)]
+    assert lines["flag, n (%)"] == [*shares, f"{smd['flag', '', 'all']:.3f}"]
+    assert lines["missing, n"][0] == "60" and "pills, mean (SD)" in lines
+    assert "<figcaption>flag" not in Path("a/public-report.html").read_text()
+
+
+def test_no_standardised_difference_comes_from_a_hidden_figure():
+    sites = hospitals()
+    sites.schema = SCHEMA.replace("island, ", "") + "\n  outcomes: [nearly_all, once]"
+    for table in sites.tables.values():
+        table["flag"] = (table.y == "well") & (table.index % 2 == 0)
+        table["nearly_all"] = ~table.flag
+        table["once"] = table.dose.where(table.y == "well", 0)
+    ill = sites.tables["a"].query("y == 'ill'").index
+    sites.tables["a"].loc[ill[:2], ["flag", "nearly_all", "region"]] = True, False, None
+    sites.tables["a"].loc[ill[0], "once"] = 7.5
+    sites.run("model: {kind: describe, by: y}")
+    table = described("a/table.csv")
+    assert table.smd.dropna().index.unique("column").tolist() == ["age", "dose"]
+    for column in ("flag", "nearly_all"):
+        assert table.loc[column].loc[:, "mean":].drop("all", level="group").isna().all(axis=None)
+    lines = lines_of("a/public-report.html")
+    assert lines["flag, n (%)"][1:] == ["&lt;3", "*", "–"]
+    assert lines["nearly_all, n (%)"][1:] == ["*", "*", "–"]
+
+
 def test_no_rows_are_no_description():
     sites = hospitals()
     sites.schema += "\n  where: age > 999"
@@ -336,7 +401,7 @@ def test_with_epsilon_all_of_it_holds_noise_and_is_near(sums):
     for group, ages in (("all", pooled.age), ("ill", pooled.age[pooled.y == "ill"])):
         found = table.loc["age", "", group]
         assert found["mean"] != ages.mean() and found.rows == pytest.approx(len(ages), abs=150)
-        assert found[2:].tolist() == pytest.approx(
+        assert found["mean":"q3"].tolist() == pytest.approx(
             [ages.mean(), ages.std(), *ages.quantile([0.25, 0.5, 0.75])], abs=1.5
         )
     assert table.loc["flag", "", "all"].q1 == 0 and not (table.missing == 0).any()

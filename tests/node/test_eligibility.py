@@ -54,7 +54,7 @@ def test_the_reports_count_what_each_condition_removed_over_all_members(sums):
     model = simulated(ROWS, schema=SCHEMA)
     assert model.class_count_.sum() == 518
     assert account() == account("report.html")
-    assert re.search("All rows 600 age &gt;= 18 80 520 ward .* 2 518$", account())
+    assert re.search("read 600 age &gt;= 18 80 520 ward .* 2 518 Eligible rows 518$", account())
     assert "how many rows each condition" in Path("out/peer-1/report.html").read_text()
     with_where, sums[:] = {each.name for each in sums}, []
     simulated(ROWS, schema=SCHEMA | {"where": []})

@@ -120,7 +120,7 @@ def test_one_roster_one_receipt_and_one_report(flowers):
     }
     log, page = Path("results/b/node.log").read_text(), Path("results/report.html").read_text()
     assert log.count(" joined: ") == 1 and log.count(" for naive-bayes; sent") == 3
-    assert re.findall('<section id="(.*?)"', page)[0] == "side-by-side"
+    assert re.findall('<section id="(.*?)"', page)[:2] == ["eligibility", "side-by-side"]
     assert 'id="naive-bayes/features"' in page and 'id="logistic/features"' not in page
     assert (
         "give one of results/a/logistic and"

@@ -51,6 +51,7 @@ class Distributions(NamedTuple):
     bars: dict[int, Bars]
     quartiles: dict[SeriesKey, list[float]]
     unfinished: set[int]  # the columns whose search for quartiles ran out of rounds
+    fractional: set[int]  # the columns that were seen to have values between 0 and 1
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,9 @@ class Describe(Analysis):
             hint = "look at what `where` removes, with `p2p-gnb check`"
             raise FederationError("no site has any rows to describe", hint)
         spreads = _spreads(self.schema, summary)
-        bars, quartiles, unfinished = Distributions({}, {}, set())
+        bars, quartiles, unfinished, fractional = Distributions({}, {}, set(), set())
         if self.schema.numeric:
-            bars, quartiles, unfinished = self._distributions(cohort, spreads)
+            bars, quartiles, unfinished, fractional = self._distributions(cohort, spreads)
         if unfinished:
             names = [quoted(self.schema.features[column].name) for column in sorted(unfinished)]
             cohort.warn(
@@ -137,7 +138,7 @@ class Describe(Analysis):
                 "privacy.epsilon would help"
             )
         cohort.tell(Topic.MODEL, "described the rows")
-        return Description(self.schema, summary, spreads, quartiles, bars, cohort.least)
+        return Description(self.schema, summary, spreads, quartiles, bars, fractional, cohort.least)
 
     def _distributions(self, cohort: Cohort, spreads: dict[SeriesKey, Spread]) -> Distributions:
         return find_distributions(cohort, spreads)
@@ -188,7 +189,7 @@ class NoisyDescribe(Describe):
             heights[0] += overall[0]
             heights[-1] += overall[-1]
             bars[column] = Bars(edges[1:-1], np.maximum(heights, 0))
-        return Distributions(bars, quartiles, set())
+        return Distributions(bars, quartiles, set(), set())
 
 
 def _spreads(schema: Schema, summary: Summary) -> dict[SeriesKey, Spread]:
@@ -241,7 +242,13 @@ def find_distributions(cohort: Cohort, spreads: dict[SeriesKey, Spread]) -> Dist
         if found := search.quantiles(bins):
             quartiles[key] = found
     unfinished = {column for (column, _), search in searches.items() if search.asked}
-    return Distributions(bars, quartiles, unfinished)
+    fractional = {column for (column, _), search in searches.items() if _has_fractions(search)}
+    return Distributions(bars, quartiles, unfinished, fractional)
+
+
+def _has_fractions(ranges: Ranges) -> bool:
+    """Return whether anyone was counted in a range that lies strictly between 0 and 1."""
+    return bool(ranges.people[(ranges.edges[:-1] > 0) & (ranges.edges[1:] <= 1)].any())
 
 
 def _bar_starts(ranges: Ranges, cuts: list[float], least: int) -> list[int]:

@@ -18,14 +18,16 @@ from p2p_gnb.analyses.ordered import SeriesKey
 from p2p_gnb.analyses.quantiles import MIN_VALUES, Spread
 from p2p_gnb.batch import Array, Ints
 from p2p_gnb.config.schema import Column, Schema
-from p2p_gnb.sections import Axis, Chart, Charts, Content, Medium, Section, Series, Table
+from p2p_gnb.sections import Axis, Cell, Chart, Charts, Content, Medium, Section, Series, Table
 from p2p_gnb.stats import small_counts
+from p2p_gnb.stats.distributions import standardised_difference
 from p2p_gnb.stats.histograms import ALL
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.util.text import counted, quoted, to_csv
 
 _HEADER = ["column", "category", "group", "rows", "missing", "mean", "sd", "q1", "median", "q3"]
 _MISSING = -1  # in place of a category's index: the column's missing values
+_ONES = 1  # likewise: the 1s of a numeric column that holds only 0 and 1
 # What the report shows at most. `table.csv` has everything.
 _MAX_COLUMNS = 60
 _MAX_CATEGORIES = 24
@@ -59,10 +61,15 @@ class Description(Result):
     spreads: dict[SeriesKey, Spread]
     quartiles: dict[SeriesKey, list[float]]
     bars: dict[int, Bars]
+    fractional: set[int]  # the columns that are known to have values between 0 and 1
     least: int
 
     def files(self) -> dict[str, bytes]:
-        return {TABLE: to_csv([_HEADER, *self._csv_rows()])}
+        header = [*_HEADER, "smd"] if self._compared else _HEADER
+        return {TABLE: to_csv([header, *self._csv_rows()])}
+
+    def rows_used(self) -> int:
+        return self._group_sizes[ALL]
 
     def sections(self) -> Iterator[Section]:
         groups = group_indices(self.schema)[: 1 + _MAX_GROUPS]
@@ -74,7 +81,7 @@ class Description(Result):
         charts = [
             _histogram_chart(_title(self.schema.features[column]), bars)
             for column, bars in self.bars.items()
-            if bars.people.any()
+            if bars.people.any() and column not in self._binary
         ]
         if charts:
             lead = "Each histogram is of all rows. Its end bars also hold any values beyond them."
@@ -86,6 +93,7 @@ class Description(Result):
     def _csv_rows(self) -> Iterator[list[str | float | None]]:
         for column, feature in enumerate(self.schema.features):
             for category, name in enumerate(feature.category_names or [""]):
+                smd = [self._smd(column, category)] if self._compared else []
                 for group in group_indices(self.schema):
                     rows: int | str | None
                     if name:
@@ -97,7 +105,8 @@ class Description(Result):
                         rows = self._known(column, group)
                     missing = self._published(self._missing(column, group), column, _MISSING, group)
                     figures = self._figures(column, group)
-                    yield [feature.name, name, self._group_name(group), rows, missing, *figures]
+                    line = [feature.name, name, self._group_name(group)]
+                    yield [*line, rows, missing, *figures, *smd]
 
     def _lead(self) -> str:
         """Return the paragraph that introduces the table, and says what is hidden or inexact."""
@@ -112,8 +121,11 @@ class Description(Result):
                 lead += f" Of them, {ungrouped:,} are missing {name}, and count only under All."
         else:
             lead += "."
-        if schema.categorical:
+        if schema.categorical or self._binary:
             lead += " Percentages are of the rows that have a value."
+        if self._compared:
+            other, reference = (quoted(self._group_name(group)) for group in self._compared)
+            lead += f" SMD is the standardised mean difference, {other} minus {reference}."
         if noise:
             lead += (
                 f" Every figure includes noise, of about {noise:,.0f} rows in a count, so counts "
@@ -134,7 +146,7 @@ class Description(Result):
 
     def _min_count_notes(self) -> str:
         notes = ""
-        if self.schema.numeric:
+        if len(self.schema.numeric) > len(self._binary):
             notes += (
                 f" Because of min_count, a quartile may be out by about {self.least} rows, and is "
                 f"shown only for {MIN_VALUES * self.least:,} values or more."
@@ -157,43 +169,91 @@ class Description(Result):
 
     def _table(self, groups: list[int]) -> Table:
         by = self.schema.label
-        rows = [["Rows", *(f"{self._group_sizes[group]:,}" for group in groups)]]
+        header = ["Characteristic"]
+        for group in groups:
+            name = f"{_title(by)}: {self._group_name(group)}" if by and group != ALL else "All"
+            header.append(f"{name} (n = {self._group_sizes[group]:,})")
+        rows: list[list[str | Cell]] = []
         for column, feature in enumerate(self.schema.features[:_MAX_COLUMNS]):
-            if by and feature.name == by.name:
-                continue
-            name = _title(feature)
-            if feature.categories:
-                titles = [f"{name}: {c}" for c in feature.category_names[:_MAX_CATEGORIES]]
-                cells = [self._categorical_cells(column, group) for group in groups]
-            else:
-                titles = [f"{name}, mean (SD)", f"{name}, median [quartiles]"]
-                cells = [self._numeric_cells(column, group) for group in groups]
-            rows += [list(row) for row in zip(titles, *cells, strict=True)]
-            if self._missing(column, ALL):
-                rows.append([f"{name}, missing", *(self._missing_cell(column, g) for g in groups)])
-        header = [
-            f"{_title(by)}: {self._group_name(group)}" if by and group != ALL else "All"
-            for group in groups
-        ]
-        return Table(["", *header], rows)
+            if not (by and feature.name == by.name):
+                rows += self._lines(column, groups)
+        if self._compared:
+            return Table([*header, "SMD"], rows)
+        return Table(header, [row[:-1] for row in rows])
 
-    def _categorical_cells(self, column: int, group: int) -> list[str]:
+    def _lines(self, column: int, groups: list[int]) -> Iterator[list[str | Cell]]:
+        """Yield a column's lines of the table: a heading, a cell for each group, and the SMD."""
+        feature = self.schema.features[column]
+        name = _title(feature)
+        if feature.categories:
+            yield [f"{name}, n (%)", *[""] * len(groups), ""]
+            for category, title in enumerate(feature.category_names[:_MAX_CATEGORIES]):
+                cells = [self._count_cell(column, category, group) for group in groups]
+                yield [Cell(title, indented=True), *cells, self._smd_cell(column, category)]
+        elif column in self._binary:
+            cells = [self._count_cell(column, _ONES, group) for group in groups]
+            yield [f"{name}, n (%)", *cells, self._smd_cell(column)]
+        else:
+            means, medians = zip(*(self._numeric_cells(column, g) for g in groups), strict=True)
+            yield [f"{name}, mean (SD)", *means, self._smd_cell(column)]
+            yield [Cell("median (IQR)", indented=True), *medians, ""]
+        if self._missing(column, ALL):
+            cells = [self._missing_cell(column, group) for group in groups]
+            yield [Cell("missing, n", indented=True), *cells, ""]
+
+    def _count_cell(self, column: int, category: int, group: int) -> str:
+        count = self._category_counts[column][group][category]
+        published = self._published(count, column, category, group)
+        if isinstance(published, str):
+            return published
+        if not self._known(column, group):
+            return "–"
+        share = self._share(column, category, group)
+        return f"{count:,}" if share is None else f"{count:,} ({share:.1%})"
+
+    def _share(self, column: int, category: int, group: int) -> float | None:
+        """Return a category's share of the known values, or None if either count is hidden."""
         known = self._known(column, group)
-        cells = []
-        for category, count in enumerate(self._category_counts[column][group][:_MAX_CATEGORIES]):
-            published = self._published(count, column, category, group)
-            if isinstance(published, str):
-                cells.append(published)
-            elif not known:
-                cells.append("–")
-            elif self._mark(column, _MISSING, group):  # a percentage would give that count away
-                cells.append(f"{count:,}")
+        if not known or self._mark(column, category, group) or self._mark(column, _MISSING, group):
+            return None
+        return self._category_counts[column][group][category] / known
+
+    @cached_property
+    def _compared(self) -> list[int]:
+        """The two groups that an SMD compares, with the reference last; or none."""
+        by = self.schema.label
+        if not by or len(group_indices(self.schema)) != 3:
+            return []
+        return [1 - by.reference_index, by.reference_index]
+
+    def _smd(self, column: int, category: int) -> float | None:
+        """Return the standardised difference in a category's share, or a numeric column's mean.
+
+        It comes only from figures that are shown, and so can give no hidden one back.
+        """
+        if column in self._binary:
+            category = _ONES
+        means = []
+        variances = []
+        for group in self._compared:
+            if column in self._category_counts:
+                mean = self._share(column, category, group)
+                variance = None if mean is None else mean * (1 - mean)
             else:
-                cells.append(f"{count:,} ({count / known:.1%})")
-        return cells
+                mean, sd, *_ = self._figures(column, group)
+                variance = None if sd is None else sd * sd
+            if mean is None or variance is None:
+                return None
+            means.append(mean)
+            variances.append(variance)
+        return standardised_difference(means[0] - means[1], variances)
+
+    def _smd_cell(self, column: int, category: int = 0) -> str:
+        smd = self._smd(column, category) if self._compared else None
+        return "–" if smd is None else f"{smd:z.3f}"
 
     def _numeric_cells(self, column: int, group: int) -> list[str]:
-        """Return two cells of the table: "mean (SD)", and "median [q1, q3]"."""
+        """Return two cells of the table: "mean (SD)", and "median (q1 to q3)"."""
         mean, sd, q1, median, q3 = self._figures(column, group)
         cells = ["–", "–"]
         if mean is None and median is None:
@@ -203,7 +263,7 @@ class Description(Result):
             cells[0] = f"{_formatted(mean, scale)} ({_formatted(sd, scale)})"
         if median is not None:
             low, middle, high = (_formatted(x, scale, trim_zeros=True) for x in (q1, median, q3))
-            cells[1] = f"{middle} [{low}, {high}]"
+            cells[1] = f"{middle} ({low} to {high})"
         return cells
 
     def _missing_cell(self, column: int, group: int) -> str:
@@ -220,11 +280,32 @@ class Description(Result):
 
     @cached_property
     def _category_counts(self) -> dict[int, list[list[int]]]:
-        """The counts of each categorical column, indexed as `[column][group][category]`."""
+        """The counts of each categorical or 0/1 column, indexed as `[column][group][category]`."""
+        tables: dict[int, Array]
+        tables = dict(zip(self.schema.categorical, self.summary.categories, strict=True))
+        tables |= {column: counts.T for column, counts in self._binary.items()}
         return {
             column: np.vstack([table, table.sum(axis=0)]).astype(np.int64).tolist()
-            for column, table in zip(self.schema.categorical, self.summary.categories, strict=True)
+            for column, table in tables.items()
         }
+
+    @cached_property
+    def _binary(self) -> dict[int, Ints]:
+        """The (2, groups) counts of 0s and of 1s in each numeric column that holds nothing else.
+
+        The sum of x(x - 1) is 0 for such a column. It is so for another only if some values lie
+        between 0 and 1, as eight halves cancel a 2, or if all are too near 0 to tell.
+        """
+        binary = {}
+        for i, column in enumerate(self.schema.numeric):
+            counts = self._numeric_counts(i)
+            if self.summary.noise_rows or column in self.fractional or len(counts) == 1:
+                continue
+            zeros, ones, twos = counts.sum(axis=1)
+            is_all_zero = zeros and not self.summary.overall_variance[i]
+            if not twos and (ones or (is_all_zero and not self.summary.overall_mean[i])):
+                binary[column] = counts[:2]
+        return binary
 
     def _known(self, column: int, group: int) -> int:
         if column in self._category_counts:
@@ -291,12 +372,17 @@ class Description(Result):
     def _value_counts(self, column: int) -> Ints:
         """Return (values, groups): the counts of known values that a column's figures reveal.
 
-        A categorical column has a row for each category. A numeric column has one row. But if it
-        holds only 0, 1 and 2, its mean and SD give the count of each, so it has those three rows.
+        A categorical or 0/1 column has a row for each category.
         """
         if column in self._category_counts:
             return np.array(self._category_counts[column][:-1]).T
-        i = self.schema.numeric.index(column)
+        return self._numeric_counts(self.schema.numeric.index(column))
+
+    def _numeric_counts(self, i: int) -> Ints:
+        """Return (1, groups): the counts of known values in numeric column i.
+
+        If it holds only 0, 1 and 2, its mean and SD give the count of each, so it has three rows.
+        """
         known = self.summary.known[:, i]
         mean = self.summary.mean[:, i]
         twos = known * (self.summary.variance[:, i] + mean * (mean - 1)) / 2

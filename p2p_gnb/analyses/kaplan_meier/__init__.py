@@ -329,6 +329,9 @@ class Survival(Result):
         fullest = int(np.concatenate(in_wide_intervals).max(initial=0))
         return cls(schema, times, by_name, left_out, least, fullest)
 
+    def rows_used(self) -> int:
+        return int(self.groups[ALL_GROUPS].at_risk[0])
+
     @property
     def with_people(self) -> dict[str, GroupSurvival]:
         """The groups that have any rows, including the group of everyone."""
