@@ -100,7 +100,7 @@ def as_source(name: str, rows: Labelled, plan: Plan | None, model: str) -> Array
     if plan is None:
         return frames.labelled_source(name, rows, None)
     used: set[str] = set()
-    for outcome in plan.outcomes:
+    for outcome, _ in plan.populations:
         if outcome:
             used.add(outcome.name)
             used.update(outcome.needs)

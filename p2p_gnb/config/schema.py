@@ -70,6 +70,7 @@ class Column(NamedTuple):
     others are compared with, if that is not the first. A column with a `formula` is worked out from
     other columns. A label counts as missing in any row that lacks a column that it `needs`.
     A column with `any_text` lists no categories, and each of its values is held as a hash.
+    One with `conditions` is in no table: it is 1 in the rows that meet them all, and otherwise 0.
     """
 
     name: str
@@ -82,13 +83,14 @@ class Column(NamedTuple):
     formula: "Formula | None" = None
     needs: tuple[str, ...] = ()
     any_text: bool = False
+    conditions: "tuple[Formula, ...]" = ()
 
     @property
     def read(self) -> list["Column"]:
         """The table columns that this one is computed from, or just itself if it has no formula."""
-        if not self.formula:
-            return [self]
-        return [column for source in self.formula.inputs for column in source.read]
+        if self.conditions:
+            return columns_read_by(self.conditions)
+        return columns_read_by([self.formula]) if self.formula else [self]
 
     def uses(self, other: "Column") -> bool:
         """Return whether this column's formula uses `other`, directly or through other formulas."""
@@ -163,6 +165,27 @@ class Floor(NamedTuple):
     strict: bool = False
 
 
+class Population(NamedTuple):
+    """The rows that an analysis uses: those that meet its `conditions`, and have its `label`.
+
+    The label counts as missing in a row that lacks a column that it `needs`.
+    """
+
+    label: Column | None
+    conditions: tuple[Formula, ...] = ()
+
+    @property
+    def schema(self) -> "Schema":
+        """A schema that selects these rows, and none of their features."""
+        return Schema(self.label, (), conditions=self.conditions)
+
+    @property
+    def subject(self) -> str:
+        """The name of these rows in messages, such as `"death" where age >= 75`."""
+        outcome = as_outcome(self.label)
+        return (outcome.subject if outcome else "every row") + where_clause(self.conditions)
+
+
 class Schema(NamedTuple):
     """The columns of a study, or the part of them that one analysis or model uses.
 
@@ -174,9 +197,10 @@ class Schema(NamedTuple):
     category. `assumed` names the 0/1 columns in which 1 is taken as the event by default, which the
     value labels of an SPSS or Stata file may contradict.
 
-    The last three fields are in no file's `schema` section. A study's schema has in `unlisted` the
+    The last four fields are in no file's `schema` section. A study's schema has in `unlisted` the
     further columns that its analyses read. One analysis's may have a column of `weights`, and one
-    that puts the rows in `groups`. A batch holds those two beside its values.
+    that puts the rows in `groups`. A batch holds those two beside its values. Its `conditions` are
+    the analysis's own `where`. They choose its rows among the study's, and are no part of a model.
     """
 
     label: Column | None
@@ -190,9 +214,20 @@ class Schema(NamedTuple):
     ] = ()  # the analyses set these, and every table is checked against them
     referenced: frozenset[str] = frozenset()
     assumed: frozenset[str] = frozenset()
+    subgroup_floors: tuple[tuple[Column, Floor], ...] = ()  # each after its `subgroup_column`
     unlisted: tuple[Column, ...] = ()
     weights: Column | None = None
     groups: Column | None = None
+    conditions: tuple[Formula, ...] = ()
+
+    @property
+    def population(self) -> Population:
+        return Population(self.label, self.conditions)
+
+    @property
+    def subgroups(self) -> list[tuple[Formula, ...]]:
+        """The distinct conditions by which a study's analyses choose their own rows."""
+        return [column.conditions for column in self.unlisted if column.conditions]
 
     @property
     def has_numeric_label(self) -> bool:
@@ -220,6 +255,11 @@ class Schema(NamedTuple):
         return tuple(column for column in (self.weights, self.groups) if column)
 
     @property
+    def with_beside_values(self) -> tuple[Column, ...]:
+        """The `columns`, and then those of `weights` and `groups` that are not among them."""
+        return tuple(dict.fromkeys(self.columns + self.beside_values))
+
+    @property
     def with_label(self) -> tuple[Column, ...]:
         """The features, the outcomes and any label, whether it is numeric or has classes."""
         return (*self.columns, self.label) if self.label and self.label.categories else self.columns
@@ -232,8 +272,8 @@ class Schema(NamedTuple):
     @property
     def read(self) -> list[Column]:
         """The table columns needed to compute all its columns and `where`. Some may repeat."""
-        in_conditions = [column for condition in self.where for column in condition.inputs]
-        return [source for column in (*in_conditions, *self.listed) for source in column.read]
+        in_columns = [source for column in self.listed for source in column.read]
+        return columns_read_by(self.where) + in_columns
 
     def on_complete_rows(self) -> "Schema":
         """Return a copy whose label counts as missing in any row that lacks another column."""
@@ -282,6 +322,27 @@ class Schema(NamedTuple):
     def categorical(self) -> list[int]:
         """The indices of the categorical features."""
         return [i for i, feature in enumerate(self.features) if feature.categories]
+
+
+def columns_read_by(formulas: Iterable[Formula]) -> list[Column]:
+    """Return the table columns that these formulas are computed from. Some may repeat."""
+    return [read for formula in formulas for column in formula.inputs for read in column.read]
+
+
+def subgroup_column(conditions: tuple[Formula, ...]) -> Column:
+    """Return the column that marks the rows which meet an analysis's own conditions.
+
+    Its name begins with a space, which the name of no listed column can.
+    """
+    return Column(f" where {[condition.text for condition in conditions]}", conditions=conditions)
+
+
+def where_clause(conditions: Sequence[Formula]) -> str:
+    """Return words to follow "rows", such as ` where age >= 75`; or "" if there is no condition."""
+    texts = [condition.text for condition in conditions]
+    if len(texts) > 1:
+        texts = [f"({text})" if " or " in text else text for text in texts]
+    return f" where {' and '.join(texts)}" if texts else ""
 
 
 def is_obvious_event(other: str, event: str) -> bool:

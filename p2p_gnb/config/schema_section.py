@@ -96,6 +96,11 @@ def read_schema(element: Element) -> Schema:
     return schema
 
 
+def read_conditions(element: Element, schema: Schema) -> tuple[Formula, ...]:
+    """Read an analysis's own `where`, and look up the columns that it names in the schema."""
+    return tuple(map(_Scope(schema.listed).bind, _conditions(element)))
+
+
 def _label(element: Element, classes: Element | None) -> Column:
     label = _column(element, *_LABEL_KEYS)
     if classes and label.bounds:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from p2p_gnb.analyses.contract import Result
 from p2p_gnb.config.element import inline_yaml
 from p2p_gnb.config.peers import Federation
-from p2p_gnb.config.schema import as_outcome
+from p2p_gnb.config.schema import as_outcome, where_clause
 from p2p_gnb.config.settings import Evaluation
 from p2p_gnb.errors import P2PError, PrivacyError, as_p2p_error, error_for
 from p2p_gnb.node.cohort import FederatedCohort
@@ -167,9 +167,10 @@ class Analyses:
             for key, value in analysis.settings().items()
             if value != getattr(type(analysis), key, None) and key != "tested"
         ]
+        where = where_clause(analysis.schema.conditions).strip()
         return Chapter(
             name,
-            analysis.title,
+            f"{analysis.title} ({where})" if where else analysis.title,
             label.name if label and has_outcome else "",
             len(analysis.schema.features),
             changed_settings,

@@ -107,7 +107,9 @@ def _is_writable(folder: Path) -> bool:
 def read_with_summary(node: Node, table: DataTable) -> tuple[SiteRows, SiteSummary]:
     """Read the table as a run would, and summarise its classes and columns."""
     plan = node.plan
-    schema = Schema(None, plan.schema.columns)
+    # A subgroup's mark and a hash of free text are not values that anyone would recognise.
+    in_table = [c for c in plan.schema.columns if not (c.conditions or c.any_text)]
+    schema = Schema(None, tuple(in_table))
     planned = PlannedTally(schema, Side.ALL, Moments(schema))
     rows = node.read(table, extra=[planned])
     tally = rows.tallied(planned)
@@ -115,9 +117,10 @@ def read_with_summary(node: Node, table: DataTable) -> tuple[SiteRows, SiteSumma
     summary = summarise(schema, tally.total())
     size = int(summary.rows.sum())
 
+    index_of = {column.name: index for index, column in enumerate(plan.schema.columns)}
     by_index = {}
     for index, (known, mean, sd) in zip(schema.numeric, summary.samples(), strict=True):
-        low, high = rows.extremes.ends[:, index]
+        low, high = rows.extremes.ends[:, index_of[schema.features[index].name]]
         figures = (low, mean, high) if known else ()
         by_index[index] = _ColumnSummary(schema.features[index].name, int(known), not sd, figures)
     for index, (people,) in zip(schema.categorical, summary.categories, strict=True):
@@ -157,7 +160,7 @@ def of_cells(node: Node, rows: SiteRows) -> Iterator[Finding]:
     plan, privacy = node.plan, node.plan.privacy
     if not plan.is_exact:
         return
-    training, tested = rows.sizes(plan.main_outcome)
+    training, tested = rows.sizes(plan.main_population)
     if not training or (not tested and plan.evaluation.holdout):
         refuses = privacy.is_guarded and not privacy.shares_site_totals
         outcome = "the run is refused for privacy" if refuses else "a site's own totals will show"

@@ -101,9 +101,9 @@ class _Cohort(ABC):
         self.compares_alone = own.evaluation.alone
         self.least = counts.min_rows
         self.emptied: Collection[str] = counts.left_out.emptied.get(own.name, ())
-        self.left_out = counts.incomplete_rows.get(own.analysis.schema.label, 0)
+        self.left_out = counts.incomplete_rows.get(own.analysis.schema.population, 0)
         self.has_id = own.rows.plan.schema.id is not None
-        self.has_repeats = counts.has_repeats
+        self.has_repeats = own.analysis.schema.conditions in counts.with_repeats
         self.cores = cores
         self.secret = own.rows.secret
         self._own = own

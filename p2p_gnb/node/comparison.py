@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.config.schema import Column, Schema, as_outcome
+from p2p_gnb.config.schema import Column, Population, Schema, as_outcome
 from p2p_gnb.evaluation import drift
 from p2p_gnb.node.counting import WARNED, Counts
 from p2p_gnb.node.gate import Gate
@@ -49,13 +49,13 @@ class ColumnComparison:
     def compare(self, analysis: str, schema: Schema, own: Tally, total: Tally) -> None:
         """Warn of the columns that differ, given this site's `Moments` and all members'.
 
-        Each column is judged once, and within classes if any analysis sums it by class.
+        Each column is judged once, and if some analysis allows, on all rows and within classes.
         """
         skipped = set(self._compared)
-        if not as_outcome(schema.label):
-            for use in self._plan.uses():
-                if as_outcome(use.label):
-                    skipped.update(column.name for column in use.query.columns)
+        population = self._plan.analyses[analysis].schema.population
+        for use in self._plan.uses():
+            if _fitness(use.population) > _fitness(population):
+                skipped.update(column.name for column in use.query.columns)
         names = [feature.name for feature in schema.features if feature.name not in skipped]
         if not names:
             return
@@ -80,6 +80,8 @@ class ColumnComparison:
         codes = self._code_counts(analysis)
         ends = self._rows.extremes.ends.T.tolist()
         rows_at_ends = self._rows.extremes.rows_at_ends.T.tolist()
+        # The extremes are the whole table's, and may lie far outside a subgroup.
+        is_subgroup = bool(self._plan.analyses[analysis].schema.conditions)
         columns = [schema.features[index] for index in schema.numeric]
         by_class_mix = _explained_by_class_mix(schema, own, others)
         for column, here, there, is_explained in zip(
@@ -87,7 +89,7 @@ class ColumnComparison:
         ):
             index = index_of[column.name]
             for value, rows in zip(ends[index], rows_at_ends[index], strict=True):
-                if distributions.is_missing_code(value, rows, here, there):
+                if not is_subgroup and distributions.is_missing_code(value, rows, here, there):
                     yield _missing_code(column, value, counted(rows, "row"), there)
                     break
             else:
@@ -124,6 +126,11 @@ class ColumnComparison:
         if lines:
             content = [Lines([f"{line[0].upper()}{line[1:]}." for line in lines])]
             yield Section("columns", "Do the columns mean the same?", "", content, local=True)
+
+
+def _fitness(population: Population) -> tuple[bool, bool]:
+    """Rank a set of rows by how well a column can be judged on it."""
+    return not population.conditions, bool(as_outcome(population.label))
 
 
 def some_site_differs(columns: Sequence[str]) -> str:

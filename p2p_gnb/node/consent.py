@@ -87,7 +87,7 @@ def ledger_entries(
     guarantee = plan.privacy.guarantee or {}
     entries = []
     for schema in schemas:
-        columns = sorted((_definition(c), c.category_names) for c in schema.columns)
+        columns = sorted((_definition(c), c.category_names) for c in schema.with_beside_values)
         names = [name for name, analysis in plan.analyses.items() if analysis.schema == schema]
         sets = rows.row_sets[schema]
         entry = start._replace(
@@ -111,11 +111,12 @@ def _tags(rows: SiteRows, schema: Schema, key: bytes) -> dict[str, str]:
     A column that only feeds a formula gets "", so that runs which share it are still compared.
     """
     plan = rows.plan
-    tags = {column.name: "" for used in schema.columns for column in (used, *used.read)}
+    columns = schema.with_beside_values
+    tags = {column.name: "" for used in columns for column in (used, *used.read)}
     if plan.is_exact:  # with noise, rows have secret positions, so their slots say nothing
         index_of = {column.name: index for index, column in enumerate(plan.schema.columns)}
-        names = [column.name for column in schema.columns if column.name in index_of]
-        sums = rows.findings.counts["column_sums"][plan.outcomes.index(schema.label)]
+        names = [column.name for column in columns if column.name in index_of]
+        sums = rows.findings.counts["column_sums"][plan.populations.index(schema.population)]
         tags |= column_tags(names, sums[[index_of[name] for name in names]], key)
     return tags
 

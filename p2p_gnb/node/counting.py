@@ -6,15 +6,16 @@ counts, and so skips all of this.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.batch import PLACES_PER_FILE, Ints
-from p2p_gnb.config.schema import Column, Schema
-from p2p_gnb.errors import PrivacyError
+from p2p_gnb.config.schema import Formula, Population, Schema
+from p2p_gnb.errors import P2PError
 from p2p_gnb.node import refusals, site_totals
 from p2p_gnb.node.cells import METRICS, CountedCell
 from p2p_gnb.node.gate import ExactCounts, Gate
@@ -46,16 +47,17 @@ class Counts(NamedTuple):
 
     left_out: LeftOut = LeftOut()  # only its `own` differs between members
     # The next three are by the name of the analysis.
-    refusals: Mapping[str, PrivacyError] = MappingProxyType({})
+    refusals: Mapping[str, P2PError] = MappingProxyType({})
     warnings: Mapping[str, Sequence[str]] = MappingProxyType({})
     withheld: Mapping[str, Mapping[str, str]] = MappingProxyType({})  # releases, with any warning
     site_exposures: Sequence[str] = ()  # the ways in which one site's own totals can be told
     min_rows: int = 1  # so many rows are sure to belong to `min_count` people or more
-    has_repeats: bool = False  # whether some person may have several rows
+    # The conditions of each subgroup in which some person may have several rows. () is all rows.
+    with_repeats: Collection[tuple[Formula, ...]] = ()
     # `count_values` adds these: how many 0s, 1s and 2s each numeric column has, and for each
-    # outcome that needs complete rows, how many rows are not.
+    # population that needs complete rows, how many rows are not.
     codes: Mapping[QueryUse, Ints] = MappingProxyType({})
-    incomplete_rows: Mapping[Column | None, int] = MappingProxyType({})
+    incomplete_rows: Mapping[Population, int] = MappingProxyType({})
 
     def running(self, plan: Plan) -> list[str]:
         return [name for name in plan.analyses if name not in self.refusals]
@@ -64,11 +66,16 @@ class Counts(NamedTuple):
 def count_cells(rows: SiteRows, gate: Gate) -> tuple[SiteRows, Counts]:
     """Apply `min_count` with the other members. Return the rows that remain, and the outcome."""
     plan, exact = rows.plan, gate.exact
+    subgroups = [(), *plan.schema.subgroups] if plan.schema.id else []
     if exact is None:
-        return rows, Counts(has_repeats=plan.schema.id is not None)
+        return rows, Counts(with_repeats=subgroups)
     min_count = plan.privacy.least
     own_most = rows.most_rows_of_a_person()
-    own = counts(incomplete=rows.missing > 0, reaches=own_most > _ROWS_PER_PERSON)
+    own = counts(
+        incomplete=rows.missing > 0,
+        reaches=own_most > _ROWS_PER_PERSON,
+        repeats=[own_most > 1 and rows.most_rows_of_a_person(each) > 1 for each in subgroups],
+    )
     joined = Tally.joined([site_totals.tally(rows), own])
     sites, total = exact.sum("the opening counts", joined).split()
     most = int(_ROWS_PER_PERSON[np.count_nonzero(total["reaches"])])
@@ -88,7 +95,7 @@ def count_cells(rows: SiteRows, gate: Gate) -> tuple[SiteRows, Counts]:
         dict(verdicts.withheld),
         verdicts.site_exposures,
         min_rows=small_counts.rows_needed(min_count, most),
-        has_repeats=most > 1,
+        with_repeats=list(compress(subgroups, total["repeats"])),
     )
 
 
@@ -99,7 +106,7 @@ class _Verdicts:
         self._plan = plan
         self._exact = exact
         self._members = members
-        self.refusals: dict[str, PrivacyError] = {}
+        self.refusals: dict[str, P2PError] = {}
         self.warnings: dict[str, list[str]] = defaultdict(list)
         self.withheld: dict[str, dict[str, str]] = defaultdict(dict)
         self.site_exposures: list[str] = []
@@ -135,6 +142,8 @@ class _Verdicts:
         plan, privacy = self._plan, self._plan.privacy
         must_hide = privacy.is_guarded and not privacy.shares_site_totals
         mostly_missing = site_totals.mostly_missing(plan, sites)
+        for name in site_totals.in_empty_subgroups(plan, sites):
+            self.refusals.setdefault(name, refusals.for_empty_subgroup(plan, name, left_out.rows))
         for exposure, names in site_totals.exposures(rows, self._exact, self._members, sites):
             if names and not must_hide and exposure.text not in self.site_exposures:
                 self.site_exposures.append(exposure.text)
@@ -175,10 +184,10 @@ def count_values(rows: SiteRows, settled: Counts, gate: Gate) -> Counts:
     if gate.exact is None or not running:
         return settled
     uses = [use for use in plan.uses(running) if use.is_counted]
-    labels = [plan.analyses[name].schema.label for name in running]
-    strict = list(dict.fromkeys(label for label in labels if label and label.needs))
+    populations = dict.fromkeys(plan.analyses[name].schema.population for name in running)
+    strict = [each for each in populations if each.label and each.label.needs]
     own = [rows.cells[use].total().only(["coded"]) for use in uses]
-    own.append(counts(lacking=[rows.rows_lacking[label] for label in strict]))
+    own.append(counts(lacking=[rows.rows_lacking[each] for each in strict]))
     *codes, lacking = gate.exact.sum("the counts of codes", Tally.joined(own)).split()
     return settled._replace(
         codes={use: total["coded"] for use, total in zip(uses, codes, strict=True)},
@@ -219,7 +228,8 @@ def describe_left_out(plan: Plan, left_out: LeftOut) -> list[str]:
 
 
 def _columns_of(cells: Sequence[CountedCell]) -> str:
-    names = dict.fromkeys(cell.trait_or_class.column.name for cell in cells)
+    traits = [trait for cell in cells for trait in (cell.trait_or_class, cell.second_trait)]
+    names = dict.fromkeys(trait.column.name for trait in traits)
     return listed([quoted(name) for name in names if name])
 
 

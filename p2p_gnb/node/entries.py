@@ -6,6 +6,7 @@ Some questions are asked of the entries before there is a schema, so that one ca
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from p2p_gnb.config.element import Element, suggest
 from p2p_gnb.config.loader import Config
 from p2p_gnb.config.peers import parse_name
 from p2p_gnb.config.schema import Column, Schema
+from p2p_gnb.config.schema_section import read_conditions
 from p2p_gnb.config.settings import Evaluation, Privacy
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation.predictor import MODEL, Predictor
@@ -157,12 +159,16 @@ def read(name: str, entry: Element, schema: Schema, config: Config) -> Analysis:
     kind = _kind(entry)
     called = f"a {kind.kind} {'analysis' if name else 'model'}"
     keys = ["name", "kind", *kind.keys()] if name else ["kind", *kind.keys()]
-    fields = entry._replace(key=called).fields(*keys, advise=_about_key)
+    fields = entry._replace(key=called).fields(*keys, "where", advise=_about_key)
     if model := model_named_in(entry):
         fields["model"] = model
     # The default folds of a study are for its predictors alone.
     tests_effects = config.has("evaluation") or not predicts(config)
-    return kind.read(Entry(entry, fields, schema, partial(_model, config), tests_effects))
+    analysis = kind.read(Entry(entry, fields, schema, partial(_model, config), tests_effects))
+    if "where" not in fields:
+        return analysis
+    conditions = read_conditions(fields["where"], schema)
+    return replace(analysis, schema=analysis.schema._replace(conditions=conditions))
 
 
 def _about_key(key: str, known: Collection[str]) -> str:

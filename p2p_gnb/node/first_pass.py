@@ -9,9 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
-from p2p_gnb.config.schema import LIKELY_MISSING_CODES, Schema, as_outcome, recoding
+from p2p_gnb.config.schema import (
+    LIKELY_MISSING_CODES,
+    Schema,
+    as_outcome,
+    recoding,
+    subgroup_column,
+)
 from p2p_gnb.node.holdout import Holdout
 from p2p_gnb.node.plan import Plan, PlannedTally
+from p2p_gnb.node.subgroups import count_remainders, remainders
 from p2p_gnb.privacy import cells
 from p2p_gnb.privacy.ledger import Fingerprint, Fingerprinter, column_sums
 from p2p_gnb.stats.release import Side
@@ -25,7 +32,7 @@ class Selection:
     """Turns rows of the `whole` schema into rows of the `part` that one analysis uses.
 
     Any column of the whole may be the part's label, or one of its features. Rows that lack the
-    part's label are dropped.
+    part's label, or fail its conditions, are dropped.
     """
 
     def __init__(self, whole: Schema, part: Schema) -> None:
@@ -41,6 +48,9 @@ class Selection:
         self._takes_all = part.columns == whole.columns
         self._weights = index_of[part.weights.name] if part.weights else None
         self._groups = index_of[part.groups.name] if part.groups else None
+        self._subgroup = None
+        if part.conditions:
+            self._subgroup = index_of[subgroup_column(part.conditions).name]
         self._recodings = []
         for i, column in enumerate(part.columns):
             original = known[index_of[column.name]]
@@ -64,6 +74,8 @@ class Selection:
     def labels(self, batch: Batch) -> Ints:
         """Return each row's class, or NO_LABEL if it is not used. Without classes, all have 0."""
         labels = self._classes(batch)
+        if self._subgroup is not None:
+            labels = np.where(self.meets_conditions(batch), labels, NO_LABEL)
         if not self._needed:
             return labels
         values = self._values(batch, self._needed)
@@ -75,6 +87,12 @@ class Selection:
     def uses(self, batch: Batch) -> Array:
         """Return a mask of the rows that the analysis uses."""
         return self.labels(batch) > NO_LABEL
+
+    def meets_conditions(self, batch: Batch) -> Array:
+        """Return a mask of the rows that meet the analysis's own `where`, whatever they lack."""
+        if self._subgroup is None:
+            return np.ones(batch.rows, bool)
+        return np.asarray(batch.values[self._subgroup] == 1)
 
     def _classes(self, batch: Batch) -> Ints:
         if self._outcome is None:
@@ -183,21 +201,23 @@ class FirstPass:
         self._planned = [(Selection(schema, p.schema), p.side, p.statistic) for p in planned]
         self._sides = {Side.TRAINING} | {tally.side for tally in planned}
         self._uses = [(use, Selection(schema, use.schema)) for use in plan.counted_uses()]
-        self._outcomes = [Selection(schema, Schema(outcome, ())) for outcome in plan.outcomes]
+        self._populations = [Selection(schema, rows.schema) for rows in plan.populations]
+        self._remainders = remainders(plan.populations)
         self._fingerprinters = [
             (Selection(schema, part), Fingerprinter(part, key)) for part in plan.schemas
         ]
         self._bounds = bounds_in_use(plan)
         self._classes = {}
-        for outcome in map(as_outcome, plan.outcomes):
+        for outcome in (as_outcome(rows.label) for rows in plan.populations):
             if outcome:  # its classes are counted in every row that has one, complete or not
                 select = Selection(schema, Schema(outcome._replace(needs=()), ()))
                 self._classes[outcome.name] = len(outcome.categories), select
 
     def __call__(self, batch: Batch) -> tuple[Findings, Batch]:
         holdout = self._holdout
-        has_outcome = np.array([outcome.uses(batch) for outcome in self._outcomes])
-        is_used = np.logical_or.reduce(has_outcome)
+        inside = np.array([select.uses(batch) for select in self._populations])
+        lacks = np.array([select.meets_conditions(batch) for select in self._populations]) & ~inside
+        is_used = np.logical_or.reduce(inside)
         rows = holdout.shuffled(batch.take(is_used))
         sides = {side: holdout.side(side, rows) for side in self._sides | {Side.TEST}}
         folds = {side: holdout.by_fold(side, sides[side]) for side in self._sides}
@@ -217,9 +237,12 @@ class FirstPass:
         counts = Tally(
             rows=Part(np.array([batch.rows, data_rows.rows])),
             missing=Part(_count_missing(batch)),
-            having_both=Part((has_outcome.astype(float) @ has_outcome.T).astype(np.int64)),
+            having_both=Part((inside.astype(float) @ inside.T).astype(np.int64)),
+            lacking=Part(np.count_nonzero(lacks, axis=1)),
+            lacking_but_used=Part(np.count_nonzero(lacks & is_used, axis=1)),
+            remainders=Part(count_remainders(inside, self._remainders)),
             outside=Part(self._count_outside_bounds(rows)),
-            column_sums=Part(np.array([column_sums(rows.take(m[is_used])) for m in has_outcome])),
+            column_sums=Part(np.array([column_sums(rows.take(m[is_used])) for m in inside])),
         )
         for name, (classes, select) in self._classes.items():
             sizes = np.bincount(select.labels(data_rows) + 1, minlength=max(classes, 1) + 1)
@@ -236,7 +259,8 @@ class FirstPass:
             parts = training_folds if use.folds or use.side == Side.TRAINING else [data_rows]
             if use.folds and not self._holdout.evaluation.folds:  # the holdout is a second part
                 parts = [*parts, self._holdout.side(Side.TEST, data_rows)]
-            tallies.append(Tally.stack([cells.count(use.schema, select(part)) for part in parts]))
+            by_part = [cells.count(use.schema, select(part), use.query.pairs) for part in parts]
+            tallies.append(Tally.stack(by_part))
         return tallies
 
     def _count_outside_bounds(self, rows: Batch) -> Ints:

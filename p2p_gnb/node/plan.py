@@ -12,7 +12,16 @@ from p2p_gnb.analyses.contract import TABLE, Analysis
 from p2p_gnb.config.element import Element
 from p2p_gnb.config.loader import Config
 from p2p_gnb.config.peers import Federation
-from p2p_gnb.config.schema import Column, Floor, Schema, as_outcome
+from p2p_gnb.config.schema import (
+    Column,
+    Floor,
+    Formula,
+    Population,
+    Schema,
+    as_outcome,
+    subgroup_column,
+    where_clause,
+)
 from p2p_gnb.config.schema_section import plain_schema
 from p2p_gnb.config.settings import MIN_COUNT, Evaluation, Privacy
 from p2p_gnb.node import entries
@@ -21,7 +30,7 @@ from p2p_gnb.output.folder import TOTALS
 from p2p_gnb.output.receipt import MODEL_FILES
 from p2p_gnb.privacy import disclosure, noise
 from p2p_gnb.stats.moments import Moments
-from p2p_gnb.stats.release import Query, Release, Side
+from p2p_gnb.stats.release import Query, Release, Side, Within
 from p2p_gnb.stats.statistic import Statistic
 
 # docs/configuration.md has what each costs. The first two also keep a sum small enough to send.
@@ -34,18 +43,24 @@ MAX_DRAWS = 15_000_000  # of noise, which is sampled exactly and so slowly
 class QueryUse(NamedTuple):
     """A query (the columns that an analysis sums), with the rows that it is summed over.
 
-    Those are the training or all rows (`side`) whose `label` is known. `folds` is how many parts of
-    them also have totals of their own. A holdout and its training rows make two parts.
+    Those are the training or all rows (`side`) that meet the `conditions`, and whose `label` is
+    known. `folds` is how many parts of them also have totals of their own. A holdout and its
+    training rows make two parts.
     """
 
     label: Column | None
     side: Side
     query: Query
     folds: int
+    conditions: tuple[Formula, ...] = ()
+
+    @property
+    def population(self) -> Population:
+        return Population(self.label, self.conditions)
 
     @property
     def schema(self) -> Schema:
-        return Schema(self.label, self.query.columns)
+        return Schema(self.label, self.query.columns, conditions=self.conditions)
 
     @property
     def is_counted(self) -> bool:
@@ -137,36 +152,47 @@ class Plan(NamedTuple):
         return list(dict.fromkeys(analysis.schema for analysis in self.analyses.values()))
 
     @property
-    def outcomes(self) -> list[Column | None]:
-        """The analyses' outcome columns, with the schema's label first.
+    def populations(self) -> list[Population]:
+        """The distinct sets of rows that the analyses use.
 
-        An analysis that has no outcome adds None, or the column that it groups by, at the end.
+        Those with an outcome come first, and among them those that are no subgroup, beginning with
+        the schema's label.
         """
-        labels = dict.fromkeys(analysis.schema.label for analysis in self.analyses.values())
-        return sorted(
-            labels, key=lambda column: (not as_outcome(column), column != self.schema.label)
-        )
+
+        def rank(rows: Population) -> tuple[bool, ...]:
+            is_other_label = rows.label != self.schema.label
+            return not as_outcome(rows.label), bool(rows.conditions), is_other_label
+
+        return sorted(dict.fromkeys(schema.population for schema in self.schemas), key=rank)
+
+    @property
+    def main_population(self) -> Population:
+        """The rows that messages count: those with the schema's label, if it is used."""
+        return self.populations[0]
 
     @property
     def main_outcome(self) -> Column | None:
-        """The outcome column that messages use to count rows: the schema's label, if it is used."""
-        return self.outcomes[0]
+        return self.main_population.label
+
+    def analyses_of(self, population: Population) -> list[str]:
+        """Name the analyses that use just these rows."""
+        return [name for name, a in self.analyses.items() if a.schema.population == population]
 
     @property
     def qualifier(self) -> str:
         """The words that follow "rows" in a message that counts them, as in ` with "death"`.
 
-        There are none if the schema's label is the only outcome.
+        There are none if the schema's label is the only outcome, and some analysis has all of it.
         """
         main = as_outcome(self.main_outcome)
-        outcomes = [column for column in self.outcomes if as_outcome(column)]
-        return f" with {main.subject}" if main and outcomes != [self.schema.label] else ""
+        outcomes = {rows.label for rows in self.populations if as_outcome(rows.label)}
+        words = f" with {main.subject}" if main and outcomes != {self.schema.label} else ""
+        return words + where_clause(self.main_population.conditions)
 
     @property
     def fits_every_row(self) -> bool:
         """Whether all analyses of the main outcome estimate effects, and so hold no row out."""
-        fitted = [a for a in self.analyses.values() if a.schema.label == self.main_outcome]
-        return bool(fitted) and all(analysis.infers for analysis in fitted)
+        return all(self.analyses[name].infers for name in self.analyses_of(self.main_population))
 
     @property
     def input_files(self) -> list[Path]:
@@ -199,10 +225,20 @@ class Plan(NamedTuple):
         for name in self.analyses if names is None else names:
             analysis = self.analyses[name]
             side, folds = _side_and_folds(analysis, self.evaluation)
-            for query in analysis.queries():
-                use = QueryUse(analysis.schema.label, side, query, 0 if query.optional else folds)
+            label, conditions = analysis.schema.population
+            for query in self._queries(analysis):
+                use = QueryUse(label, side, query, 0 if query.optional else folds, conditions)
                 uses.setdefault(use, []).append(name)
         return uses
+
+    def _queries(self, analysis: Analysis) -> list[Query]:
+        queries = analysis.queries()
+        if queries or not analysis.finished_model():
+            return queries
+        # A validation sums no column, but one model's scores of two subgroups can be subtracted.
+        if any(a.finished_model() and a.schema.conditions for a in self.analyses.values()):
+            return [Query((), Within.ALL_ROWS)]
+        return []
 
     def counted_uses(self) -> list[QueryUse]:
         """Return the queries whose cells are counted as the table is read."""
@@ -276,6 +312,7 @@ class Plan(NamedTuple):
         return [
             *disclosure.describe_protection(releases, self.schema, self.privacy),
             *disclosure.describe_totals(by_analysis, members, evaluation if has_parts else None),
+            *disclosure.describe_subgroups({name: a.schema for name, a in self.analyses.items()}),
             disclosure.describe_counts(self.schema, self.privacy),
             disclosure.describe_masking(self.privacy, len(members), site_exposures),
         ]
@@ -306,6 +343,8 @@ class Plan(NamedTuple):
         entry: dict[str, Any] = {"name": name} if name else {}
         entry["kind"] = analysis.kind
         entry |= analysis.chosen(self.schema._replace(unlisted=())) | analysis.settings()
+        if analysis.schema.conditions:
+            entry["where"] = [condition.text for condition in analysis.schema.conditions]
         return entry | analysis.paths() if with_paths else entry
 
 
@@ -370,15 +409,22 @@ def _with_rules_of(analyses: Iterable[Analysis], schema: Schema) -> Schema:
     """
     unlisted: list[Column] = []
     floors: list[Floor] = []
+    subgroup_floors: list[tuple[Column, Floor]] = []
     assumed = set()
     for analysis in analyses:
-        floors += analysis.schema.floors
+        if analysis.schema.conditions:
+            subgroup = subgroup_column(analysis.schema.conditions)
+            unlisted.append(subgroup)
+            subgroup_floors += [(subgroup, floor) for floor in analysis.schema.floors]
+        else:
+            floors += analysis.schema.floors
         unlisted += [c for c in analysis.schema.beside_values if c not in schema.with_label]
         has_event = analysis.infers or analysis.schema.outcomes
         if has_event and analysis.schema.label and not analysis.finished_model():
             assumed.add(analysis.schema.label.name)
     return schema._replace(
         floors=tuple(dict.fromkeys(floors)),
+        subgroup_floors=tuple(dict.fromkeys(subgroup_floors)),
         assumed=frozenset(assumed) - schema.referenced,
         unlisted=tuple(dict.fromkeys(unlisted)),
     )

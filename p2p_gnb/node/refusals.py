@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from p2p_gnb.config.element import inline_yaml
-from p2p_gnb.config.schema import as_outcome, in_a_formula
-from p2p_gnb.errors import PrivacyError
+from p2p_gnb.config.schema import as_outcome, columns_read_by, in_a_formula, where_clause
+from p2p_gnb.errors import FederationError, P2PError, PrivacyError
 from p2p_gnb.node.cells import CountedCell, RowSet
 from p2p_gnb.node.plan import Plan
 from p2p_gnb.node.site_totals import SiteExposure
@@ -38,8 +38,10 @@ def for_small_cells(
         f"{Limit.of(plan.privacy)} are in {named(cells)}; leaving them out would cost {excess}, "
         "the most that min_count may leave out, so no value was summed"
     )
-    fixes = list(dict.fromkeys(_edits(plan, name, cells, incomplete))) or [_last_resort(cells)]
+    fixes = list(dict.fromkeys(_edits(plan, name, cells, incomplete)))
+    fixes = fixes or _other_edits(plan, name, cells, incomplete) or [_last_resort(cells)]
     traits = [cell.trait_or_class for cell in cells if not cell.is_difference]
+    traits += [cell.second_trait for cell in cells]
     if any(t.kind == TraitKind.CATEGORY and len(t.column.categories) > 2 for t in traits):
         fixes.append("in the schema, join each such category to a similar one")
     return PrivacyError(problem, _hint(plan, fixes), LOGGED)
@@ -72,6 +74,20 @@ def for_site_totals(
     return PrivacyError(problem, _hint(plan, [fix, share]), exposure.logged)
 
 
+def for_empty_subgroup(plan: Plan, name: str, rows_left_out: int) -> P2PError:
+    """Return the error for an analysis whose own `where` leaves it no rows at any site."""
+    schema = plan.analyses[name].schema
+    where = where_clause(schema.conditions)
+    if rows_left_out:
+        problem = f"every row{where} is in a cell of {Limit.of(plan.privacy)}"
+        return PrivacyError(problem, "widen this analysis's `where`", LOGGED)
+    usable = " that has the values which this analysis needs" if as_outcome(schema.label) else ""
+    return FederationError(
+        f"no site has a row{where}{usable}",
+        "compare the spellings and units in its `where` with what `p2p-gnb check` shows",
+    )
+
+
 def named(cells: Sequence[CountedCell]) -> str:
     return listed(list(dict.fromkeys(f"[{cell}]" for cell in cells)), 6)
 
@@ -84,9 +100,12 @@ def broadest(cells: Sequence[CountedCell]) -> list[CountedCell]:
         return of_all_rows
     small_classes = {str(cell) for cell in whole}
     small_sets = {cell.sets for cell in without_trait}
+    small_traits = {(cell.sets, cell.trait) for cell in cells if not cell.is_pair}
     return whole + [
         cell
         for cell in cells
+        if not cell.is_pair
+        or small_traits.isdisjoint([(cell.sets, cell.trait), (cell.sets, cell.second_trait)])
         if small_classes.isdisjoint(str(rows.trait) for rows in cell.sets)
         if cell.trait.kind == TraitKind.ANY or cell.sets not in small_sets
     ]
@@ -107,10 +126,15 @@ def _edits(
     The first prefers dropping features, and the second dropping rows.
     """
     features = {cell: _features_behind(plan, name, cell, incomplete) for cell in cells}
+    # Either feature of a pair will do, so take the one that is in the most small cells.
+    times = Counter(feature for cell in cells for feature in features[cell])
+    for cell in cells:
+        if cell.is_pair and features[cell]:
+            features[cell] = {max(sorted(features[cell]), key=times.__getitem__)}
     with_feature = [cell for cell in cells if features[cell]]
     with_condition = [cell for cell in cells if any(_conditions(cell, incomplete))]
     if _leaves_one_category(cells):
-        with_condition = [cell for cell in with_condition if cell.is_difference]
+        with_condition = [cell for cell in with_condition if _is_from_needs(cell)]
     if len({*with_feature, *with_condition}) < len(features):
         return
     without_condition = [cell for cell in cells if cell not in with_condition]
@@ -123,9 +147,14 @@ def _edits(
             yield " and ".join(edits)
 
 
+def _is_from_needs(cell: CountedCell) -> bool:
+    """Return whether the cell's rows are those that lack a value which just one analysis needs."""
+    return cell.is_difference and not cell.is_between_subgroups
+
+
 def _leaves_one_category(cells: Sequence[CountedCell]) -> bool:
     """Return whether some column would have under two categories without these cells' rows."""
-    traits = {cell.trait_or_class for cell in cells if not cell.is_difference}
+    traits = {cell.trait_or_class for cell in cells if not (_is_from_needs(cell) or cell.is_pair)}
     lost = Counter(trait.column for trait in traits if trait.kind == TraitKind.CATEGORY)
     return any(len(column.categories) - count < 2 for column, count in lost.items())
 
@@ -135,8 +164,8 @@ def _features_behind(
 ) -> set[str]:
     """Return the features whose removal would rid the analysis of this small cell, if any."""
     features = {feature.name for feature in plan.analyses[name].schema.features}
-    if not cell.is_difference:
-        return {cell.trait.column.name} & features
+    if not _is_from_needs(cell):
+        return {cell.trait.column.name, cell.second_trait.column.name} & features
     columns = set(_needed_by_one(cell, incomplete))
     outcome = cell.sets[0].outcome
     return columns if outcome and columns <= features & set(outcome.needs) else set()
@@ -152,6 +181,8 @@ def _needed_by_one(cell: CountedCell, incomplete: Collection[str]) -> list[str]:
 def _drop_features(plan: Plan, name: str, dropped: Collection[str]) -> str:
     """Return a hint to drop these features from the analysis, or "" if none would be left."""
     analysis = plan.analyses[name]
+    if analysis.finished_model():
+        return ""
     if "features" not in analysis.keys():  # noqa: SIM118 (not a mapping)
         return "remove its `by`"
     features = [feature.name for feature in analysis.schema.features]
@@ -167,9 +198,11 @@ def _drop_rows(plan: Plan, cells: Sequence[CountedCell], incomplete: Collection[
 
 def _conditions(cell: CountedCell, incomplete: Collection[str]) -> Iterator[str]:
     """Yield the conditions for `where` that together leave nobody in the cell, if there are any."""
-    if cell.is_difference:
+    if _is_from_needs(cell):
         for column in _needed_by_one(cell, incomplete):
             yield f"not missing({in_a_formula(column)})"
+        return
+    if cell.is_pair or (cell.is_between_subgroups and cell.trait.kind == TraitKind.ANY):
         return
     trait = cell.trait_or_class
     column = in_a_formula(trait.column.name)
@@ -181,6 +214,32 @@ def _conditions(cell: CountedCell, incomplete: Collection[str]) -> Iterator[str]
         or_missing = f"missing({column}) or " if trait.column.name in incomplete else ""
         if quote not in category:  # a formula cannot hold a text with both kinds of quote
             yield f"{or_missing}{column} != {quote}{category}{quote}"
+
+
+def _other_edits(
+    plan: Plan, name: str, cells: Sequence[CountedCell], incomplete: Collection[str]
+) -> list[str]:
+    """Return the edits to an analysis's `weights` or `where` that bear on these small cells."""
+    schema = plan.analyses[name].schema
+    if schema.weights and all(cell.trait.column.name == schema.weights.name for cell in cells):
+        return ["remove its `weights`"]
+    between = [cell for cell in cells if cell.is_between_subgroups]
+    if not between:
+        return ["widen this analysis's `where`"] if schema.conditions else []
+    edits = [
+        "change this analysis's `where`, so that the subgroups differ by many rows or meet "
+        "exactly, as `x < 5` and `x >= 5` do"
+    ]
+    lacked: set[str] = set()
+    for rows in {rows for cell in between for rows in cell.sets}:
+        lacked.update(column.name for column in columns_read_by(rows.conditions))
+        if outcome := as_outcome(rows.outcome):
+            lacked.update([outcome.name, *outcome.needs])
+    known = [f"not missing({in_a_formula(c)})" for c in sorted(lacked) if c in incomplete]
+    if known:
+        where = inline_yaml([*(condition.text for condition in plan.schema.where), *known])
+        edits.append(f"if those rows lack a value, give the schema `where: {where}`")
+    return [*edits, "drop this analysis"]
 
 
 def _last_resort(cells: Sequence[CountedCell]) -> str:

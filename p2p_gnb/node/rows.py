@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from p2p_gnb.batch import Batch, Ints, M, Rows
-from p2p_gnb.config.schema import Column, Schema, as_outcome
+from p2p_gnb.config.schema import Column, Formula, Population, Schema, as_outcome, where_clause
 from p2p_gnb.config.settings import Evaluation
 from p2p_gnb.errors import InputError
 from p2p_gnb.evaluation import drift
@@ -56,6 +56,8 @@ class SiteRows(NamedTuple):
     # which a run with noise draws afresh each time.
     table_digest: bytes
     rows_read: int  # the eligible rows of both tables
+    # For each of the plan's populations: of the rows that lack a value, those no analysis uses.
+    lacking_and_unused: Ints
     left_out: Sequence[int] = ()  # where in --data the rows are that `min_count` took out
 
     @property
@@ -83,43 +85,47 @@ class SiteRows(NamedTuple):
 
     @property
     def having_both(self) -> Ints:
-        """A square matrix over the plan's outcomes: how many rows have both of two outcomes."""
+        """A square matrix over the plan's populations: how many rows are in both of two."""
         return self.findings.counts["having_both"]
 
     @property
-    def rows_lacking(self) -> dict[Column | None, int]:
-        """For each outcome, how many rows lack it, or lack a feature that its analyses need."""
-        rows = self.rows_read - len(self.left_out) - self.having_both.diagonal()
-        return dict(zip(self.plan.outcomes, rows.tolist(), strict=True))
+    def rows_lacking(self) -> dict[Population, int]:
+        """For each population, the rows that meet its conditions but lack a value that it needs."""
+        rows = self.lacking_and_unused + self.findings.counts["lacking_but_used"]
+        return dict(zip(self.plan.populations, rows.tolist(), strict=True))
 
     @property
     def class_rows(self) -> list[int]:
         """The training rows in each class of the plan's main outcome, if it has one."""
-        outcome = self.plan.main_outcome
+        main = self.plan.main_population
         name = ALL if self.plan.fits_every_row and not self.has_test_table else TRAINING
-        return self._sets(outcome)[name].slots.sum(axis=1).tolist() if outcome else []
+        return self._sets(main)[name].slots.sum(axis=1).tolist() if main.label else []
 
     def class_sizes(self, outcome: Column) -> list[int]:
         """Return how many rows of --data are in each class of an outcome."""
         return list(self.findings.counts[f"classes of {outcome.name}"].tolist())
 
-    def sizes(self, outcome: Column | None) -> tuple[int, int]:
-        """Return how many rows with an outcome are trained on, and how many are tested on."""
-        sets = self._sets(outcome)
+    def sizes(self, population: Population) -> tuple[int, int]:
+        """Return how many rows of a population are trained on, and how many are tested on."""
+        sets = self._sets(population)
         return sets[TRAINING].rows, sets.get(TEST, sets[ALL]).rows
 
-    def fold_sizes(self, outcome: Column | None) -> list[int]:
-        return [rows.rows for name, rows in self._sets(outcome).items() if name.startswith(FOLD)]
+    def fold_sizes(self, population: Population) -> list[int]:
+        return [rows.rows for name, rows in self._sets(population).items() if name.startswith(FOLD)]
 
-    def _sets(self, outcome: Column | None) -> dict[str, Fingerprint]:
-        return next(sets for schema, sets in self.row_sets.items() if schema.label == outcome)
+    def _sets(self, population: Population) -> dict[str, Fingerprint]:
+        return next(sets for part, sets in self.row_sets.items() if part.population == population)
 
-    def most_rows_of_a_person(self) -> int:
-        """Return the most rows that one `id` has among those kept, or 1 if there is no `id`."""
+    def most_rows_of_a_person(self, conditions: tuple[Formula, ...] = ()) -> int:
+        """Return the most rows that one `id` has among those kept, or 1 if there is no `id`.
+
+        Only the rows that meet the `conditions` of some analysis count, if those are given.
+        """
         most = 1
         if self.plan.schema.id:
+            selection = Selection(self.plan.schema, Population(None, conditions).schema)
             for table in (self.data, self.test) if self.has_test_table else (self.data,):
-                ids = np.concatenate(table.rows.reduce(_positions))
+                ids = np.concatenate(table.rows.reduce(partial(_positions, selection)))
                 most = max(most, int(np.unique(ids, return_counts=True)[1].max(initial=0)))
         return most
 
@@ -204,6 +210,7 @@ def read(
     def scan(table: DataTable, held_out: float) -> tuple[Findings, KeptTable]:
         holdout = Holdout(plan.evaluation._replace(holdout=held_out), secret)
         findings, rows = table.scan(FirstPass(plan, planned, holdout, key))
+        _warn_of_empty_subgroups(plan, table, findings.counts)
         _warn_of_unused_rows(plan, table, findings.counts)
         _warn_of_values_outside_bounds(plan, table, findings.counts["outside"])
         return findings, KeptTable(rows, holdout)
@@ -228,6 +235,7 @@ def read(
         key=key,
         table_digest=derive("rows", *(sets[ALL].to_bytes() for sets in row_sets.values())),
         rows_read=int(findings.counts["rows"][0]),
+        lacking_and_unused=findings.counts["lacking"] - findings.counts["lacking_but_used"],
     )
     shown = f"read {data.name}: {_describe_size(rows)}"
     events.info(Topic.READ, shown, f"read and checked {data.name}")
@@ -254,7 +262,7 @@ def _describe_size(rows: SiteRows) -> str:
     plan = rows.plan
     if plan.fits_every_row and not rows.has_test_table:
         return counted(sum(rows.class_rows), "row") + plan.qualifier
-    training, tested = rows.sizes(plan.main_outcome)
+    training, tested = rows.sizes(plan.main_population)
     text = counted(training, "row") + plan.qualifier
     if plan.evaluation.folds:
         return f"{text}, in {plan.evaluation.folds} folds"
@@ -263,19 +271,33 @@ def _describe_size(rows: SiteRows) -> str:
     return text
 
 
+def _warn_of_empty_subgroups(plan: Plan, table: DataTable, counts: Tally) -> None:
+    sizes = counts["having_both"].diagonal() + counts["lacking"]
+    meeting = {rows.conditions: size for rows, size in zip(plan.populations, sizes, strict=True)}
+    for conditions, size in meeting.items():
+        if counts["rows"][0] and not size:
+            advice = "check that this site's spellings and units match those in the condition"
+            text = f"{table.name}: there is no row{where_clause(conditions)}: {advice}"
+            events.warn(Topic.TABLES, text, "")
+
+
 def _warn_of_unused_rows(plan: Plan, table: DataTable, counts: Tally) -> None:
     """Warn of the rows that lack an outcome, or a feature that its analyses cannot do without."""
     names = [column.name for column in plan.schema.with_label]
     missing = Counter(dict(zip(names, counts["missing"].tolist(), strict=False)))
-    unused = counts["rows"][0] - counts["having_both"].diagonal()
     scope = ". Analyses that do not need those values keep the rows"
-    if len(plan.outcomes) == 1:
+    if len({population.label for population in plan.populations}) == 1:
         scope = ""
-    for outcome, rows in zip(plan.outcomes, unused.tolist(), strict=True):
+    for population, rows in zip(plan.populations, counts["lacking"].tolist(), strict=True):
+        outcome, conditions = population
         if not (outcome and rows):
+            continue
+        if conditions and Population(outcome) in plan.populations:  # whose warning covers these
             continue
         needed = [(name, n) for name, n in missing.most_common() if n and name in outcome.needs]
         worst = [f"{quoted(name)} ({n:,})" for name, n in needed]
+        if conditions:  # the counts are of the whole table
+            worst = [quoted(name) for name, _ in needed]
         columns = f" in {listed(worst, 4, 'or')}" if worst else ""
         reasons = []
         if missing[outcome.name] or not needed:
@@ -283,9 +305,10 @@ def _warn_of_unused_rows(plan: Plan, table: DataTable, counts: Tally) -> None:
         if needed:
             reasons.append("with a missing value")
         reason = " or ".join(reasons)
+        among = f", among those{where_clause(conditions)}" if conditions else ""
         events.warn(
             Topic.SITE,
-            f"{table.name}: left out {counted(rows, 'row')} {reason}{columns}{scope}",
+            f"{table.name}: left out {counted(rows, 'row')} {reason}{columns}{among}{scope}",
             f"{table.name}: left out rows {reason}{scope}",
         )
 
@@ -382,8 +405,8 @@ def _rows_at(places: Sequence[int], batch: Batch) -> list[Batch]:
     return [batch.take(np.flatnonzero(np.isin(batch.places, places)))]
 
 
-def _positions(batch: Batch) -> list[Ints]:
-    return [batch.positions.copy()]  # a view would keep the whole batch in memory
+def _positions(selection: Selection, batch: Batch) -> list[Ints]:
+    return [batch.positions[selection.meets_conditions(batch)]]
 
 
 def _findings_only(first_pass: FirstPass, batch: Batch) -> Findings:

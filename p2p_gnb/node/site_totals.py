@@ -4,18 +4,19 @@ For example, if only two sites have test rows, each can subtract its own test co
 """
 
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, compress
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses import learner
 from p2p_gnb.batch import Array, Floats, Ints
-from p2p_gnb.config.schema import Column, as_outcome
+from p2p_gnb.config.schema import Column, Population, as_outcome, where_clause
 from p2p_gnb.config.settings import MIN_COUNT
 from p2p_gnb.node.gate import ExactCounts
 from p2p_gnb.node.plan import Plan, QueryUse, refits_for_holdout
 from p2p_gnb.node.rows import SiteRows
+from p2p_gnb.node.subgroups import remainders
 from p2p_gnb.stats.draws import scramble
 from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.small_counts import is_small
@@ -42,10 +43,19 @@ Exposures = Iterator[tuple[SiteExposure, list[str]]]  # each with the analyses t
 def tally(rows: SiteRows) -> Tally:
     """Return yes/no flags, never counts, such as whether this site has test rows or a category."""
     plan = rows.plan
-    has_rows = np.array([rows.sizes(outcome) for outcome in plan.outcomes]) > 0
-    in_folds = [size > 0 for outcome in plan.outcomes for size in rows.fold_sizes(outcome)]
+    has_rows = np.array([rows.sizes(population) for population in plan.populations]) > 0
+    in_folds = [size > 0 for population in plan.populations for size in rows.fold_sizes(population)]
     with_both, with_each = rows.having_both, rows.having_both.diagonal()
-    differs = with_each[:, None] + with_each > 2 * with_both
+    in_just_one = with_each[:, None] + with_each - 2 * with_both
+    differs = in_just_one > 0
+    is_own_part = with_each[:, None] * with_each == 0
+    if plan.schema.subgroups:
+        # Conditions can pick out part of a site. If that is a small cell, its rows are left out.
+        conditions = [population.conditions for population in plan.populations]
+        are_unlike = np.array([[one != other for one in conditions] for other in conditions])
+        is_own_part |= are_unlike & (in_just_one >= max(plan.privacy.least, MIN_COUNT))
+    remaining = rows.findings.counts["remainders"]
+    in_whole = with_each[[indices[0] for indices in remainders(plan.populations)]]
     categories = [people > 0 for _, _, people in _category_counts(rows)]
     return counts(
         has_rows=has_rows,
@@ -56,7 +66,9 @@ def tally(rows: SiteRows) -> Tally:
         in_folds=in_folds if plan.schema.id else [],
         mostly_missing=2 * rows.missing > rows.rows_read,
         differs=differs,
-        lacks_one=differs & (with_each[:, None] * with_each == 0),
+        differs_by_own_part=differs & is_own_part,
+        some_remain=remaining > 0,
+        all_remain=(remaining >= in_whole) & (in_whole > 0),
         categories=np.concatenate([np.zeros(0, bool), *categories]),
     )
 
@@ -73,7 +85,15 @@ def exposures(rows: SiteRows, exact: ExactCounts, members: int, sites: Tally) ->
         text = "too few sites take their test rows from --data, which shows a site's own totals"
         yield SiteExposure(text, "give --test at every site, or at none"), _refitted(plan)
     yield from _from_columns(rows, exact, sites)
-    yield from _from_outcomes(plan, sites["lacks_one"].astype(bool) & (sites["differs"] < enough))
+    yield from _from_pairs(plan, (sites["differs_by_own_part"] > 0) & (sites["differs"] < enough))
+    yield from _from_remainders(plan, (sites["all_remain"] > 0) & (sites["some_remain"] < enough))
+
+
+def in_empty_subgroups(plan: Plan, sites: Tally) -> Iterator[str]:
+    """Name the analyses that have conditions of their own, and no rows at any site."""
+    for population, sites_with_rows in zip(plan.populations, sites["has_rows"], strict=True):
+        if population.conditions and not sites_with_rows.any():
+            yield from plan.analyses_of(population)
 
 
 def mostly_missing(plan: Plan, sites: Tally) -> list[str]:
@@ -87,10 +107,12 @@ def _refitted(plan: Plan) -> list[str]:
 
 
 def _from_too_few_sites(plan: Plan, enough: int, sites_with_rows: Ints) -> Exposures:
-    """Yield an exposure for each outcome whose training or test rows come from too few sites."""
+    """Yield an exposure for each population whose training or test rows come from too few sites."""
     fewer = f"fewer than {'three' if enough == LEAST_SITES else 'two'} of the sites contribute"
-    for outcome, (training, testing) in zip(plan.outcomes, sites_with_rows.tolist(), strict=True):
-        names = [name for name, a in plan.analyses.items() if a.schema.label == outcome]
+    labels = {population.label for population in plan.populations}
+    for population, (training, testing) in zip(plan.populations, sites_with_rows, strict=True):
+        outcome, conditions = population
+        names = plan.analyses_of(population)
         if 0 < training < enough:
             logged, optional = f"{fewer} rows", ""
         elif 0 < testing < enough:
@@ -98,33 +120,61 @@ def _from_too_few_sites(plan: Plan, enough: int, sites_with_rows: Ints) -> Expos
             names = [n for n in names if any(r.side == Side.TEST for r in plan.releases(n))]
         else:
             continue
-        qualifier = f" with {outcome.subject}" if outcome and len(plan.outcomes) > 1 else ""
-        text = f"{logged}{qualifier}, which shows a site's own totals"
+        qualifier = f" with {outcome.subject}" if outcome and len(labels) > 1 else ""
+        text = f"{logged}{qualifier}{where_clause(conditions)}, which shows a site's own totals"
         hint = "check each site's tables with `p2p-gnb check`"
+        if conditions:
+            hint = f"widen this analysis's `where`, or {hint}"
         yield SiteExposure(text, hint, logged, optional), names
 
 
-def _from_outcomes(plan: Plan, is_apart: Array) -> Exposures:
-    """Yield an exposure for each pair of outcomes whose totals, subtracted, show one site's.
+def _from_pairs(plan: Plan, is_apart: Array) -> Exposures:
+    """Yield an exposure for each pair of populations whose totals, subtracted, show one site's.
 
-    That is so if a site has rows for only one outcome, unless two other sites also have rows with
-    just one of the two. `is_apart` marks such pairs of the plan's outcomes.
+    That is so if a site has rows for only one of them, or if their conditions differ by more than a
+    few of its rows; unless two other sites also have rows in just one of the two. `is_apart` marks
+    such pairs of the plan's populations.
     """
-    analyses_of: dict[Column | None, list[str]] = {}
+    analyses_of: dict[Population, list[str]] = {}
     for use, names in plan.uses().items():
-        analyses_of[use.label] = list(dict.fromkeys([*analyses_of.get(use.label, []), *names]))
-    for (i, first), (j, second) in combinations(enumerate(plan.outcomes), 2):
+        earlier = analyses_of.get(use.population, [])
+        analyses_of[use.population] = list(dict.fromkeys([*earlier, *names]))
+    for (i, first), (j, second) in combinations(enumerate(plan.populations), 2):
         if not (is_apart[i, j] and first in analyses_of and second in analyses_of):
             continue
-        one, other = as_outcome(first), as_outcome(second)
-        subjects = " and ".join(c.subject if c else "every row" for c in (one, other))
         text = (
-            f"the analyses of {subjects} differ by the rows of just one or two sites, which "
-            "shows the totals of a site that has rows for only one of them"
+            f"the analyses of {first.subject} and {second.subject} differ by the rows of just one "
+            "or two sites, which shows the totals of "
         )
+        if first.conditions == second.conditions:
+            text += "a site that has rows for only one of them"
+            hint = "drop the analyses of one of the two outcomes"
+        else:
+            text += "those sites' rows"
+            hint = "give both the same `where`, or drop one of them"
+        one, other = as_outcome(first.label), as_outcome(second.label)
         first_is_stricter = not other or (one and len(one.needs) > len(other.needs))
-        exposure = SiteExposure(text, "drop the analyses of one of the two outcomes")
-        yield exposure, analyses_of[first if first_is_stricter else second]
+        if len(first.conditions) != len(second.conditions):
+            first_is_stricter = len(first.conditions) > len(second.conditions)
+        yield SiteExposure(text, hint), analyses_of[first if first_is_stricter else second]
+
+
+def _from_remainders(plan: Plan, is_apart: Array) -> Exposures:
+    """Yield an exposure for each set of subgroups that add up to all but one or two sites' rows.
+
+    For example, the men and the women add up to everyone except a site that did not record sex.
+    `is_apart` marks such sets among the `remainders` of the plan's populations.
+    """
+    populations = plan.populations
+    for indices in compress(remainders(populations), is_apart):
+        whole, *parts = (populations[index] for index in indices)
+        clauses = " and".join(where_clause(part.conditions) for part in parts)
+        text = (
+            f"the analyses{clauses} together differ from that of {whole.subject} by the rows of "
+            "just one or two sites, which shows a site's own totals"
+        )
+        hint = "drop one of these analyses, or leave those rows out with the schema's `where`"
+        yield SiteExposure(text, hint), plan.analyses_of(parts[-1])
 
 
 def _from_columns(rows: SiteRows, exact: ExactCounts, sites: Tally) -> Exposures:

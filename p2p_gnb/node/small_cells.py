@@ -251,7 +251,7 @@ def _emptied(
     """Return, for each analysis, the categories that lost all their rows, as `column=name`."""
     emptied: dict[str, set[str]] = {}
     for found in now_empty:
-        if not found.cell.is_difference:
+        if not (found.cell.is_difference or found.cell.is_pair):
             for name in uses[found.table.use]:
                 emptied.setdefault(name, set()).add(found.cell.trait.term)
     return emptied

@@ -7,7 +7,7 @@ it holds 1 to k-1 people besides any one member's own.
 
 from collections.abc import Sequence
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,9 @@ from p2p_gnb.util.text import quoted
 
 LOGGED = "some totals would be over fewer people than privacy.min_count"  # names no column
 _NEVER_SMALL = 1 << 40
+_ROWS_AT_ONCE = 8192  # which limits the memory that counting pairs takes
+
+ColumnPairs = Sequence[tuple[Column, Column]]
 
 
 class Limit(NamedTuple):
@@ -114,12 +117,51 @@ def category_traits(columns: Sequence[Column]) -> list[Trait]:
     return traits + [Trait(TraitKind.MISSING, column) for column in numbers]
 
 
-def count(schema: Schema, batch: Batch) -> Tally:
+class TraitPairs:
+    """Each pair of categories, one of each column, for some pairs of a schema's features.
+
+    A numeric column's categories are its values other than 0, than 1 and than 2.
+    """
+
+    def __init__(self, schema: Schema, pairs: ColumnPairs) -> None:
+        paired = {column.name for pair in pairs for column in pair}
+        self._traits: list[Trait] = []
+        self._places: list[int] = []  # of each trait's column among the features
+        indices = {}
+        for place, column in enumerate(schema.features):
+            if column.name in paired:
+                traits = category_traits([column])
+                if not column.categories:
+                    traits = [trait for trait in traits if trait.kind != TraitKind.MISSING]
+                indices[column.name] = range(len(self._traits), len(self._traits) + len(traits))
+                self._traits += traits
+                self._places += [place] * len(traits)
+        self._pairs = [pair for a, b in pairs for pair in product(indices[a.name], indices[b.name])]
+
+    def __getitem__(self, index: int) -> tuple[Trait, Trait]:
+        first, second = self._pairs[index]
+        return self._traits[first], self._traits[second]
+
+    def count(self, batch: Batch) -> Ints:
+        """Return the number of a batch's rows that have both traits of each pair."""
+        if not self._pairs:
+            return np.zeros(0, np.int64)
+        with_both = np.zeros((len(self._traits), len(self._traits)), np.int64)
+        for start in range(0, batch.rows, _ROWS_AT_ONCE):
+            values = batch.values[:, start : start + _ROWS_AT_ONCE]
+            traits = zip(self._traits, self._places, strict=True)
+            holds = np.array([trait.holds(values[place]) for trait, place in traits], np.float32)
+            with_both += (holds @ holds.T).astype(np.int64)
+        first, second = np.array(self._pairs).T
+        return np.asarray(with_both[first, second])
+
+
+def count(schema: Schema, batch: Batch, pairs: ColumnPairs = ()) -> Tally:
     """Count a batch's rows by class, by known value and by category, to find small groups.
 
     `rows` is (classes,), and `known` is (classes, numeric columns). `coded` is (3, numeric
     columns), for the values 0, 1 and 2. `categories` has each categorical column's categories, end
-    to end, with its missing values as one more.
+    to end, with its missing values as one more. `pairs` has the `TraitPairs` of those columns.
     """
     labels, numeric = batch.labels, schema.numeric
     numbers = batch.values if len(numeric) == len(batch.values) else batch.values[numeric]
@@ -138,6 +180,7 @@ def count(schema: Schema, batch: Batch) -> Tally:
         known=Part(known),
         coded=Part(np.array([_count_true(numbers == code) for code in LIKELY_GROUP_CODES])),
         categories=Part(np.concatenate(categories)),
+        pairs=Part(TraitPairs(schema, pairs).count(batch)),
     )
 
 
@@ -152,9 +195,11 @@ class CellLayout:
 
     First come the rows and the known values of each numeric column: for all classes together, and
     then for each. The `category_traits` of its columns follow, if the query sums within them.
+    Last come the `TraitPairs` of any `pairs` of columns.
     """
 
-    def __init__(self, schema: Schema, within: Within) -> None:
+    def __init__(self, schema: Schema, within: Within, pairs: ColumnPairs = ()) -> None:
+        self._pairs = TraitPairs(schema, pairs) if pairs else None
         self._numbers = [schema.features[place] for place in schema.numeric]
         self._width = 1 + len(self._numbers)
         self._classes = schema.strata if schema.class_names and Within.CLASSES in within else 0
@@ -170,15 +215,23 @@ class CellLayout:
             # Missing values are a category only in a column that holds nothing but codes.
             missing = np.where(known == coded.sum(axis=0), whole[0] - known, _NEVER_SMALL)
             parts += [counts["categories"], (known - coded).ravel(), missing]
+        if self._pairs:
+            parts.append(counts["pairs"])
         return np.concatenate(parts)
 
-    def cell(self, index: int) -> tuple[int | None, Trait]:
-        """Return the class (or None, for all classes) and the trait of the cell at this index."""
+    def cell(self, index: int) -> tuple[int | None, Trait, Trait]:
+        """Return the class (or None, for all classes) and the two traits of a cell.
+
+        The second trait is everyone's, unless the cell is a pair of categories.
+        """
         line, place = divmod(index, self._width)
         if line <= self._classes:
             trait = Trait(TraitKind.KNOWN, self._numbers[place - 1]) if place else Trait()
-            return (line - 1 if line else None), trait
-        return None, self._categories[index - (1 + self._classes) * self._width]
+            return (line - 1 if line else None), trait, Trait()
+        index -= (1 + self._classes) * self._width
+        if self._pairs and index >= len(self._categories):
+            return None, *self._pairs[index - len(self._categories)]
+        return None, self._categories[index], Trait()
 
 
 Cuts = list[int]  # the first bin of each merged bin

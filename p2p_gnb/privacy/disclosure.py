@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from p2p_gnb.config.schema import Schema
+from p2p_gnb.config.schema import Schema, where_clause
 from p2p_gnb.config.settings import Evaluation, Privacy
 from p2p_gnb.stats.release import Release
 from p2p_gnb.util.text import listed, quoted
@@ -32,6 +32,14 @@ def describe_totals(
         said += new
 
 
+def describe_subgroups(schemas: Mapping[str, Schema]) -> Iterator[str]:
+    """Say which rows the totals are over, for each analysis that has a `where` of its own."""
+    for name, schema in schemas.items():
+        if schema.conditions:
+            start = f"For {name}, the totals" if name else "The totals"
+            yield f"{start} are over only the rows{where_clause(schema.conditions)}."
+
+
 def describe_counts(schema: Schema, privacy: Privacy) -> str:
     """Say what the members learn from the counts and polls that open a run."""
     if privacy.epsilon:
@@ -48,6 +56,8 @@ def describe_counts(schema: Schema, privacy: Privacy) -> str:
     ]
     if schema.where:
         learnt.append("how many rows each condition of `where` removed")
+    if schema.subgroups:
+        learnt.append("how many sites have rows in each subgroup, or between subgroups")
     if schema.id:
         learnt.append(f"roughly the most rows that one {quoted(schema.id.name)} has, but no id")
     return f"To check the run, they also learn these counts, even if 1 or 2: {'; '.join(learnt)}."
@@ -97,7 +107,7 @@ def describe_protection(
         "at any one site" if privacy.shares_site_totals else "(even after a site subtracts its own)"
     )
     beyond = "when several totals are combined, in a pair of categories, or over many rounds"
-    if schema.where or any(column.formula for column in schema.with_label):
+    if schema.where or schema.subgroups or any(column.formula for column in schema.with_label):
         beyond += ", and a condition or a formula can be written to single someone out"
     yield (
         f"No row leaves its site, and no value is summed over fewer than {privacy.least} people "

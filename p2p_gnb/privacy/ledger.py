@@ -79,7 +79,9 @@ class Fingerprinter:
 
     def __init__(self, schema: Schema, key: bytes) -> None:
         # Each column's weight goes by the order of its name, so reordering them changes nothing.
-        names = [feature.name for feature in schema.columns]
+        names = [column.name for column in schema.with_beside_values]
+        self._adds_weights = schema.weights not in (None, *schema.columns)
+        self._adds_groups = schema.groups not in (None, schema.weights, *schema.columns)
         drawn = stream(derive("fingerprint", key), 8 * (len(names) + 1))
         words = np.frombuffer(drawn, "<u8") | np.uint64(1)
         self._classes = schema.strata
@@ -87,7 +89,12 @@ class Fingerprinter:
         self._weights = words[1:][np.argsort(np.argsort(names))]
 
     def __call__(self, batch: Batch) -> Fingerprint:
-        bits = batch.values.view(np.uint64)
+        values = batch.values
+        if self._adds_weights and batch.row_weights is not None:
+            values = np.vstack([values, batch.row_weights])
+        if self._adds_groups and batch.groups is not None:
+            values = np.vstack([values, batch.groups])
+        bits = values.view(np.uint64)
         folded = bits >> np.uint64(32)  # a round number's low bits are all zero
         folded ^= bits
         linear = np.einsum("f,fr->r", self._weights, folded)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from p2p_gnb.config.element import inline_yaml
 from p2p_gnb.config.peers import Federation
-from p2p_gnb.config.schema import Column
+from p2p_gnb.config.schema import Column, where_clause
 from p2p_gnb.config.schema_section import plain_column
 from p2p_gnb.node import check
 from p2p_gnb.node.plan import Plan
@@ -91,7 +91,17 @@ def _columns(plan: Plan, new: set[str], with_entries: bool) -> list[str]:
     if schema.id:
         points.append(f"{inline_yaml(schema.id.name)} tells people apart, and is never sent")
     points += [f"only the rows where {condition.text}" for condition in schema.where]
-    inputs = [column for condition in schema.where for column in condition.inputs]
+    conditions = list(schema.where)
+    for name, analysis in plan.analyses.items():
+        own, who = analysis.schema, name or "the model"
+        conditions += own.conditions
+        if own.conditions:
+            points.append(f"for {who}, only the rows{where_clause(own.conditions)}")
+        if own.weights:
+            points.append(f"for {who}, {inline_yaml(own.weights.name)} weights the rows")
+        if own.groups:
+            points.append(f"for {who}, {inline_yaml(own.groups.name)} puts the rows in groups")
+    inputs = [column for condition in conditions for column in condition.inputs]
     points += dict.fromkeys(text for c in (*inputs, *schema.listed) for text in _formulas(c))
     if with_entries:
         coded = [c for c in (*schema.read, *schema.listed) if c.categories or c.missing]

@@ -4,14 +4,14 @@ Every format comes through here, so a cell means the same whatever kind of file 
 the schema's `where` removes is not checked any further, and changes no other row's position.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from p2p_gnb.batch import NO_LABEL, PLACES_PER_FILE, Array, Batch, Floats, Ints
-from p2p_gnb.config.schema import Column, Schema, in_a_formula
+from p2p_gnb.config.schema import Column, Formula, Schema, in_a_formula
 from p2p_gnb.errors import InputError
 from p2p_gnb.tables import header
 from p2p_gnb.tables.cells import decimal_mark
@@ -142,24 +142,43 @@ class Converter:
             check_guessed_encoding(chunk, self._header, self._schema_words())
         mark = decimal_mark(chunk, self.numbers, self._header)
         size = chunk.rows
-        rows = np.arange(size)  # the original indices of the rows that are left
-        removed: dict[int, int] = {}
         evaluations: list[tuple[Evaluator, Ints]] = []
+        where = self._schema.where
+        chunk, rows, removed = self._screen(chunk, mark, np.arange(size), where, evaluations)
+        subgroups = {}
+        for conditions in self._schema.subgroups:
+            _, meeting, _ = self._screen(chunk, mark, rows, conditions, evaluations)
+            subgroups[conditions] = np.isin(rows, meeting)
         evaluator = None
+        if self._recipe.has_formulas:
+            evaluator = self._evaluator(chunk, mark, screening=False)
+            evaluations.append((evaluator, rows))
+        batch = self._batch(chunk, mark, rows, evaluator, subgroups)
+        losses = RowLosses(size, removed, _count_undefined(evaluations, size))
+        return _ConvertedChunk(batch, chunk, losses)
+
+    def _screen(
+        self,
+        chunk: Chunk,
+        mark: str,
+        rows: Ints,
+        conditions: Sequence[Formula],
+        evaluations: list[tuple["Evaluator", Ints]],
+    ) -> tuple[Chunk, Ints, dict[int, int]]:
+        """Return the rows that meet the conditions, their indices, and how many each removed.
+
+        `rows` has the chunk's original indices. Each evaluator is added to `evaluations`.
+        """
+        removed = {}
         # Conditions apply one at a time, so that a removed row cannot cause an error later.
-        for number, condition in enumerate(self._schema.where):
+        for number, condition in enumerate(conditions):
             evaluator = self._evaluator(chunk, mark, screening=True)
             evaluations.append((evaluator, rows))
             kept = np.flatnonzero(np.abs(evaluator.numbers(condition)) > 0)
             removed[number] = chunk.rows - len(kept)
             chunk = chunk.take(kept)
             rows = rows[kept]
-        if self._recipe.has_formulas:
-            evaluator = self._evaluator(chunk, mark, screening=False)
-            evaluations.append((evaluator, rows))
-        batch = self._batch(chunk, mark, rows, evaluator)
-        losses = RowLosses(size, removed, _count_undefined(evaluations, size))
-        return _ConvertedChunk(batch, chunk, losses)
+        return chunk, rows, removed
 
     def _schema_words(self) -> Iterable[str]:
         """Return every name and category in the schema, including those of derived columns."""
@@ -171,7 +190,14 @@ class Converter:
 
         return Evaluator(self._recipe.resolver, self._values, chunk, self.indices, mark, screening)
 
-    def _batch(self, chunk: Chunk, mark: str, rows: Ints, formulas: "Evaluator | None") -> Batch:
+    def _batch(
+        self,
+        chunk: Chunk,
+        mark: str,
+        rows: Ints,
+        formulas: "Evaluator | None",
+        subgroups: Mapping[tuple[Formula, ...], Array],
+    ) -> Batch:
         def cells(column: Column) -> Coded:
             return formulas.cells(column) if formulas else chunk.texts[self.indices[column.name]]
 
@@ -183,6 +209,8 @@ class Converter:
         for i, column in enumerate(columns):
             if column.name in self._absent:
                 values[i] = np.nan
+            elif column.conditions:
+                values[i] = subgroups[column.conditions]
             elif column.categories:
                 categories = codes(column)
                 values[i] = np.where(categories < 0, np.nan, categories)

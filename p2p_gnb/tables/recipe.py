@@ -46,13 +46,16 @@ class Recipe:
         self.columns: dict[str, Column] = {}
         for column in schema.read:
             self.columns[column.name] = self.columns.pop(column.name, column)
-        plain = [column for column in schema.with_label if not column.formula]
+        plain = [
+            column for column in schema.with_label if not (column.formula or column.conditions)
+        ]
         self.as_numbers = {
             column.name for column in plain if not (column.categories or column.any_text)
         }
         self.as_text = {column.name for column in plain if column.categories}
         self._sought: dict[str, list[str]] = {}  # the values that formulas seek in each text column
-        self.has_formulas = bool(schema.where) or any(column.formula for column in schema.listed)
+        has_conditions = bool(schema.where or schema.subgroups)
+        self.has_formulas = has_conditions or any(column.formula for column in schema.listed)
         if self.has_formulas:
             self._resolve_formulas(drafting)
         else:
@@ -74,7 +77,10 @@ class Recipe:
         for condition in self.schema.where:
             self.resolver.number(condition)
         for column in self.schema.listed:
-            if drafting or column.categories or self._is_free(column):
+            if column.conditions:
+                for condition in column.conditions:
+                    self.resolver.number(condition)
+            elif drafting or column.categories or self._is_free(column):
                 self.resolver.cells(column)
             elif column.formula:
                 self.resolver.number(column.formula)
@@ -139,7 +145,7 @@ def _with_conversions(schema: Schema, conversions: Sequence["Conversion"]) -> Sc
 
     def converted(column: Column) -> Column:
         formula = rewritten(column.formula) if column.formula else formulas.get(column.name)
-        return column._replace(formula=formula)
+        return column._replace(formula=formula, conditions=tuple(map(rewritten, column.conditions)))
 
     def rewritten(formula: Formula) -> Formula:
         return formula.with_inputs(map(converted, formula.inputs))

@@ -170,10 +170,13 @@ def check_lower_limits(values: Floats, schema: Schema, chunk: Chunk) -> None:
 
     `values` is (columns, rows).
     """
-    for name, role, must_be_positive in schema.floors:
+    floors = [(None, floor) for floor in schema.floors]
+    for subgroup, (name, role, must_be_positive) in (*floors, *schema.subgroup_floors):
         names = [column.name for column in schema.columns]
         column_values = values[names.index(name)]
         too_low = column_values <= 0 if must_be_positive else column_values < 0
+        if subgroup:
+            too_low &= values[names.index(subgroup.name)] == 1
         if not too_low.any():
             continue
         row = int(too_low.argmax())

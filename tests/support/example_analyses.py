@@ -6,12 +6,15 @@ That is `p2p-gnb COMMAND...` with them registered.
 
 import re
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
 from p2p_gnb import cli
 from p2p_gnb.analyses import kinds
+from p2p_gnb.config.schema import Column
+from p2p_gnb.stats.release import Query, Within
 from p2p_gnb.stats.tally import Part, Tally
 
 _PAGE = Path(__file__).parents[2] / "docs/development.md"
@@ -71,6 +74,31 @@ class Rogue(Above):
             return result
         acts[self.act]()
         return super().run(cohort)
+
+
+@dataclass(frozen=True)
+class Paired(Above):
+    """Declares every pair of its features, as a model with interactions would."""
+
+    kind = "paired"
+
+    def queries(self):
+        features = self.schema.features
+        return [Query(features, Within.CATEGORIES, pairs=tuple(combinations(features, 2)))]
+
+
+@dataclass(frozen=True)
+class Weighted(Above):
+    """Reads the unlisted columns `w` and `ward` as its weights and groups."""
+
+    kind = "weighted"
+
+    @classmethod
+    def parse(cls, fields, schema):
+        return cls(schema._replace(weights=Column("w"), groups=Column("ward", any_text=True)))
+
+    def queries(self):
+        return [Query((*self.schema.features, self.schema.weights), Within.CATEGORIES)]
 
 
 kinds.KINDS |= {"above": f"{__name__}:Above", "rogue": f"{__name__}:Rogue"}
