@@ -197,10 +197,11 @@ class Schema(NamedTuple):
     category. `assumed` names the 0/1 columns in which 1 is taken as the event by default, which the
     value labels of an SPSS or Stata file may contradict.
 
-    The last four fields are in no file's `schema` section. A study's schema has in `unlisted` the
-    further columns that its analyses read. One analysis's may have a column of `weights`, and one
-    that puts the rows in `groups`. A batch holds those two beside its values. Its `conditions` are
-    the analysis's own `where`. They choose its rows among the study's, and are no part of a model.
+    The fields from `subgroup_floors` on are in no file's `schema` section. A study's schema has in
+    `unlisted` the further columns that its analyses read. One analysis's may have a column of
+    `weights`, and one that puts the rows in `groups`. A batch holds those two beside its values.
+    Its `conditions` are the analysis's own `where`, which chooses its rows among the study's. A
+    model's file does not have them.
     """
 
     label: Column | None
@@ -257,7 +258,8 @@ class Schema(NamedTuple):
     @property
     def with_beside_values(self) -> tuple[Column, ...]:
         """The `columns`, and then those of `weights` and `groups` that are not among them."""
-        return tuple(dict.fromkeys(self.columns + self.beside_values))
+        others = (column for column in self.beside_values if column not in self.columns)
+        return self.columns + tuple(dict.fromkeys(others))
 
     @property
     def with_label(self) -> tuple[Column, ...]:

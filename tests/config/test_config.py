@@ -83,7 +83,7 @@ def test_a_mistake_is_named_with_its_line(old, new, message):
         ("kind: trees, min_count: 3", "`min_count` belongs in the `privacy` section"),
         (
             "kind: trees, max_rounds: 9",
-            "that is a key of logistic; this kind takes kind, .* and l2",
+            "that is a key of logistic; this kind takes kind, .* l2 and where",
         ),
         ("depth: 3", "that is a key of trees; this kind takes kind, "),
         ("kind: cox, threshold: 0.2", "that is a key of naive-bayes, logistic, trees, "),

@@ -138,8 +138,9 @@ LAYOUTS = {
     3: {
         "the roll call": ROLL_CALL,
         "the opening counts": "has_rows_0:7*2 varies_0:7*2 holds_out_0:7*0 in_folds_0:7*0 "
-        "mostly_missing_0:7*3 differs_0:7*1 lacks_one_0:7*1 categories_0:7*4 "
-        "incomplete_1:7*3 reaches_1:7*83",
+        "mostly_missing_0:7*3 differs_0:7*1 differs_by_own_part_0:7*1 some_remain_0:7*0 "
+        "all_remain_0:7*0 categories_0:7*4 "
+        "incomplete_1:7*3 reaches_1:7*83 repeats_1:7*0",
         "the sites that stand apart": "constants:7*0 columns:7*3",
         "the counts of codes": "coded_0:7*3 lacking_1:7*0",
         "statistics": "rows:7*2 known:7*2 sums:48*2 squares:88*2 categories:7*6",
