@@ -75,7 +75,7 @@ class LinearMixed(_Grouped):
         self._within = np.asarray(np.linalg.qr(columns.T, mode="r")).T
 
     def _factors(self, ratio: float) -> tuple[Floats, Floats]:
-        """Return F, where F F' is [X y]' V⁻¹ [X y]; and the rows that each group's mean is worth."""
+        """Return F, where F F' is [X y]' V⁻¹ [X y]; and the rows that a group's mean is worth."""
         worth = self._sizes / (1 + ratio * self._sizes)
         return np.hstack([self._within, self._means * np.sqrt(worth)]), worth
 
@@ -159,7 +159,7 @@ class MarginalLikelihood(_Grouped):
         for node in self._quadrature(batch, groups, weights)[1]:
             posterior = node.densities / integrals
             powers = posterior * node.effects ** np.arange(3)[:, None]
-            moments += groups.spread(powers) * self._plain.loss.curvatures(node.scores, batch)
+            moments += groups.spread(powers) * self._curvatures(node.scores, batch)
             gradients = groups.totals(x * node.slopes)
             gradients += in_sd * (node.effects * groups.totals(node.slopes))
             mean_gradients += gradients * posterior
@@ -174,9 +174,16 @@ class MarginalLikelihood(_Grouped):
         fixed = linear_predictors(self._plain.design, weights[0, :-1], batch)
         modes, _ = self._find_modes(batch, groups, fixed, weights[0, -1])
         scores = fixed + groups.spread(weights[0, -1] * modes)
-        _, slopes = self._plain.loss.loss_and_slopes(scores, batch)
-        expected = self._plain.loss.curvatures(scores, batch).sum() / self._unit
+        _, slopes = self._loss_and_slopes(scores, batch)
+        expected = self._curvatures(scores, batch).sum() / self._unit
         return np.array([slopes @ slopes, expected])
+
+    def _loss_and_slopes(self, scores: Floats, batch: Batch) -> tuple[Floats, Floats]:
+        losses, slopes = self._plain.loss.loss_and_slopes(scores[None], batch)
+        return losses.ravel(), slopes.ravel()
+
+    def _curvatures(self, scores: Floats, batch: Batch) -> Floats:
+        return self._plain.loss.curvatures(scores[None], batch).ravel()
 
     def _quadrature(
         self, batch: Batch, groups: Groups, weights: Floats
@@ -189,7 +196,7 @@ class MarginalLikelihood(_Grouped):
 
         def at(effects: Floats) -> tuple[Floats, Floats, Floats]:
             scores = fixed + groups.spread(sd * effects)
-            losses, slopes = self._plain.loss.loss_and_slopes(scores, batch)
+            losses, slopes = self._loss_and_slopes(scores, batch)
             return self._unit * groups.totals(losses) + np.square(effects) / 2, scores, slopes
 
         least, _, _ = at(modes)
@@ -209,14 +216,14 @@ class MarginalLikelihood(_Grouped):
 
         This is Newton's method, with a limit on each group's step that halves at each overshoot.
         """
-        loss, factor = self._plain.loss, self._unit * sd
+        factor = self._unit * sd
         modes = np.zeros(len(groups.sizes)) if self._modes is None else self._modes
         limits = np.full(len(modes), 2 / max(abs(sd), 0.5))
         steps = np.zeros(len(modes))
         for _ in range(_MAX_STEPS):
             scores = fixed + groups.spread(sd * modes)
-            gradients = factor * groups.totals(loss.loss_and_slopes(scores, batch)[1]) + modes
-            precisions = factor * sd * groups.totals(loss.curvatures(scores, batch)) + 1
+            gradients = factor * groups.totals(self._loss_and_slopes(scores, batch)[1]) + modes
+            precisions = factor * sd * groups.totals(self._curvatures(scores, batch)) + 1
             limits = np.where(gradients * steps < 0, np.abs(steps) / 2, 1.5 * limits)
             steps = np.clip(gradients / precisions, -limits, limits)
             modes = modes - steps

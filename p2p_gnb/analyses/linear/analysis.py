@@ -259,7 +259,7 @@ class EffectsModel(Learner):
         """Return the rows with their moments, once any sampling weights have been checked."""
         schema = self.schema
         summary = pooled.summary(cohort, schema)
-        rows = cohort.rows(rounds.ROUND_SUM)
+        rows = cohort.rows(pooled.MOMENTS_SUM)
         if not schema.weights:
             return Prepared(schema, summary, [rows])
         weighting = weights.check(cohort, schema, rows, summary.rows.sum(), weights.SAMPLING_HINT)

@@ -9,7 +9,7 @@ A matrix in every round would give away anyone who is alone in a pair of categor
 that uses this has `min_count` check every pair.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Firth(Method):
     """Fits a logistic regression by Firth's penalised likelihood."""
 
     cures_separation = True
-    statistics = ()
+    statistics: Collection[str] | None = ()
 
     def releases(self, n_inputs: int, n_versions: int) -> list[Release]:
         reveals = "in each round, the curvature of the log-likelihood, with and without its penalty"

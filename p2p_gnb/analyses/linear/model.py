@@ -349,7 +349,8 @@ class LinearModel(Predictor):
         """Build a model from `estimates`, which has an entry for each column of the design."""
         terms, summary = family.terms, family.summary
         features_only = slice(len(terms.schema.numeric))
-        schema = terms.expansion.unexpanded(terms.schema)._replace(weights=None, groups=None)
+        schema = terms.expansion.unexpanded(terms.schema)
+        schema = schema._replace(weights=None, groups=None, conditions=())
         names = [column.name for column in schema.columns]
         schema = schema._replace(floors=tuple(f for f in schema.floors if f.name in names))
         return cls(
