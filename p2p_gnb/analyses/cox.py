@@ -97,6 +97,12 @@ class Cox(EffectsModel):
     def outcome_types(cls, entry: Element | None) -> Sequence[Outcome]:
         return [outcomes.TIME_TO_EVENT]
 
+    @classmethod
+    def keys(cls) -> list[str]:
+        keys = super().keys()
+        keys.remove("threshold")
+        return keys
+
     @property
     def holds_rows(self) -> bool:
         return True

@@ -230,7 +230,7 @@ def test_check_says_what_a_regression_releases():
     for phrase in (
         "left out for a missing value",
         "product of each pair of terms",
-        "each term's robust variance",
+        "the robust covariance of each feature's terms",
     ):
         assert phrase in said
     assert "mean and variance of their outcome and of the errors" in said
