@@ -2,6 +2,7 @@
 
     python scripts/benchmarks/benchmark.py [small many wide tall peers rows] [--runs 5] [--flower]
     python scripts/benchmarks/benchmark.py [regression cox logistic]
+    python scripts/benchmarks/benchmark.py [methods | fixed weights treatment random ...]
     python scripts/benchmarks/benchmark.py [sums distance averaging resuming standing]
     python scripts/benchmarks/benchmark.py [large adult tree-rows]
     python scripts/benchmarks/benchmark.py small many wide tall --against CHECKOUT
@@ -27,6 +28,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import methods
 import standing
 import sums
 import trees
@@ -260,6 +262,7 @@ def scale_rows(bench: Bench) -> None:
 def main() -> None:
     scales = {"peers": scale_peers, "rows": scale_rows}
     parts = [*WORKLOADS, *REGRESSIONS, "logistic", "standing", *scales, *sums.PARTS, *trees.PARTS]
+    parts.append("methods")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--runs", type=int, default=5)
@@ -267,7 +270,7 @@ def main() -> None:
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--work", type=Path, default=ROOT / "build" / "benchmark")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
+    if unknown := set(arguments.parts) - {*parts, *methods.METHODS}:
         parser.error(f"unknown: {', '.join(unknown)}")
     bench = Bench(arguments.work.resolve())
     for part in arguments.parts:
@@ -279,6 +282,9 @@ def main() -> None:
             trees.PARTS[part](bench, arguments.runs)
         elif part in REGRESSIONS:
             compare_regressions(bench, part, arguments.runs)
+        elif part == "methods" or part in methods.METHODS:
+            names = list(methods.METHODS) if part == "methods" else [part]
+            methods.compare(bench, names, arguments.runs)
         elif part == "standing":
             workload = bench.workload(WORKLOADS["small"])
             standing.measure(bench.work / part, workload, bench.python, arguments.runs)
