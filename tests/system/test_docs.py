@@ -15,6 +15,7 @@ import pytest
 import statsmodels.api as sm
 from support import proxies
 from support.commands import (
+    DATA,
     ROOT,
     Sites,
     finish,
@@ -25,6 +26,7 @@ from support.commands import (
     wait_for_log,
     write,
 )
+from support.threaded_nodes import Hospitals
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 HOSPITALS = ["ana", "ben", "cleo"]
@@ -320,6 +322,78 @@ def test_a_whole_study_in_one_run(shell):
     sites = rows.index.get_level_values(0)
     hazards = sm.PHReg(rows.TD.to_numpy(), x, rows.DIED, strata=sites, ties="efron").fit()
     np.testing.assert_allclose(table("hazards").estimate, hazards.params, rtol=1e-6)
+
+
+def test_an_observational_paper_as_typed(shell):
+    page = section("docs/observational.md")
+    make_tables, command = blocks(page, "sh")
+    shutil.copytree(ROOT / "scripts", "p2p-gnb/scripts")
+    write("paper/paper.yaml", blocks(page, "yaml")[0])
+    finish(shell(make_tables, "paper"))
+    output = output_of(shell(command, "paper"))
+    assert_shown(blocks(page, "text")[0], output)
+    assert "warning" not in output
+
+    report = Path("paper/results/ana/public-report.html").read_text()
+    parts = ["Flow of patients", "Side by side", "SMD", "Splines", "Overlap", "FMI", "by site"]
+    places = [report.index(part, report.index("<body")) for part in parts]
+    assert places == sorted(places)
+
+    rows = pd.concat({name: pd.read_csv(f"paper/{name}.csv") for name in HOSPITALS}, names=["site"])
+    older = rows.reset_index("site").query("age >= 70").assign(y=lambda t: (t.died == "yes") * 1)
+    terms = "drug + age + sex + stage + diabetes + pressure + site"
+    expected = sm.Logit.from_formula(f"y ~ {terms}", older).fit(disp=0)
+    found = pd.read_csv("paper/results/ben/older/table.csv", index_col="term").loc["drug=yes"]
+    assert found.estimate == pytest.approx(expected.params["drug[T.yes]"], abs=1e-7)
+    assert found.std_error == pytest.approx(expected.bse["drug[T.yes]"], abs=1e-7)
+
+
+RHC = """schema:
+  label: dth30
+  classes: [No, Yes]
+  outcomes: [days, {name: death, categories: [No, Yes]}]
+  features:
+    - {name: rhc, categories: [No RHC, RHC]}
+    - age
+    - {name: sex, categories: [Female, Male]}
+    - {name: ca, categories: [No, Yes, Metastatic], reference: No}
+    - {name: dnr1, categories: [No, Yes]}
+    - aps1
+    - surv2md1
+    - meanbp1
+    - pafi1
+    - urin1
+"""
+IN_RHC = {
+    "drug, age, sex, stage, diabetes, pressure": "rhc, age, sex, ca, dnr1, aps1, surv2md1, pressure, pafi1",
+    "stage, diabetes, pressure, albumin": "ca, dnr1, aps1, pressure, urin1",
+    "drug": "rhc",
+    "pressure": "meanbp1",
+    "ward}": "site}",
+    "time: days": "time: days, event: death",
+}
+
+
+@pytest.mark.skipif(not DATA.exists(), reason="needs the real data")
+def test_the_same_paper_on_real_patients_at_five_nodes_under_the_default_guard():
+    study = blocks(section("docs/observational.md"), "yaml")[0].partition("study:")[2]
+    study = re.sub(r"  min_count: .*\n", "", study)
+    for invented, real in IN_RHC.items():
+        study = study.replace(invented, real)
+    rows = pd.read_csv(DATA / "rhc/rhc.csv.gz")
+    Hospitals({name: rows[i::5] for i, name in enumerate("abcde")}, RHC).run(f"study:{study}")
+
+    def effect(name):
+        return pd.read_csv(f"c/{name}/table.csv", index_col="term").estimate["rhc=RHC"]
+
+    assert read_json("c/settings.json")["settings"]["privacy"]["min_count"] == 3
+    assert len({Path(name, "public-report.html").read_bytes() for name in "abcde"}) == 1
+    assert effect("crude") == pytest.approx(0.327646, abs=1e-5)  # R's glm
+    rows = rows.assign(y=(rows.dth30 == "Yes") * 1, site=rows.index % 5)
+    model = "y ~ rhc + age + sex + ca + dnr1 + aps1 + surv2md1 + meanbp1 + pafi1 + C(site)"
+    for name, subgroup in {"younger": "age < 70", "older": "age >= 70"}.items():
+        expected = sm.Logit.from_formula(model, rows.query(subgroup)).fit(disp=0)
+        assert effect(name) == pytest.approx(expected.params["rhc[T.RHC]"], abs=1e-7)
 
 
 def test_the_readmes_table_is_what_its_command_prints():
