@@ -256,7 +256,10 @@ def _count_changes(
 
 
 def _tell_new_sites(check: LedgerCheck, real: Sequence[Disclosure], gate: Gate) -> bool:
-    """Tell each new site that its totals would show. Return whether this site must consent."""
+    """Tell each new site that its totals would show. Return whether this site must consent.
+
+    A site with no rows now is not new. If it had some before, its own ledger raises the question.
+    """
     about = [
         [d for d in real if d.permit.kind == SITE and d.permit.subject == name]
         for name in gate.names

@@ -15,6 +15,7 @@ from p2p_gnb.errors import PrivacyError
 from p2p_gnb.privacy.differences import RowComparison, SetPair, SummedRows
 from p2p_gnb.privacy.ledger import (
     ABSENT,
+    ALL,
     BUDGET,
     ROUNDING,
     ROWS,
@@ -259,8 +260,15 @@ class LedgerCheck:
         rows = [d for d in unaccepted if d.permit.kind == ROWS]
         absent_names = listed(sorted({d.permit.subject for d in absent}))
         budget_text, permits = self._beyond_earlier_budget()
+        emptied = [d for d in unaccepted if self._loses_all_rows(d)]
         texts = {}
-        if is_new_site:
+        if emptied:
+            texts[SITE] = (
+                f"{self._earlier_run(emptied[0])} had this site's rows, and an analysis of this "
+                "run has none of them, so subtracting the two results would reveal the statistics "
+                "of this site"
+            )
+        elif is_new_site:
             texts[SITE] = (
                 "an earlier run was made without this site's rows, or without this key, so "
                 "subtracting the two results would reveal the statistics of this site"
@@ -278,7 +286,7 @@ class LedgerCheck:
             return None
 
         entries = {d.entries.new for d in absent + rows}
-        if is_new_site or budget_text:
+        if SITE in texts or budget_text:
             entries = set(range(len(self.history.entries)))
         permits |= {d.permit for d in absent + rows}
         # The code must outlast a run that is partly declined, so it leaves out the earlier runs.
@@ -288,6 +296,13 @@ class LedgerCheck:
         kinds = list(texts)
         digest = checksum([kinds, absent_names, fewest, budget_text, run])
         return Question(f"{kinds[0]}-{digest[:6]}", "; and ".join(texts.values()), entries, permits)
+
+    def _loses_all_rows(self, disclosure: Disclosure) -> bool:
+        """Return whether it is of this site, which had rows in the earlier run and has none now."""
+        if (disclosure.permit.kind, disclosure.permit.subject) != (SITE, self._name):
+            return False
+        new, old = self.history.both(disclosure.entries)
+        return any(old.sets[ALL].classes) and not any(new.sets[ALL].classes)
 
     def _earlier_run(self, disclosure: Disclosure) -> str:
         _, old = self.history.both(disclosure.entries)

@@ -66,6 +66,33 @@ def test_a_site_that_joins_is_told_and_decides():
         sites.run(ALL_TRAIN, names)
 
 
+@pytest.mark.parametrize("in_schema", [True, False])
+def test_a_site_that_a_where_excludes_is_asked(in_schema):
+    sites = hospitals("abcd", rows=60)
+    for name, table in sites.tables.items():
+        table["year"] = 2010 if name == "d" else 2020
+    sites.schema += "\n  outcomes: [year]"
+    sites.run(ALL_TRAIN)
+    with_d, settings = ages(), ALL_TRAIN
+    if in_schema:
+        sites.schema += "\n  where: [year > 2015]"
+    else:
+        settings = "model: {kind: naive-bayes, where: [year > 2015]}\n" + ALL_TRAIN
+    endings = sites.run(settings, status=4)
+    assert "had this site's rows" in endings["d"].said and "d declined" in endings["a"].said
+    sites.run(settings, d=["--allow", *endings["d"].codes])
+    np.testing.assert_allclose(with_d - ages(), sites.tables["d"].groupby("y").age.sum())
+    sites.run(settings)  # the same again needs no consent
+
+
+def test_a_site_that_never_had_rows_raises_no_objection():
+    sites = hospitals("abcd", rows=60)
+    sites.tables["d"]["age"] = 0
+    sites.schema += "\n  where: [age > 0]"
+    for names in ("abc", "abcd", "abcd"):
+        sites.run(ALL_TRAIN, names)
+
+
 def test_those_present_answer_for_a_site_that_has_left():
     sites = hospitals("abcd")
     sites.run(ALL_TRAIN)
