@@ -8,7 +8,7 @@ from p2p_gnb.output.chapters import Chapter
 from p2p_gnb.sections import Cell, Content, Medium, Section, Table, significant, span
 from p2p_gnb.util.text import counted, listed, quoted
 
-_FOR_SITE = "adjusted for site"
+_FOR_SITE = "adjusted for site"  # the regressions' `ADJUSTED`, whose engine is slow to import
 
 
 class _Model(NamedTuple):
@@ -96,7 +96,7 @@ def _compared(models: Sequence[_Model], exposure: str) -> Iterator[Content]:
                     term,
                     chapter.conditions_cell,
                     _method(summary),
-                    "yes" if any("site" in method for method in summary.methods) else "no",
+                    "yes" if _FOR_SITE in summary.methods else "no",
                     f"{summary.rows:,}",
                     _with_interval(effect, bool(ratio)),
                     format_p_value(effect.p_value),
