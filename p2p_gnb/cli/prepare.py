@@ -74,6 +74,7 @@ def init_command(
         draft, config = drafting.drafted(
             config, sites, choices, DraftPurpose.SHARING, thorough=True
         )
+    config = entries.with_keys(config, {"fixed": "site"}, "--analysis")
     tests = entries.predicts(config) and not entries.infers(config)
     notes, remarks = draft.comments()
     text = draft_yaml(draft.schema, config, tests, notes, remarks).encode()

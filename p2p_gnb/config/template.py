@@ -19,6 +19,8 @@ _EVALUATIONS = {
     "model": "holdout: 0.3    # the share of a site's rows to test on, unless it gives --test",
     "study": f"folds: {STUDY_FOLDS}        # each row is tested by a model that has not seen it",
 }
+_FIXED = "fixed: site"
+_FIXED_REMARK = "# an intercept for each site, so that effects are adjusted for site"
 _TAIL = """
 privacy:
   min_count: 3    # the default: no total may describe fewer people than this
@@ -50,7 +52,9 @@ def draft_yaml(
         remark = f"    # {remarks[column.name]}" if column.name in remarks else ""
         lines.append(f"    - {inline_yaml(feature)}{remark}")
     key = "study" if config.has("study") else "model"
-    lines += ["", *section_lines(key, config.root.plain()[key])]
+    lines.append("")
+    for line in section_lines(key, config.root.plain()[key]):
+        lines.append(f"{line}    {_FIXED_REMARK}" if _FIXED in line else line)
     if tests:
         lines += ["", "evaluation:", f"  {_EVALUATIONS[key]}"]
     return "\n".join([*lines, _TAIL])

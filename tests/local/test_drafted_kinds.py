@@ -44,6 +44,7 @@ def test_an_unedited_draft_runs(kind):
         with_a_model(*tables)
     draft = run("init", "s0.csv", *options(kind, "status", "DOD", "days"))
     assert "not ready" not in draft.stderr
+    assert ("fixed: site" in draft.stdout) == (kind == "regression")
     run("local", *tables, "--config", write("c.yaml", draft.stdout.removesuffix("peers:\n")))
     if kind in ("regression", "cox"):
         model = read_json("results/s0/model.json")
@@ -142,7 +143,8 @@ def test_a_models_schema_is_not_steered_in_silence():
 def test_sites_that_number_their_patients_alike_share_no_person():
     table = TABLE.assign(patient_id=1001 + 2 * FRAME.groupby("site").cumcount())
     run("local", *sites(table), *options("regression", "status", "DOD", "days"))
-    assert read_json("results/s0/settings.json")["settings"]["model"]["errors"] == "model"
+    model = read_json("results/s0/settings.json")["settings"]["model"]
+    assert model["errors"] == "model" and "fixed" not in model
 
 
 def test_a_site_where_nobody_had_the_event_drafts_both_values():

@@ -179,8 +179,11 @@ def test_the_drafted_study_of_heart_runs():
     pd.concat(sites.tables.values()).to_csv("all.csv", index=False)
     draft = run("init", "all.csv", "--label", "disease", "--analysis", "regression").stdout
     sites.schema = draft[draft.index("schema:") : draft.index("\nmodel:")]
-    study = "{kind: describe, by: disease}, {name: crude, kind: regression, features: [sex]}"
-    sites.run(f"study: [{study}, {{kind: regression, features: [sex, age, cp, thalach]}}]")
+    assert "  kind: regression\n  fixed: site    # an intercept" in draft
+    sites.run("""study:
+      - {kind: describe, by: disease}
+      - {name: crude, kind: regression, fixed: site, features: [sex]}
+      - {kind: regression, fixed: site, features: [sex, age, cp, thalach]}""")
     assert len(used(sites)) >= 910
 
 
