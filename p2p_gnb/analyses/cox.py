@@ -31,7 +31,7 @@ from p2p_gnb.batch import Batch, Floats, M, Rows, batches_of
 from p2p_gnb.config.element import Element
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.evaluation.metrics import interval
-from p2p_gnb.evaluation.predictor import Parameters, Rate, ScoreSums, linear_sum
+from p2p_gnb.evaluation.predictor import Parameters, Rate, ScoreSums, fills_of, linear_sum
 from p2p_gnb.sections import Medium, Section, Table, figure, span
 from p2p_gnb.stats.likelihood import Design, Summariser
 from p2p_gnb.stats.moments import Summary
@@ -211,7 +211,8 @@ class CoxModel(LinearModel):
         return log_hazards
 
     def sums(self) -> ScoreSums:
-        return ScoreSums([linear_sum(self._design, self._weights)], Rate(MAX_LOG_RATE))
+        log_hazard = linear_sum(self._design, self._weights, self.expansion)
+        return ScoreSums([log_hazard], Rate(MAX_LOG_RATE), fills_of(self.schema, self._expanded))
 
 
 class _CoxTests(NamedTuple):

@@ -2,13 +2,14 @@
 
 A model can also describe its scores as sums of a few kinds of term (`ScoreSums`), which `export`
 translates to SQL or XGBoost. In a term, `feature` is an index into the schema's features. A missing
-value adds nothing to the sum, except in a tree, where it follows `missing_left`.
+value adds nothing to the sum, except in a tree, where it follows `missing_left`, and in a
+`Product` that has a value to fill it in with.
 """
 
 import copy
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from p2p_gnb.config.element import Element
 from p2p_gnb.config.schema import Category, Column, Schema
 from p2p_gnb.config.schema_section import plain_schema
 from p2p_gnb.json_text import to_json
+from p2p_gnb.stats.expansion import Expansion, Factor
 from p2p_gnb.stats.likelihood import Design, design_column_names
 from p2p_gnb.stats.losses import log_probabilities
 from p2p_gnb.util.sodium import sha256
@@ -27,6 +29,8 @@ from p2p_gnb.util.text import counted, listed, quoted
 FORMAT = 3
 MODEL = "model.json"
 METRICS = "metrics.json"
+
+NO_DERIVED_TERMS = "would not work out this model's splines or interactions"  # see `Equivalent`
 
 
 class LinearTerm(NamedTuple):
@@ -53,6 +57,18 @@ class Levels(NamedTuple):
     values: Sequence[float]
 
 
+class Product(NamedTuple):
+    """A part of a model's score: slope * (x - centre), where x is the product of some `factors`.
+
+    That is a term of a spline or an interaction. A category that the model does not know counts as
+    missing in it, and `ScoreSums.fills` may stand in for a missing value.
+    """
+
+    factors: Sequence[Factor]
+    centre: float
+    slope: float
+
+
 class Leaf(NamedTuple):
     """A tree's leaf: the value that it adds to the score, and its number of training rows."""
 
@@ -77,7 +93,7 @@ class Split(NamedTuple):
 
 
 Node = Leaf | Split
-Term = LinearTerm | Parabola | Levels | Node
+Term = LinearTerm | Parabola | Levels | Product | Node
 
 
 class Sum(NamedTuple):
@@ -104,14 +120,32 @@ class ScoreSums(NamedTuple):
 
     each: Sequence[Sum]
     rate: Rate | None = None
+    fills: Sequence[float] = ()  # by feature: what stands in for a missing value in a `Product`
 
 
-def linear_sum(design: Design, weights: Floats) -> Sum:
-    """Return a linear model's score as a `Sum`, given a weight for each design column."""
+def fills_of(schema: Schema, expanded: Callable[[Floats], Floats]) -> list[float]:
+    """Return what a model's `expanded` puts in place of each feature, if that is missing."""
+    n_features = len(schema.features)
+    empty_row = np.full((n_features, 1), np.nan)
+    return [float(value) for value in expanded(empty_row)[:n_features, 0]]
+
+
+def linear_sum(design: Design, weights: Floats, expansion: Expansion) -> Sum:
+    """Return a linear model's score as a `Sum`, given a weight for each design column.
+
+    The design's last features are the columns of the `expansion`.
+    """
     schema, starts = design.schema, design.starts
     slopes = weights[starts[schema.numeric]] / design.scale
     levels = (Levels(i, weights[starts[i] : starts[i + 1]].tolist()) for i in schema.categorical)
-    return Sum(weights[-1], [*map(LinearTerm, schema.numeric, design.mean, slopes), *levels])
+    terms: list[Term] = []
+    for feature, centre, slope in zip(schema.numeric, design.mean, slopes, strict=True):
+        if expansion.derived and feature >= expansion.n_features:
+            column = expansion.derived[feature - expansion.n_features]
+            terms.append(Product(column.factors, centre, slope))
+        else:
+            terms.append(LinearTerm(feature, centre, slope))
+    return Sum(weights[-1], [*terms, *levels])
 
 
 class Equivalent(NamedTuple):
@@ -183,19 +217,25 @@ class Predictor(ABC):
         """Return whether the model was trained on any row with this category of its schema."""
         return f"{feature.name}={category.name}" not in self.emptied
 
-    def unknown_in(self, values: Floats) -> Counter[str]:
-        """Count the rows in each category that `min_count` left out, omitting counts of 0."""
-        counts: Counter[str] = Counter()
+    def unknown_categories(self) -> dict[tuple[int, int], str]:
+        """Name each category that `min_count` left out, by its feature's index and its own."""
+        unknown: dict[tuple[int, int], str] = {}
         if not self.emptied:
-            return counts
+            return unknown
         for index in self.schema.categorical:
             feature = self.schema.features[index]
             for code, name in enumerate(feature.category_names):
                 term = f"{feature.name}={name}"
                 if term in self.emptied:
-                    rows = int(np.count_nonzero(values[index] == code))
-                    if rows:
-                        counts[term] = rows
+                    unknown[index, code] = term
+        return unknown
+
+    def unknown_in(self, values: Floats) -> Counter[str]:
+        """Count the rows in each category that `min_count` left out, omitting counts of 0."""
+        counts: Counter[str] = Counter()
+        for (index, code), term in self.unknown_categories().items():
+            if rows := int(np.count_nonzero(values[index] == code)):
+                counts[term] = rows
         return counts
 
     def without_categories(self, emptied: Collection[str]) -> Self:

@@ -14,6 +14,7 @@ from p2p_gnb.config.element import Element
 from p2p_gnb.config.schema_section import read_schema
 from p2p_gnb.output import model_file, predictions
 from p2p_gnb.output.export import sql
+from p2p_gnb.stats.expansion import Expansion
 from p2p_gnb.tables import sources
 from p2p_gnb.tables.grid import ReadOptions
 from p2p_gnb.tables.reader import SourceTable
@@ -26,7 +27,10 @@ def model_of(kind, features, classes=("no", "yes"), missing=(), rounds=6, depth=
     plain |= {"classes": [*map(str, classes)]} if classes else {}
     plain |= {"outcomes": ["time"]} if kind == "cox" else {}
     schema, rng = read_schema(Element.of(plain, "schema", "test")), np.random.default_rng(7)
-    strata, numbers = schema.strata, len(schema.numeric)
+    derived = Expansion.of(
+        schema, changes.get("splines", {}), changes.get("interactions", ())
+    ).derived
+    strata, numbers = schema.strata, len(schema.numeric) + len(derived)
     sizes = [len(feature.categories) for feature in schema.features]
     counts = np.array(changes.get("class_count", rng.integers(5, 50, strata)))
     content = {"format": 2, "kind": kind, "classes": schema.classes, "schema": plain}
@@ -39,15 +43,18 @@ def model_of(kind, features, classes=("no", "yes"), missing=(), rounds=6, depth=
         content |= {"category_count": [rng.integers(30, size=(strata, n)) for n in sizes if n]}
     elif kind == "logistic":
         content |= {"scale": rng.uniform(1, 4, numbers)}
-        content |= {"weights": rng.normal(size=(strata, 1 + sum(n or 1 for n in sizes)))}
+        inputs = 1 + sum(n or 1 for n in sizes) + len(derived)
+        content |= {"weights": rng.normal(size=(strata, inputs))}
     elif kind in ("regression", "cox"):
         terms = [
             term
             for f in schema.features
-            for term in [f"{f.name}={c}" for c in f.category_names] or [f.name]
+            for term in [f"{f.name}={c}" for c in f.category_names]
+            or [f.name, *(column.name for column in derived if column.owner == f.name)]
             if term != changes.get("exposure")
             if not (f.categories and term == f"{f.name}={f.category_names[f.reference_index]}")
         ]
+        terms += [column.name for column in derived if len(column.factors) > 1]
         content |= {"family": "binomial" if classes else "gaussian", "terms": terms, "fit": {}}
         content |= {"intercept": 0.3, "coefficients": rng.normal(size=len(terms))}
         content |= {"proportional_hazards": np.ones((len(sizes) + 1, 3))}

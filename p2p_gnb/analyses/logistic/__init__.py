@@ -8,27 +8,34 @@ one of three ways:
   optimum that ended.
 - With `privacy.epsilon`, `NoisyLogistic` takes a fixed number of steps down a noisy gradient.
 
+The columns of any splines and interactions are inputs like the numeric features, and any weights
+multiply the rows' losses (`preparation.py`).
+
 The penalty biases the coefficients, so they come without standard errors or odds ratios. The
 `regression` analysis gives those.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from p2p_gnb.analyses import options, pooled, rounds
+from p2p_gnb.analyses import derived_terms, options, pooled, rounds, weights
 from p2p_gnb.analyses.contract import TABLE, Cohort
+from p2p_gnb.analyses.derived_terms import DerivedTerms
+from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.logistic.model import LogisticModel, coefficients_csv, coefficients_section
+from p2p_gnb.analyses.logistic.preparation import Preparation
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.config.element import Fields
 from p2p_gnb.config.schema import Schema
-from p2p_gnb.errors import RunLost
+from p2p_gnb.errors import InputError, RunLost
 from p2p_gnb.sections import Medium, Section
 from p2p_gnb.stats import portable
 from p2p_gnb.stats.likelihood import ClippedGradient, Design, RowByRow, design_size
@@ -37,10 +44,11 @@ from p2p_gnb.stats.moments import Moments, Summary
 from p2p_gnb.stats.optimisers import LBFGS, CurvaturePair, FedAvg, Objective, Optimiser
 from p2p_gnb.stats.release import Query, Release, Within
 from p2p_gnb.util.events import Topic
-from p2p_gnb.util.text import counted
+from p2p_gnb.util.text import counted, listed
 
 _MAX_ROUNDS = 10_000
 _MAX_COEFFICIENTS = 400_000
+_MAX_DERIVED = 700  # columns of splines and interactions, which are made for a whole batch at once
 _MIN_VARIANCE = 1e-12  # a combination of inputs that varies less than this is only rounding error
 _MAX_WARM_START_BIAS = 0.01  # in a standardised coefficient
 
@@ -71,34 +79,80 @@ class Logistic(Learner):
     tol: float = options.number(1e-10, low=0, high=1)
     max_rounds: int = options.integer(1000, low=1, high=_MAX_ROUNDS)
     max_time: float | None = options.duration(None)
+    derived: DerivedTerms = field(default_factory=DerivedTerms, kw_only=True)
 
     load = staticmethod(LogisticModel.from_parameters)
 
     @classmethod
+    def keys(cls) -> list[str]:
+        own = super().keys()
+        own.remove("derived")
+        return [*own, *derived_terms.KEYS, "weights"]
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        analysis = super().read(entry)
+        schema = weights.read(entry, analysis.schema)
+        if schema.weights:
+            schema = schema.needing([schema.weights])
+        analysis = replace(analysis, schema=schema, derived=DerivedTerms.read(entry.fields, schema))
+        analysis._check_size(entry.fields)
+        return analysis
+
+    @classmethod
     def parse(cls, fields: Fields, schema: Schema) -> Self:
         analysis = super().parse(fields, schema)
-        count = len(schema.class_names) * (design_size(schema) - 1)
+        if analysis._averages_models and "tol" not in fields:
+            return replace(analysis, tol=_AVERAGING_TOL)
+        return analysis
+
+    def _check_size(self, fields: Fields) -> None:
+        n_derived = self._n_inputs - design_size(self.schema)
+        if n_derived > _MAX_DERIVED:
+            raise fields["kind"].error(
+                f"this model's splines and interactions have {n_derived:,} terms, and the limit is "
+                f"{_MAX_DERIVED}",
+                "list fewer of them, or merge some categories in the schema",
+            )
+        count = len(self.schema.class_names) * (self._n_inputs - 1)
         if count > _MAX_COEFFICIENTS:
             raise fields["kind"].error(
                 f"this model would have {count:,} coefficients, and the limit is "
                 f"{_MAX_COEFFICIENTS:,}",
                 "list fewer `features`, or merge some classes or categories in the schema",
             )
-        if analysis._averages_models and "tol" not in fields:
-            return replace(analysis, tol=_AVERAGING_TOL)
-        return analysis
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        del settings["derived"]
+        return settings | self._preparing_keys()
+
+    def _preparing_keys(self) -> dict[str, Any]:
+        """Return those of `splines`, `interactions` and `weights` that are set."""
+        keys = self.derived.plain()
+        if self.schema.weights:
+            keys["weights"] = self.schema.weights.name
+        return keys
 
     def bounded(self) -> "Logistic":
         """Return the differentially private version, without `averaging`, `tol` or `max_time`."""
+        if keys := [f"`{key}`" for key in self._preparing_keys()]:
+            problem = f"a logistic model with epsilon cannot have {listed(keys)}"
+            raise InputError(problem, f"remove {listed(keys)}, or epsilon")
         return NoisyLogistic(
             self.schema, C=self.C, max_rounds=self.max_rounds, threshold=self.threshold
         )
 
     def fit_releases(self) -> list[Release]:
-        n_inputs = design_size(self.schema)
+        n_inputs = self._n_inputs
         n_parameters = len(self.schema.class_names) * n_inputs
         vector_name = "averaged model" if self._averages_models else "gradient"
-        releases = [pooled.release(self.schema)]
+        moments = pooled.release(self.schema)
+        releases = [moments]
+        if self.schema.weights:
+            reveals = ("how many rows are left out for a missing weight", *moments.reveals)
+            releases = [moments._replace(reveals=reveals), *weights.releases(self.schema)]
+        releases += self.derived.releases(self.schema)
         if n_inputs <= rounds.MAX_INPUTS:
             releases.append(rounds.products_release(n_inputs))
         releases += rounds.releases(n_parameters, self.max_rounds, vector_name)
@@ -108,10 +162,23 @@ class Logistic(Learner):
 
     def queries(self) -> list[Query]:
         """Declare the groups that `min_count` must check. X'X is optional: it only saves rounds."""
-        moments = pooled.query(self.schema)
-        if design_size(self.schema) > rounds.MAX_INPUTS:
-            return [moments]
-        return [moments, Query(moments.columns, Within.PRODUCTS, optional=rounds.PRODUCTS_SUM)]
+        moments = weights.with_column(pooled.query(self.schema), self.schema)
+        queries = [moments]
+        if pairs := self.derived.pairs(self.schema):
+            # An interaction's mean is a sum of products that cannot be done without. It skips the
+            # rows that lack either feature, so subtracting it could show those rows' other value.
+            paired = {column for pair in pairs for column in pair}
+            columns = tuple(column for column in self.schema.features if column in paired)
+            within = Within.CATEGORIES | Within.PRODUCTS | Within.MISSING
+            queries.append(Query(columns, within, pairs=pairs))
+        if self._n_inputs <= rounds.MAX_INPUTS:
+            queries.append(Query(moments.columns, Within.PRODUCTS, optional=rounds.PRODUCTS_SUM))
+        return queries
+
+    @property
+    def _n_inputs(self) -> int:
+        """The columns of the design matrix, with those of any splines and interactions."""
+        return design_size(self.derived.outline(self.schema).expanded(self.schema))
 
     @property
     def _averages_models(self) -> bool:
@@ -123,7 +190,7 @@ class Logistic(Learner):
 
     def fit(self, cohort: Cohort) -> Fit:
         problem = self._problem(cohort)
-        rows = cohort.rows(rounds.ROUND_SUM)
+        rows = problem.preparation.rows(cohort.rows(rounds.ROUND_SUM))
         n_inputs = problem.design.size
         if n_inputs <= rounds.MAX_INPUTS:
             likelihood = problem.objective.likelihood
@@ -145,7 +212,10 @@ class Logistic(Learner):
             model,
             problem.rows,
             warnings=_warnings(model, problem.summary, distance),
-            sections=_sections(model, cohort.least > 1, distance),
+            sections=chain(
+                problem.preparation.sections(self.schema),
+                _sections(model, cohort.least > 1, distance),
+            ),
             converged=history.converged,
             cut_short=history.cut_short,
             tables={TABLE: coefficients_csv(model)},
@@ -153,9 +223,10 @@ class Logistic(Learner):
         )
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:
-        """Fit a model to each subset of rows in `views`, each standardised by its own rows."""
+        """Fit a model to each subset of rows in `views`, whose features it standardises afresh."""
         final_problem, final_point, final_optimiser = final.refit_state
-        problems = [self._problem(view) for view in views]
+        preparation = final_problem.preparation
+        problems = [self._problem(view, preparation) for view in views]
         optimisers = []
         for fold, (view, problem) in enumerate(zip(views, problems, strict=True)):
             problem.products = final_problem.products
@@ -164,7 +235,7 @@ class Logistic(Learner):
             # Starting from the final fit saves rounds, but that fit has seen this fold's test rows,
             # so the start must not affect the answer. Convergence leaves each weight within `tol`
             # over the penalty of its optimum, even in a direction that the rows do not determine.
-            max_bias = self.tol * self.C * problem.rows
+            max_bias = self.tol * problem.inverse_penalty
             if (
                 final.converged
                 and max_bias <= _MAX_WARM_START_BIAS
@@ -175,15 +246,18 @@ class Logistic(Learner):
                 pairs = final_optimiser.pairs
             start = start + problem.project(rounds.start_offset(fold, len(start), problem.rows))
             optimisers.append(self._optimiser(view, problem, start, pairs, n_fits=len(views)))
-        rows = [view.rows(rounds.FOLD_ROUND_SUM) for view in views]
+        rows = [preparation.rows(view.rows(rounds.FOLD_ROUND_SUM)) for view in views]
         solutions = rounds.minimise_folds(cohort, rows, optimisers, self._limits)
         return [
             Fit(problem.model(point, history), problem.rows, converged=history.converged)
             for problem, (point, history) in zip(problems, solutions, strict=True)
         ]
 
-    def _problem(self, cohort: Cohort) -> "_PenalisedProblem":
-        return _PenalisedProblem(self.schema, pooled.summary(cohort, self.schema), self.C)
+    def _problem(self, cohort: Cohort, final: Preparation | None = None) -> "_PenalisedProblem":
+        """Summarise the cohort's rows. A fold is given the `final` model's preparation."""
+        summary = pooled.summary(cohort, self.schema)
+        preparation = final or Preparation.find(cohort, self.schema, self.derived, summary)
+        return _PenalisedProblem(self.schema, summary, self.C, preparation)
 
     def _optimiser(
         self,
@@ -259,16 +333,25 @@ class _PenalisedProblem:
 
     The intercepts are not penalised. A *point* is the flattened weights of the classes that have
     any: one class of two, or else every class that has rows.
+
+    As in scikit-learn, `C` multiplies the sum of the rows' weighted losses. The rows' weights are
+    divided by their mean here, so `C` is multiplied by it.
     """
 
-    def __init__(self, schema: Schema, summary: Summary, C: float) -> None:
-        self.summary = summary
+    def __init__(
+        self, schema: Schema, summary: Summary, C: float, preparation: Preparation
+    ) -> None:
+        self.summary = summary  # of the features alone
+        self.preparation = preparation
         self.rows = math.fsum(summary.rows)
+        self.inverse_penalty = C * preparation.mean_weight * self.rows
+        schema = preparation.expansion.expanded(schema)
+        summary = preparation.summary(summary)
         self.design = Design.of(schema, summary)
         # The inputs' mean products, if summed. Without them, `precondition` assumes no correlation.
         self.products: Floats | None = None
         self._loss = LogLoss(np.flatnonzero(summary.rows))
-        penalty = np.full((len(self._loss.free), self.design.size), 1 / (C * self.rows))
+        penalty = np.full((len(self._loss.free), self.design.size), 1 / self.inverse_penalty)
         penalty[:, -1] = 0
         self.objective = Objective(RowByRow(self.design, self._loss), self.rows, penalty)
         # A category's mean is its share. A standardised column has mean 0, and variance 1 or 0.
@@ -300,9 +383,11 @@ class _PenalisedProblem:
         return np.ravel(move)
 
     def model(self, point: Floats, history: History) -> LogisticModel:
-        weights = np.zeros((len(self.summary.rows), self.design.size))
-        weights[self._loss.free] = self.objective.weights(point)
-        return LogisticModel(self.design, self.summary.rows, weights, history)
+        by_class = np.zeros((len(self.summary.rows), self.design.size))
+        by_class[self._loss.free] = self.objective.weights(point)
+        design = self.design._replace(schema=_for_scoring(self.design.schema))
+        expansion = self.preparation.expansion
+        return LogisticModel(design, self.summary.rows, by_class, history, expansion)
 
     @cached_property
     def _principal_axes(self) -> tuple[Floats, Floats | None]:
@@ -328,6 +413,11 @@ class _PenalisedProblem:
             slopes = slopes @ axes.T
         intercepts = gradient[:, -1:] / curvature - slopes @ self._means[:, None]
         return self.project(np.hstack([slopes, intercepts]))
+
+
+def _for_scoring(schema: Schema) -> Schema:
+    """Return a schema without what chose and weighted the training rows, as a model's file is."""
+    return schema._replace(weights=None, floors=(), conditions=()).needing([])
 
 
 class _DistanceFromOptimum(NamedTuple):
@@ -377,9 +467,8 @@ def _distance_from_optimum(
 ) -> _DistanceFromOptimum:
     optimiser = LBFGS(problem.objective, point, problem.precondition, _CHECK_TOL)
     limits = rounds.Limits(_CHECK_ROUNDS, max_seconds)
-    optimum, history = rounds.minimise(
-        cohort, cohort.rows(_CHECK_SUM), optimiser, limits, _CHECK_SUM
-    )
+    rows = problem.preparation.rows(cohort.rows(_CHECK_SUM))
+    optimum, history = rounds.minimise(cohort, rows, optimiser, limits, _CHECK_SUM)
     losses = history.losses or [0.0]
     weight_error = float(np.abs(optimum - point).max(initial=0))
     return _DistanceFromOptimum(

@@ -6,11 +6,13 @@ from typing import Any, Self
 import numpy as np
 
 from p2p_gnb.analyses import effects
+from p2p_gnb.analyses.derived_terms import stored_expansion
 from p2p_gnb.analyses.effects import INTERCEPT, Effect
 from p2p_gnb.analyses.rounds import History
 from p2p_gnb.batch import Floats
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.evaluation.predictor import (
+    NO_DERIVED_TERMS,
     Equivalent,
     Parameters,
     Predictor,
@@ -19,6 +21,7 @@ from p2p_gnb.evaluation.predictor import (
     linear_sum,
 )
 from p2p_gnb.sections import MAX_TERMINAL_COLUMNS, Medium, Section, Table
+from p2p_gnb.stats.expansion import Expansion
 from p2p_gnb.stats.likelihood import Design, design_column_names
 from p2p_gnb.stats.portable import indices_of_largest
 from p2p_gnb.stats.small_counts import EMPTY_CATEGORY_NOTE
@@ -32,14 +35,23 @@ class LogisticModel(Predictor):
 
     `weights` is (classes, inputs). It applies to the design's standardised inputs, and its last
     column holds the intercepts. Of two classes, the first has weights of 0.
+
+    The design's last features are the columns of the `expansion`. Such a column is missing if a
+    feature in it is, and then takes its own mean, as any numeric feature does.
     """
 
     kind = "logistic"
 
     def __init__(
-        self, design: Design, class_count: Floats, weights: Floats, history: History
+        self,
+        design: Design,
+        class_count: Floats,
+        weights: Floats,
+        history: History,
+        expansion: Expansion,
     ) -> None:
-        self.schema = design.schema
+        self.schema = expansion.unexpanded(design.schema)
+        self.expansion = expansion
         self.design = design
         self.class_count = class_count
         self.class_prior = class_count / class_count.sum()
@@ -50,20 +62,23 @@ class LogisticModel(Predictor):
     def from_parameters(cls, schema: Schema, stored: Parameters) -> Self:
         """Rebuild a model from its stored `parameters`. Raise ValueError if they are damaged."""
         n_classes = len(schema.class_names)
-        mean = stored.numbers("mean", len(schema.numeric))
-        scale = stored.numbers("scale", len(schema.numeric), least=1e-200)
-        design = Design(schema, mean, scale)
+        expansion = stored_expansion(schema, stored)
+        expanded = expansion.expanded(schema)
+        mean = stored.numbers("mean", len(expanded.numeric))
+        scale = stored.numbers("scale", len(expanded.numeric), least=1e-200)
+        design = Design(expanded, mean, scale)
         class_count = stored.class_count(n_classes)
         n_rounds = int(stored.numbers("rounds", least=0))
         stopped_by = stored.text("stopped_by")
         is_noisy = stored.plain("losses") == []  # a noisy fit sums no losses
         losses = stored.numbers("losses", 0 if is_noisy else n_rounds).tolist()
         weights = stored.numbers("weights", n_classes, design.size)
-        return cls(design, class_count, weights, History(n_rounds, losses, stopped_by))
+        return cls(design, class_count, weights, History(n_rounds, losses, stopped_by), expansion)
 
     def parameters(self) -> dict[str, Any]:
         return {
             "class_count": self.class_count.tolist(),
+            **self.expansion.plain(),
             "mean": self.design.mean.tolist(),
             "scale": self.design.scale.tolist(),
             "weights": self.weights.tolist(),
@@ -74,7 +89,7 @@ class LogisticModel(Predictor):
 
     def coefficients(self) -> tuple[Floats, Floats]:
         """Return the (classes, terms) coefficients in the features' units, and the intercepts."""
-        numeric = self.design.starts[self.schema.numeric]
+        numeric = self.design.starts[self.design.schema.numeric]
         coef = self.weights[:, :-1].copy()
         coef[:, numeric] /= self.design.scale
         # Unlike a matrix product, `fsum` gives the same bits on any CPU.
@@ -83,7 +98,7 @@ class LogisticModel(Predictor):
 
     @property
     def terms(self) -> list[str]:
-        return design_column_names(self.schema)
+        return design_column_names(self.design.schema)
 
     def attributes(self) -> dict[str, Any]:
         first = 1 if len(self.weights) == 2 else 0  # of two classes, scikit-learn keeps the second
@@ -105,25 +120,36 @@ class LogisticModel(Predictor):
         elif len(absent):
             intercept[:] = -np.inf if absent[0] else np.inf
         attributes = {"coef_": fitted["coef_"], "intercept_": intercept}
-        return Equivalent("sklearn.linear_model.LogisticRegression", attributes)
+        difference = NO_DERIVED_TERMS if self.expansion.derived else ""
+        return Equivalent("sklearn.linear_model.LogisticRegression", attributes, difference)
 
     def training_moments(self) -> tuple[Floats, Floats]:
         # A constant column is stored with a scale of 1, but unlike a varying one it has no weight.
-        scale = self.design.scale
+        features_only = slice(len(self.schema.numeric))
+        scale = self.design.scale[features_only]
         weights = self.weights[:, self.design.starts[self.schema.numeric]]
         is_constant = (scale == 1) & (np.abs(weights) < 1e-12).all(axis=0)
-        return self.design.mean, np.where(is_constant, 0.0, scale)
+        return self.design.mean[features_only], np.where(is_constant, 0.0, scale)
+
+    def _expanded(self, values: Floats) -> Floats:
+        """Return a batch's values with the derived columns, in which no unknown category counts."""
+        if not self.expansion.derived:
+            return values
+        known = values.copy()
+        for feature, code in self.unknown_categories():
+            known[feature, values[feature] == code] = np.nan
+        return np.concatenate([values[: self.expansion.n_features], self.expansion.derive(known)])
 
     def scores(self, values: Floats) -> Floats:
         scores = np.empty((len(self.weights), values.shape[1]))
-        for rows, inputs in self.design.slices(values):
+        for rows, inputs in self.design.slices(self._expanded(values)):
             scores[:, rows] = self.weights @ inputs
         scores[self.class_count == 0] = -np.inf
         return scores
 
     def sums(self) -> ScoreSums:
         class_sums = [
-            linear_sum(self.design, weights) if count else Sum(-math.inf)
+            linear_sum(self.design, weights, self.expansion) if count else Sum(-math.inf)
             for weights, count in zip(self.weights, self.class_count, strict=True)
         ]
         return ScoreSums(class_sums)
@@ -176,8 +202,8 @@ def coefficients_section(model: LogisticModel, is_guarded: bool) -> Section:
     rows = [[INTERCEPT, *(f"{value:.4g}" for value in intercept[classes])]]
     for index in shown:
         rows.append([terms[index], *(f"{value:.4g}" for value in coef[classes, index])])
-    if len(seen) == 2 and schema.numeric:
-        numeric = set(model.design.starts[schema.numeric].tolist())
+    numeric = set(model.design.starts[model.design.schema.numeric].tolist())
+    if len(seen) == 2 and numeric:
         standardised = _for_event(model, model.weights[seen[1]])
         header.append("Per standard deviation")
         rows[0].append("")
@@ -185,6 +211,10 @@ def coefficients_section(model: LogisticModel, is_guarded: bool) -> Section:
             row.append(f"{standardised[index]:.4g}" if index in numeric else "")
 
     lead += " for one unit of a numeric feature, or for being in a category."
+    if model.expansion.knots:
+        lead += " A name with a prime (') is a further term of that feature's spline."
+    if model.expansion.interactions:
+        lead += " A name with a colon is the product of two terms."
     lead += " The penalty shrinks them towards zero, so do not report them as odds ratios: "
     lead += "`kind: regression` gives those."
     if len(shown) < len(terms):

@@ -23,7 +23,16 @@ from p2p_gnb.batch import Floats
 from p2p_gnb.config.element import Element, Fields
 from p2p_gnb.config.schema import Column, Floor, Schema
 from p2p_gnb.errors import InputError
-from p2p_gnb.evaluation.predictor import Equivalent, Parameters, Rate, ScoreSums, Sum, linear_sum
+from p2p_gnb.evaluation.predictor import (
+    NO_DERIVED_TERMS,
+    Equivalent,
+    Parameters,
+    Rate,
+    ScoreSums,
+    Sum,
+    fills_of,
+    linear_sum,
+)
 from p2p_gnb.util.text import quoted
 
 
@@ -154,9 +163,9 @@ class RegressionModel(LinearModel):
 
     def equivalent(self) -> Equivalent | None:
         estimator = FAMILIES[self.family].estimator
-        if not estimator or self.expansion.derived:
+        if not estimator:
             return None
-        difference = ""
+        difference = NO_DERIVED_TERMS if self.expansion.derived else ""
         if self.exposure:
             difference = (
                 f"predicts the count for one unit of {quoted(self.exposure)}, whatever a row's "
@@ -205,8 +214,10 @@ class RegressionModel(LinearModel):
                 "score rows with `p2p-gnb predict`",
             )
         class_sums = [Sum(0.0)] * self.schema.strata
-        class_sums[self._score_row] = linear_sum(self._design, self._centred_weights)
-        return ScoreSums(class_sums, self._rate)
+        class_sums[self._score_row] = linear_sum(
+            self._design, self._centred_weights, self.expansion
+        )
+        return ScoreSums(class_sums, self._rate, fills_of(self.schema, self._expanded))
 
 
 def _with_row_rules(schema: Schema, is_count: bool, exposure: str | None) -> Schema:

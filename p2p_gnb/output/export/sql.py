@@ -12,6 +12,7 @@ from p2p_gnb.evaluation.predictor import (
     Node,
     Parabola,
     Predictor,
+    Product,
     Rate,
     Split,
     Sum,
@@ -19,11 +20,13 @@ from p2p_gnb.evaluation.predictor import (
 )
 from p2p_gnb.output.export.formulas import SqlFeatures, exp, product
 from p2p_gnb.output.export.query import TOO_LARGE, SqlQuery, among, case, number, real, text
+from p2p_gnb.stats.expansion import Factor
 from p2p_gnb.stats.portable import float32_threshold
 
 MAX_TERMS = 250_000  # a tree has one for each leaf
 
 _NEGLIGIBLE = 1e-100  # PostgreSQL stops at a product too small to hold
+_NEGLIGIBLE_SHARE = 1e-30  # of the distance between a spline's outer knots, which is then cubed
 
 
 def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
@@ -38,7 +41,7 @@ def select(model: Predictor, table: str, keep: Sequence[str] = ()) -> str:
         raise InputError(problem, TOO_LARGE)
     query = SqlQuery(table)
     kept = [(name, query.column(name)) for name in keep]
-    scorer = _Scorer(query, model)
+    scorer = _Scorer(query, model, sums.fills)
     scores = {i: scorer.total(s) for i, s in enumerate(sums.each) if s.constant > -math.inf}
     if model.schema.predicts_classes:
         results = _class_columns(query, model, scores)
@@ -79,8 +82,10 @@ def _class_columns(query: SqlQuery, model: Predictor, scores: dict[int, str]) ->
 class _Scorer:
     """Writes SQL for a model's scores, each of which is a sum of terms or trees."""
 
-    def __init__(self, query: SqlQuery, model: Predictor) -> None:
+    def __init__(self, query: SqlQuery, model: Predictor, fills: Sequence[float]) -> None:
         self._query = query
+        self._fills = fills
+        self._unknown = model.unknown_categories()
         self._schema = model.schema
         self._features = SqlFeatures(query, model.schema)
         self._variables: dict[int, str] = {}  # by the feature's index
@@ -114,6 +119,9 @@ class _Scorer:
             case Parabola(feature, centre, curvature, height):
                 offset = f"({self._factor(feature)} - {number(centre)})"
                 value = f"{number(height)} + {number(curvature)} * {offset} * {offset}"
+            case Product(factors, centre, slope):
+                column = " * ".join(map(self._part_of_product, factors))
+                value = f"{number(slope)} * ({column} - {number(centre)})"
             case Levels(feature, values):
                 arms = [(str(i), number(value)) for i, value in enumerate(values)]
                 return case(arms, real("0"), of=self._value(feature))
@@ -128,8 +136,41 @@ class _Scorer:
 
     def _factor(self, feature: int) -> str:
         """Return SQL for a feature's value, or 0 if so tiny that a product could underflow."""
-        value = self._value(feature)
+        return self._unless_tiny(self._value(feature))
+
+    def _unless_tiny(self, value: str) -> str:
         return self._query.let(case([(f"abs({value}) < {_NEGLIGIBLE}", "0.0")], value))
+
+    def _part_of_product(self, factor: Factor) -> str:
+        """Return SQL for `Factor.of`, once any missing value has been filled in."""
+        value = self._value(factor.feature)
+        for feature, code in self._unknown:
+            if feature == factor.feature:
+                value = f"nullif({value}, {code})"
+        if self._fills:
+            value = f"coalesce({value}, {number(self._fills[factor.feature])})"
+        value = self._query.let(value)
+        if factor.category is not None:
+            arms = [(f"{value} = {factor.category}", "1"), (f"{value} IS NOT NULL", "0")]
+            return self._query.let(real(case(arms)))
+        value = self._unless_tiny(value)
+        return self._unless_tiny(self._spline(value, factor)) if factor.knots else value
+
+    def _spline(self, x: str, factor: Factor) -> str:
+        """Return SQL for one part of a spline of `x`, which is NULL if `x` is."""
+        start, penultimate, last = factor.knots[factor.rises_at], *factor.knots[-2:]
+        width = last - factor.knots[0]
+        inside = self._query.let(case([(f"{x} > {number(last)}", number(last))], x))
+
+        def cube_beyond(knot: float) -> str:
+            share = f"({inside} - {number(knot)}) / {number(width)}"
+            beyond = self._query.let(case([(f"{share} < {_NEGLIGIBLE_SHARE}", "0.0")], share))
+            return f"{beyond} * {beyond} * {beyond}"
+
+        ratio = number((last - start) / (last - penultimate))
+        curve = f"{number(width)} * ({cube_beyond(start)} - {ratio} * {cube_beyond(penultimate)})"
+        final_slope = number(3 * (last - start) * (penultimate - start) / width**2)
+        return self._query.let(f"{curve} + {final_slope} * ({x} - {inside})")
 
     def _tree(self, node: Node, typed: bool = False) -> str:
         """Return a tree as nested CASE expressions.

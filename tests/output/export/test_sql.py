@@ -13,7 +13,7 @@ from support.exported_models import Database, model_of, stump, table_of
 from support.tree_data import grown, patients
 
 from p2p_gnb.errors import InputError
-from p2p_gnb.output.export import sql
+from p2p_gnb.output.export import sql, xgboost
 
 KINDS = "naive-bayes", "logistic", "regression", "trees"
 FEATURES = ["a", {"name": "k", "categories": ["u", "v", "w"], "reference": "v"}, "b"]
@@ -71,6 +71,24 @@ def with_formula(formula, *others, **more):
 )
 def test_every_predictor(database, kind, classes, changes):
     database.agrees(model_of(kind, FEATURES, classes, **changes), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes", "changes"),
+    [
+        ("regression", (), {}),
+        ("cox", (0, 1), {}),
+        ("logistic", (0, 1, 2), {"left_out_categories": ["k=w"]}),
+    ],
+)
+def test_splines_and_interactions(database, kind, classes, changes):
+    terms = {"splines": {"a": [-1, 0, 0.5, 1.5]}, "interactions": [["a", "k"], ["b", "a"]]}
+    model = model_of(kind, FEATURES, classes, **terms, **changes)
+    database.agrees(model, ROWS | {"a": [*ROWS["a"][40:], None, None, 1e-99, 2e-29]})
+    with pytest.raises(InputError, match="XGBoost takes only trees"):
+        xgboost.dump(model)
+    if kind != "cox":
+        assert "splines or interactions" in model.equivalent().unlike
 
 
 @pytest.mark.parametrize("outcome", ["two", "many", "number"])
