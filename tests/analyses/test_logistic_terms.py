@@ -120,7 +120,6 @@ def test_none_goes_with_epsilon(key):
 
 def test_the_guard_sees_a_lone_pair_a_lone_missing_value_and_a_lone_weight():
     sites = hospitals(rows=100)
-    sites.schema = SCHEMA
     for table in sites.tables.values():
         table["w"] = 1
         table.loc[table.region == "south", "flag"] = 0
@@ -138,3 +137,14 @@ def test_too_many_derived_terms_are_refused():
     model = {"kind": "logistic", "interactions": [["a", "b"]]}
     with pytest.raises(InputError, match="841 terms, and the limit is 700"):
         simulate([], config={"schema": schema, "model": model})
+
+
+def test_an_interaction_cannot_show_the_one_of_a_category_that_a_regression_lacks():
+    sites = hospitals(rows=100)
+    sites.schema = SCHEMA.replace("label: y", "label: {name: y, reference: well}")
+    for table in sites.tables.values():
+        table.loc[:9, ["dose", "region"]] = None, "north"
+    sites.tables["a"].loc[0, "region"] = "south"
+    logistic = "{kind: logistic, features: [age, region], interactions: [[age, region]]}"
+    sites.run(f"study: [{logistic}, {{kind: regression}}]\nevaluation: {{holdout: 0}}")
+    assert sum(read_json("a/logistic/model.json")["class_count"]) < 300

@@ -91,6 +91,10 @@ def test_splines_and_interactions(database, kind, classes, changes):
         assert "splines or interactions" in model.equivalent().unlike
 
 
+def test_a_spline_just_beyond_a_knot_does_not_underflow(database):
+    database.agrees(model_of("regression", ["a"], (), splines={"a": [0, 1, 1e12]}), {"a": [1e-99]})
+
+
 @pytest.mark.parametrize("outcome", ["two", "many", "number"])
 def test_trees_that_a_run_grew_with_hostile_names(database, outcome):
     x, y, _ = patients(400, outcome)
