@@ -235,7 +235,8 @@ def _questions(node: Node, check: LedgerCheck) -> Iterator[Finding]:
             is_likely = check.question(d for d in possible if _is_likely(check, d))
             status = PrivacyError.status if is_likely else 0
             yield Finding(text, consent.how_to_allow(question), status, question.code)
-    if new := listed(sorted({d.permit.subject for d in possible if d.permit.kind == SITE})):
+    other_sites = {d.permit.subject for d in possible if d.permit.kind == SITE} - {node.peer.name}
+    if new := listed(sorted(other_sites)):
         yield Finding(
             f"an earlier run was made without the site {new}, or with another key for it, so "
             f"subtracting the two results may reveal the statistics of {new}",
