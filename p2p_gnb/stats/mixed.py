@@ -29,9 +29,13 @@ class Groups(NamedTuple):
         keys = np.zeros(batch.rows) if batch.groups is None else batch.groups
         return cls(np.argsort(keys, kind="stable"), np.unique(keys, return_counts=True)[1])
 
+    @property
+    def starts(self) -> Ints:
+        return np.cumsum(self.sizes) - self.sizes
+
     def totals(self, values: Floats) -> Floats:
         """Sum values, whose last axis is the sorted rows, within each group."""
-        return np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, axis=-1)
+        return np.add.reduceat(values, self.starts, axis=-1)
 
     def spread(self, values: Floats) -> Floats:
         """Give each sorted row its group's value."""

@@ -290,6 +290,8 @@ class EffectsModel(Learner):
         summary = cohort.alone().total(pooled.MOMENTS_SUM, pooled.moments_statistic(self.schema))
         if self.asked.treatment:
             summary = self._treatment().outcome_summary(summary)
+        elif self.asked.imputations:
+            summary = imputation.own_summary(cohort.alone(), prepared, summary, self.asked.meta)
         alone = self._specification(at_one_site=True)
         return meta.by_site(cohort, fit, alone, prepared._replace(summary=summary), account)
 

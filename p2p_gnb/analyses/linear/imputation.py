@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses import own_cells
+from p2p_gnb.analyses import own_cells, pooled
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.linear.checks import CannotFit, quoted_list
@@ -29,7 +29,7 @@ from p2p_gnb.stats.draws import SecretDraws
 from p2p_gnb.stats.likelihood import design_size
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.statistic import Reals
+from p2p_gnb.stats.statistic import OfRows, Reals
 from p2p_gnb.stats.survival import cumulative_hazards, times_and_events
 from p2p_gnb.util.sodium import derive
 from p2p_gnb.util.text import listed, quoted, to_csv
@@ -115,6 +115,20 @@ def missing_counts(schema: Schema, summary: Summary) -> dict[int, int]:
     known |= dict(zip(schema.categorical, map(np.sum, summary.categories), strict=True))
     counts = {index: int(summary.rows.sum() - known[index]) for index in sorted(known)}
     return {index: count for index, count in counts.items() if count}
+
+
+def own_summary(alone: Cohort, imputed: Prepared, observed: Summary, exposure: str) -> Summary:
+    """Return the summary with which to fit this site's imputed rows alone.
+
+    A fit drops the terms that its summary has no values of. So it gets that of the completed rows,
+    unless the site has no value of the `exposure`, whose effect here would be wholly imputed.
+    """
+    schema = imputed.schema
+    place = [feature.name for feature in schema.features].index(exposure)
+    if missing_counts(schema, observed).get(place) == observed.rows.sum():
+        return observed
+    moments = pooled.moments_statistic(schema)
+    return alone.total("completed rows", OfRows(moments, imputed.versions[0], Batch.empty(schema)))
 
 
 def _rounds_needed(missing_share: float) -> int:

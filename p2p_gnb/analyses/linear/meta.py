@@ -113,6 +113,8 @@ def _own_estimates(
     fit: RegressionFit,
 ) -> Floats:
     """Return (terms, 2): this site's estimates and standard errors, or zeros where it has none."""
+    if not own.summary.rows.any():
+        raise CannotFit.because("no complete rows", "there is nothing to fit here", "")
     own_fit = fitting.estimate(alone, specification, own)
     estimated = {term.name for term in own_fit.terms.estimated}
     if not estimated & {term.name for term in terms} or _reference(

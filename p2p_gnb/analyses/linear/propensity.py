@@ -18,7 +18,7 @@ from p2p_gnb.analyses.linear.checks import CannotFit
 from p2p_gnb.analyses.linear.fitting import Account, Method, Prepared, RegressionFit, Specification
 from p2p_gnb.analyses.linear.glm import Binomial
 from p2p_gnb.analyses.linear.keys import ESTIMANDS
-from p2p_gnb.analyses.linear.site_intercepts import SiteIntercepts
+from p2p_gnb.analyses.linear.site_intercepts import ProfileLikelihood, SiteIntercepts
 from p2p_gnb.batch import Array, Batch, ChangedRows, Floats, batches_of
 from p2p_gnb.config.schema import Category, Column, Schema
 from p2p_gnb.stats.likelihood import design_size, linear_predictors, weighted
@@ -30,6 +30,7 @@ from p2p_gnb.util.text import listed, quoted
 _ARMS_SUM = "statistics by treatment"
 
 _MAX_LOG_ODDS = 30
+_NEGLIGIBLE_WEIGHT = 1e-13
 _ONE_ARM_HINT = (
     "among people who all get one treatment, no effect can be estimated: leave them out with "
     "`where`, or merge their category with another"
@@ -119,6 +120,10 @@ def weigh(
         propensities = 1 / (1 + np.exp(-np.clip(log_odds, -_MAX_LOG_ODDS, _MAX_LOG_ODDS)))
         is_treated = batch.labels == fit.terms.schema.event
         row_weights = weighted(_weights(treatment.estimand, propensities, is_treated), batch)
+        likelihood = dataset.likelihood
+        if isinstance(likelihood, ProfileLikelihood) and not likelihood.rows_that_count:
+            # A site with one treatment adds nothing to the effect, so nor may it to the balance.
+            row_weights = np.full(batch.rows, _NEGLIGIBLE_WEIGHT)
         all_weights.append(row_weights)
         own.append(balance.own_part(fit.terms.design, batch, propensities, row_weights))
         outcome_rows = ChangedRows(version, partial(_outcome_columns, treatment.confounders))

@@ -68,11 +68,7 @@ class _RandomIntercepts(Method):
     def check(self, cohort: Cohort, family: Family, rows: Rows) -> None:
         batch = Batch.join(batches_of(rows))
         groups = Groups.of(batch)
-        # Each person's rows must be in a group of their own, or else their errors are correlated.
-        people = len(np.unique(batch.positions))
-        own = np.array(
-            [len(groups.sizes), people < batch.rows and people > len(groups.sizes)], float
-        )
+        own = np.array([len(groups.sizes), _has_unmodelled_repeats(batch, groups)], float)
         self.n_groups, sites_with_repeats = map(round, cohort.total(_GROUPS_SUM, Reals.given(own)))
         where = f"the complete rows have {counted(self.n_groups, 'value')} of {quoted(self.name)}"
         if self.n_groups == 1:
@@ -105,6 +101,14 @@ class _RandomIntercepts(Method):
         if self.n_groups < _FEW_GROUPS:
             note += " So few give only a rough SD."
         account.notes.append(note)
+
+
+def _has_unmodelled_repeats(batch: Batch, groups: Groups) -> bool:
+    """Return whether some person has several rows, and yet the groups are not the people."""
+    people = batch.positions[groups.order]
+    n_people = len(np.unique(people))
+    is_one_person_each = not groups.totals(people != groups.spread(people[groups.starts])).any()
+    return n_people < batch.rows and not (n_people == len(groups.sizes) and is_one_person_each)
 
 
 def _too_small(cause: str, cure: str) -> CannotFit:

@@ -10,7 +10,7 @@ from support.commands import Sites, federation_in, run, write
 from support.regression_data import OUTCOMES, config, dealt, fit, pooled, visits
 
 from p2p_gnb import FederationError, InputError, load_model
-from p2p_gnb.analyses.linear import analysis
+from p2p_gnb.analyses.linear import fitting
 
 ROWS = visits()
 HIGH, ILL = ROWS.age > 65, ROWS.ill == "yes"
@@ -139,7 +139,7 @@ def test_a_category_that_no_training_row_had_is_not_passed_off_as_the_reference(
 
 
 def test_no_convergence(monkeypatch):
-    monkeypatch.setattr(analysis, "MAX_ROUNDS", 2)
+    monkeypatch.setattr(fitting, "MAX_ROUNDS", 2)
     with pytest.raises(FederationError, match=r"no convergence: .* after 2 rounds"):
         fit(dealt(ROWS, 2), config("binomial"))
 
