@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from p2p_gnb.batch import Batch, Floats, Ints, Rows, batches_of
+from p2p_gnb.batch import Array, Batch, Floats, Ints, Rows, batches_of
 from p2p_gnb.stats.likelihood import RowByRow, design_matrix, linear_predictors
 
 _NODES = 21
@@ -29,13 +29,14 @@ class Groups(NamedTuple):
         keys = np.zeros(batch.rows) if batch.groups is None else batch.groups
         return cls(np.argsort(keys, kind="stable"), np.unique(keys, return_counts=True)[1])
 
-    @property
-    def starts(self) -> Ints:
-        return np.cumsum(self.sizes) - self.sizes
+    def vary_in(self, values: Array) -> bool:
+        """Return whether two rows of some group differ in `values`, which are not yet sorted."""
+        group = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return bool(np.diff(values[self.order])[np.diff(group) == 0].any())
 
     def totals(self, values: Floats) -> Floats:
         """Sum values, whose last axis is the sorted rows, within each group."""
-        return np.add.reduceat(values, self.starts, axis=-1)
+        return np.add.reduceat(values, np.cumsum(self.sizes) - self.sizes, axis=-1)
 
     def spread(self, values: Floats) -> Floats:
         """Give each sorted row its group's value."""

@@ -69,6 +69,8 @@ class Firth(Method):
         super().describe(cohort, fit, account)
         account.methods.append("Firth's penalty")
         account.notes.append("The estimates have Firth's penalty, which keeps them finite.")
+        if fit.specification.is_robust:
+            account.notes.append("Any robust standard error below the model's is raised to that.")
 
 
 class FirthWithinSites(Firth, SiteIntercepts):

@@ -196,7 +196,9 @@ def estimate(cohort: Cohort, specification: Specification, prepared: Prepared) -
     checks.check_any_term_left(family)
 
     optimum = method.solve(cohort, family, basis, datasets)
-    information, inferred = inference.infer(cohort, family, optimum, specification.is_robust)
+    information, inferred = inference.infer(
+        cohort, family, optimum, specification.is_robust, method.cures_separation
+    )
     if not method.cures_separation:
         checks.check_divergence(family, inferred.divergence, specification.only)
     if optimum.rounds_ran_out:

@@ -38,6 +38,8 @@ _CURVATURE_ROUNDING = 4e-15  # times the square root of the number of rows
 _FLAT = 1e-9
 _NEARLY_FLAT = 1e-4
 
+_MIN_RATIO = 1e-30  # of a robust variance to the model's, which is 0 for a reference category
+
 _CLUSTER_CELLS = 3 << 20  # scores held in memory at once; a site with more makes several passes
 
 
@@ -117,9 +119,13 @@ def releases(n_inputs: int, is_robust: bool) -> list[Release]:
 
 
 def infer(
-    cohort: Cohort, family: Family, optimum: Optimum, is_robust: bool
+    cohort: Cohort, family: Family, optimum: Optimum, is_robust: bool, may_separate: bool
 ) -> tuple[Information, Inference]:
-    """Sum the information matrix over the sites, and compute estimates, errors and p-values."""
+    """Sum the information matrix over the sites, and compute estimates, errors and p-values.
+
+    Separated rows have hardly any residuals, so their robust errors are far too small. If the rows
+    `may_separate`, no robust error is less than the model's own.
+    """
     terms = family.terms
     n_inputs = terms.design.size
     basis = optimum.basis[:, :n_inputs]
@@ -145,7 +151,10 @@ def infer(
         n_parameters = len(basis) + family.site_intercepts
         loss = max(information.loss - float(step @ information.gradient) / 2, 0)  # after the step
         if is_robust:
-            covariance = ratios * np.outer(raw_errors, raw_errors) / family.size
+            errors = raw_errors
+            if may_separate:
+                errors = errors / np.sqrt(np.clip(ratios.diagonal(), _MIN_RATIO, 1))
+            covariance = ratios * np.outer(errors, errors) / family.size
         else:
             covariance = raw_covariance * family.dispersion(loss, n_parameters) / family.size
         if clusters:

@@ -59,23 +59,32 @@ class _RandomIntercepts(Method):
         self.n_groups = 0
 
     def releases(self, n_inputs: int, n_versions: int) -> list[Release]:
-        reveals = "how many groups have a random intercept, and the cross-products between them"
+        reveals = (
+            "how many groups have a random intercept, at how many sites the outcome varies within "
+            "one, and the cross-products between them"
+        )
         return [
-            Release(_GROUPS_SUM, (reveals,), 2),
+            Release(_GROUPS_SUM, (reveals,), 3),
             own_cells.release(_CELLS_SUM, "in the smallest groups", 1),
         ]
 
     def check(self, cohort: Cohort, family: Family, rows: Rows) -> None:
         batch = Batch.join(batches_of(rows))
         groups = Groups.of(batch)
-        own = np.array([len(groups.sizes), _has_unmodelled_repeats(batch, groups)], float)
-        self.n_groups, sites_with_repeats = map(round, cohort.total(_GROUPS_SUM, Reals.given(own)))
+        outcomes = batch.labels if family.terms.schema.class_names else batch.values[-1]
+        own = [len(groups.sizes), _has_unmodelled_repeats(batch, groups), groups.vary_in(outcomes)]
+        totals = cohort.total(_GROUPS_SUM, Reals.given(np.array(own, float)))
+        self.n_groups, sites_with_repeats, sites_that_vary = map(round, totals)
         where = f"the complete rows have {counted(self.n_groups, 'value')} of {quoted(self.name)}"
         if self.n_groups == 1:
             raise CannotFit.because("a single group", where, "remove `random`")
         if self.n_groups == family.rows and not family.is_count:
             hint = "name a column that several rows share, or remove `random`"
             raise CannotFit.because("one row in each group", where, hint)
+        if not sites_that_vary and not family.is_count:
+            detail = f"the outcome never varies within a {quoted(self.name)}"
+            hint = "keep one row for each group, and remove `random`"
+            raise CannotFit.because("one outcome in each group", detail, hint)
         if sites_with_repeats and not self.is_trusted:
             raise _too_small("some people have several rows", "give `random` the column of the id")
         if cohort.least > 1:
@@ -105,10 +114,9 @@ class _RandomIntercepts(Method):
 
 def _has_unmodelled_repeats(batch: Batch, groups: Groups) -> bool:
     """Return whether some person has several rows, and yet the groups are not the people."""
-    people = batch.positions[groups.order]
-    n_people = len(np.unique(people))
-    is_one_person_each = not groups.totals(people != groups.spread(people[groups.starts])).any()
-    return n_people < batch.rows and not (n_people == len(groups.sizes) and is_one_person_each)
+    people = len(np.unique(batch.positions))
+    are_the_people = people == len(groups.sizes) and not groups.vary_in(batch.positions)
+    return people < batch.rows and not are_the_people
 
 
 def _too_small(cause: str, cure: str) -> CannotFit:

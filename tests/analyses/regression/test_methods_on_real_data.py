@@ -1,4 +1,4 @@
-"""R's figures on the pooled rows of public tables, from lme4, survival, metafor, mice and logistf."""
+"""R's figures on pooled public tables, from lme4, survival, metafor, mice and logistf."""
 
 import numpy as np
 import pandas as pd

@@ -191,7 +191,7 @@ def test_the_manuals_study_resumes_after_a_kill_on_a_cpu_that_rounds_differently
     sites.agree("evaluation: {holdout: 0}")
     others = [start("node", *sites.options(name)) for name in "bc"]
     first = "node", *sites.options("a")
-    assert "round 2" in finish(start(*first, command=[sys.executable, "-c", DYING, "53"]), KILLED)
+    assert "round 2" in finish(start(*first, command=[sys.executable, "-c", DYING, "59"]), KILLED)
     again = start(*first, command=[sys.executable, "-c", NUDGED + DYING, "9999"])
     assert not any("starts again" in finish(node) for node in (again, *others))
     assert "falls/table.csv" in run("verify", "a", "--config", "peers.yaml").stdout

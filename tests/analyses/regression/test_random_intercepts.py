@@ -89,3 +89,10 @@ def test_groups_too_small_for_the_guard_must_together_hold_enough_people():
     assert 'too few people are in [the smallest groups of "lone"]' in study.refusal("lone")
     assert "one row in each group" in study.refusal("each")
     assert study.table("several").estimate.notna().all()
+
+
+def test_an_outcome_that_never_varies_within_a_group_is_refused_at_once():
+    frame = ROWS.assign(ill=ROWS.person % 2, stay=ROWS.person % 7)
+    study = Study(frame, {family: entry(family, random="person") for family in GLMS[:2]})
+    for family in GLMS[:2]:
+        assert 'the outcome never varies within a "person"' in study.refusal(family)
