@@ -108,7 +108,8 @@ def changing_products(frame, sums, **settings):
 
 
 def test_a_few_who_lack_a_value_keep_their_first_draw_or_the_rounds_would_show_them(sums):
-    frame = ROWS.assign(dose=ROWS.dose.mask(ROWS.index < 6))
+    few = ROWS.query("ward == 'u' and sex == 'f' and drug == 0").groupby("site").head(2).index
+    frame = ROWS.assign(dose=ROWS.dose.mask(ROWS.index.isin(few)))  # enough for every category
     assert not changing_products(frame, sums, privacy=GUARDED).any()
 
     # With the guard off and one such row, the change in X'X is that row times the change in dose.
