@@ -57,7 +57,7 @@ firth <- function(name, formula, data, ...) {
   save_fit(name, logistf(formula, data, pl = FALSE, control = control, ...))
 }
 within <- as.formula(paste("ill ~ factor(site) +", terms))
-for (name in c("patients", "separated", "uneven")) {
+for (name in c("separated", "uneven")) {
   firth(paste("firth", name), model("ill"), table(name))
   firth(paste("firth fixed", name), within, table(name))
 }

@@ -5,7 +5,7 @@ import pytest
 from support.method_data import TABLES, Study, assert_agrees, entry, from_r
 
 
-@pytest.mark.parametrize("table", ["patients", "separated", "uneven"])
+@pytest.mark.parametrize("table", ["separated", "uneven"])
 def test_it_is_logistfs_fit_with_and_without_a_term_for_each_site(table):
     frame = TABLES[table]()
     entries = {

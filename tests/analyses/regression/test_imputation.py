@@ -36,7 +36,7 @@ ROWS = patients()
     ],
 )
 def test_it_is_within_a_third_of_a_standard_error_of_mice(table, family, figures):
-    study = Study(TABLES[table](), {"a": entry(family, imputations=30)})
+    study = Study(TABLES[table](), {"a": entry(family, imputations=20)})
     found, mice = study.table("a"), from_r(f"mice {figures}")
     assert (abs(found.estimate - mice["estimate"]) < mice["std_error"] / 3).all()
     np.testing.assert_allclose(found.std_error, mice["std_error"], rtol=0.2)

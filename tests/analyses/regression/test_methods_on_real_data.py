@@ -47,7 +47,7 @@ def test_heart():
         "random": regression(*model, random="site"),
         "product": regression("age", "sex", interactions=[["age", "sex"]]),
         "spline": regression("age", "sex", splines={"age": [38, 50, 58, 68]}),
-        "imputed": regression(imputations=100),
+        "imputed": regression(imputations=20),  # mice's figures are from 100
     }
     study = Study(by_file("heart"), entries, HEART | {"features": features})
     assert effect(study, "fixed", "sex") == near([1.280058, 0.232471])

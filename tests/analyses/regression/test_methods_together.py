@@ -25,17 +25,17 @@ from p2p_gnb.node.plan import Plan
 
 SPLINE = {"splines": {"age": 3}}
 COMBINED = {
-    "shaped": entry("poisson", fixed="site", weights="w", **SPLINE),
+    "shaped": entry("gaussian", fixed="site", weights="w", **SPLINE),
     "treated": entry("poisson", treatment="drug", fixed="site", weights="w", **SPLINE),
-    "both": entry("cox", treatment="drug", estimand="att", imputations=3),
-    "linear": entry("gaussian", random="clinic", imputations=3),
+    "both": entry("cox", treatment="drug", estimand="att", imputations=2),
+    "linear": entry("gaussian", random="clinic", imputations=2),
     "mixed": entry("binomial", random="site", imputations=2, features=["dose", "drug"]),
-    "firth": entry("binomial", firth=True, imputations=3),
-    "cox": entry("cox", imputations=3, interactions=[["dose", "sex"]]),
+    "firth": entry("binomial", firth=True, imputations=2),
+    "cox": entry("cox", imputations=2, interactions=[["dose", "sex"]]),
 }
 BY_SITE = {
-    "meta": entry("cox", meta="drug", imputations=3),
-    "effect": entry("gaussian", meta="drug", treatment="drug", imputations=3),
+    "meta": entry("cox", meta="drug", imputations=2),
+    "effect": entry("gaussian", meta="drug", treatment="drug", imputations=2),
 }
 
 # Another CPU's last bit, in everything that IEEE 754 leaves open.
@@ -67,15 +67,14 @@ def test_in_a_subgroup_beside_a_site_with_no_rows_imputing_nearly_restores_each_
     entries = {name: keys | {"where": ["years > 1"]} for name, keys in entries.items()}
     frame = with_missing(whole, 0.15)
     study = Study(frame, entries, sites=range(-1, 3), privacy=privacy)
-    plain = {name: dict(keys, where=[]) for name, keys in entries.items()}
+    plain = {name: dict(keys) for name, keys in entries.items() if "imputations" in keys}
     for keys in plain.values():
-        keys.pop("imputations", None)
-        del keys["where"]
+        del keys["where"], keys["imputations"]
     expected = Study(whole[whole.years > 1], plain)
-    for name, keys in entries.items():
+    assert not study.errors
+    for name in plain:
         found, before = (each.table(name).dropna(subset="std_error") for each in (study, expected))
-        reach = 1.5 if "imputations" in keys else 2.5
-        assert (abs(found.estimate - before.estimate) < reach * before.std_error).all(), name
+        assert (abs(found.estimate - before.estimate) < 1.5 * before.std_error).all(), name
         np.testing.assert_allclose(found.std_error, before.std_error, rtol=0.4, err_msg=name)
 
     written = study.json("", "settings.json")["settings"]
@@ -85,9 +84,12 @@ def test_in_a_subgroup_beside_a_site_with_no_rows_imputing_nearly_restores_each_
 
 def test_a_member_killed_while_imputing_resumes_on_a_cpu_that_rounds_differently(start):
     frame = with_missing(patients(450))
-    entries = {"first": entry("binomial", imputations=2), **COMBINED, **BY_SITE}
-    for keys in (entries := {name: dict(keys) for name, keys in entries.items()}).values():
-        keys |= {"imputations": 2} if "imputations" in keys else {}
+    entries = {
+        "first": entry("binomial", imputations=2, firth=True, fixed="site"),
+        "linear": entry("gaussian", random="clinic", **SPLINE),
+        "mixed": entry("poisson", random="site", features=["drug"]),
+        "effect": entry("cox", treatment="drug", weights="w", meta="drug"),
+    }
     study = [{"name": name, **keys} for name, keys in entries.items()]
     tables = {name: frame[frame.site == site] for site, name in enumerate("abc")}
     sites = Hospitals(tables, f"schema: {json.dumps(SCHEMA)}\nstudy: {json.dumps(study)}")

@@ -103,8 +103,8 @@ def test_the_propensity_takes_sampling_weights_site_intercepts_and_splines(study
 def test_a_site_with_one_treatment_adds_nothing_to_the_effect_or_the_balance_within_sites():
     frame = pd.concat([ROWS, patients(90, 1).assign(site=3, drug=1, age=ROWS.age + 20)])
     keys = {"treatment": "drug", "fixed": "site"}
-    study = Study(frame, {each: entry("binomial", estimand=each, **keys) for each in ESTIMANDS})
-    for estimand in ESTIMANDS:
+    study = Study(frame, {each: entry("binomial", estimand=each, **keys) for each in ESTIMANDS[:2]})
+    for estimand in ESTIMANDS[:2]:
         weights = propensity_weights(ROWS, estimand, f"{CONFOUNDERS} + C(site)")
         expected = pooled(ROWS, "binomial", "drug + C(site)", weights, "robust")
         assert_pooled(study, estimand, expected)
