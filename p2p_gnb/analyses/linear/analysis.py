@@ -20,6 +20,7 @@ from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.learner import Fit, Learner
 from p2p_gnb.analyses.linear import (
     balance,
+    checks,
     fitting,
     imputation,
     inference,
@@ -47,6 +48,7 @@ from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED, SiteIntercepts
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Floats
 from p2p_gnb.config.schema import Schema
+from p2p_gnb.errors import PrivacyError
 from p2p_gnb.evaluation.predictor import Predictor
 from p2p_gnb.stats.likelihood import Design, design_size
 from p2p_gnb.stats.release import Query, Release, Within, merged
@@ -338,14 +340,15 @@ class EffectsModel(Learner):
         optimisers = []
         for fold, view in enumerate(views):
             own = prepared._replace(summary=pooled.summary(view, self.schema))
+            rows = own.expanded(weights.scaled(view.rows(rounds.FOLD_ROUND_SUM), own.mean_weight))
             try:
                 terms, products = _in_final_units(
                     specification.terms(own), final_design, final_products
                 )
                 family = self.family_type(terms, own.expanded_summary)
-            except CannotFit as error:
-                raise error.in_a_fold() from None
-            rows = own.expanded(weights.scaled(view.rows(rounds.FOLD_ROUND_SUM), own.mean_weight))
+                method.check(view, family, rows)
+            except (CannotFit, PrivacyError) as error:
+                raise checks.in_a_fold(error) from None
             dataset = Dataset(method.likelihood(family, family.likelihood), rows)
             basis = Basis.from_products(terms, products)
             start = fitting.null_point(family, basis)

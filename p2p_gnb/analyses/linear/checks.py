@@ -11,7 +11,7 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.linear.model import EXACTLY_COLLINEAR, Basis, Family, Term, Terms
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Floats, Rows
-from p2p_gnb.errors import FederationError
+from p2p_gnb.errors import FederationError, PrivacyError
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.stats.portable import total
 from p2p_gnb.stats.release import Release
@@ -29,12 +29,11 @@ class CannotFit(FederationError):
         """Make the error "reason: detail". Only `reason` is logged, so it must name no column."""
         return cls(f"{reason}: {detail}", hint, f"the regression has no result: {reason}")
 
-    def in_a_fold(self) -> "CannotFit":
-        """Return this error reworded for a fold's fit, when the fit on all rows succeeded."""
-        hint = (
-            "the fit on all rows succeeded: to skip testing it, give the analysis `tested: false`"
-        )
-        return CannotFit(f"with the test rows held out, {self.message}", hint, self.logged)
+
+def in_a_fold(error: CannotFit | PrivacyError) -> CannotFit | PrivacyError:
+    """Return an error reworded for a fold's fit, when the fit on all rows succeeded."""
+    hint = "the fit on all rows succeeded: to skip testing it, give the analysis `tested: false`"
+    return type(error)(f"with the test rows held out, {error.message}", hint, error.logged)
 
 
 def quoted_list(names: Iterable[str]) -> str:

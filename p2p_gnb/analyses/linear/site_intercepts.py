@@ -20,6 +20,7 @@ from p2p_gnb.analyses.linear.inference import Optimum
 from p2p_gnb.analyses.linear.model import Family
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Batch, Floats, Ints, M, Rows
+from p2p_gnb.config.settings import MAX_FOLDS, MAX_PEERS
 from p2p_gnb.sections import Medium, Section, significant
 from p2p_gnb.stats.likelihood import Likelihood, RowByRow, Summariser, weighted
 from p2p_gnb.stats.losses import Loss
@@ -34,6 +35,7 @@ _CELLS_SUM = "people at sites with an intercept"
 _MEAN_SUM = "mean intercept"
 
 _FEWEST_SITES = 3  # with two, each could subtract its own part
+_MAX_FITS = 1 + max(MAX_FOLDS, MAX_PEERS)  # on all the rows, and then without each fold
 _FAR_SCORE = 700.0  # no finite fit has a score so far out
 _NEARLY_INFINITE = 30.0  # log-odds that stand in for an infinite intercept
 _LONGEST_STEP = 2.0
@@ -62,7 +64,9 @@ class SiteIntercepts(Method):
         return [
             *super().releases(n_inputs, n_versions),
             Release(_SITES_SUM, (sites,), 2),
-            own_cells.release(_CELLS_SUM, "in a category at the other sites", 2 * n_inputs + 1),
+            own_cells.release(
+                _CELLS_SUM, "in a category at the other sites", 2 * n_inputs + 1, _MAX_FITS
+            ),
             Release(_MEAN_SUM, ("the mean of the sites' intercepts",), 2),
         ]
 

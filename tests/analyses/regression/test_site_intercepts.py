@@ -91,3 +91,18 @@ def test_a_category_may_not_be_small_among_the_sites_that_add_to_the_fit():
     study = Study(frame, FIXED | {"hinted": entry("binomial")}, privacy=GUARDED)
     assert '["ward" = "w", at the sites that have both outcomes]' in study.refusal("a")
     assert study.table("hinted").estimate.notna().all()
+
+
+def test_nor_may_two_sites_be_all_that_add_to_a_folds_fit():
+    in_first_fold = draws.seeded(0, ROWS.index.to_numpy() // 3) < 0.5
+    frame = ROWS.assign(ill=ROWS.ill.where((ROWS.site > 0) | in_first_fold, 0))
+    keys = entry("binomial", fixed="site", features=["age"])
+    entries = {"a": keys | {"tested": True}, "hinted": keys | {"tested": False}}
+    study = Study(frame, entries, privacy=GUARDED, evaluation={"folds": 2})
+    assert "with the test rows held out, only 2 sites would add" in study.refusal("a")
+    assert "`tested: false`" in study.refusal("a") and "hinted" not in study.errors
+
+
+def test_folds_are_fitted_under_the_guard_beside_a_site_with_one_outcome():
+    keys = entry("binomial", fixed="site", features=["age"], tested=True)
+    assert not Study(uneven(), {"a": keys}, privacy=GUARDED, evaluation={"folds": 2}).errors
