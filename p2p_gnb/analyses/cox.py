@@ -23,7 +23,6 @@ from p2p_gnb.analyses.linear.analysis import EffectsModel
 from p2p_gnb.analyses.linear.checks import CannotFit, quoted_list
 from p2p_gnb.analyses.linear.fitting import Account, RegressionFit
 from p2p_gnb.analyses.linear.model import MAX_LOG_RATE, Family, LinearModel, Terms
-from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED
 from p2p_gnb.analyses.outcomes import time_to_event
 from p2p_gnb.analyses.outcomes.base import Outcome
 from p2p_gnb.analyses.outcomes.time_to_event import CONCORDANCE, ConcordantPairs
@@ -125,8 +124,7 @@ class Cox(EffectsModel):
     def conclude(
         self, cohort: Cohort, fit: RegressionFit, estimates: Floats, account: Account
     ) -> "CoxModel":
-        account.methods.append(ADJUSTED)
-        account.site = f"It is {ADJUSTED}: each has its own baseline hazard, which stays there."
+        account.site_adjustment = "each has its own baseline hazard, which stays there"
         model = self.build_model(fit.family, estimates)
         if not fit.has_likelihood:
             untested = [ChiSquare()] * (len(model.schema.features) + 1)

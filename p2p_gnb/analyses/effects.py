@@ -63,8 +63,9 @@ class EffectsSummary(NamedTuple):
     rows: int
     by_feature: Mapping[str, Sequence[Effect]]  # each feature's rows of the table
     exposure: str  # the feature that the analysis is about, if one of its keys says so
-    methods: Sequence[str]  # how it differs from a plain fit, as in "adjusted for site"
+    methods: Sequence[str]  # how it differs from a plain fit, as in "imputed 20 times"
     covariates: int  # how many features besides one it is adjusted or weighted for
+    is_site_adjusted: bool
 
 
 def _ratio(log_ratio: float) -> float | None:

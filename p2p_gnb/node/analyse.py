@@ -174,10 +174,11 @@ class Analyses:
             for key, value in analysis.settings().items()
             if value != getattr(type(analysis), key, None) and key != "tested"
         ]
-        where = where_clause(analysis.schema.conditions).strip()
+        if where := where_clause(analysis.schema.conditions).strip():
+            changed_settings.insert(0, where)
         return Chapter(
             name,
-            f"{analysis.title} ({where})" if where else analysis.title,
+            analysis.title,
             label.name if label and has_outcome else "",
             len(analysis.schema.features),
             changed_settings,

@@ -314,7 +314,7 @@ class FederatedCohort(_Cohort):
         return self._gate.merged_bins(self._release(name, []), own)
 
     def small_cells(self, name: str, own: Ints, least: int | Ints) -> Array:
-        return self._gate.small_cells(self._release(name, []), own, least)
+        return self._gate.small_cells(self._release(name, []), self._without, own, least)
 
     def compare_columns(self, name: str) -> None:
         release = self._release(name, [])

@@ -89,7 +89,7 @@ class Flow(NamedTuple):
 
     def _analyses(self, chapters: Sequence[Chapter], hidden: int | None) -> Table:
         """Return the table of each analysis's rows, in which the count `hidden` is not shown."""
-        header = ["Analysis", "Kind", "Rows used"]
+        header = ["Analysis", "Kind", "Conditions", "Rows used"]
         lines: list[list[str | Cell]] = []
         for chapter in chapters:
             if chapter.failure:
@@ -98,8 +98,8 @@ class Flow(NamedTuple):
                 rows = "–"
             else:
                 rows = HIDDEN if chapter.rows == hidden else self._shown(chapter.rows)
-            lines.append([chapter.name, chapter.subject, rows])
-        return Table(header, lines, text_columns=2)
+            lines.append([chapter.name, chapter.subject, chapter.conditions_cell, rows])
+        return Table(header, lines, text_columns=3).without_empty_columns()
 
 
 def count(rows: SiteRows, settled: Counts, gate: Gate) -> Flow | None:

@@ -195,11 +195,13 @@ class AnalysisGate:
         agreed = self._vote_on_bins(name, merger, lambda: [line[None] for line in own])
         return [(line, np.array(cuts, np.int64)) for line, cuts in zip(lines, agreed, strict=True)]
 
-    def small_cells(self, release: Release, own: Ints, least: int | Ints) -> Array:
+    def small_cells(
+        self, release: Release, without: int | None, own: Ints, least: int | Ints
+    ) -> Array:
         """Count cells as far as `least`, and return a mask of those that any member finds small."""
         if self._plan.privacy.epsilon or own.size > release.size:
             raise undeclared(f"a count of {counted(own.size, 'cell')} for {release.name}")
-        name = self._next_name(release, None)
+        name = self._next_name(release, without)
         capped = counts(people=np.minimum(own, least))
         total = self._sum(name, lambda: capped, lambda: capped)
         watched = self._limit.watched(capped["people"], total["people"])

@@ -63,7 +63,7 @@ def run_as_text(chapters: Sequence[Chapter], overview: Section | None) -> str:
             heading = printable(f"== {chapter.name}: {chapter.summary}")
             parts += [heading, text] if chapter.name else [text]
     if overview:
-        parts += [f"== {overview.title}", *map(_drawn_narrow, overview.content)]
+        parts += [f"== {overview.title}", *map(_drawn, overview.content)]
     return "\n\n".join(part for part in parts if part)
 
 
@@ -101,42 +101,6 @@ def _drawn(content: Content) -> str:
             return _aligned([header, *body], text_columns, ends_in_words=style == "words")
         case Charts() | Forest():
             return ""
-
-
-def _drawn_narrow(content: Content) -> str:
-    """Draw as `_drawn` does, but keep a table within the terminal's width.
-
-    The widest columns of words move to lines of their own, under each row. If that is not enough,
-    the table continues below in further blocks.
-    """
-    if not isinstance(content, Table):
-        return _drawn(content)
-    header = list(content.header)
-    body = [[_cell_text(cell) for cell in row] for row in content.rows]
-    widths = _column_widths([[printable(cell) for cell in row] for row in [header, *body]])
-    widest_first = sorted(range(1, content.text_columns), key=lambda i: -widths[i])
-    for n_moved in range(len(widest_first) + 1):
-        moved = sorted(widest_first[:n_moved])
-        kept = [i for i in range(len(header)) if i not in moved]
-        if sum(widths[i] for i in kept) + len(_SEPARATOR) * (len(kept) - 1) > _WIDTH:
-            continue
-        cells = [[row[i] for i in kept] for row in [header, *body]]
-        heading, *aligned = _aligned(cells, content.text_columns - n_moved).split("\n")
-        lines = [heading]
-        for line, row in zip(aligned, body, strict=True):
-            words = printable(". ".join(f"{header[i]}: {row[i]}" for i in moved if row[i]))
-            lines += [
-                line,
-                *textwrap.wrap(
-                    words,
-                    _WIDTH,
-                    initial_indent="  ",
-                    subsequent_indent="  ",
-                    break_on_hyphens=False,
-                ),
-            ]
-        return "\n".join(lines)
-    return table_as_text([header, *body])
 
 
 def _cell_text(cell: str | Cell) -> str:

@@ -8,8 +8,6 @@ from p2p_gnb.output.chapters import Chapter
 from p2p_gnb.sections import Cell, Content, Medium, Section, Table, significant, span
 from p2p_gnb.util.text import counted, listed, quoted
 
-_FOR_SITE = "adjusted for site"  # the regressions' `ADJUSTED`, whose engine is slow to import
-
 
 class _Model(NamedTuple):
     chapter: Chapter
@@ -96,7 +94,7 @@ def _compared(models: Sequence[_Model], exposure: str) -> Iterator[Content]:
                     term,
                     chapter.conditions_cell,
                     _method(summary),
-                    "yes" if _FOR_SITE in summary.methods else "no",
+                    "yes" if summary.is_site_adjusted else "no",
                     f"{summary.rows:,}",
                     _with_interval(effect, bool(ratio)),
                     format_p_value(effect.p_value),
@@ -114,7 +112,7 @@ def _compared(models: Sequence[_Model], exposure: str) -> Iterator[Content]:
 
 
 def _method(summary: EffectsSummary) -> str:
-    methods = [method for method in summary.methods if method != _FOR_SITE]
+    methods = list(summary.methods)
     if summary.covariates:
         methods.append(counted(summary.covariates, "covariate"))
     elif not methods:

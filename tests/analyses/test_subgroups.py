@@ -60,7 +60,7 @@ def test_each_analysis_is_that_of_the_pooled_rows_that_meet_its_conditions():
     assert read_json("a/bayes/model.json")["class_count"] == east.groupby("y").size().tolist()
 
     page = Path("a/public-report.html").read_text()
-    assert "(where age &gt;= 52 and stay &gt; 0)" in page
+    assert "(where age &gt;= 52 and stay &gt; 0" in page
     assert f"in the outcome or a feature: {old.dose.isna().sum()}." in page
     checked = sites.check("a")
     for text in (page, said, checked, Path("a/old/model.json").read_text()):

@@ -10,7 +10,6 @@ import statsmodels.formula.api as smf
 from support.threaded_nodes import hospitals
 
 from p2p_gnb.analyses.effects import Effect, EffectsSummary
-from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED
 from p2p_gnb.node.flow import Flow
 from p2p_gnb.output.chapters import Chapter, run_as_text, sections_as_text
 from p2p_gnb.output.overview import side_by_side
@@ -81,9 +80,11 @@ def test_subgroups_that_leave_out_a_few_hide_the_eligible_rows():
     assert flow_of(men, chapter("lost", failure="lost failed")).endswith("no result")
 
 
-def model(name, features, exposure="", ratio="Odds ratio", methods=()):
+def model(name, features, exposure="", ratio="Odds ratio", methods=(), within_sites=False):
     terms = {f: [Effect.from_estimate(f, 0.5, 0.1, 0.01, 1.96, bool(ratio))] for f in features}
-    summary = EffectsSummary("y", ratio, 100, terms, exposure, methods, len(features) - 1)
+    summary = EffectsSummary(
+        "y", ratio, 100, terms, exposure, methods, len(features) - 1, within_sites
+    )
     return chapter(name, effects=summary)
 
 
@@ -105,7 +106,7 @@ def test_which_feature_is_the_exposure(chapters, exposures):
 def test_scales_are_kept_apart_and_a_failure_is_named():
     chapters = [
         model("odds", "a", methods=["weighted for ate"])._replace(conditions=["age > 65"]),
-        model("hazards", "ab", ratio="Hazard ratio", methods=[ADJUSTED]),
+        model("hazards", "ab", ratio="Hazard ratio", within_sites=True),
         chapter("lost", failure="lost was refused: too few rows"),
     ]
     overview = side_by_side(chapters, "")
@@ -114,14 +115,3 @@ def test_scales_are_kept_apart_and_a_failure_is_named():
     printed = " ".join(run_as_text([], overview).split())
     assert "odds age > 65 weighted for ate no 100 1.649 (1.355 to 2.006) 0.0100" in printed
     assert "hazards 1 covariate yes 100" in printed and "lost was refused" in printed
-
-
-@pytest.mark.parametrize("name", ["old", "n" * 40])
-def test_long_words_neither_pass_for_a_site_nor_overflow_the_terminal(name):
-    methods = ['weighted by "hospital_site"', "20 imputations", "splines"]
-    long = model(name, "ab", "a", methods=methods)._replace(conditions=["age >= 75 and sex == 1"])
-    overview = side_by_side([long], "")
-    assert overview.content[1].rows[0][3] == "no"
-    printed = run_as_text([], overview)
-    assert max(map(len, printed.splitlines())) <= 96
-    assert all(text in printed for text in (*methods, "age >= 75", "1.649 (1.355 to 2.006)"))

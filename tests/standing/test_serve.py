@@ -75,7 +75,7 @@ def test_twenty_revisions_take_two_approvals_at_each_site_and_give_what_node_giv
     for node in nodes:
         finish(node)
     signed = read_json("one-ana/receipt.json")["digests"]
-    assert len(signed) == 7
+    assert len(signed) == 9
     for file in signed:
         copies = [Path(folder, study, file).read_bytes() for folder in ("results", "stat", *FIVE)]
         assert set(copies) == {Path("one-ana", file).read_bytes()}

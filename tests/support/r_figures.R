@@ -79,6 +79,7 @@ meta("meta poisson", each(d, function(x) glm(model("falls", "+ offset(log(years)
 meta("meta cox", each(d, function(x) coxph(model("Surv(days, ill)"), x)), "drug")
 for (term in c("wardv", "wardw")) meta(paste("meta", term), each(d, logit), term)
 meta("meta uneven", each(subset(table("uneven"), site < 3), logit), "drug")
+p <- fitted(glm(drug ~ age + ward + dose + sex + factor(site), binomial, d, epsilon = 1e-12))
 d$ps <- 1 / ifelse(d$drug == 1, p, 1 - p)
 meta("meta treatment", each(d, function(x) glm(ill ~ drug, quasibinomial, x, weights = ps, epsilon = 1e-12)), "drug", robust)
 

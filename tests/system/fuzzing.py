@@ -215,7 +215,8 @@ def _try_table(path, columns=()):
         )
         assert config_of(text).schema() == found.schema, text
     try:
-        return repr([array.tolist() for array in read_table(path, SCHEMA, columns=columns)])
+        rows = read_table(path, SCHEMA, columns=columns)
+        return repr([array.tolist() for array in rows if array is not None])
     except InputError as error:
         assert "fuzzed" in error.message
         return "refused"

@@ -365,8 +365,9 @@ RHC = """schema:
     - urin1
 """
 IN_RHC = {
-    "drug, age, sex, stage, diabetes, pressure": "rhc, age, sex, ca, dnr1, aps1, surv2md1, pressure, pafi1",
-    "stage, diabetes, pressure, albumin": "ca, dnr1, aps1, pressure, urin1",
+    "pressure]": "pressure, surv2md1, pafi1]",
+    "stage, diabetes": "ca, dnr1, aps1",
+    "albumin": "urin1",
     "drug": "rhc",
     "pressure": "meanbp1",
     "ward}": "site}",

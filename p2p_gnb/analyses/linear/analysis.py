@@ -44,7 +44,7 @@ from p2p_gnb.analyses.linear.keys import MethodKeys
 from p2p_gnb.analyses.linear.model import Basis, Family, Terms, check_design
 from p2p_gnb.analyses.linear.propensity import Treatment
 from p2p_gnb.analyses.linear.random_intercepts import REML, Quadrature
-from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED, SiteIntercepts
+from p2p_gnb.analyses.linear.site_intercepts import SiteIntercepts
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Floats
 from p2p_gnb.config.schema import Schema
@@ -253,7 +253,7 @@ class EffectsModel(Learner):
             warnings=results.warnings(cohort.has_repeats),
             tables=results.files(),
             findings=list(results.sections(cohort, imputes=bool(self.asked.imputations))),
-            effects=self._overview(fit, results.single_effects(), summaries, account.methods),
+            effects=self._overview(fit, results.single_effects(), summaries, account),
             refit_state=(prepared._replace(versions=()), fit.terms.design, fit.products),
         )
 
@@ -277,7 +277,7 @@ class EffectsModel(Learner):
         """Return the rows that the outcome's model is fitted to."""
         asked, prepared = self.asked, raw
         if asked.imputations:
-            within_sites = bool(asked.fixed or asked.random or asked.meta or self.schema.outcomes)
+            within_sites = bool(asked.fixed or asked.random or self.schema.outcomes)
             versions = imputation.impute(
                 cohort, specification, raw, asked.imputations, within_sites
             )
@@ -302,15 +302,16 @@ class EffectsModel(Learner):
         fit: RegressionFit,
         by_feature: dict[str, list[Effect]],
         summaries: list[Effect],
-        methods: list[str],
+        account: Account,
     ) -> EffectsSummary:
         """Return the effects to set beside other models', or a meta-analysis's `summaries`."""
         asked = self.asked
+        methods = list(account.methods)
         if summaries:
             by_feature = {asked.meta: summaries}
-            methods = list(dict.fromkeys([*methods, ADJUSTED, "meta-analysis"]))
+            methods.append("meta-analysis")
         if fit.terms.expansion.knots:
-            methods = [*methods, "splines"]
+            methods.append("splines")
         assert self.schema.label
         covariates = len(self.schema.features) - 1 - bool(self.offset)
         exposure = asked.treatment or asked.meta
@@ -323,6 +324,7 @@ class EffectsModel(Learner):
             exposure,
             methods,
             covariates,
+            is_site_adjusted=bool(account.site_adjustment or summaries),
         )
 
     def refit(self, cohort: Cohort, views: Sequence[Cohort], final: Fit) -> list[Fit]:

@@ -38,7 +38,7 @@ class Account:
     """What the steps of an analysis add to its table of effects, as each is done."""
 
     methods: list[str] = field(default_factory=list)  # a few words on each, for a study's overview
-    site: str = "It is not adjusted for site."
+    site_adjustment: str = ""  # how the estimates are adjusted for site, if they are
     notes: list[str] = field(default_factory=list)  # sentences to go under the table
     warnings: list[str] = field(default_factory=list)
     rows: list[Effect] = field(default_factory=list)  # of the table, after the terms'
@@ -83,6 +83,7 @@ class Method:
 
     has_intercept = True  # whether the sites share one
     cures_separation = False
+    allows_firth = True  # whether that cure may be suggested
     statistics: Collection[str] | None = None  # the statistics of fit that hold, if not all do
 
     def releases(self, n_inputs: int, n_versions: int) -> list[Release]:
@@ -184,6 +185,8 @@ def estimate(cohort: Cohort, specification: Specification, prepared: Prepared) -
     method = specification.method
     family = specification.family_type(specification.terms(prepared), prepared.expanded_summary)
     family.mean_weight = prepared.mean_weight
+    if not method.allows_firth:
+        family.divergence_cure = ""
     if not method.cures_separation:
         checks.check_categories(family, specification.only)
     versions = [prepared.expanded(rows) for rows in prepared.versions]

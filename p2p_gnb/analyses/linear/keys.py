@@ -93,6 +93,8 @@ def read(
     keys = keys._replace(derived=DerivedTerms.read(fields, covariates))
     if "meta" in fields:
         keys = keys._replace(meta=_read_meta(entry, keys, covariates))
+        if family.has_intercept and not keys.random:  # or the table could contradict every site
+            keys = keys._replace(fixed=SITE)
     if keys.imputations:
         return keys, schema.needing([*has_role, *schema.outcomes, *schema.beside_values])
     return keys, schema.on_complete_rows()

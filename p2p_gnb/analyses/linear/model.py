@@ -56,7 +56,7 @@ class Family:
     compared: ClassVar[str] = "the rows"  # whose differences within a site the estimates rest on
     divergence_name: ClassVar[str] = "separation"  # what an infinite estimate is called
     divergence_cause: ClassVar[str] = "some rows' {} is predicted perfectly"  # {} is the outcome
-    divergence_cure: ClassVar[str] = ""  # ends the hint of that error
+    divergence_cure = ""  # ends the hint of that error
 
     # A subclass's `__init__` sets these.
     likelihood: Likelihood

@@ -21,7 +21,6 @@ from p2p_gnb.analyses.linear.fitting import MAX_ROUNDS, Account, Method, Regress
 from p2p_gnb.analyses.linear.inference import Optimum
 from p2p_gnb.analyses.linear.keys import SITE
 from p2p_gnb.analyses.linear.model import Basis, Family
-from p2p_gnb.analyses.linear.site_intercepts import ADJUSTED
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Batch, Floats, Rows, batches_of
 from p2p_gnb.sections import significant
@@ -51,6 +50,7 @@ class _RandomIntercepts(Method):
     be too small.
     """
 
+    allows_firth = False
     statistics = ()
 
     def __init__(self, name: str, is_trusted: bool) -> None:
@@ -61,7 +61,8 @@ class _RandomIntercepts(Method):
     def releases(self, n_inputs: int, n_versions: int) -> list[Release]:
         reveals = (
             "how many groups have a random intercept, at how many sites the outcome varies within "
-            "one, and the cross-products between them"
+            "one, and the cross-products between them (from which, over the rounds, a member can "
+            "work out each group's size and means, if the groups are few)"
         )
         return [
             Release(_GROUPS_SUM, (reveals,), 3),
@@ -96,14 +97,11 @@ class _RandomIntercepts(Method):
 
     def _describe(self, sd: float, estimator: str, account: Account) -> None:
         if self.name == SITE:
-            account.methods += [ADJUSTED, "random intercept"]
-            account.site = f"It is {ADJUSTED}, by a random intercept."
+            account.methods.append("random intercept")
+            account.site_adjustment = "each has a random intercept"
         else:
             account.methods.append(f"random intercept for {quoted(self.name)}")
-            account.site = (
-                f"It has a random intercept for each {quoted(self.name)} within a site, and is not "
-                f"otherwise {ADJUSTED}."
-            )
+            account.notes.append(f"Each {quoted(self.name)} within a site has a random intercept.")
         term = f"sd({self.name})"
         account.rows.append(Effect(term, sd))
         note = f"{term} is the SD of the {counted(self.n_groups, 'intercept')}, by {estimator}."

@@ -20,7 +20,6 @@ from p2p_gnb.analyses.linear.inference import Optimum
 from p2p_gnb.analyses.linear.model import Family
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Batch, Floats, Ints, M, Rows
-from p2p_gnb.config.settings import MAX_FOLDS, MAX_PEERS
 from p2p_gnb.sections import Medium, Section, significant
 from p2p_gnb.stats.likelihood import Likelihood, RowByRow, Summariser, weighted
 from p2p_gnb.stats.losses import Loss
@@ -28,14 +27,11 @@ from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import Reals
 from p2p_gnb.util.text import counted
 
-ADJUSTED = "adjusted for site"
-
 _SITES_SUM = "sites with an intercept"
 _CELLS_SUM = "people at sites with an intercept"
 _MEAN_SUM = "mean intercept"
 
 _FEWEST_SITES = 3  # with two, each could subtract its own part
-_MAX_FITS = 1 + max(MAX_FOLDS, MAX_PEERS)  # on all the rows, and then without each fold
 _FAR_SCORE = 700.0  # no finite fit has a score so far out
 _NEARLY_INFINITE = 30.0  # log-odds that stand in for an infinite intercept
 _LONGEST_STEP = 2.0
@@ -64,9 +60,7 @@ class SiteIntercepts(Method):
         return [
             *super().releases(n_inputs, n_versions),
             Release(_SITES_SUM, (sites,), 2),
-            own_cells.release(
-                _CELLS_SUM, "in a category at the other sites", 2 * n_inputs + 1, _MAX_FITS
-            ),
+            own_cells.release(_CELLS_SUM, "in a category at the other sites", 2 * n_inputs + 1),
             Release(_MEAN_SUM, ("the mean of the sites' intercepts",), 2),
         ]
 
@@ -126,8 +120,7 @@ class SiteIntercepts(Method):
         return family.scale * total / share if share else 0.0
 
     def describe(self, cohort: Cohort, fit: RegressionFit, account: Account) -> None:
-        account.methods.append(ADJUSTED)
-        account.site = f"It is {ADJUSTED}: each has its own intercept, which stays there."
+        account.site_adjustment = "each has its own intercept, which stays there"
         if self.sites_left_out:
             account.warnings.append(
                 f"at {self.sites_left_out} of the {self.sites_with_rows} sites every row has the "

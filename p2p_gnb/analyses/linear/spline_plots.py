@@ -18,6 +18,8 @@ def sections(fit: RegressionFit) -> Iterator[Section]:
     if not expansion.knots:
         return
     charts = [_chart(fit, name, knots) for name, knots in expansion.knots.items()]
+    if len(charts) == 1:
+        charts = [charts[0]._replace(wide=True)]
     lead = (
         "Each curve runs between the outer knots, and compares a value with the one that its title "
         "names, with the other terms held equal. The band is a 95% interval."

@@ -135,11 +135,11 @@ class EffectsTable:
                 "left out for a missing value in the outcome or a feature: "
                 f"{format_count(cohort.left_out, cohort.least)}."
             )
+        how = self._account.site_adjustment
+        lead += f" It is adjusted for site: {how}." if how else " It is not adjusted for site."
         notes = " ".join([*self._account.notes, *self._notes(is_guarded=cohort.least > 1)])
         content: list[Content] = [self._report_table(), notes]
-        yield Section(
-            "estimates", "Estimates", f"{lead} {self._account.site}", content, Medium.BOTH
-        )
+        yield Section("estimates", "Estimates", lead, content, Medium.BOTH)
         yield from self._test_sections()
         yield from self._forest_sections()
         yield from spline_plots.sections(self._fit)
@@ -160,11 +160,11 @@ class EffectsTable:
         return Table([*table.header, "FMI"], rows)
 
     def _test_sections(self) -> Iterator[Section]:
-        """Yield the joint tests, unless each is of one term, and so is in the table already."""
+        """Yield the joint tests of several terms. That of one term is in the table already."""
         tests = self._feature_tests()
-        if all(test.degrees <= 1 for _, test in tests):
+        rows = [[name, *test.cells()] for name, test in tests if test.degrees > 1]
+        if not rows:
             return
-        rows = [[name, *test.cells()] for name, test in tests]
         curves = zip(
             self._terms.expansion.knots, self._fit.inference.tests[len(tests) :], strict=True
         )
