@@ -42,6 +42,8 @@ class Query(NamedTuple):
     groups that also get totals in each cross-validation fold. `optional` may name a sum that the
     analysis can do without: if a group is small, that sum is skipped and no rows are left out.
     For each of the `pairs` of columns, every pair of their categories is a group too.
+    If `by_group`, the totals can tell apart the groups in the analysis's `Schema.groups`, or
+    without those the sites, by their sizes.
     """
 
     columns: tuple[Column, ...]
@@ -49,6 +51,7 @@ class Query(NamedTuple):
     in_folds: Within = Within.ALL_ROWS
     optional: str = ""
     pairs: tuple[tuple[Column, Column], ...] = ()
+    by_group: bool = False
 
 
 class Release(NamedTuple):

@@ -209,7 +209,9 @@ class EffectsModel(Learner):
         pairs = asked.derived.pairs(schema)
         if asked.firth and not asked.treatment:
             pairs = tuple(combinations(schema.features, 2))
-        return [query._replace(within=within, pairs=pairs)]
+        return [
+            query._replace(within=within, pairs=pairs, by_group=bool(asked.fixed or asked.random))
+        ]
 
     def _specification(self, at_one_site: bool = False) -> Specification:
         asked = self.asked

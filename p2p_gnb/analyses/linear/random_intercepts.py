@@ -3,7 +3,7 @@
 No group spans two sites, so the likelihood, with each group's intercept integrated out, is a sum of
 the sites' own. A linear model has that integral in closed form, and is fitted by REML. Any other is
 integrated by adaptive Gauss-Hermite quadrature. Both give the estimates of R's lme4. No group's own
-intercept, name or size is sent.
+figures are sent, though many rounds can show those of a group that has a size of its own.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses import own_cells, rounds
+from p2p_gnb.analyses import rounds
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.effects import Effect
 from p2p_gnb.analyses.linear import fitting
@@ -31,7 +31,6 @@ from p2p_gnb.stats.statistic import FINE_BYTES, Reals, symmetric, upper_half
 from p2p_gnb.util.text import counted, quoted
 
 _GROUPS_SUM = "groups"
-_CELLS_SUM = "people in small groups"
 _REML_SUM = "variance round"
 _DISPERSION_SUM = "dispersion"
 
@@ -66,7 +65,6 @@ class _RandomIntercepts(Method):
         )
         return [
             Release(_GROUPS_SUM, (reveals,), 3),
-            own_cells.release(_CELLS_SUM, "in the smallest groups", 1),
         ]
 
     def check(self, cohort: Cohort, family: Family, rows: Rows) -> None:
@@ -88,12 +86,6 @@ class _RandomIntercepts(Method):
             raise CannotFit.because("one outcome in each group", detail, hint)
         if sites_with_repeats and not self.is_trusted:
             raise _too_small("some people have several rows", "give `random` the column of the id")
-        if cohort.least > 1:
-            # Groups of one size count alike in every round, so they can be told from the others.
-            own_rows = groups.sizes[groups.sizes < cohort.least].sum(keepdims=True)
-            cell = f"the smallest groups of {quoted(self.name)}"
-            hint = "merge those groups with others, or leave them out with `where`"
-            own_cells.refuse_small(cohort, _CELLS_SUM, [cell], own_rows, hint)
 
     def _describe(self, sd: float, estimator: str, account: Account) -> None:
         if self.name == SITE:
