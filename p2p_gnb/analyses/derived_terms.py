@@ -82,7 +82,7 @@ class DerivedTerms(NamedTuple):
         return Expansion.of(schema, knots, self.interactions)
 
     def releases(self, schema: Schema) -> list[Release]:
-        """Declare the sums of `expansion` and `summary`."""
+        """Declare the sums of `expansion` and `derived_summary`."""
         outline = self.outline(schema)
         if not outline.derived:
             return []
@@ -104,12 +104,16 @@ class DerivedTerms(NamedTuple):
         found = quantiles.find(cohort, rows, schema, summary, shares) if shares else {}
         knots: dict[str, Sequence[float]] = {}
         for name, given in self.splines:
-            knots[name] = found.get(names.index(name), []) if isinstance(given, int) else given
-            if not knots[name] or len(set(knots[name])) < len(knots[name]):
+            # Quantiles coincide where many people have one value, such as 0.
+            knots[name] = (
+                sorted(set(found.get(names.index(name), ()))) if isinstance(given, int) else given
+            )
+            if len(knots[name]) < _FEWEST_KNOTS:
                 raise FederationError(
-                    f"{quoted(name)} has too few different values for {given} knots",
-                    f"ask for fewer, or list them, as in `{inline_yaml({name: [1, 2, 5]})}`",
-                    "a spline has too few different values for its knots",
+                    f"{quoted(name)} has too few values, or too many that are equal, to place "
+                    "knots at its quantiles",
+                    f"list the knots, as in `{inline_yaml({name: [1, 2, 5]})}`, or remove it",
+                    "a spline's knots cannot be placed at its feature's quantiles",
                 )
         expansion = Expansion.of(schema, knots, self.interactions)
         if knots and cohort.least > 1:

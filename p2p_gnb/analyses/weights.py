@@ -15,7 +15,7 @@ from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.batch import Batch, ChangedRows, Floats, Rows, batches_of
 from p2p_gnb.config.schema import Floor, Schema
-from p2p_gnb.config.settings import MIN_COUNT
+from p2p_gnb.config.settings import FEWEST_SITES, MIN_COUNT
 from p2p_gnb.stats.release import Query, Release
 from p2p_gnb.stats.statistic import WIDE_BYTES, Reals
 from p2p_gnb.util.text import listed, quoted
@@ -26,6 +26,7 @@ SAMPLING_HINT = (
 
 _TOTALS_SUM = "weights"
 _VOTES_SUM = "votes on weights"
+_ROUNDING = 1e-9
 
 
 class WeightTotals(NamedTuple):
@@ -93,9 +94,10 @@ def releases(schema: Schema) -> list[Release]:
     """Declare the sums that `check` makes."""
     groups = len(own_cells.category_names(schema))
     reveals = "the sum of the weights and of their squares, in each class and category"
+    votes = "whether one person has most of that weight, and at how many sites the weights vary"
     return [
         Release(_TOTALS_SUM, (reveals,), 3 * groups),
-        Release(_VOTES_SUM, ("whether one person has most of that weight",), groups),
+        Release(_VOTES_SUM, (votes,), groups + 1),
     ]
 
 
@@ -115,8 +117,9 @@ def check(cohort: Cohort, schema: Schema, rows: Rows, n_rows: float, hint: str) 
         is_extreme |= (2 * squares > np.square(weights)) & (people >= MIN_COUNT)
     elif cohort.least > 1:  # each site's own totals may be seen
         is_extreme |= (2 * largest > own.weights) & (own.people >= MIN_COUNT)
-    votes = is_extreme.astype(float)
-    refused = np.flatnonzero(cohort.total(_VOTES_SUM, Reals.given(votes)))
+    varies = largest[0] * own.people[0] > (1 + _ROUNDING) * own.weights[0]
+    votes = cohort.total(_VOTES_SUM, Reals.given(np.append(is_extreme, varies).astype(float)))
+    refused = np.flatnonzero(votes[:-1])
     if len(refused):
         names = own_cells.category_names(schema)
         groups = listed([f"[{names[index]}]" for index in refused], 3)
@@ -124,6 +127,12 @@ def check(cohort: Cohort, schema: Schema, rows: Rows, n_rows: float, hint: str) 
             f"the weights are so extreme that one person makes up most of a total, in {groups}"
         )
         raise own_cells.refusal(problem, hint)
+    if cohort.hides_site_totals and 0 < votes[-1] < min(FEWEST_SITES, cohort.members):
+        raise own_cells.refusal(
+            "the weights vary at only one or two sites, so a weighted total less an unweighted one "
+            "would show a site's own totals",
+            "if all sites accept that, write `site_totals: shared` under `privacy`",
+        )
     weight = float(total.weights[0])
     return Weighting(weight / float(n_rows), weight * weight / float(total.squares[0]))
 

@@ -8,6 +8,7 @@ MAX_PEERS = 256
 MAX_FOLDS = 20
 MAX_SEED = 2**32 - 1
 MIN_COUNT = 3  # the default `min_count`, and the lowest that a site accepts without --min-count
+FEWEST_SITES = 3  # that hide each one's part of a total: of two, each can subtract its own
 
 # The values of `site_totals`.
 HIDDEN = "hidden"

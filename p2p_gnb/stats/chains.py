@@ -1,14 +1,18 @@
 """One site's chains of imputed values, and the models that they are drawn from.
 
-A numeric feature is drawn from a linear regression on all the other inputs, whose coefficients and
-variance are first drawn from their posterior. A categorical or 0/1 feature is drawn from a
-multinomial logistic regression. That takes one Newton step in each round, with a Hessian that is
-approximated from X'X, because a true one in every round would show anyone who is alone in a pair
-of categories. Each site adds noise to its gradient, which makes the step a draw from the posterior.
+A numeric feature is drawn from a linear regression on all the other inputs, whose coefficients are
+first drawn from their posterior. To its prediction is added the residual of a row at the same site
+that has a similar one, so that a skewed feature stays skewed.
+
+A categorical or 0/1 feature is drawn from a multinomial logistic regression. That takes one Newton
+step in each round, with a Hessian that is approximated from X'X, because a true one in every round
+would show anyone who is alone in a pair of categories. Each site adds noise to its gradient, which
+makes the step a draw from the posterior.
 
 Every member derives the same models from the totals, up to rounding. The values are secret.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,6 +28,11 @@ _RIDGE = 1e-9  # of each mean square, so that collinear inputs do no harm
 _LOCAL_PRIOR = 2.0  # in rows: a site with few draws its first values from the pooled distribution
 _PRIOR_PRECISION = 0.1  # of a logistic coefficient, which keeps it finite under separation
 _LONGEST_STEP = 1.5  # in any logistic coefficient
+_FEWEST_DONORS = 30  # a site with fewer known values draws normal residuals
+_NEAREST_DONORS = 10
+_NORMAL_SHARE = (
+    0.3  # of a residual's SD, so that each redrawn row changes even if its donor does not
+)
 _CURVATURE_NOISE = 0.1  # relative: a step needs only a rough curvature
 
 
@@ -81,14 +90,15 @@ class _Incomplete:
     """A feature that some site misses values of, with its state in each chain."""
 
     def __init__(
-        self, index: int, encoding: Encoding, slots: slice, rows: Ints, times: int
+        self, index: int, encoding: Encoding, slots: slice, lacks: Array, times: int
     ) -> None:
         self.index = index
         self.encoding = encoding
         self.slots = slots  # of its inputs
-        self.rows = rows  # that lack it here
-        self.redrawn = np.arange(len(rows))  # of those
-        self.values = np.zeros((times, len(rows)))
+        self.rows = np.flatnonzero(lacks)
+        self.donors = np.flatnonzero(~lacks)
+        self.redrawn = np.arange(len(self.rows))  # indices into `rows`
+        self.values = np.zeros((times, len(self.rows)))
         self.coefficients = np.zeros(0)  # (chains, levels, inputs)
         self.offsets = np.tile(np.log(encoding.shares), (times, 1))  # (chains, levels)
 
@@ -104,6 +114,9 @@ class Chains:
 
     `incomplete` lists the features that any site misses values of. `further` has more predictors,
     as (predictors, rows). If `within_sites`, this site's inputs are centred on its own means.
+
+    Two chains may differ in just one row's category, and their X'X then by that row. So if `noise`
+    is above 0, this site adds normal noise of that SD to those categories' products.
     """
 
     def __init__(
@@ -115,6 +128,7 @@ class Chains:
         times: int,
         within_sites: bool,
         draws: SecretDraws,
+        noise: float = 0.0,
     ) -> None:
         self._values = values
         self._times = times
@@ -128,17 +142,47 @@ class Chains:
         products = self._inputs @ self._inputs.T
         for index in incomplete:
             slots = slice(starts[index], starts[index + 1])
-            rows = np.flatnonzero(np.isnan(values[index]))
-            feature = _Incomplete(index, encodings[index], slots, rows, times)
+            feature = _Incomplete(index, encodings[index], slots, np.isnan(values[index]), times)
             feature.coefficients = np.zeros((times, len(feature.encoding.levels), self.n_inputs))
             feature.values[:] = self._first_draw(feature, products)
             self._features.append(feature)
         self._categorical = [each for each in self._features if len(each.encoding.levels) > 1]
+        is_category = np.zeros(self.n_inputs, bool)
+        for feature in self._categorical:
+            is_category[feature.slots] = True
+        # The counts of categories are left exact: they are on the diagonal, and with the constant.
+        is_noisy = np.triu(is_category | is_category[:, None], 1)
+        is_noisy[:, -1] = False
+        self._noise = noise * upper_half(is_noisy.astype(float))
 
     def redraw_only(self, masks: Array) -> None:
         """Keep the first draw in every row but those that each incomplete feature's mask marks."""
         for feature, mask in zip(self._features, masks, strict=True):
             feature.redrawn = np.flatnonzero(mask[feature.rows])
+
+    def rows_by_level(self) -> Ints:
+        """Count, for each level of each categorical feature, the rows that any chain gave it."""
+        counts = [
+            np.count_nonzero((feature.values == level).any(axis=0))
+            for feature in self._categorical
+            for level in feature.encoding.levels
+        ]
+        return np.array(counts, np.int64)
+
+    def leave_levels(self, to_leave: Array, to_avoid: Array, attempt: int) -> None:
+        """Move the imputed values out of some levels, given masks in the order of `rows_by_level`.
+
+        They go to the feature's first level that is not to be avoided. If there is none, each
+        `attempt` tries another.
+        """
+        start = 0
+        for feature in self._categorical:
+            levels = feature.encoding.levels
+            own = slice(start, start + len(levels))
+            start = own.stop
+            free = levels[~to_avoid[own]]
+            target = free[0] if len(free) else levels[attempt % len(levels)]
+            feature.values[np.isin(feature.values, levels[to_leave[own]])] = target
 
     def completed(self, chain: int) -> Floats:
         values = self._values.copy()
@@ -163,7 +207,8 @@ class Chains:
         squares = known[own, own] - coefficients[:, 0] @ known[others, own]
         degrees = max(known[-1, -1] - len(others), 0)
         spread = np.sqrt((squares + _LOCAL_PRIOR) / (degrees + _LOCAL_PRIOR))
-        return self._draw_numbers(encoding, predicted[0], spread)
+        fitted = coefficients[:, 0] @ self._inputs[others]
+        return self._draw_numbers(feature, predicted[0], spread, fitted)
 
     def _others(self, feature: _Incomplete) -> Ints:
         return np.delete(np.arange(self.n_inputs), feature.slots)
@@ -174,9 +219,18 @@ class Chains:
             encoding.levels[(probabilities.cumsum(axis=0)[:-1] <= uniform).sum(axis=0)]
         )
 
-    def _draw_numbers(self, encoding: Encoding, predicted: Floats, spread: float) -> Floats:
-        drawn = predicted + spread * self._draws.normal(len(predicted))
-        return np.asarray(encoding.mean + encoding.sd * drawn)
+    def _draw_numbers(
+        self, feature: _Incomplete, predicted: Floats, spread: float, fitted: Floats
+    ) -> Floats:
+        """Add a residual, of SD `spread`, to each prediction. `fitted` predicts every row."""
+        residuals = spread * self._draws.normal(len(predicted))
+        if len(feature.donors) >= _FEWEST_DONORS:
+            fitted = fitted[feature.donors]
+            own_residuals = self._inputs[feature.slots.start, feature.donors] - fitted
+            donors = _nearby(fitted, predicted, self._draws)
+            residuals *= _NORMAL_SHARE
+            residuals += math.sqrt(1 - _NORMAL_SHARE**2) * own_residuals[donors]
+        return np.asarray(feature.encoding.mean + feature.encoding.sd * (predicted + residuals))
 
     def _load(self, chain: int) -> Floats:
         """Put a chain's values among the inputs. Return what to subtract from them, as a column."""
@@ -197,7 +251,10 @@ class Chains:
         centres = self._load(chain)
         inputs = self._inputs - centres if self._within_sites else self._inputs
         products = inputs @ inputs.T
-        sums = ChainSums(upper_half(products) / n_rows, [], [])
+        upper = upper_half(products)
+        if self._noise.any():
+            upper += self._noise * self._draws.normal(len(upper))
+        sums = ChainSums(upper / n_rows, [], [])
         if not self._categorical:
             return sums
         squares = np.square(inputs)
@@ -224,6 +281,8 @@ class Chains:
         public = seeded_normal(seed, int(np.prod(shape))).reshape(shape)
         for chain, total in enumerate(totals):
             products = symmetric(total.products) * n_rows
+            if self._noise.any():
+                products = _with_ridge(products)
             correlations = _correlations(products)
             for feature, *derivatives in zip(self._categorical, *total[1:], strict=True):
                 gradient, curvature = (each * n_rows for each in derivatives)
@@ -267,13 +326,34 @@ class Chains:
         inputs = self._inputs.take(rows, axis=1) - centres
         if feature.encoding.is_numeric:
             own = feature.slots.start
-            coefficients, spread = _draw_regression(root, own, normals, n_rows)
+            estimates, coefficients, spread = _draw_regression(root, own, normals, n_rows)
             predicted = coefficients @ inputs + centres[own]
-            drawn = self._draw_numbers(feature.encoding, predicted, spread)
+            fitted = estimates @ self._inputs - estimates @ centres + centres[own]
+            drawn = self._draw_numbers(feature, predicted, spread, fitted)
         else:
             drawn = self._draw_levels(feature.encoding, feature.probabilities(chain, inputs))
         feature.values[chain, feature.redrawn] = drawn
         self._inputs[feature.slots, rows] = feature.encoding.inputs(drawn)
+
+
+def _nearby(values: Floats, targets: Floats, draws: SecretDraws) -> Ints:
+    """Return, for each target, the index of a random one of the `values` that are near it."""
+    order = np.argsort(values)
+    ordered = values[order]
+    above = np.clip(ordered.searchsorted(targets), 1, len(values) - 1)
+    nearest = ordered[above - (targets - ordered[above - 1] < ordered[above] - targets)]
+    # Many values may be equal, as when all predictors are categories. Any of those will do.
+    start, end = ordered.searchsorted(nearest), ordered.searchsorted(nearest, "right")
+    width = np.maximum(end - start, _NEAREST_DONORS)
+    first = np.clip((start + end - width) // 2, 0, len(values) - width)
+    chosen: Ints = first + (draws.uniform(len(targets)) * width).astype(np.int64)
+    return order[chosen]
+
+
+def _with_ridge(products: Floats) -> Floats:
+    """Return an X'X that has noise, with enough added to its diagonal to be positive definite."""
+    ridge = _LOCAL_PRIOR - 2 * min(float(np.linalg.eigvalsh(products)[0]), 0)
+    return products + ridge * np.eye(len(products))
 
 
 def _correlations(products: Floats) -> Floats:
@@ -286,8 +366,8 @@ def _correlations(products: Floats) -> Floats:
 
 def _draw_regression(
     root: Floats, own: int, normals: Floats, n_rows: float
-) -> tuple[Floats, float]:
-    """Draw the coefficients and the residual SD of input `own`'s regression on the others."""
+) -> tuple[Floats, Floats, float]:
+    """Regress input `own` on the others. Return the estimates, and draws of them and the SD."""
     inverse_row = root @ root[own]
     slopes = inverse_row / inverse_row[own]
     degrees = max(n_rows - len(root) + 1, 3)
@@ -295,6 +375,5 @@ def _draw_regression(
     cube_root = 1 - 2 / (9 * degrees) + normals[-1] * np.sqrt(2 / (9 * degrees))
     spread = float(np.sqrt(1 / inverse_row[own] / (degrees * max(cube_root, 0.1) ** 3)))
     noise = root @ normals[:-1]
-    coefficients = spread * (noise - slopes * noise[own]) - slopes
-    coefficients[own] = 0
-    return coefficients, spread
+    estimates = np.where(np.arange(len(root)) == own, 0, -slopes)
+    return estimates, estimates + spread * (noise - slopes * noise[own]), spread

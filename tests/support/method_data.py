@@ -272,6 +272,9 @@ class Study:
     def json(self, name, file):
         return json.loads(self.path(name, file).read_text())
 
+    def report(self, site, prefix=""):
+        return (self.folder / site / f"{prefix}report.html").read_text()
+
     def refusal(self, name):
         return f"{self.errors[name].message}; {self.errors[name].hint}"
 

@@ -116,7 +116,7 @@ class EffectsModel(Learner):
         """
         asked, schema = keys.read(entry, self.schema, self.family_type, self.offset)
         check_design(entry.element, asked.derived.outline(schema).expanded(schema))
-        imputation.check_size(entry, schema, asked.imputations)
+        imputation.check_size(entry, schema, asked.derived, asked.imputations)
         is_weighted = schema.weights or asked.treatment
         needs_robust = self.family_type.is_count or entry.schema.id or is_weighted
         values: dict[str, Any] = {
@@ -129,6 +129,9 @@ class EffectsModel(Learner):
         if asked.random and values["errors"] == _ROBUST_ERRORS:
             hint = "remove `errors`, or write `fixed: site` in place of `random`"
             raise entry.fields["errors"].error("a mixed model has no robust errors", hint)
+        if asked.treatment and values["errors"] == _MODEL_ERRORS:
+            problem = "propensity weights need robust errors: the model's would be too small"
+            raise entry.fields["errors"].error(problem, "remove `errors`")
         if values["tested"] and (key := asked.rules_out_testing):
             problem = f"a model with `{key}` is not tested as a predictor"
             raise entry.fields["tested"].error(problem, "remove `tested`")
@@ -184,7 +187,7 @@ class EffectsModel(Learner):
         if schema.weights:
             declared += weights.releases(schema)
         if asked.imputations:
-            declared += imputation.releases(schema, asked.imputations)
+            declared += imputation.releases(schema, asked.derived, asked.imputations)
         if asked.treatment:
             declared += self._treatment().releases(asked.derived, n_versions)
         else:
@@ -206,12 +209,12 @@ class EffectsModel(Learner):
         within = query.within | Within.PRODUCTS
         if asked.imputations:
             within |= Within.MISSING
+        may_add_sites = asked.treatment and not self.family_type.has_intercept
+        by_group = bool(asked.fixed or asked.random or may_add_sites)
         pairs = asked.derived.pairs(schema)
         if asked.firth and not asked.treatment:
             pairs = tuple(combinations(schema.features, 2))
-        return [
-            query._replace(within=within, pairs=pairs, by_group=bool(asked.fixed or asked.random))
-        ]
+        return [query._replace(within=within, pairs=pairs, by_group=by_group)]
 
     def _specification(self, at_one_site: bool = False) -> Specification:
         asked = self.asked
@@ -228,7 +231,10 @@ class EffectsModel(Learner):
     def _treatment(self) -> Treatment:
         asked = self.asked
         method = SiteIntercepts() if asked.fixed else Method()
-        return Treatment(self.schema, asked.treatment, asked.estimand, self.offset, method)
+        is_stratified = not self.family_type.has_intercept
+        return Treatment(
+            self.schema, asked.treatment, asked.estimand, self.offset, method, is_stratified
+        )
 
     # Fitting
 
@@ -281,7 +287,7 @@ class EffectsModel(Learner):
         if asked.imputations:
             within_sites = bool(asked.fixed or asked.random or self.schema.outcomes)
             versions = imputation.impute(
-                cohort, specification, raw, asked.imputations, within_sites
+                cohort, specification, raw, asked.derived, asked.imputations, within_sites
             )
             prepared = raw._replace(versions=versions)
         if asked.treatment:

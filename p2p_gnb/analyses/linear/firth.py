@@ -10,6 +10,7 @@ that uses this has `min_count` check every pair.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +32,7 @@ _LEVERAGE_SUM = "information for leverages"
 _STEP_SUM = "penalised round"
 
 _MAX_ROUNDS = 500
-_LONGEST_STEP = 2.0  # in the basis, where that is the root mean square change in the log-odds
+_LONGEST_STEP = 1.0  # in any standardised coefficient
 _SHORT_STEP = 1e-9
 
 
@@ -56,8 +57,9 @@ class Firth(Method):
     ) -> Optimum:
         sites = [_Augmenter(self, family, basis.matrix, rows) for _, rows in datasets]
         points = [null_point(family, basis)] * len(sites)
+        steps = [np.zeros_like(point) for point in points]
         for number in range(1, _MAX_ROUNDS + 1):
-            augmented, steps = _round(cohort, family, basis.matrix, sites, points)
+            augmented, steps = _round(cohort, family, basis.matrix, sites, points, steps)
             points = [point - step for point, step in zip(points, steps, strict=True)]
             cohort.progress("fitting with Firth's penalty", number / (number + 10))
             if is_done := np.abs(steps).max() < max(_SHORT_STEP, 100 * basis.tol):
@@ -87,6 +89,7 @@ def _round(
     basis: Floats,
     sites: Sequence["_Augmenter"],
     points: Sequence[Floats],
+    previous: Sequence[Floats],
 ) -> tuple[list[Dataset], list[Floats]]:
     """Return each version's augmented rows at its point, and the Newton step to subtract."""
     pairs = list(zip(sites, points, strict=True))
@@ -101,12 +104,22 @@ def _round(
         for dataset, point in zip(augmented, points, strict=True)
     ]
     parts = cohort.total(_STEP_SUM, Reals.given(own_parts, FINE_BYTES))
-    return augmented, cohort.agree(list(points), lambda: list(map(_limited_step, parts)))
+    return augmented, cohort.agree(
+        list(points), lambda: list(map(partial(_next_step, basis), parts, previous))
+    )
 
 
-def _limited_step(information: Information) -> Floats:
+def _next_step(basis: Floats, information: Information, previous: Floats) -> Floats:
+    """Return Newton's step, shortened where a sparse category would make it overshoot.
+
+    A step that turns back goes at most halfway, so that two cannot undo each other for ever.
+    """
     _, step = information.newton()
-    return step / max(1.0, float(np.linalg.norm(step)) / _LONGEST_STEP)
+    step = step / max(1.0, float(np.abs(step @ basis).max()) / _LONGEST_STEP)
+    back = -float(step @ previous)
+    if 2 * back > previous @ previous:
+        step *= previous @ previous / (2 * back)
+    return step
 
 
 class _ShareLoss(NamedTuple):

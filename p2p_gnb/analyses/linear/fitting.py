@@ -30,6 +30,7 @@ from p2p_gnb.stats.release import Release
 
 MAX_ROUNDS = 2000
 
+_ROWS_PER_TERM = 10  # or events, below which robust errors are unreliable
 _IMPUTED_TOL = 1e-7  # each imputation's estimate is itself a random draw, so needs fewer digits
 
 
@@ -199,8 +200,11 @@ def estimate(cohort: Cohort, specification: Specification, prepared: Prepared) -
     checks.check_any_term_left(family)
 
     optimum = method.solve(cohort, family, basis, datasets)
+    # One small site's tiny robust error would give it most of the weight in a meta-analysis.
+    is_small = min(family.rows, family.events) < _ROWS_PER_TERM * len(basis.matrix)
+    is_sparse = method.cures_separation or (is_small and bool(specification.only))
     information, inferred = inference.infer(
-        cohort, family, optimum, specification.is_robust, method.cures_separation
+        cohort, family, optimum, specification.is_robust, is_sparse
     )
     if not method.cures_separation:
         checks.check_divergence(family, inferred.divergence, specification.only)

@@ -7,17 +7,19 @@ others by the few that lack it.
 
 Two rounds' totals do differ, by the redrawn rows times their changes. Over many rounds that would
 show those rows, if they were few. So under the guard a few keep their first draw, which a site
-makes from its own rows before anything is summed.
+makes from its own rows before anything is summed. A category that is imputed for just one or two
+people would show them too, so those are given another.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from p2p_gnb.analyses import own_cells, pooled
 from p2p_gnb.analyses.contract import Cohort
+from p2p_gnb.analyses.derived_terms import DerivedTerms
 from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.linear.checks import CannotFit, quoted_list
 from p2p_gnb.analyses.linear.fitting import Account, Prepared, RegressionFit, Specification
@@ -40,14 +42,18 @@ _MAX_NUMBERS = 2_000_000  # in one round's sum
 
 _ROUND_SUM = "imputation round"
 _CELLS_SUM = "rows to redraw"
+_LEVELS_SUM = "imputed categories"
 
-_FURTHER_PREDICTORS = 4  # at most: two for the outcome, and the logs of an exposure and a weight
+_FURTHER_PREDICTORS = 4  # two for the outcome, and the logs of an exposure and a weight
+_NOISE = 2.0  # in a product of standardised values, to which one row adds about 1
+_OFTEN_MISSING = 0.1
+_MAX_DISPERSION = 5  # of counts: their variance over their mean
 _MAX_ROUNDS = 60
 _MAX_PASSES = 50  # to find the rows to redraw
 _FORGOTTEN = 0.01  # the share of its first draws that a chain may still remember
 
 
-def releases(schema: Schema, times: int) -> list[Release]:
+def releases(schema: Schema, derived: DerivedTerms, times: int) -> list[Release]:
     """Declare the sums that `impute` makes."""
     reveals = (
         "in each round of each imputation, the cross-products of the completed rows, and a noisy "
@@ -55,14 +61,15 @@ def releases(schema: Schema, times: int) -> list[Release]:
     )
     cells = len(schema.features) * len(own_cells.category_names(schema))
     return [
-        Release(_ROUND_SUM, (reveals,), times * _chain_size(schema), _MAX_ROUNDS),
+        Release(_ROUND_SUM, (reveals,), times * _chain_size(schema, derived), _MAX_ROUNDS),
         own_cells.release(_CELLS_SUM, "in a category and lack a value", cells, _MAX_PASSES),
+        own_cells.release(_LEVELS_SUM, "imputed a category", cells, 2 * _MAX_PASSES),
     ]
 
 
-def check_size(entry: Entry, schema: Schema, times: int) -> None:
+def check_size(entry: Entry, schema: Schema, derived: DerivedTerms, times: int) -> None:
     """Raise an error if a round's sum would be too large to send quickly."""
-    size = times * _chain_size(schema)
+    size = times * _chain_size(schema, derived)
     if size > _MAX_NUMBERS:
         raise entry.fields["imputations"].error(
             f"each round of these imputations would sum {size:,} numbers, and the limit is "
@@ -71,14 +78,21 @@ def check_size(entry: Entry, schema: Schema, times: int) -> None:
         )
 
 
-def _chain_size(schema: Schema) -> int:
+def _chain_size(schema: Schema, derived: DerivedTerms) -> int:
+    partners = dict.fromkeys(column for pair in derived.pairs(schema) for column in pair)
     inputs = design_size(schema) + _FURTHER_PREDICTORS
+    inputs += 2 * sum(len(column.categories) or 1 for column in partners)
     categories = sum(len(feature.categories) or 2 for feature in schema.features)
     return inputs * (inputs + 1) // 2 + 2 * categories * inputs
 
 
 def impute(
-    cohort: Cohort, specification: Specification, prepared: Prepared, times: int, within_sites: bool
+    cohort: Cohort,
+    specification: Specification,
+    prepared: Prepared,
+    derived: DerivedTerms,
+    times: int,
+    within_sites: bool,
 ) -> list[Rows]:
     """Return `times` completed versions of the site's rows, or just the rows if none lacks a value.
 
@@ -93,12 +107,39 @@ def impute(
         detail = f"no row has a value of {quoted_list(empty)}"
         raise CannotFit.because("nothing to impute from", detail, "leave that out of `features`")
 
+    # Such rows pin down their own missing values far more tightly than these models can know.
+    is_count = specification.family_type.is_count
+    if is_count and summary.overall_variance[-1] > _MAX_DISPERSION * summary.overall_mean[-1]:
+        raise CannotFit.because(
+            "counts too uneven to impute from",
+            "some rows have far more events than most, and imputing them would weaken every effect",
+            "remove `imputations`: the complete rows give the right rate ratios, unless whether a "
+            "value is missing depends on the count",
+        )
+
     batch = Batch.join(batches_of(prepared.versions[0]))
     encodings = Encoding.of_features(schema, summary)
-    further = _further_predictors(specification, prepared, batch)
+    outcome = _outcome_predictors(specification, prepared, batch)
+    further = [outcome, _row_predictors(specification, prepared, batch)]
+    # If an effect differs by sex, then so does how the outcome predicts that feature.
+    for index in _complete_partners(schema, derived, missing):
+        further += [partner * outcome for partner in encodings[index].inputs(batch.values[index])]
     draws = SecretDraws(derive("imputations", cohort.secret))
-    chains = Chains(batch.values, encodings, list(missing), further, times, within_sites, draws)
-    if cohort.least > 1:
+    is_guarded = cohort.least > 1
+    # The noise that any one member does not know adds up to `_NOISE`.
+    noise = _NOISE / math.sqrt(max(cohort.members - 1, 1)) if is_guarded else 0.0
+    chains = Chains(
+        batch.values,
+        encodings,
+        list(missing),
+        np.vstack(further),
+        times,
+        within_sites,
+        draws,
+        noise,
+    )
+    if is_guarded:
+        _leave_rare_categories(cohort, chains)
         chains.redraw_only(_safe_to_redraw(cohort, schema, batch, list(missing), chains.n_inputs))
 
     n_rounds = _rounds_needed(max(missing.values()) / n_rows)
@@ -106,6 +147,8 @@ def impute(
         totals = cohort.total(_ROUND_SUM, Reals.given(chains.sums(n_rows)))
         chains.redraw(totals, n_rows, seed=number)
         cohort.progress("imputing", (number + 1) / n_rounds)
+    if is_guarded:
+        _leave_rare_categories(cohort, chains)
     return [_Completed(batch, chains, chain) for chain in range(times)]
 
 
@@ -145,8 +188,18 @@ def _rounds_needed(missing_share: float) -> int:
     return n_rounds
 
 
-def _further_predictors(specification: Specification, prepared: Prepared, batch: Batch) -> Floats:
-    """Return what predicts a missing value besides the features: above all, the outcome.
+def _complete_partners(
+    schema: Schema, derived: DerivedTerms, missing: Collection[int]
+) -> list[int]:
+    """Return the indices of the complete features that interact with an incomplete one."""
+    index = {feature.name: place for place, feature in enumerate(schema.features)}
+    pairs = [(index[first], index[second]) for first, second in derived.interactions]
+    pairs += [(second, first) for first, second in pairs]
+    return sorted({other for one, other in pairs if one in missing and other not in missing})
+
+
+def _outcome_predictors(specification: Specification, prepared: Prepared, batch: Batch) -> Floats:
+    """Return the outcome as predictors of a missing value, with shape (predictors, rows).
 
     Without it, imputed values would be unrelated to the outcome, and every effect too small. A time
     to an event enters as White and Royston advise: the event, and the site's cumulative hazard.
@@ -162,12 +215,35 @@ def _further_predictors(specification: Specification, prepared: Prepared, batch:
         predictors.append((batch.values[-1] - mean) / (np.sqrt(variance[0]) or 1))
     if schema.outcomes:
         predictors.append(cumulative_hazards(*times_and_events(schema, batch)))
+    return np.array(predictors)
+
+
+def _row_predictors(specification: Specification, prepared: Prepared, batch: Batch) -> Floats:
+    """Return the logs of any exposure and any weight, with shape (predictors, rows)."""
+    schema, summary = prepared.schema, prepared.summary
+    predictors = []
     for index, mean_value in zip(schema.numeric, summary.overall_mean, strict=False):
         if schema.features[index].name == specification.exposure:
             predictors.append(np.log(batch.values[index] / mean_value))
     if batch.row_weights is not None:
         predictors.append(np.log(batch.row_weights))
-    return np.array(predictors)
+    return np.reshape(predictors, (len(predictors), batch.rows))
+
+
+def _leave_rare_categories(cohort: Cohort, chains: Chains) -> None:
+    """Change imputed categories until each has been given to enough people, or to nobody."""
+    own = chains.rows_by_level()
+    to_avoid = np.zeros(len(own), bool)
+    for attempt in range(_MAX_PASSES):
+        if not len(own) or not (small := cohort.small_cells(_LEVELS_SUM, own, cohort.least)).any():
+            return
+        to_avoid |= small
+        chains.leave_levels(small & (own < cohort.least), to_avoid, attempt)
+        own = chains.rows_by_level()
+    raise own_cells.refusal(
+        "for min_count, too few people lack some categorical feature for it to be imputed",
+        "leave them out, as in `where: not missing(sex)`",
+    )
 
 
 def _safe_to_redraw(
@@ -230,6 +306,15 @@ def describe(
         "other features and the outcome, as if missing at random. The fits are pooled by Rubin's "
         "rules."
     )
+    often = {name for name, rows in missing.items() if rows > _OFTEN_MISSING * fit.family.rows}
+    expansion = fit.terms.expansion
+    weakened = [name for name in expansion.knots if name in often]
+    weakened += [":".join(pair) for pair in expansion.interactions if often.issuperset(pair)]
+    if weakened:
+        account.warnings.append(
+            f"many values behind {quoted_list(weakened)} were imputed as if there were no curve or "
+            "interaction, which weakens it: compare the fit of the complete rows"
+        )
     needed = math.ceil(100 * max(fractions[term.input] for term in fit.terms.estimated))
     if times < needed / 2:
         account.warnings.append(

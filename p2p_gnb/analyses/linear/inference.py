@@ -86,7 +86,8 @@ class Inference(NamedTuple):
     critical_values: Floats  # the half-width of a 95% interval, in standard errors
     missing_information: Floats  # the fraction that is due to imputed values
     divergence: Floats  # all 0, or else the direction in which the estimates grow without bound
-    tests: list[ChiSquare]  # Wald's, for each of `Terms.tested`
+    tests: list[ChiSquare]  # Wald's, for each of `Terms.by_feature`
+    curve_tests: list[ChiSquare]  # and for each of `Terms.by_curve`
     loss: float = 0.0  # the mean loss at the estimates
     clusters: float = 0.0  # how many ids the errors are clustered by; 0 if they are not
 
@@ -119,12 +120,12 @@ def releases(n_inputs: int, is_robust: bool) -> list[Release]:
 
 
 def infer(
-    cohort: Cohort, family: Family, optimum: Optimum, is_robust: bool, may_separate: bool
+    cohort: Cohort, family: Family, optimum: Optimum, is_robust: bool, is_sparse: bool
 ) -> tuple[Information, Inference]:
     """Sum the information matrix over the sites, and compute estimates, errors and p-values.
 
-    Separated rows have hardly any residuals, so their robust errors are far too small. If the rows
-    `may_separate`, no robust error is less than the model's own.
+    Rows that are few or separated have hardly any residuals, so their robust errors are far too
+    small. If the fit `is_sparse`, no robust error is less than the model's own.
     """
     terms = family.terms
     n_inputs = terms.design.size
@@ -152,8 +153,11 @@ def infer(
         loss = max(information.loss - float(step @ information.gradient) / 2, 0)  # after the step
         if is_robust:
             errors = raw_errors
-            if may_separate:
-                errors = errors / np.sqrt(np.clip(ratios.diagonal(), _MIN_RATIO, 1))
+            if is_sparse:
+                least = family.dispersion(loss, n_parameters)
+                if not family.is_linear:  # for the weights as scaled, and not as frequencies
+                    least *= family.mean_weight
+                errors = errors * np.sqrt(np.maximum(least / (ratios.diagonal() + _MIN_RATIO), 1))
             covariance = ratios * np.outer(errors, errors) / family.size
         else:
             covariance = raw_covariance * family.dispersion(loss, n_parameters) / family.size
@@ -176,14 +180,15 @@ def infer(
             *wald_tests(estimates, std_errors, degrees),
             missing_information,
             _divergence(family, basis, point, step, information.upper_hessian),
-            _joint_tests(terms, estimates, covariance, std_errors),
+            [_joint_test(inputs, estimates, covariance) for inputs in terms.by_feature.values()],
+            [_joint_test(inputs, estimates, covariance) for inputs in terms.by_curve.values()],
             loss,
             clusters,
         )
 
     zeros = np.zeros(n_inputs)
-    tests = [ChiSquare()] * len(terms.tested)
-    blank = Inference(zeros, upper_half(raw_covariance), zeros, zeros, zeros, zeros, tests)
+    tests = [ChiSquare()] * len(terms.by_feature), [ChiSquare()] * len(terms.by_curve)
+    blank = Inference(zeros, upper_half(raw_covariance), zeros, zeros, zeros, zeros, *tests)
     return information, cohort.agree(blank, compute)
 
 
@@ -236,16 +241,12 @@ def wald_tests(estimates: Floats, std_errors: Floats, degrees: Floats) -> tuple[
     return 2 * stdtr(degrees, -statistics), stdtrit(degrees, 0.975)
 
 
-def _joint_tests(
-    terms: Terms, estimates: Floats, covariance: Floats, std_errors: Floats
-) -> list[ChiSquare]:
-    tests = []
-    for _, inputs in terms.tested:
-        inputs = [index for index in inputs if std_errors[index] > 0]
-        errors = std_errors[inputs]
-        correlation = covariance[np.ix_(inputs, inputs)] / np.outer(errors, errors)
-        tests.append(ChiSquare.score_test(estimates[inputs] / errors, correlation, events=1))
-    return tests
+def _joint_test(inputs: list[int], estimates: Floats, covariance: Floats) -> ChiSquare:
+    """Make Wald's test that the estimates for these design columns are all 0."""
+    inputs = [index for index in inputs if covariance[index, index] > 0]
+    errors = np.sqrt(covariance.diagonal()[inputs])
+    correlation = covariance[np.ix_(inputs, inputs)] / np.outer(errors, errors)
+    return ChiSquare.score_test(estimates[inputs] / errors, correlation, events=1)
 
 
 def _divergence(
@@ -300,7 +301,7 @@ def _reported_pairs(terms: Terms, is_guarded: bool) -> Array:
     if not is_guarded:
         return np.ones((size, size), bool)
     pairs = np.eye(size, dtype=bool)
-    for _, inputs in terms.tested:
+    for inputs in terms.by_feature.values():
         pairs[np.ix_(inputs, inputs)] = True
     return pairs
 

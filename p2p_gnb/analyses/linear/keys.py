@@ -8,7 +8,7 @@ from p2p_gnb.analyses.entry import Entry
 from p2p_gnb.analyses.linear.glm import Binomial
 from p2p_gnb.analyses.linear.model import Family
 from p2p_gnb.config.schema import Column, Schema
-from p2p_gnb.util.text import normalise, quoted, trimmed
+from p2p_gnb.util.text import listed, normalise, quoted, trimmed
 
 SITE = "site"
 # Each estimand, and the people whose average effect it is.
@@ -79,8 +79,7 @@ def read(
         treatment = _read_treatment(entry, schema, exposure)
         features = [c for c in entry.schema.with_label if c == treatment or c in schema.features]
         schema = schema._replace(features=tuple(features))
-        estimand = fields["estimand"].choice(ESTIMANDS) if "estimand" in fields else "ate"
-        keys = keys._replace(treatment=treatment.name, estimand=estimand)
+        keys = keys._replace(treatment=treatment.name, estimand=_read_estimand(entry))
     elif "estimand" in fields:
         raise fields["estimand"].error(
             "`estimand` needs a `treatment`", "add one, or remove `estimand`"
@@ -154,6 +153,17 @@ def _read_treatment(entry: Entry, schema: Schema, exposure: str | None) -> Colum
             "make two with a formula, and choose the rows to compare with `where`",
         )
     return column
+
+
+def _read_estimand(entry: Entry) -> str:
+    element = entry.fields.get("estimand")
+    estimand = element.text().lower() if element else "ate"
+    if element and estimand not in ESTIMANDS:  # the nearest spelling would be another estimand
+        choices = [f"`{name}` for {people}" for name, people in ESTIMANDS.items()]
+        raise element.error(
+            f"estimand cannot be {quoted(estimand)}", f"write {listed(choices, 3, 'or')}"
+        )
+    return estimand
 
 
 def _read_meta(entry: Entry, keys: MethodKeys, covariates: Schema) -> str:

@@ -25,7 +25,6 @@ from p2p_gnb.errors import FederationError
 from p2p_gnb.sections import Medium, Section, percent, significant
 from p2p_gnb.stats.release import Release
 from p2p_gnb.stats.statistic import WIDE_BYTES, Reals
-from p2p_gnb.util.events import Topic
 from p2p_gnb.util.text import quoted, to_csv
 
 SITES_FILE = "sites.csv"
@@ -72,7 +71,8 @@ def by_site(
     try:
         figures[:, :, cohort.position] = _own_estimates(cohort.alone(), alone, own, terms, fit)
     except FederationError as error:
-        cohort.tell(Topic.MODEL, "this site has no estimate of its own", error.message)
+        text = f"This site has no estimate of its own: {error.message}."
+        account.sections.append(Section("own-estimate", "", text, (), Medium.BOTH, local=True))
     figures = cohort.total(_SUM, Reals.given(figures, WIDE_BYTES, WIDE_BYTES))
     blank = _Summary(*np.zeros((4, cohort.members + 1)))
     summaries = cohort.agree([blank] * len(terms), lambda: [_summarise(*each) for each in figures])
@@ -100,7 +100,7 @@ def by_site(
     if lacking := [name for name, has in zip(cohort.names, has_all, strict=True) if not has]:
         account.warnings.append(
             f"the meta-analysis leaves out {quoted_list(lacking)}, where an effect of "
-            f"{quoted(alone.only)} cannot be estimated. Such a site's own screen says why"
+            f"{quoted(alone.only)} cannot be estimated. Such a site's own report.html says why"
         )
     return overall
 
@@ -117,10 +117,10 @@ def _own_estimates(
         raise CannotFit.because("no complete rows", "there is nothing to fit here", "")
     own_fit = fitting.estimate(alone, specification, own)
     estimated = {term.name for term in own_fit.terms.estimated}
-    if not estimated & {term.name for term in terms} or _reference(
-        own_fit, specification.only
-    ) != _reference(fit, specification.only):
-        detail = f"the rows here have no contrast in {quoted(specification.only)}"
+    feature = specification.only
+    has_reference = _reference(own_fit, feature) == _reference(fit, feature)
+    if not (has_reference and any(term.name in estimated for term in terms)):
+        detail = f"the rows here have no contrast in {quoted(feature)}"
         raise CannotFit.because("nothing to compare", detail, "")
     inferred = own_fit.inference
     variances = inferred.covariance.diagonal()

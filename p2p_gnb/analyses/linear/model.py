@@ -184,20 +184,22 @@ class Terms(NamedTuple):
         return any(not term.feature for term in self.all)
 
     @property
-    def tested(self) -> list[tuple[str, list[int]]]:
-        """The name and the design columns of each set of terms that gets a joint test.
-
-        There is a set for each feature and each interaction. Last come the splines again, each
-        without its straight line.
-        """
+    def by_feature(self) -> dict[str, list[int]]:
+        """The design columns of each feature's and each interaction's estimated terms."""
         inputs: dict[str, list[int]] = {term.feature: [] for term in self.all if term.feature}
-        curved: dict[str, list[int]] = {name: [] for name in self.expansion.knots}
         for term in self.estimated:
             if term.feature:
                 inputs[term.feature].append(term.input)
-            if term.feature in curved and term.name != term.feature:
-                curved[term.feature].append(term.input)
-        return [*inputs.items(), *curved.items()]
+        return inputs
+
+    @property
+    def by_curve(self) -> dict[str, list[int]]:
+        """The design columns of each spline's estimated terms, less its straight line."""
+        curved = [term for term in self.estimated if term.name != term.feature]
+        return {
+            name: [term.input for term in curved if term.feature == name]
+            for name in self.expansion.knots
+        }
 
     @property
     def unseen_categories(self) -> list[str]:

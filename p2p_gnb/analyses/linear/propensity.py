@@ -5,6 +5,7 @@ for its own rows, which never leave it. The outcome is then fitted on the treatm
 are neither stabilised nor trimmed, and the standard errors take them as known.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -24,10 +25,11 @@ from p2p_gnb.config.schema import Category, Column, Schema
 from p2p_gnb.stats.likelihood import design_size, linear_predictors, weighted
 from p2p_gnb.stats.moments import Moments, Summary
 from p2p_gnb.stats.release import Release
-from p2p_gnb.stats.statistic import OfRows
+from p2p_gnb.stats.statistic import OfRows, Reals
 from p2p_gnb.util.text import listed, quoted
 
 _ARMS_SUM = "statistics by treatment"
+_SITES_SUM = "treatment at the sites"
 
 _MAX_LOG_ODDS = 30
 _NEGLIGIBLE_WEIGHT = 1e-13
@@ -52,6 +54,7 @@ class Treatment(NamedTuple):
     estimand: str
     exposure: str | None
     method: Method  # fits the propensity
+    is_stratified: bool  # whether the outcome's model is always adjusted for site, as Cox's is
 
     @property
     def place(self) -> int:
@@ -95,10 +98,15 @@ class Treatment(NamedTuple):
         schema = self.propensity_schema
         n_inputs = design_size(derived.outline(schema).expanded(schema))
         reveals = "the same statistics for each treatment, and those of a model of who was treated"
+        fits = Specification(_Treated, None, self.method).releases(n_inputs, n_versions)
+        if self.is_stratified:
+            test = "a test of whether the sites treat alike, and if not, that model within sites"
+            fits.append(Release(_SITES_SUM, (test,), 2))
+            fits += Specification(_Treated, None, SiteIntercepts()).releases(n_inputs, n_versions)
         return [
             Release(_ARMS_SUM, (reveals,), Moments(schema).size),
             *derived.releases(schema),
-            *Specification(Binomial, None, self.method).releases(n_inputs, n_versions),
+            *fits,
             *weights.releases(self.outcome_schema),
             *balance.releases(n_inputs),
         ]
@@ -115,14 +123,16 @@ def weigh(
     fitted = zip(fit.optimum.datasets, fit.optimum.weights, rows.versions, strict=True)
     for dataset, coefficients, version in fitted:
         batch = Batch.join(batches_of(dataset.rows))
-        coefficients = treatment.method.own_weights(dataset, coefficients)
+        coefficients = fit.specification.method.own_weights(dataset, coefficients)
         log_odds = linear_predictors(fit.terms.design, coefficients[0], batch)
         propensities = 1 / (1 + np.exp(-np.clip(log_odds, -_MAX_LOG_ODDS, _MAX_LOG_ODDS)))
         is_treated = batch.labels == fit.terms.schema.event
         row_weights = weighted(_weights(treatment.estimand, propensities, is_treated), batch)
         likelihood = dataset.likelihood
-        if isinstance(likelihood, ProfileLikelihood) and not likelihood.rows_that_count:
-            # A site with one treatment adds nothing to the effect, so nor may it to the balance.
+        has_one_arm = isinstance(likelihood, ProfileLikelihood) and not likelihood.rows_that_count
+        # Such a site adds nothing to the effect, so nor should it to the balance. But for `att` all
+        # the other treated have a weight of 1, and subtraction would then show this site's totals.
+        if has_one_arm and not (treatment.estimand == "att" and cohort.hides_site_totals):
             row_weights = np.full(batch.rows, _NEGLIGIBLE_WEIGHT)
         all_weights.append(row_weights)
         own.append(balance.own_part(fit.terms.design, batch, propensities, row_weights))
@@ -143,28 +153,63 @@ def weigh(
     )
 
 
+class _Treated(Binomial):
+    """The logistic regression of who was treated, which words its errors accordingly."""
+
+    def category_problem(self, class_rows: Floats) -> str:
+        return "" if class_rows.all() else "all the rows with {} had the same treatment"
+
+
 def _fit_propensity(
     cohort: Cohort, treatment: Treatment, derived: DerivedTerms, rows: Prepared
 ) -> RegressionFit:
-    numeric = rows.schema.numeric
-    if treatment.place in numeric and not rows.summary.is_binary[numeric.index(treatment.place)]:
-        raise CannotFit.because(
-            "no two treatments",
-            "a numeric treatment must have both 0s and 1s and nothing else, unlike "
-            f"{quoted(treatment.name)}",
-            "list its two `categories` in the schema, or make them with a formula",
-        )
+    _check_numeric(treatment, rows)
     schema = treatment.propensity_schema
     relabel = partial(_labelled_by_treatment, treatment.place, treatment.confounders)
     versions = [ChangedRows(version, relabel) for version in rows.versions]
     summary = cohort.total(_ARMS_SUM, OfRows(Moments(schema), versions[0], Batch.empty(schema)))
+    if not summary.rows.all():
+        detail = f"{quoted(treatment.name)} is the same in all of this analysis's rows"
+        raise CannotFit.because("only one treatment", detail, "check its coding, and any `where`")
     by_arm = Prepared(schema, summary, versions).with_derived(cohort, derived, versions[0])
     try:
-        return fitting.estimate(cohort, Specification(Binomial, None, treatment.method), by_arm)
+        fit = fitting.estimate(cohort, Specification(_Treated, None, treatment.method), by_arm)
+        if treatment.is_stratified and _sites_treat_differently(cohort, fit):
+            fit = fitting.estimate(cohort, Specification(_Treated, None, SiteIntercepts()), by_arm)
     except CannotFit as error:
         hint = _ONE_ARM_HINT if error.message.startswith(Binomial.divergence_name) else error.hint
         problem = f"in the model of who was treated, {error.message}"
         raise CannotFit(problem, hint, error.logged) from None
+    return fit
+
+
+def _check_numeric(treatment: Treatment, rows: Prepared) -> None:
+    """Raise `CannotFit` if the treatment is numeric, and has values other than 0 and 1."""
+    if treatment.place not in rows.schema.numeric:
+        return
+    summary, place = rows.summary, rows.schema.numeric.index(treatment.place)
+    is_constant = summary.overall_mean[place] in (0, 1) and not summary.overall_variance[place]
+    if not (summary.is_binary[place] or is_constant):
+        raise CannotFit.because(
+            "an unclear treatment",
+            f"{quoted(treatment.name)} has values other than 0 and 1",
+            "list its two `categories` in the schema, or make them with a formula",
+        )
+
+
+def _sites_treat_differently(cohort: Cohort, fit: RegressionFit) -> bool:
+    """Return whether the sites treat clearly more or fewer people than the `fit` predicts.
+
+    This is a score test, at about the 1% level. If they do, the weights balance all the rows but
+    not each site's, and a model that compares people within sites would be confounded.
+    """
+    (likelihood, rows), coefficients = fit.optimum.datasets[0], fit.optimum.weights[0]
+    constant = np.eye(fit.terms.design.size)[-1:]
+    excess = likelihood.loss_and_gradient(rows, coefficients)[1][0, -1]
+    variance = likelihood.information(rows, coefficients, constant).item()
+    own = np.array([excess * excess / variance, 1]) if variance else np.zeros(2)
+    statistic, sites = cohort.total(_SITES_SUM, Reals.given(own)).tolist()
+    return bool(statistic > sites + 3 * math.sqrt(2 * (sites - 1)))
 
 
 def _labelled_by_treatment(treatment: int, confounders: list[int], batch: Batch) -> Batch:
@@ -185,6 +230,8 @@ def _weights(estimand: str, propensities: Floats, is_treated: Array) -> Floats:
 def _describe(treatment: Treatment, fit: RegressionFit, account: Account) -> None:
     schema = fit.terms.schema
     covariates = list(dict.fromkeys(term.feature for term in fit.terms.all if term.feature))
+    if not fit.terms.has_intercept:
+        covariates.append("the site")
     account.methods.append(f"weighted for {treatment.estimand}")
     account.notes.append(
         f"The rows are weighted for the average effect in {ESTIMANDS[treatment.estimand]} "
@@ -192,7 +239,7 @@ def _describe(treatment: Treatment, fit: RegressionFit, account: Account) -> Non
         f"{quoted(schema.class_names[schema.event])}, from {listed(covariates, len(covariates))}. "
         "The weights are not stabilised or trimmed, and count as known."
     )
-    method = treatment.method
+    method = fit.specification.method
     if isinstance(method, SiteIntercepts) and method.sites_left_out:
         account.warnings.append(
             f"at {method.sites_left_out} of the {method.sites_with_rows} sites everyone had the "

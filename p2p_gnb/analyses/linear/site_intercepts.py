@@ -20,6 +20,7 @@ from p2p_gnb.analyses.linear.inference import Optimum
 from p2p_gnb.analyses.linear.model import Family
 from p2p_gnb.analyses.rounds import Dataset
 from p2p_gnb.batch import Batch, Floats, Ints, M, Rows
+from p2p_gnb.config.settings import FEWEST_SITES
 from p2p_gnb.sections import Medium, Section, significant
 from p2p_gnb.stats.likelihood import Likelihood, RowByRow, Summariser, weighted
 from p2p_gnb.stats.losses import Loss
@@ -31,7 +32,6 @@ _SITES_SUM = "sites with an intercept"
 _CELLS_SUM = "people at sites with an intercept"
 _MEAN_SUM = "mean intercept"
 
-_FEWEST_SITES = 3  # with two, each could subtract its own part
 _FAR_SCORE = 700.0  # no finite fit has a score so far out
 _NEARLY_INFINITE = 30.0  # log-odds that stand in for an infinite intercept
 _LONGEST_STEP = 2.0
@@ -56,12 +56,16 @@ class SiteIntercepts(Method):
         self._own_intercept = 0.0
 
     def releases(self, n_inputs: int, n_versions: int) -> list[Release]:
-        sites = "how many sites have only one outcome, and the cross-products within sites"
+        sites = (
+            "how many sites have only one outcome, and the cross-products within sites (from "
+            "which, if the sites are few, a member can work out their sizes and means)"
+        )
+        mean = "the mean of the sites' intercepts, and the share of the rows at sites that have one"
         return [
             *super().releases(n_inputs, n_versions),
             Release(_SITES_SUM, (sites,), 2),
             own_cells.release(_CELLS_SUM, "in a category at the other sites", 2 * n_inputs + 1),
-            Release(_MEAN_SUM, ("the mean of the sites' intercepts",), 2),
+            Release(_MEAN_SUM, (mean,), 2),
         ]
 
     def check(self, cohort: Cohort, family: Family, rows: Rows) -> None:
@@ -80,7 +84,7 @@ class SiteIntercepts(Method):
             raise CannotFit.because("too few rows for each site's intercept", detail, remove)
         if not self.sites_left_out or cohort.least == 1:
             return
-        if cohort.hides_site_totals and finite < min(_FEWEST_SITES, cohort.members):
+        if cohort.hides_site_totals and finite < min(FEWEST_SITES, cohort.members):
             raise own_cells.refusal(
                 f"only {counted(finite, 'site')} would add to this fit, which shows a site's own "
                 "totals: at any other, every row has the same outcome",

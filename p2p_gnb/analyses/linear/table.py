@@ -84,9 +84,7 @@ class EffectsTable:
         }
 
     def _feature_tests(self) -> list[tuple[str, effects.ChiSquare]]:
-        names = [name for name, _ in self._terms.tested]
-        names = names[: len(names) - len(self._terms.expansion.knots)]
-        return list(zip(names, self._fit.inference.tests, strict=False))
+        return list(zip(self._terms.by_feature, self._fit.inference.tests, strict=True))
 
     def warnings(self, has_repeats: bool) -> Iterator[str]:
         """Yield reasons to distrust the estimates. `has_repeats`: someone has several rows."""
@@ -161,13 +159,10 @@ class EffectsTable:
 
     def _test_sections(self) -> Iterator[Section]:
         """Yield the joint tests of several terms. That of one term is in the table already."""
-        tests = self._feature_tests()
-        rows = [[name, *test.cells()] for name, test in tests if test.degrees > 1]
+        rows = [[name, *test.cells()] for name, test in self._feature_tests() if test.degrees > 1]
         if not rows:
             return
-        curves = zip(
-            self._terms.expansion.knots, self._fit.inference.tests[len(tests) :], strict=True
-        )
+        curves = zip(self._terms.by_curve, self._fit.inference.curve_tests, strict=True)
         rows += [[f"{name}, beyond a straight line", *test.cells()] for name, test in curves]
         table = Table(["Feature", "Chi-square", "Degrees of freedom", "p"], rows)
         lead = "Each is Wald's test that all of a feature's terms are 0."

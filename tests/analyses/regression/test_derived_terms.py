@@ -58,7 +58,7 @@ def test_few_people_may_not_lie_between_knots_nor_few_values_have_many():
     }
     study = Study(frame, entries, privacy=GUARDED)
     assert 'too few people are in ["age" between 60 and 61]' in study.refusal("few")
-    assert '"drug" has too few different values for 3 knots' in study.refusal("flag")
+    assert '"drug" has too few values, or too many that are equal' in study.refusal("flag")
     assert "hinted" not in study.errors
 
 

@@ -1,8 +1,9 @@
 """`firth`, against logistf's figures in support/r_figures.R."""
 
 import numpy as np
+import pandas as pd
 import pytest
-from support.method_data import TABLES, Study, assert_agrees, entry, from_r
+from support.method_data import TABLES, WARD, Study, assert_agrees, entry, from_r
 
 
 @pytest.mark.parametrize("table", ["separated", "uneven"])
@@ -23,3 +24,14 @@ def test_it_is_logistfs_fit_with_and_without_a_term_for_each_site(table):
     if table == "separated":
         np.testing.assert_allclose(ratios, 1)  # the sandwich alone gives about a tenth
         assert "write `firth: true`" in study.refusal("plain")
+
+
+def test_it_converges_where_newtons_steps_would_overshoot_for_ever():
+    """With only a term for each category, the estimate adds a half to each count."""
+    counts = {"u": (4, 0), "v": (1, 3), "w": (110, 2)}  # the ill, and the well
+    rows = [(ward, ill) for ward, (n, well) in counts.items() for ill in [1] * n + [0] * well]
+    frame = pd.DataFrame(rows, columns=["ward", "ill"]).assign(site=np.arange(120) % 3)
+    schema = {"label": "ill", "classes": [0, 1], "features": [WARD]}
+    found = Study(frame, {"a": entry("binomial", firth=True)}, schema).table("a").estimate
+    u, v, w = (np.log((ill + 0.5) / (well + 0.5)) for ill, well in counts.values())
+    np.testing.assert_allclose(found, [u, v - u, w - u], atol=1e-6)

@@ -23,6 +23,7 @@ from system import imputation_coverage
 from p2p_gnb.stats import rubin
 from p2p_gnb.stats.chains import Chains, Encoding
 from p2p_gnb.stats.draws import SecretDraws
+from p2p_gnb.stats.statistic import symmetric
 
 ROWS = patients()
 
@@ -36,7 +37,7 @@ ROWS = patients()
     ],
 )
 def test_it_is_within_a_third_of_a_standard_error_of_mice(table, family, figures):
-    study = Study(TABLES[table](), {"a": entry(family, imputations=20)})
+    study = Study(TABLES[table](), {"a": entry(family, imputations=50)})
     found, mice = study.table("a"), from_r(f"mice {figures}")
     assert (abs(found.estimate - mice["estimate"]) < mice["std_error"] / 3).all()
     np.testing.assert_allclose(found.std_error, mice["std_error"], rtol=0.2)
@@ -154,3 +155,56 @@ def test_a_site_that_lacks_a_column_is_still_adjusted_for_it_in_a_meta_analysis(
     found = study.table("drug", "sites.csv").loc["s0"]
     crude, _ = pooled(frame[frame.site == 0], "gaussian", "age + ward + sex + drug")
     assert pd.notna(found.estimate) and found.estimate - crude["drug"] > 1
+
+
+def test_two_chains_that_differ_in_one_rows_category_do_not_show_that_row(sums):
+    rng = np.random.default_rng(5)
+    drug = np.where(rng.random(360) < 0.1, np.nan, rng.random(360) < 0.06)
+    frame = ROWS.assign(drug=drug)
+    ages = (frame.age[frame.drug.isna()] - frame.age.mean()) / frame.age.std(ddof=0)
+    for settings, shows in (({"privacy": GUARDED}, False), ({}, True)):
+        change = changing_products(frame, sums, **settings)
+        change = (change[:, None] - change).reshape(-1, 8, 8)
+        one_more = np.isclose(change[:, 5, 7], 1)
+        assert one_more.any()
+        assert np.isclose(change[one_more, 0, 5, None], ages, atol=1e-9).any() == shows
+
+
+def test_no_category_is_imputed_for_just_one_or_two_people(sums):
+    """Less the complete rows' total, that category's would be their records."""
+    frame = ROWS.assign(ward=ROWS.ward.mask(ROWS.index.isin([1, 4, 7, 10])))
+    entries = {"complete": entry("gaussian"), "imputed": entry("gaussian", imputations=2)}
+    Study(frame, entries, privacy=GUARDED)
+    counts = []
+    for name, rows in (("complete", 356), ("imputed", 360)):
+        (total,) = totals(sums, f"products for {name}")
+        counts.append(symmetric((total / total[-1]).astype(float))[1:4, -1] * rows)
+    assert sorted((counts[1] - counts[0]).round()) == [0, 0, 4]
+
+
+def test_a_skewed_feature_and_an_interaction_keep_their_effects():
+    rng, size = np.random.default_rng(1), 1800
+    frame = pd.DataFrame({"site": np.arange(size) % 3, "drug": rng.integers(2, size=size)})
+    frame = frame.assign(dose=rng.lognormal(1, 1.2, size), age=rng.normal(size=size))
+    frame["ill"] = (0.1 * frame.dose + rng.logistic(size=size) > 1.5) * 1
+    frame["stay"] = frame.age * frame.drug + rng.normal(size=size)
+    schema = {"label": "ill", "classes": [0, 1], "features": ["dose", "age", "drug"]}
+    entries = {
+        "skewed": entry("binomial", features=["dose", "drug"], imputations=10),
+        "varying": entry("gaussian", features=["age", "drug"], imputations=10),
+    }
+    entries["varying"]["interactions"] = [["age", "drug"]]
+    study = Study(
+        with_missing(frame, 0.4, ["dose", "age"]), entries, schema | {"outcomes": ["stay"]}
+    )
+    for name, term, truth in (("skewed", "dose", 0.1), ("varying", "age:drug", 1)):
+        found = study.table(name).loc[term]
+        assert found.lower < truth < found.upper
+
+
+def test_counts_that_are_too_uneven_are_not_imputed():
+    frame = with_missing(
+        ROWS.assign(years=ROWS.years**4, falls=(ROWS.falls * ROWS.years**3).round())
+    )
+    study = Study(frame, {"a": entry("poisson", imputations=2), "hinted": entry("poisson")})
+    assert "remove `imputations`" in study.refusal("a") and "hinted" not in study.errors

@@ -151,3 +151,33 @@ def test_a_weight_of_0_is_refused_as_the_table_is_read():
     sites = [(rows[["age", "w"]], rows.stay) for _, rows in frame.groupby("site")]
     with pytest.raises(InputError, match="a weight"):
         simulate(sites, config=config)
+
+
+def test_a_cox_models_propensity_has_the_site_if_the_sites_treat_differently():
+    """The drug does nothing, and is given at random within each site."""
+    rng, size = np.random.default_rng(0), 6000
+    site = np.arange(size) % 3
+    frame = pd.DataFrame({"site": site, "age": rng.normal(size=size) + 1.5 * site, "ill": 1})
+    frame["drug"] = (rng.random(size) < 0.2 + 0.3 * site) * 1
+    frame["days"] = rng.exponential(np.exp(-frame.age))
+    schema = {"label": "ill", "classes": [0, 1], "features": ["age", "drug"], "outcomes": ["days"]}
+    study = Study(frame, {"a": entry("cox", treatment="drug")}, schema)
+    found = study.table("a").loc["drug"]
+    assert found.lower < 0 < found.upper and "from age and the site" in study.report("s0")
+
+
+def test_weights_that_vary_at_one_site_alone_would_show_its_totals():
+    frame = ROWS.assign(w=ROWS.w.where(ROWS.site == 0, 1))
+    refusal = Study(frame, WEIGHTED, privacy=GUARDED).refusal("a")
+    assert "vary at only one or two sites" in refusal and "site_totals: shared" in refusal
+    assert not Study(frame, WEIGHTED, privacy=SHARED).errors
+
+
+def test_for_att_the_balance_does_not_set_apart_a_site_that_treated_everyone(sums):
+    frame = pd.concat([ROWS, patients(90, 1).assign(site=3, drug=1)])
+    keys = entry("binomial", treatment="drug", fixed="site", estimand="att")
+    assert not Study(frame, {"a": keys}, privacy=GUARDED).errors
+    total = next(sent.total[0] for sent in sums if sent.name.startswith("balance"))
+    _, before, after, _ = np.reshape(total[len(total) // 2 : -1], (4, -1)).astype(float)
+    np.testing.assert_allclose(after / after[-1], before / before[-1], atol=1e-9)
+    assert after[-1] == pytest.approx(before[-1])
