@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints, Rows
 from p2p_gnb.config.schema import Column, Formula, Population, Schema, as_outcome, where_clause
 from p2p_gnb.node.first_pass import Selection
 from p2p_gnb.node.holdout import Holdout
@@ -78,6 +78,10 @@ class CountedCell(NamedTuple):
     @property
     def is_pair(self) -> bool:
         return self.second_trait.kind != TraitKind.ANY
+
+    @property
+    def is_of_groups(self) -> bool:
+        return self.trait.kind == TraitKind.GROUP_SIZE
 
     @property
     def trait_or_class(self) -> Trait:
@@ -163,6 +167,65 @@ class OwnCells:
     def cell(self, index: int) -> CountedCell:
         label, trait, second_trait = self._layout.cell(index)
         return CountedCell((RowSet.of(self.use, label, self._fold),), trait, second_trait)
+
+
+class SmallGroups(NamedTuple):
+    """A site's rows that are in groups of fewer than `min_count` people. Each array is (rows,)."""
+
+    sizes: Ints  # the number of rows in the row's group
+    people: Ints  # a number that the rows of one person share
+    places: Ints
+
+
+class GroupCells(NamedTuple):
+    """For each number of rows from 1 to `size`, the people in the small groups of that many rows.
+
+    A model with an intercept for each group weighs a group by its number of rows. Its rounds can
+    therefore be solved for the totals of the groups of each size, but no further. A group with
+    `min_count` people hides them by itself, so only the smaller groups are counted.
+    """
+
+    use: QueryUse
+    min_count: int
+    size: int  # the most rows that a small group can have, at any site
+
+    @property
+    def optional_release(self) -> str:
+        return ""
+
+    def selection(self, schema: Schema) -> Selection:
+        return Selection(schema, self.use.population.schema._replace(groups=self.use.groups))
+
+    def small_groups(self, rows: Rows) -> SmallGroups:
+        """Find the small groups among all the `rows` of the `selection`. A group spans batches."""
+        batch = Batch.join(rows.reduce(_without_values))
+        keys = np.zeros(batch.rows) if batch.groups is None else batch.groups
+        _, group_of_row, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        sizes = sizes[group_of_row]
+        few_rows = np.flatnonzero(sizes <= self.size)
+        group_of_row = group_of_row[few_rows]
+        people = _count_people(group_of_row, batch.positions[few_rows])
+        small = few_rows[people[group_of_row] < self.min_count]
+        return SmallGroups(sizes[small], batch.positions[small], batch.places[small])
+
+    def people(self, found: SmallGroups) -> Ints:
+        """Return this site's people in each cell, counting no further than `min_count`."""
+        people = _count_people(found.sizes - 1, found.people, self.size)
+        return np.minimum(people, self.min_count)
+
+    def cell(self, index: int) -> CountedCell:
+        trait = Trait(TraitKind.GROUP_SIZE, self.use.groups or Column(""), index + 1)
+        return CountedCell((RowSet.of(self.use),), trait)
+
+
+def _without_values(batch: Batch) -> list[Batch]:
+    return [batch._replace(values=np.empty((0, batch.rows)))]
+
+
+def _count_people(indices: Ints, people: Ints, length: int = 0) -> Ints:
+    """Return how many different people have each index, given each row's index and person."""
+    distinct = np.unique(np.column_stack([indices, people.astype(np.int64)]), axis=0)
+    return np.bincount(distinct[:, 0], minlength=length)
 
 
 class DifferenceCells(NamedTuple):

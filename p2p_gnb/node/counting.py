@@ -79,7 +79,9 @@ def count_cells(rows: SiteRows, gate: Gate) -> tuple[SiteRows, Counts]:
 
     columns = zip(plan.schema.with_label, total["incomplete"], strict=True)
     incomplete = {column.name for column, sites_missing in columns if sites_missing}
-    rule = SmallCellRule(rows, exact, incomplete, small_counts.rows_needed(min_count, own_most))
+    own_min_rows = small_counts.rows_needed(min_count, own_most)
+    min_rows = small_counts.rows_needed(min_count, most)
+    rule = SmallCellRule(rows, exact, incomplete, own_min_rows, min_rows)
     left_out = LeftOut()
     if plan.privacy.is_guarded:
         rows, left_out = verdicts.leave_out_small_cells(rule, rows)
@@ -89,7 +91,7 @@ def count_cells(rows: SiteRows, gate: Gate) -> tuple[SiteRows, Counts]:
         dict(verdicts.warnings),
         dict(verdicts.withheld),
         verdicts.site_exposures,
-        min_rows=small_counts.rows_needed(min_count, most),
+        min_rows=min_rows,
         with_repeats=list(compress(subgroups, total["repeats"])),
     )
 
@@ -210,8 +212,11 @@ def describe_left_out(plan: Plan, left_out: LeftOut) -> list[str]:
         return []
     cells = refusals.broadest(left_out.cells)
     reasons = []
-    if columns := _columns_of([cell for cell in cells if not cell.is_difference]):
+    rare = [cell for cell in cells if not (cell.is_difference or cell.is_of_groups)]
+    if columns := _columns_of(rare):
         reasons.append(f"rare in {columns}")
+    if any(cell.is_of_groups for cell in cells):
+        reasons.append("in a group or site too small to have an intercept of its own")
     if any(cell.is_difference for cell in cells):
         reasons.append("among the few that only some analyses would use")
     min_count = plan.privacy.least

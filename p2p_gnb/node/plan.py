@@ -45,7 +45,8 @@ class QueryUse(NamedTuple):
 
     Those are the training or all rows (`side`) that meet the `conditions`, and whose `label` is
     known. `folds` is how many parts of them also have totals of their own. A holdout and its
-    training rows make two parts.
+    training rows make two parts. If the query is `by_group`, its `groups` are the values of that
+    column, or the sites if there is none.
     """
 
     label: Column | None
@@ -53,6 +54,7 @@ class QueryUse(NamedTuple):
     query: Query
     folds: int
     conditions: tuple[Formula, ...] = ()
+    groups: Column | None = None
 
     @property
     def population(self) -> Population:
@@ -230,6 +232,8 @@ class Plan(NamedTuple):
             label, conditions = analysis.schema.population
             for query in self._queries(analysis):
                 use = QueryUse(label, side, query, 0 if query.optional else folds, conditions)
+                if query.by_group:
+                    use = use._replace(groups=analysis.schema.groups)
                 uses.setdefault(use, []).append(name)
         return uses
 

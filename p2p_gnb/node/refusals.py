@@ -38,8 +38,13 @@ def for_small_cells(
         f"{Limit.of(plan.privacy)} are in {named(cells)}; leaving them out would cost {excess}, "
         "the most that min_count may leave out, so no value was summed"
     )
-    fixes = list(dict.fromkeys(_edits(plan, name, cells, incomplete)))
-    fixes = fixes or _other_edits(plan, name, cells, incomplete) or [_last_resort(cells)]
+    fixes = []
+    if others := [cell for cell in cells if not cell.is_of_groups]:
+        fixes = list(dict.fromkeys(_edits(plan, name, others, incomplete)))
+        fixes = fixes or _other_edits(plan, name, others, incomplete) or [_last_resort(others)]
+    if len(others) < len(cells):
+        for_groups = _edits_for_groups(plan, name)
+        fixes = [f"{fix}, and {for_groups[0]}" for fix in fixes] or for_groups
     traits = [cell.trait_or_class for cell in cells if not cell.is_difference]
     traits += [cell.second_trait for cell in cells]
     if any(t.kind == TraitKind.CATEGORY and len(t.column.categories) > 2 for t in traits):
@@ -240,6 +245,20 @@ def _other_edits(
         where = inline_yaml([*(condition.text for condition in plan.schema.where), *known])
         edits.append(f"if those rows lack a value, give the schema `where: {where}`")
     return [*edits, "drop this analysis"]
+
+
+def _edits_for_groups(plan: Plan, name: str) -> list[str]:
+    """Return the edits for an analysis that gives small groups, or sites, their own intercepts."""
+    analysis = plan.analyses[name]
+    groups, person = analysis.schema.groups, plan.schema.id
+    key = "fixed" if analysis.settings().get("fixed") else "random"
+    if groups is None:
+        other = "run without the sites that have so few people"
+    elif person and groups.name == person.name:
+        other = "keep only each person's first few rows, so that many people have each number"
+    else:
+        other = f"in the tables, join each such group of {quoted(groups.name)} to a larger one"
+    return [f"remove this analysis's `{key}`", other]
 
 
 def _last_resort(cells: Sequence[CountedCell]) -> str:

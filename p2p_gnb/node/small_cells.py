@@ -22,6 +22,7 @@ from p2p_gnb.node import refusals
 from p2p_gnb.node.cells import (
     CountedCell,
     DifferenceCells,
+    GroupCells,
     OwnCells,
     RowMasks,
     RowSet,
@@ -43,7 +44,7 @@ ONE_ROW_IN = 50
 ANY_ROWS = 10
 ONE_OF_A_CLASS_IN = 20
 
-CellTable = OwnCells | DifferenceCells
+CellTable = OwnCells | DifferenceCells | GroupCells
 
 
 class LeftOut(NamedTuple):
@@ -81,17 +82,24 @@ class SmallCellRule:
     """Finds, with the other members, the groups below `min_count`, and leaves their rows out.
 
     `incomplete` names the columns that miss a value at some site. `min_rows` is how many of this
-    site's rows guarantee at least `min_count` different people.
+    site's rows guarantee at least `min_count` different people, and `min_rows_anywhere` is
+    how many of any site's do.
     """
 
     def __init__(
-        self, rows: SiteRows, exact: ExactCounts, incomplete: set[str], min_rows: int
+        self,
+        rows: SiteRows,
+        exact: ExactCounts,
+        incomplete: set[str],
+        min_rows: int,
+        min_rows_anywhere: int,
     ) -> None:
         self._rows = rows
         self._plan = rows.plan
         self._exact = exact
         self._incomplete = incomplete
         self._min_rows = min_rows
+        self._min_rows_anywhere = min_rows_anywhere
         self._limit = Limit.of(rows.plan.privacy)
         self._times_summed: Counter[str] = Counter()
 
@@ -110,12 +118,17 @@ class SmallCellRule:
             for fold in (None, *range(use.folds))
         ]
         between = list(cells_between(list(uses), self._plan.schema.label, self._incomplete))
+        of_groups = [
+            GroupCells(use, self._limit.least, self._min_rows_anywhere - 1)
+            for use in uses
+            if use.query.by_group
+        ]
 
         rows, total = self._rows, 0
         own: dict[int, CountedCell] = {}
         passes: list[list[_SmallCell]] = []
         while True:
-            small, people = self._find_small(rows, within, between)
+            small, people = self._find_small(rows, within, between, of_groups)
             must_go = [found for found in small if not found.table.optional_release]
             if not must_go:
                 break
@@ -145,19 +158,29 @@ class SmallCellRule:
         return self._exact.sum(f"the {name}", counts(values=own))["values"]
 
     def _find_small(
-        self, rows: SiteRows, within: list[OwnCells], between: list[DifferenceCells]
+        self,
+        rows: SiteRows,
+        within: list[OwnCells],
+        between: list[DifferenceCells],
+        of_groups: list[GroupCells],
     ) -> tuple[list[_SmallCell], Ints]:
         """Return the cells that any member finds small, and the total count of every cell.
 
         Each site's part of a count stops at `min_count`.
         """
         by_table = [table.rows(rows.cells[table.use]) for table in within]
-        sizes = [len(counted) for counted in by_table] + [table.size for table in between]
-        cells = _AllCells([*within, *between], np.cumsum([0, *sizes]))
+        sizes = [len(counted) for counted in by_table]
+        sizes += [table.size for table in between] + [table.size for table in of_groups]
+        cells = _AllCells([*within, *between, *of_groups], np.cumsum([0, *sizes]))
         if between:
             count = partial(count_between, self._plan.schema, rows.data.holdout, between)
             by_table.append(rows.data.rows.reduce(count))
         people = self._people(rows, cells, np.concatenate(by_table))
+        groups = {}
+        for table in of_groups:
+            used = rows.view(table.use.side, table.selection(self._plan.schema))
+            groups[table] = table.small_groups(used)
+            people = np.append(people, table.people(groups[table]))
         total = self._sum("cell counts", people)
         votes = self._sum("votes on small cells", self._limit.finds_small(people, total))
 
@@ -167,8 +190,15 @@ class SmallCellRule:
             for found in small
             if 0 < people[found.number] < self._limit.least and not found.table.optional_release
         ]
-        located = _locate(rows, [found.cell for found in few_here])
-        for found, batch in zip(few_here, located, strict=True):
+        by_values = []
+        for found in few_here:
+            if isinstance(found.table, GroupCells):
+                own = groups[found.table]
+                found.places.extend(own.places[own.sizes == found.cell.trait.value].tolist())
+            else:
+                by_values.append(found)
+        located = _locate(rows, [found.cell for found in by_values])
+        for found, batch in zip(by_values, located, strict=True):
             found.places.extend(batch.places.tolist())
         return small, total
 

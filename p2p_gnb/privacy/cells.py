@@ -18,7 +18,7 @@ from p2p_gnb.config.settings import Privacy
 from p2p_gnb.stats.release import Within
 from p2p_gnb.stats.small_counts import is_small, kept_cuts
 from p2p_gnb.stats.tally import Part, Tally
-from p2p_gnb.util.text import quoted
+from p2p_gnb.util.text import counted, quoted
 
 LOGGED = "some totals would be over fewer people than privacy.min_count"  # names no column
 _NEVER_SMALL = 1 << 40
@@ -61,6 +61,7 @@ class TraitKind(Enum):
     CATEGORY = auto()
     UNUSUAL = auto()  # differs from a code, such as 0, that a numeric column nearly always has
     MISSING = auto()
+    GROUP_SIZE = auto()  # is in a small group of so many rows; without a column, a small site
 
 
 class Trait(NamedTuple):
@@ -68,7 +69,7 @@ class Trait(NamedTuple):
 
     kind: TraitKind = TraitKind.ANY
     column: Column = Column("")
-    value: float = 0  # a category's index, or the usual code
+    value: float = 0  # a category's index, the usual code, or a group's rows
 
     @property
     def term(self) -> str:
@@ -79,6 +80,7 @@ class Trait(NamedTuple):
 
     def holds(self, values: Floats) -> Array:
         """Return a mask of the rows that have this trait, given their values of its column."""
+        assert self.kind != TraitKind.GROUP_SIZE, "a row's own value does not give its group's size"
         if self.kind == TraitKind.CATEGORY:
             return np.asarray(values == self.value)
         if self.kind == TraitKind.MISSING:
@@ -94,6 +96,9 @@ class Trait(NamedTuple):
             return f"{name} = {quoted(self.column.categories[int(self.value)].name)}"
         if self.kind == TraitKind.UNUSUAL:
             return f"{name} other than {self.value:g}"
+        if self.kind == TraitKind.GROUP_SIZE:
+            groups = f"groups of {name}" if self.column.name else "sites"
+            return f"the {groups} with {counted(int(self.value), 'row')}"
         return f"no value of {name}" if self.kind == TraitKind.MISSING else f"a value of {name}"
 
 

@@ -1,6 +1,7 @@
 """`random`, against lme4's figures in support/r_figures.R."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from support.method_data import (
     GLMS,
@@ -86,7 +87,10 @@ def test_groups_too_small_for_the_guard_must_together_hold_enough_people():
     frame = ROWS.assign(lone=lone, several=several, one="all", each=ROWS.index)
     entries = {name: entry("gaussian", random=name) for name in ("lone", "several", "each")}
     study = Study(frame, entries, privacy=GUARDED)
-    assert 'too few people are in [the smallest groups of "lone"]' in study.refusal("lone")
+    assert "<3 rows were left out of the whole study, as they were in a group" in study.said[0]
+    (listed,) = study.folder.glob("*/local-left-out.csv")
+    assert list(pd.read_csv(listed).small_cell) == ['the groups of "lone" with 1 row']
+    assert study.table("lone").estimate.notna().all()
     assert "one row in each group" in study.refusal("each")
     assert study.table("several").estimate.notna().all()
 
