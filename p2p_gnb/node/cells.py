@@ -19,7 +19,7 @@ from p2p_gnb.node.first_pass import Selection
 from p2p_gnb.node.holdout import Holdout
 from p2p_gnb.node.plan import QueryUse
 from p2p_gnb.node.subgroups import RowPatterns, remainders
-from p2p_gnb.privacy.cells import CellLayout, Trait, TraitKind, category_traits
+from p2p_gnb.privacy.cells import CellLayout, Trait, TraitKind, category_traits, paired_traits
 from p2p_gnb.privacy.differences import MAX_CLASS_PAIRS
 from p2p_gnb.stats.release import Side, Within
 from p2p_gnb.stats.tally import Tally
@@ -232,12 +232,14 @@ class DifferenceCells(NamedTuple):
     """The groups of people whose totals would show if some queries' totals were subtracted.
 
     There is one for each trait and each of the `combinations` of row sets, as `CountedCell`
-    describes. If a group is too small, the query `use` is blamed.
+    describes. If a group is too small, the query `use` is blamed. For pairs of categories,
+    everyone in these cells also has the `second_trait`.
     """
 
     use: QueryUse
     combinations: list[tuple[RowSet, ...]]
     traits: list[Trait]
+    second_trait: Trait = Trait()
     is_overlap: bool = False
 
     @property
@@ -251,7 +253,9 @@ class DifferenceCells(NamedTuple):
 
     def cell(self, index: int) -> CountedCell:
         trait, sets = divmod(index, len(self.combinations))
-        return CountedCell(self.combinations[sets], self.traits[trait], is_overlap=self.is_overlap)
+        return CountedCell(
+            self.combinations[sets], self.traits[trait], self.second_trait, self.is_overlap
+        )
 
 
 def cells_between(
@@ -339,6 +343,9 @@ def _differences(
     # Two sums of products differ by the whole record of anyone who is alone in a category there.
     if len(shared) > 1 and all(Within.PRODUCTS in use.query.within for use in uses):
         yield DifferenceCells(blamed, whole, category_traits(shared))
+        for first, second in _shared_pairs(blamed, uses):
+            for trait in paired_traits(second):
+                yield DifferenceCells(blamed, whole, paired_traits(first), trait)
     if blamed.query.optional:
         return
     # With no numeric column in common, the classes are only counted, and no value is subtracted.
@@ -356,6 +363,13 @@ def _differences(
             for fold in folds
         ]
         yield DifferenceCells(tested[0], in_folds, traits)
+
+
+def _shared_pairs(use: QueryUse, uses: Sequence[QueryUse]) -> list[tuple[Column, Column]]:
+    """Return those of a query's `pairs` of columns that all the queries have, in either order."""
+    named = ({frozenset((a.name, b.name)) for a, b in each.query.pairs} for each in uses)
+    in_all = set.intersection(*named)
+    return [(a, b) for a, b in use.query.pairs if frozenset((a.name, b.name)) in in_all]
 
 
 def _folds_of_all(uses: Sequence[QueryUse]) -> range:
@@ -405,18 +419,20 @@ def count_between(
     patterns = RowPatterns(np.array([masks.in_set(rows) for rows in index_of]))
 
     @cache
-    def rows_with(trait: Trait) -> Floats:
-        return patterns.rows(masks.with_trait(trait))
+    def rows_with(trait: Trait, second_trait: Trait) -> Floats:
+        return patterns.rows(masks.with_trait(trait) & masks.with_trait(second_trait))
 
     @cache
     def in_both(trait: Trait) -> Ints:
-        return np.asarray((patterns.inside * rows_with(trait)) @ patterns.inside.T, np.int64)
+        rows = rows_with(trait, Trait())
+        return np.asarray((patterns.inside * rows) @ patterns.inside.T, np.int64)
 
     counts = []
     for table, sets in zip(tables, indices, strict=True):
-        if sets.shape[1] > 2:
+        if sets.shape[1] > 2 or table.second_trait.kind != TraitKind.ANY:
             remains = np.array([patterns.remain(some) for some in sets], float)
-            counts += [(remains @ rows_with(trait)).astype(np.int64) for trait in table.traits]
+            for trait in table.traits:
+                counts.append((remains @ rows_with(trait, table.second_trait)).astype(np.int64))
             continue
         first, second = sets.T
         for both in map(in_both, table.traits):

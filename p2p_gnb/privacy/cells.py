@@ -122,6 +122,14 @@ def category_traits(columns: Sequence[Column]) -> list[Trait]:
     return traits + [Trait(TraitKind.MISSING, column) for column in numbers]
 
 
+def paired_traits(column: Column) -> list[Trait]:
+    """Return the categories of a column that are paired with those of another."""
+    traits = category_traits([column])
+    if column.categories:
+        return traits
+    return [trait for trait in traits if trait.kind != TraitKind.MISSING]
+
+
 class TraitPairs:
     """Each pair of categories, one of each column, for some pairs of a schema's features.
 
@@ -135,9 +143,7 @@ class TraitPairs:
         indices = {}
         for place, column in enumerate(schema.features):
             if column.name in paired:
-                traits = category_traits([column])
-                if not column.categories:
-                    traits = [trait for trait in traits if trait.kind != TraitKind.MISSING]
+                traits = paired_traits(column)
                 indices[column.name] = range(len(self._traits), len(self._traits) + len(traits))
                 self._traits += traits
                 self._places += [place] * len(traits)
