@@ -29,6 +29,7 @@ from p2p_gnb.node.holdout import fold_count
 from p2p_gnb.output.folder import TOTALS
 from p2p_gnb.output.receipt import MODEL_FILES
 from p2p_gnb.privacy import disclosure, noise
+from p2p_gnb.ring.protocol.records import fit_in_finish
 from p2p_gnb.stats.moments import Moments
 from p2p_gnb.stats.release import Query, Release, Side, Within
 from p2p_gnb.stats.statistic import Statistic
@@ -119,7 +120,14 @@ class Plan(NamedTuple):
             analyses[name] = analysis
         if not any(map(_trains, analyses.values())):
             evaluation = Evaluation(0.0, by_site=evaluation.by_site)
-        return cls(_with_rules_of(analyses.values(), schema), analyses, evaluation, privacy)
+        plan = cls(_with_rules_of(analyses.values(), schema), analyses, evaluation, privacy)
+        if to_run and not fit_in_finish(plan.result_files):
+            raise (config.section("study") or config.root).error(
+                f"the names of the study's {len(plan.result_files)} result files are together too "
+                "long to sign",
+                "give the analyses shorter names, or make two studies of them",
+            )
+        return plan
 
     @property
     def is_custom(self) -> bool:

@@ -12,7 +12,7 @@ be used without being copied.
 Nothing that arrives is trusted: decoding checks sizes and types, and raises only `Malformed`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from operator import call
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
@@ -31,6 +31,7 @@ MAX_NUMBER = 2**62  # of a hello or a proposal
 
 _PAYLOAD_AT = 48  # a multiple of 8, which aligns the payload's words
 _MAX_SMALL_RECORD_BYTES = 64 << 10
+_FINISH_SPARE_BYTES = 1024  # for a Finish's other fields, and for files such as settings.json
 _MAX_ITEMS = 4096  # in one msgpack array; this also stops nested headers from reserving memory
 
 T = TypeVar("T")
@@ -239,6 +240,12 @@ def _body_at(raw: bytes) -> int:
     if KINDS[raw[32]] not in PAYLOAD_KINDS:
         return HEADER_BYTES
     return _PAYLOAD_AT + int.from_bytes(raw[HEADER_BYTES:_PAYLOAD_AT])
+
+
+def fit_in_finish(file_names: Iterable[str]) -> bool:
+    """Return whether a Finish that lists these files is small enough for other peers to accept."""
+    files = tuple(Digest(name, bytes(32)) for name in file_names)
+    return len(encode(files)) + _FINISH_SPARE_BYTES <= _MAX_SMALL_RECORD_BYTES
 
 
 def members_digest(members: Mapping[str, bytes]) -> bytes:
