@@ -23,7 +23,7 @@ from p2p_gnb.config.settings import Evaluation
 from p2p_gnb.errors import PrivacyError
 from p2p_gnb.node.members import Members
 from p2p_gnb.node.plan import Plan
-from p2p_gnb.privacy.cells import LOGGED, Cuts, Limit, Merger
+from p2p_gnb.privacy.cells import LOGGED, STOP_SHARING, Cuts, Limit, Merger
 from p2p_gnb.privacy.noise import Noise, budget_share
 from p2p_gnb.ring.driver import RingDriver
 from p2p_gnb.ring.protocol.outcomes import Roster
@@ -269,7 +269,10 @@ class AnalysisGate:
         total = self._sum(f"votes on small cells in {name}", votes, blank)
         if small := [part for part in total.parts if total[part].any()]:
             problem = f"{self._limit} are in {listed(small)}, so no value was summed"
-            raise PrivacyError(problem, "bring in more rows, or more sites", LOGGED)
+            hint = "bring in more rows, or more sites"
+            if self._limit.within_site:
+                hint += f"; or {STOP_SHARING}"
+            raise PrivacyError(problem, hint, LOGGED)
 
     def _add_merged(self, name: str, forms: Sequence[Binned[Any]], tallier: Tallier) -> Totals:
         """Return the totals of binned statistics, after the members agree to merge small bins."""

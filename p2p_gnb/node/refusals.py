@@ -10,7 +10,7 @@ from p2p_gnb.errors import FederationError, P2PError, PrivacyError
 from p2p_gnb.node.cells import CountedCell, RowSet
 from p2p_gnb.node.plan import Plan
 from p2p_gnb.node.site_totals import SiteExposure
-from p2p_gnb.privacy.cells import LOGGED, Limit, TraitKind
+from p2p_gnb.privacy.cells import LOGGED, STOP_SHARING, Limit, TraitKind
 from p2p_gnb.util.text import counted, listed, quoted
 
 
@@ -49,6 +49,8 @@ def for_small_cells(
     traits += [cell.second_trait for cell in cells]
     if any(t.kind == TraitKind.CATEGORY and len(t.column.categories) > 2 for t in traits):
         fixes.append("in the schema, join each such category to a similar one")
+    if plan.privacy.shares_site_totals:
+        fixes.append(STOP_SHARING)
     return PrivacyError(problem, _hint(plan, fixes), LOGGED)
 
 

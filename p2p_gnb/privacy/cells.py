@@ -21,6 +21,10 @@ from p2p_gnb.stats.tally import Part, Tally
 from p2p_gnb.util.text import counted, quoted
 
 LOGGED = "some totals would be over fewer people than privacy.min_count"  # names no column
+STOP_SHARING = (
+    "remove `site_totals: shared`, which makes min_count apply within each site (and run any "
+    "`meta` as a study of its own)"
+)
 _NEVER_SMALL = 1 << 40
 _ROWS_AT_ONCE = 8192  # which limits the memory that counting pairs takes
 
