@@ -148,7 +148,8 @@ class Description(Result):
         notes = ""
         if len(self.schema.numeric) > len(self._binary):
             notes += (
-                f" Because of min_count, a quartile may be out by about {self.least} rows, and is "
+                f" Because of min_count, a quartile may be out by about {self.least} rows, or by "
+                "several times that if there are many sites, since each rounds its counts. It is "
                 f"shown only for {MIN_VALUES * self.least:,} values or more."
             )
         if any(marks.any() for marks in self._marks.values()):
