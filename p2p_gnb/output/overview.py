@@ -116,7 +116,7 @@ def _method(summary: EffectsSummary) -> str:
     if summary.covariates:
         methods.append(counted(summary.covariates, "covariate"))
     elif not methods:
-        methods.append("no covariates" if summary.methods else "crude")
+        methods.append("crude")
     return ", ".join(methods)
 
 
