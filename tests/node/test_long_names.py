@@ -18,7 +18,7 @@ def plan_of_fifty(folder, prefix):
     study = [{"name": f"{prefix}{number:02}", **NINE_FILES} for number in range(50)]
     path = folder / "peers.yaml"
     path.write_text(json.dumps({"schema": SCHEMA, "privacy": SHARED, "study": study}))
-    config = loader.load(path)
+    config = loader.Config(loader.load_yaml(path))
     return Plan.read(config, config.schema())
 
 
@@ -28,7 +28,7 @@ def test_names_too_long_to_sign_are_refused_with_the_plan(tmp_path):
     assert "shorter names" in refusal.value.hint
 
 
-@pytest.mark.parametrize("prefix", ["a" * 62, "д" * 45])
+@pytest.mark.parametrize("prefix", ["a" * 62, "д" * 45], ids=["ASCII", "Cyrillic"])
 def test_the_longest_names_that_are_allowed_can_be_signed(tmp_path, prefix):
     names = [*plan_of_fifty(tmp_path, prefix).result_files, "settings.json", "public-report.html"]
     files = tuple(records.Digest(name, bytes(32)) for name in names)
