@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints
+from p2p_gnb.batch import NO_LABEL, Array, Batch, Floats, Ints, Rows
 from p2p_gnb.config.schema import Column, Formula, Population, Schema, as_outcome, where_clause
 from p2p_gnb.node.first_pass import Selection
 from p2p_gnb.node.holdout import Holdout
 from p2p_gnb.node.plan import QueryUse
 from p2p_gnb.node.subgroups import RowPatterns, remainders
-from p2p_gnb.privacy.cells import CellLayout, Trait, TraitKind, category_traits
+from p2p_gnb.privacy.cells import CellLayout, Trait, TraitKind, category_traits, paired_traits
 from p2p_gnb.privacy.differences import MAX_CLASS_PAIRS
 from p2p_gnb.stats.release import Side, Within
 from p2p_gnb.stats.tally import Tally
@@ -78,6 +78,10 @@ class CountedCell(NamedTuple):
     @property
     def is_pair(self) -> bool:
         return self.second_trait.kind != TraitKind.ANY
+
+    @property
+    def is_of_groups(self) -> bool:
+        return self.trait.kind == TraitKind.GROUP_SIZE
 
     @property
     def trait_or_class(self) -> Trait:
@@ -165,16 +169,77 @@ class OwnCells:
         return CountedCell((RowSet.of(self.use, label, self._fold),), trait, second_trait)
 
 
+class SmallGroups(NamedTuple):
+    """A site's rows that are in groups of fewer than `min_count` people. Each array is (rows,)."""
+
+    sizes: Ints  # the number of rows in the row's group
+    people: Ints  # a number that the rows of one person share
+    places: Ints
+
+
+class GroupCells(NamedTuple):
+    """For each number of rows from 1 to `size`, the people in the small groups of that many rows.
+
+    A model with an intercept for each group weighs a group by its number of rows. Its rounds can
+    therefore be solved for the totals of the groups of each size, but no further. A group with
+    `min_count` people hides them by itself, so only the smaller groups are counted.
+    """
+
+    use: QueryUse
+    min_count: int
+    size: int  # the most rows that a small group can have, at any site
+
+    @property
+    def optional_release(self) -> str:
+        return ""
+
+    def selection(self, schema: Schema) -> Selection:
+        return Selection(schema, self.use.population.schema._replace(groups=self.use.groups))
+
+    def small_groups(self, rows: Rows) -> SmallGroups:
+        """Find the small groups among all the `rows` of the `selection`. A group spans batches."""
+        batch = Batch.join(rows.reduce(_without_values))
+        keys = np.zeros(batch.rows) if batch.groups is None else batch.groups
+        _, group_of_row, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+        sizes = sizes[group_of_row]
+        few_rows = np.flatnonzero(sizes <= self.size)
+        group_of_row = group_of_row[few_rows]
+        people = _count_people(group_of_row, batch.positions[few_rows])
+        small = few_rows[people[group_of_row] < self.min_count]
+        return SmallGroups(sizes[small], batch.positions[small], batch.places[small])
+
+    def people(self, found: SmallGroups) -> Ints:
+        """Return this site's people in each cell, counting no further than `min_count`."""
+        people = _count_people(found.sizes - 1, found.people, self.size)
+        return np.minimum(people, self.min_count)
+
+    def cell(self, index: int) -> CountedCell:
+        trait = Trait(TraitKind.GROUP_SIZE, self.use.groups or Column(""), index + 1)
+        return CountedCell((RowSet.of(self.use),), trait)
+
+
+def _without_values(batch: Batch) -> list[Batch]:
+    return [batch._replace(values=np.empty((0, batch.rows)))]
+
+
+def _count_people(indices: Ints, people: Ints, length: int = 0) -> Ints:
+    """Return how many different people have each index, given each row's index and person."""
+    distinct = np.unique(np.column_stack([indices, people.astype(np.int64)]), axis=0)
+    return np.bincount(distinct[:, 0], minlength=length)
+
+
 class DifferenceCells(NamedTuple):
     """The groups of people whose totals would show if some queries' totals were subtracted.
 
     There is one for each trait and each of the `combinations` of row sets, as `CountedCell`
-    describes. If a group is too small, the query `use` is blamed.
+    describes. If a group is too small, the query `use` is blamed. For pairs of categories,
+    everyone in these cells also has the `second_trait`.
     """
 
     use: QueryUse
     combinations: list[tuple[RowSet, ...]]
     traits: list[Trait]
+    second_trait: Trait = Trait()
     is_overlap: bool = False
 
     @property
@@ -188,7 +253,9 @@ class DifferenceCells(NamedTuple):
 
     def cell(self, index: int) -> CountedCell:
         trait, sets = divmod(index, len(self.combinations))
-        return CountedCell(self.combinations[sets], self.traits[trait], is_overlap=self.is_overlap)
+        return CountedCell(
+            self.combinations[sets], self.traits[trait], self.second_trait, self.is_overlap
+        )
 
 
 def cells_between(
@@ -276,6 +343,9 @@ def _differences(
     # Two sums of products differ by the whole record of anyone who is alone in a category there.
     if len(shared) > 1 and all(Within.PRODUCTS in use.query.within for use in uses):
         yield DifferenceCells(blamed, whole, category_traits(shared))
+        for first, second in _shared_pairs(blamed, uses):
+            for trait in paired_traits(second):
+                yield DifferenceCells(blamed, whole, paired_traits(first), trait)
     if blamed.query.optional:
         return
     # With no numeric column in common, the classes are only counted, and no value is subtracted.
@@ -293,6 +363,13 @@ def _differences(
             for fold in folds
         ]
         yield DifferenceCells(tested[0], in_folds, traits)
+
+
+def _shared_pairs(use: QueryUse, uses: Sequence[QueryUse]) -> list[tuple[Column, Column]]:
+    """Return those of a query's `pairs` of columns that all the queries have, in either order."""
+    named = ({frozenset((a.name, b.name)) for a, b in each.query.pairs} for each in uses)
+    in_all = set.intersection(*named)
+    return [(a, b) for a, b in use.query.pairs if frozenset((a.name, b.name)) in in_all]
 
 
 def _folds_of_all(uses: Sequence[QueryUse]) -> range:
@@ -342,18 +419,20 @@ def count_between(
     patterns = RowPatterns(np.array([masks.in_set(rows) for rows in index_of]))
 
     @cache
-    def rows_with(trait: Trait) -> Floats:
-        return patterns.rows(masks.with_trait(trait))
+    def rows_with(trait: Trait, second_trait: Trait) -> Floats:
+        return patterns.rows(masks.with_trait(trait) & masks.with_trait(second_trait))
 
     @cache
     def in_both(trait: Trait) -> Ints:
-        return np.asarray((patterns.inside * rows_with(trait)) @ patterns.inside.T, np.int64)
+        rows = rows_with(trait, Trait())
+        return np.asarray((patterns.inside * rows) @ patterns.inside.T, np.int64)
 
     counts = []
     for table, sets in zip(tables, indices, strict=True):
-        if sets.shape[1] > 2:
+        if sets.shape[1] > 2 or table.second_trait.kind != TraitKind.ANY:
             remains = np.array([patterns.remain(some) for some in sets], float)
-            counts += [(remains @ rows_with(trait)).astype(np.int64) for trait in table.traits]
+            for trait in table.traits:
+                counts.append((remains @ rows_with(trait, table.second_trait)).astype(np.int64))
             continue
         first, second = sets.T
         for both in map(in_both, table.traits):
