@@ -82,7 +82,7 @@ class DerivedTerms(NamedTuple):
         return Expansion.of(schema, knots, self.interactions)
 
     def releases(self, schema: Schema) -> list[Release]:
-        """Declare the sums of `expansion` and `derived_summary`."""
+        """Declare the sums of `expansion` and `DerivedColumns.summed`."""
         outline = self.outline(schema)
         if not outline.derived:
             return []
@@ -137,11 +137,28 @@ def stored_expansion(schema: Schema, stored: Parameters) -> Expansion:
     return terms.outline(schema)
 
 
-def derived_summary(cohort: Cohort, rows: Rows, expansion: Expansion) -> Summary:
-    """Sum the means and variances of the derived columns of `rows`, for all classes together."""
-    moments = _moments(expansion)
-    derived = ChangedRows(rows, partial(_derived_only, expansion))
-    return cohort.total(_MOMENTS_SUM, OfRows(moments, derived, Batch.empty(moments.schema)))
+class DerivedColumns(NamedTuple):
+    """An `expansion` with the means and variances of its columns. By default there are none."""
+
+    expansion: Expansion = Expansion()
+    summary: Summary | None = None
+
+    @classmethod
+    def summed(cls, cohort: Cohort, rows: Rows, expansion: Expansion) -> "DerivedColumns":
+        """Sum the moments of any derived columns of `rows`, for all classes together."""
+        if not expansion.derived:
+            return cls()
+        moments = _moments(expansion)
+        derived = ChangedRows(rows, partial(_derived_only, expansion))
+        statistic = OfRows(moments, derived, Batch.empty(moments.schema))
+        return cls(expansion, cohort.total(_MOMENTS_SUM, statistic))
+
+    def added_to_rows(self, rows: Rows) -> Rows:
+        return ChangedRows(rows, self.expansion.batch) if self.summary else rows
+
+    def added_to_summary(self, summary: Summary, schema: Schema) -> Summary:
+        """Return the `summary` of a `schema`'s columns, with these after its numeric features."""
+        return summary.with_numeric(len(schema.numeric), self.summary) if self.summary else summary
 
 
 def _moments(expansion: Expansion) -> Moments:

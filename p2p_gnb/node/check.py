@@ -12,13 +12,13 @@ import numpy as np
 
 from p2p_gnb.config.element import inline_yaml
 from p2p_gnb.config.schema import Schema, as_outcome
+from p2p_gnb.config.settings import FEWEST_SITES
 from p2p_gnb.errors import FederationError, InputError, P2PError, PrivacyError
 from p2p_gnb.node import consent, custom, refusals, session
 from p2p_gnb.node.cells import CountedCell, OwnCells
 from p2p_gnb.node.plan import PlannedTally
 from p2p_gnb.node.rows import SiteRows
 from p2p_gnb.node.session import Node
-from p2p_gnb.node.site_totals import LEAST_SITES
 from p2p_gnb.output.chapters import sections_as_text
 from p2p_gnb.privacy.ledger import ALL, ROWS, SITE, Ledger, LedgerEntry
 from p2p_gnb.privacy.ledger_check import Disclosure, LedgerCheck
@@ -166,7 +166,7 @@ def of_cells(node: Node, rows: SiteRows) -> Iterator[Finding]:
         outcome = "the run is refused for privacy" if refuses else "a site's own totals will show"
         yield Finding(
             f"this site has no {'test rows' if training else 'rows'}{plan.qualifier}",
-            f"if fewer than {LEAST_SITES} sites have any, {outcome}",
+            f"if fewer than {FEWEST_SITES} sites have any, {outcome}",
         )
     cells: list[CountedCell] = []
     for use, counts in rows.cells.items():

@@ -12,7 +12,7 @@ import numpy as np
 from p2p_gnb.analyses import learner
 from p2p_gnb.batch import Array, Floats, Ints
 from p2p_gnb.config.schema import Column, Population, as_outcome, where_clause
-from p2p_gnb.config.settings import MIN_COUNT
+from p2p_gnb.config.settings import FEWEST_SITES, MIN_COUNT
 from p2p_gnb.node.gate import ExactCounts
 from p2p_gnb.node.plan import Plan, QueryUse, refits_for_holdout
 from p2p_gnb.node.rows import SiteRows
@@ -22,8 +22,6 @@ from p2p_gnb.stats.release import Side
 from p2p_gnb.stats.small_counts import is_small
 from p2p_gnb.stats.tally import Tally, counts
 from p2p_gnb.util.text import quoted
-
-LEAST_SITES = 3  # with two, each can subtract its own part
 
 _TAG_BITS = 16
 
@@ -75,7 +73,7 @@ def tally(rows: SiteRows) -> Tally:
 
 def exposures(rows: SiteRows, exact: ExactCounts, members: int, sites: Tally) -> Exposures:
     """Yield each way in which a site's totals would show. `sites` is the total of `tally`."""
-    plan, enough = rows.plan, min(LEAST_SITES, members)
+    plan, enough = rows.plan, min(FEWEST_SITES, members)
     yield from _from_too_few_sites(plan, enough, sites["has_rows"])
     if is_small(sites["in_folds"], enough).any():
         text = "too few of the sites have rows in some fold, which shows a site's own totals"
@@ -108,7 +106,7 @@ def _refitted(plan: Plan) -> list[str]:
 
 def _from_too_few_sites(plan: Plan, enough: int, sites_with_rows: Ints) -> Exposures:
     """Yield an exposure for each population whose training or test rows come from too few sites."""
-    fewer = f"fewer than {'three' if enough == LEAST_SITES else 'two'} of the sites contribute"
+    fewer = f"fewer than {'three' if enough == FEWEST_SITES else 'two'} of the sites contribute"
     labels = {population.label for population in plan.populations}
     for population, (training, testing) in zip(plan.populations, sites_with_rows, strict=True):
         outcome, conditions = population

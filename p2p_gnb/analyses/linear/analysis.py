@@ -350,7 +350,9 @@ class EffectsModel(Learner):
         optimisers = []
         for fold, view in enumerate(views):
             own = prepared._replace(summary=pooled.summary(view, self.schema))
-            rows = own.expanded(weights.scaled(view.rows(rounds.FOLD_ROUND_SUM), own.mean_weight))
+            rows = own.derived.added_to_rows(
+                weights.scaled(view.rows(rounds.FOLD_ROUND_SUM), own.mean_weight)
+            )
             try:
                 terms, products = _in_final_units(
                     specification.terms(own), final_design, final_products

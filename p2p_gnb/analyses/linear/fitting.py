@@ -13,16 +13,15 @@ import numpy as np
 
 from p2p_gnb.analyses import rounds
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.derived_terms import DerivedTerms, derived_summary
+from p2p_gnb.analyses.derived_terms import DerivedColumns, DerivedTerms
 from p2p_gnb.analyses.effects import Effect
 from p2p_gnb.analyses.linear import checks, inference
 from p2p_gnb.analyses.linear.inference import Inference, Information, Optimum
 from p2p_gnb.analyses.linear.model import Basis, Family, Terms, with_observed_references
 from p2p_gnb.analyses.rounds import Dataset
-from p2p_gnb.batch import ChangedRows, Floats, Rows
+from p2p_gnb.batch import Floats, Rows
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.sections import Section
-from p2p_gnb.stats.expansion import Expansion
 from p2p_gnb.stats.likelihood import Likelihood
 from p2p_gnb.stats.moments import Summary
 from p2p_gnb.stats.optimisers import LBFGS, Objective
@@ -53,27 +52,18 @@ class Prepared(NamedTuple):
     schema: Schema
     summary: Summary
     versions: Sequence[Rows]  # one for each imputation, or else just the rows
-    expansion: Expansion = Expansion()
-    derived: Summary | None = None  # of the expansion's columns, if it has any
+    derived: DerivedColumns = DerivedColumns()
     mean_weight: float = 1.0  # by which any weights in `versions` have been divided
 
     @property
     def expanded_summary(self) -> Summary:
-        if not self.derived:
-            return self.summary
-        return self.summary.with_numeric(len(self.schema.numeric), self.derived)
+        return self.derived.added_to_summary(self.summary, self.schema)
 
-    def with_derived(self, cohort: Cohort, derived: DerivedTerms, summarised: Rows) -> "Prepared":
+    def with_derived(self, cohort: Cohort, terms: DerivedTerms, summarised: Rows) -> "Prepared":
         """Add any splines and interactions. `summarised` are the rows that `summary` is of."""
         schema = with_observed_references(self.schema, self.summary)
-        expansion = derived.expansion(cohort, summarised, schema, self.summary)
-        if not expansion.derived:
-            return self
-        summary = derived_summary(cohort, self.versions[0], expansion)
-        return self._replace(expansion=expansion, derived=summary)
-
-    def expanded(self, rows: Rows) -> Rows:
-        return ChangedRows(rows, self.expansion.batch) if self.derived else rows
+        expansion = terms.expansion(cohort, summarised, schema, self.summary)
+        return self._replace(derived=DerivedColumns.summed(cohort, self.versions[0], expansion))
 
 
 class Method:
@@ -129,9 +119,12 @@ class Specification(NamedTuple):
 
     def terms(self, prepared: Prepared) -> Terms:
         has_intercept = self.family_type.has_intercept and self.method.has_intercept
-        schema, summary = prepared.expansion.expanded(prepared.schema), prepared.expanded_summary
+        schema, summary = (
+            prepared.derived.expansion.expanded(prepared.schema),
+            prepared.expanded_summary,
+        )
         terms = Terms.from_summary(
-            schema, summary, self.exposure, has_intercept, prepared.expansion
+            schema, summary, self.exposure, has_intercept, prepared.derived.expansion
         )
         checks.check_row_count(terms, summary)
         return terms
@@ -190,7 +183,7 @@ def estimate(cohort: Cohort, specification: Specification, prepared: Prepared) -
         family.divergence_cure = ""
     if not method.cures_separation:
         checks.check_categories(family, specification.only)
-    versions = [prepared.expanded(rows) for rows in prepared.versions]
+    versions = [prepared.derived.added_to_rows(rows) for rows in prepared.versions]
     method.check(cohort, family, versions[0])
     datasets = [Dataset(method.likelihood(family, family.likelihood), rows) for rows in versions]
 

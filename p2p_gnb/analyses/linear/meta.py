@@ -72,7 +72,9 @@ def by_site(
         figures[:, :, cohort.position] = _own_estimates(cohort.alone(), alone, own, terms, fit)
     except FederationError as error:
         text = f"This site has no estimate of its own: {error.message}."
-        account.sections.append(Section("own-estimate", "", text, (), Medium.BOTH, local=True))
+        account.sections.append(
+            Section("own-estimate", "At this site", text, (), Medium.BOTH, local=True)
+        )
     figures = cohort.total(_SUM, Reals.given(figures, WIDE_BYTES, WIDE_BYTES))
     blank = _Summary(*np.zeros((4, cohort.members + 1)))
     summaries = cohort.agree([blank] * len(terms), lambda: [_summarise(*each) for each in figures])

@@ -137,7 +137,9 @@ class SiteIntercepts(Method):
                 "This site has no intercept, and added nothing to the estimates: it has no "
                 "complete rows, or they all have the same outcome."
             )
-        account.sections.append(Section("own-intercept", "", text, (), Medium.BOTH, local=True))
+        account.sections.append(
+            Section("own-intercept", "At this site", text, (), Medium.BOTH, local=True)
+        )
 
 
 def _pulls(loss: Loss, batch: Batch) -> Ints:

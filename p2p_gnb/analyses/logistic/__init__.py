@@ -345,8 +345,8 @@ class _PenalisedProblem:
         self.preparation = preparation
         self.rows = math.fsum(summary.rows)
         self.inverse_penalty = C * preparation.mean_weight * self.rows
-        schema = preparation.expansion.expanded(schema)
-        summary = preparation.summary(summary)
+        schema = preparation.derived.expansion.expanded(schema)
+        summary = preparation.derived.added_to_summary(summary, schema)
         self.design = Design.of(schema, summary)
         # The inputs' mean products, if summed. Without them, `precondition` assumes no correlation.
         self.products: Floats | None = None
@@ -386,7 +386,7 @@ class _PenalisedProblem:
         by_class = np.zeros((len(self.summary.rows), self.design.size))
         by_class[self._loss.free] = self.objective.weights(point)
         design = self.design._replace(schema=_for_scoring(self.design.schema))
-        expansion = self.preparation.expansion
+        expansion = self.preparation.derived.expansion
         return LogisticModel(design, self.summary.rows, by_class, history, expansion)
 
     @cached_property

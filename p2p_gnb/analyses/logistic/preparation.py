@@ -10,20 +10,18 @@ from typing import NamedTuple
 
 from p2p_gnb.analyses import pooled, weights
 from p2p_gnb.analyses.contract import Cohort
-from p2p_gnb.analyses.derived_terms import DerivedTerms, derived_summary
+from p2p_gnb.analyses.derived_terms import DerivedColumns, DerivedTerms
 from p2p_gnb.analyses.weights import Weighting
-from p2p_gnb.batch import ChangedRows, Rows
+from p2p_gnb.batch import Rows
 from p2p_gnb.config.schema import Schema
 from p2p_gnb.sections import Medium, Section
-from p2p_gnb.stats.expansion import Expansion
 from p2p_gnb.stats.moments import Summary
 
 
 class Preparation(NamedTuple):
     """What turns a site's rows into those that are fitted. By default it changes nothing."""
 
-    expansion: Expansion = Expansion()
-    derived: Summary | None = None  # of the expansion's columns, if it has any
+    derived: DerivedColumns = DerivedColumns()
     weighting: Weighting | None = None
 
     @classmethod
@@ -37,8 +35,7 @@ class Preparation(NamedTuple):
             n_rows = summary.rows.sum()
             weighting = weights.check(cohort, schema, rows, n_rows, weights.SAMPLING_HINT)
         expansion = terms.expansion(cohort, rows, schema, summary)
-        derived = derived_summary(cohort, rows, expansion) if expansion.derived else None
-        return cls(expansion, derived, weighting)
+        return cls(DerivedColumns.summed(cohort, rows, expansion), weighting)
 
     @property
     def mean_weight(self) -> float:
@@ -47,14 +44,7 @@ class Preparation(NamedTuple):
 
     def rows(self, rows: Rows) -> Rows:
         """Return the rows with their derived columns, and with weights that average about 1."""
-        rows = weights.scaled(rows, self.mean_weight)
-        return ChangedRows(rows, self.expansion.batch) if self.derived else rows
-
-    def summary(self, of_features: Summary) -> Summary:
-        """Return a summary of the features with the derived columns added."""
-        if not self.derived:
-            return of_features
-        return of_features.with_numeric(len(of_features.overall_mean), self.derived)
+        return self.derived.added_to_rows(weights.scaled(rows, self.mean_weight))
 
     def sections(self, schema: Schema) -> Iterator[Section]:
         """Yield the report's account of any weights."""

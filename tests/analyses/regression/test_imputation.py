@@ -159,9 +159,9 @@ def test_a_site_that_lacks_a_column_is_still_adjusted_for_it_in_a_meta_analysis(
 
 def test_two_chains_that_differ_in_one_rows_category_do_not_show_that_row(sums):
     rng = np.random.default_rng(5)
-    drug = np.where(rng.random(360) < 0.1, np.nan, rng.random(360) < 0.06)
+    drug = np.where(rng.random(360) < 0.1, np.nan, rng.random(360) < 0.03)
     frame = ROWS.assign(drug=drug)
-    ages = (frame.age[frame.drug.isna()] - frame.age.mean()) / frame.age.std(ddof=0)
+    ages = ((frame.age - frame.age.mean()) / frame.age.std(ddof=0))[frame.drug.isna()].to_numpy()
     for settings, shows in (({"privacy": GUARDED}, False), ({}, True)):
         change = changing_products(frame, sums, **settings)
         change = (change[:, None] - change).reshape(-1, 8, 8)
@@ -172,7 +172,8 @@ def test_two_chains_that_differ_in_one_rows_category_do_not_show_that_row(sums):
 
 def test_no_category_is_imputed_for_just_one_or_two_people(sums):
     """Less the complete rows' total, that category's would be their records."""
-    frame = ROWS.assign(ward=ROWS.ward.mask(ROWS.index.isin([1, 4, 7, 10])))
+    few = ROWS.query("site == 1 and sex == 'f' and drug == 0").index[:4]
+    frame = ROWS.assign(ward=ROWS.ward.mask(ROWS.index.isin(few)))
     entries = {"complete": entry("gaussian"), "imputed": entry("gaussian", imputations=2)}
     Study(frame, entries, privacy=GUARDED)
     counts = []

@@ -27,11 +27,11 @@ SPLINE = {"splines": {"age": 3}}
 COMBINED = {
     "shaped": entry("gaussian", fixed="site", weights="w", **SPLINE),
     "treated": entry("poisson", treatment="drug", fixed="site", weights="w", **SPLINE),
-    "both": entry("cox", treatment="drug", estimand="att", imputations=2),
-    "linear": entry("gaussian", random="clinic", imputations=2),
-    "mixed": entry("binomial", random="site", imputations=2, features=["dose", "drug"]),
-    "firth": entry("binomial", firth=True, imputations=2),
-    "cox": entry("cox", imputations=2, interactions=[["dose", "sex"]]),
+    "both": entry("cox", treatment="drug", estimand="att", imputations=5),
+    "linear": entry("gaussian", random="clinic", imputations=5),
+    "mixed": entry("binomial", random="site", imputations=5, features=["dose", "drug"]),
+    "firth": entry("binomial", firth=True, imputations=5),
+    "cox": entry("cox", imputations=5, interactions=[["dose", "sex"]]),
 }
 BY_SITE = {
     "meta": entry("cox", meta="drug", imputations=2),
