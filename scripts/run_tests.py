@@ -20,4 +20,4 @@ if sys.platform == "linux":
     # A woken thread then waits its turn, and does not interrupt the one that holds its lock.
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-become("-m", "pytest", "--numprocesses", 5, "--dist", "worksteal", *sys.argv[1:])
+become("-m", "pytest", "--numprocesses", 4, "--dist", "worksteal", *sys.argv[1:])

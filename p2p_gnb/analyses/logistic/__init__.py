@@ -345,8 +345,8 @@ class _PenalisedProblem:
         self.preparation = preparation
         self.rows = math.fsum(summary.rows)
         self.inverse_penalty = C * preparation.mean_weight * self.rows
-        schema = preparation.derived.expansion.expanded(schema)
         summary = preparation.derived.added_to_summary(summary, schema)
+        schema = preparation.derived.expansion.expanded(schema)
         self.design = Design.of(schema, summary)
         # The inputs' mean products, if summed. Without them, `precondition` assumes no correlation.
         self.products: Floats | None = None
