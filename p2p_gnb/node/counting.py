@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from p2p_gnb.analyses.learner import TEST_SUM
 from p2p_gnb.batch import PLACES_PER_FILE, Ints
 from p2p_gnb.config.schema import Formula, Population
 from p2p_gnb.errors import P2PError
@@ -76,6 +77,7 @@ def count_cells(rows: SiteRows, gate: Gate) -> tuple[SiteRows, Counts]:
     most = int(_ROWS_PER_PERSON[np.count_nonzero(total["reaches"])])
     verdicts = _Verdicts(plan, exact, len(gate.names))
     verdicts.check_site_totals(rows, LeftOut(), sites)
+    verdicts.skip_empty_tests(sites)
 
     columns = zip(plan.schema.with_label, total["incomplete"], strict=True)
     incomplete = {column.name for column, sites_missing in columns if sites_missing}
@@ -155,6 +157,14 @@ class _Verdicts:
                     self.refusals.setdefault(name, refusal)
                 elif not privacy.shares_site_totals:
                     self.warnings[name].append(exposure.text)
+
+    def skip_empty_tests(self, sites: Tally) -> None:
+        """Skip the large sum that tests a table of effects, if no site has a row to test it on."""
+        plan = self._plan
+        testing = dict(zip(plan.populations, sites["has_rows"][:, 1], strict=True))
+        for name, analysis in plan.analyses.items():
+            if analysis.infers and not (analysis.is_tested and testing[analysis.schema.population]):
+                self.withheld[name].setdefault(TEST_SUM, "")
 
     def _why_untested(self, cell: CountedCell) -> str:
         start = f"for min_count {self._plan.privacy.least}, the model is kept but was not tested"

@@ -172,9 +172,9 @@ class ProfileLikelihood:
 
     def __init__(self, plain: RowByRow, start: float) -> None:
         self._plain = plain
-        self.intercept = start  # the latest, from which the next search starts
+        self._intercept = start  # the latest, from which the next search starts
         self._pulls: list[int] = []
-        self._latest_weights = b""
+        self._slopes: Floats | None = None  # at which `_latest` was found
         self._latest = 0.0, np.zeros(0), np.zeros(0)
 
     @property
@@ -186,7 +186,7 @@ class ProfileLikelihood:
     def with_intercept(self, rows: Rows, weights: Floats) -> Floats:
         """Return the weights with this site's best intercept as the constant's."""
         self._profile(rows, weights)
-        return np.append(weights[:, :-1], self.intercept)[None]
+        return np.append(weights[:, :-1], self._intercept)[None]
 
     def loss_and_gradient(self, rows: Rows, weights: Floats) -> tuple[float, Floats]:
         loss, gradient, _ = self._profile(rows, weights)
@@ -220,20 +220,24 @@ class ProfileLikelihood:
 
     def _profile(self, rows: Rows, weights: Floats) -> tuple[float, Floats, Floats]:
         """Return the loss, the gradient, and the Hessian's row for the constant."""
-        if weights.tobytes() != self._latest_weights:
-            self._latest = self._search(rows, weights[0, :-1])
-            self._latest_weights = weights.tobytes()
+        slopes = weights[0, :-1]
+        if self._slopes is None or (slopes != self._slopes).any():
+            _, _, cross = self._latest
+            if self._slopes is not None and cross[-1] > 0:  # start where the last fit points
+                self._intercept -= float(cross[:-1] @ (slopes - self._slopes) / cross[-1])
+            self._latest = self._search(rows, slopes)
+            self._slopes = slopes
         return self._latest
 
     def _search(self, rows: Rows, slopes: Floats) -> tuple[float, Floats, Floats]:
         """Find the best intercept by Newton's method, with a limit that halves on overshooting."""
         self._pulls = self._pulls or rows.reduce(partial(_pulls, self._plain.loss)).tolist()
         if not self.rows_that_count:
-            self.intercept = _NEARLY_INFINITE if self._pulls[1] else -_NEARLY_INFINITE
+            self._intercept = _NEARLY_INFINITE if self._pulls[1] else -_NEARLY_INFINITE
             return 0.0, np.zeros(len(slopes) + 1), np.zeros(len(slopes) + 1)
         limit, previous = _LONGEST_STEP, 0.0
         for _ in range(_MAX_STEPS):
-            weights = np.append(slopes, self.intercept)[None]
+            weights = np.append(slopes, self._intercept)[None]
             sums = rows.reduce(partial(_derivatives, self._plain, weights))
             loss, (gradient, cross) = float(sums[0]), sums[1:].reshape(2, -1)
             step = float(gradient[-1]) / max(float(cross[-1]), 1e-300)
@@ -242,7 +246,7 @@ class ProfileLikelihood:
             elif abs(previous) == limit:
                 limit *= 1.5
             step = math.copysign(min(abs(step), limit), step)
-            self.intercept -= step
+            self._intercept -= step
             previous = step
             if abs(step) < _SHORT_STEP:
                 break

@@ -47,10 +47,10 @@ found <- switch(arguments[1],
     fit <- lme4::lmer(pressure ~ drug + age + sex + stage + diabetes + (1 | ward), rows)
     effect(fit, estimates = lme4::fixef(fit))
   },
-  # One quadrature point is lme4's default, and its quickest fit of the likelihood.
+  # nAGQ = 0 is lme4's quickest and roughest fit. Its default takes many minutes at 500,000 rows.
   random = {
     rows[c("age", "pressure")] <- scale(rows[c("age", "pressure")])
-    fit <- lme4::glmer(update(model, . ~ . + (1 | ward)), rows, binomial)
+    fit <- lme4::glmer(update(model, . ~ . + (1 | ward)), rows, binomial, nAGQ = 0)
     effect(fit, estimates = lme4::fixef(fit))
   },
   # With one incomplete column, one iteration of mice is enough.
