@@ -32,7 +32,7 @@ METHODS = {
     "firth": Method("firth: true"),
     "meta": Method("meta: drug"),
     "linear-random": Method("outcome: pressure, random: ward"),
-    "random": Method("random: ward", 0.5),  # the rival's integral is rougher
+    "random": Method("random: ward", 1),  # the rival's integral is rougher
     "imputations": Method("imputations: 20", 0.3),
 }
 

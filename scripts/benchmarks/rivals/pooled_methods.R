@@ -18,8 +18,8 @@ weighted <- function(formula, weights) {
   fit <- glm(formula, quasibinomial, rows, weights = w)
   effect(fit, sandwich::sandwich(fit))
 }
-propensity_weights <- function() {
-  p <- fitted(glm(drug ~ age + sex + stage + diabetes + pressure, binomial, rows))
+propensity_weights <- function(more = . ~ .) {
+  p <- fitted(glm(update(drug ~ age + sex + stage + diabetes + pressure, more), binomial, rows))
   ifelse(rows$drug == "yes", 1 / p, 1 / (1 - p))
 }
 
@@ -29,7 +29,7 @@ found <- switch(arguments[1],
   treatment = weighted(y ~ drug, propensity_weights()),
   `cox-treatment` = {
     library(survival)
-    rows$w <- propensity_weights()
+    rows$w <- propensity_weights(. ~ . + site)
     effect(coxph(Surv(days, y) ~ drug + strata(site), rows, weights = w, robust = TRUE))
   },
   splines = {
