@@ -287,7 +287,8 @@ def _hash_ids(
 def _hash_names(names: Coded, missing: frozenset[str]) -> Floats:
     """Return a hash of each row's text that a float holds exactly, or NaN if it is missing."""
     keys = _canonical(names)
-    hashes = (_hashes(keys) >> 10).astype(float)
+    # As in a drafted category, a full stop after a name does not make another.
+    hashes = (_hashes([key.removesuffix(".") for key in keys]) >> 10).astype(float)
     hashes[[key in missing for key in keys]] = np.nan
     return hashes.take(names.codes)
 

@@ -183,6 +183,15 @@ def test_no_category_is_imputed_for_just_one_or_two_people(sums):
     assert sorted((counts[1] - counts[0]).round()) == [0, 0, 4]
 
 
+def test_a_skewed_feature_is_imputed_with_its_skew():
+    rng = np.random.default_rng(0)
+    values = np.where(np.arange(2000) < 800, np.nan, rng.exponential(size=2000))[None]
+    encoding = Encoding(np.empty(0), np.empty(0), 1.0, 1.0)
+    chains = Chains(values, [encoding], [0], rng.normal(size=(1, 2000)), 1, False, SecretDraws(b""))
+    chains.redraw(chains.sums(2000), 2000, 0)
+    assert 1.2 < stats.skew(chains.completed(0)[0, :800]) < 2.8  # an exponential's is 2
+
+
 def test_a_skewed_feature_and_an_interaction_keep_their_effects():
     rng, size = np.random.default_rng(1), 1800
     frame = pd.DataFrame({"site": np.arange(size) % 3, "drug": rng.integers(2, size=size)})

@@ -48,6 +48,14 @@ def test_an_sd_of_0_a_large_one_in_groups_of_two_and_three_huge_groups(table, gr
         assert_lme4(study, family, f"{family} {table}", group)
 
 
+def test_a_groups_name_may_be_typed_in_several_ways():
+    frame = TABLES["pairs"]()
+    names = "ward " + frame.clinic.astype(str)
+    frame["clinic"] = names.where(frame.index % 6 < 3, names.str.upper() + ". ")
+    study = Study(frame, {"a": entry("gaussian", random="clinic")})
+    assert_lme4(study, "a", "gaussian pairs", "clinic")
+
+
 def test_people_with_several_rows_must_be_the_groups_unless_the_errors_are_accepted():
     entries = {family: entry(family, random="person") for family in GLMS}
     entries["site"] = entry("gaussian", random="site")
