@@ -147,11 +147,11 @@ class Chains:
             feature.values[:] = self._first_draw(feature, products)
             self._features.append(feature)
         self._categorical = [each for each in self._features if len(each.encoding.levels) > 1]
-        is_category = np.zeros(self.n_inputs, bool)
+        self._is_category = np.zeros(self.n_inputs, bool)
         for feature in self._categorical:
-            is_category[feature.slots] = True
+            self._is_category[feature.slots] = True
         # The counts of categories are left exact: they are on the diagonal, and with the constant.
-        is_noisy = np.triu(is_category | is_category[:, None], 1)
+        is_noisy = np.triu(self._is_category | self._is_category[:, None], 1)
         is_noisy[:, -1] = False
         self._noise = noise * upper_half(is_noisy.astype(float))
 
@@ -282,7 +282,7 @@ class Chains:
         for chain, total in enumerate(totals):
             products = symmetric(total.products) * n_rows
             if self._noise.any():
-                products = _with_ridge(products)
+                products = _with_ridge(products, self._is_category)
             correlations = _correlations(products)
             for feature, *derivatives in zip(self._categorical, *total[1:], strict=True):
                 gradient, curvature = (each * n_rows for each in derivatives)
@@ -350,10 +350,18 @@ def _nearby(values: Floats, targets: Floats, draws: SecretDraws) -> Ints:
     return order[chosen]
 
 
-def _with_ridge(products: Floats) -> Floats:
-    """Return an X'X that has noise, with enough added to its diagonal to be positive definite."""
-    ridge = _LOCAL_PRIOR - 2 * min(float(np.linalg.eigvalsh(products)[0]), 0)
-    return products + ridge * np.eye(len(products))
+def _with_ridge(products: Floats, is_noisy: Array) -> Floats:
+    """Make an X'X positive definite again, changing only the inputs whose products have noise."""
+    exact = products[np.ix_(~is_noisy, ~is_noisy)]
+    slopes = np.linalg.pinv(exact, 1e-7, hermitian=True) @ products[np.ix_(~is_noisy, is_noisy)]
+    cross = exact @ slopes  # less any noise in a direction in which the exact inputs never vary
+    noisy = products[np.ix_(is_noisy, is_noisy)]
+    lowest = float(np.linalg.eigvalsh(noisy - cross.T @ slopes)[0])
+    ridged = products.copy()
+    ridged[np.ix_(~is_noisy, is_noisy)] = cross
+    ridged[np.ix_(is_noisy, ~is_noisy)] = cross.T
+    ridged[is_noisy, is_noisy] += _LOCAL_PRIOR - 2 * min(lowest, 0)
+    return ridged
 
 
 def _correlations(products: Floats) -> Floats:

@@ -109,7 +109,7 @@ def impute(
 
     # Such rows pin down their own missing values far more tightly than these models can know.
     is_count = specification.family_type.is_count
-    if is_count and summary.overall_variance[-1] > _MAX_DISPERSION * summary.overall_mean[-1]:
+    if is_count and _is_uneven(summary.overall_mean[-1], summary.overall_variance[-1]):
         raise CannotFit.because(
             "counts too uneven to impute from",
             "some rows have far more events than most, and imputing them would weaken every effect",
@@ -150,6 +150,11 @@ def impute(
     if is_guarded:
         _leave_rare_categories(cohort, chains)
     return [_Completed(batch, chains, chain) for chain in range(times)]
+
+
+def _is_uneven(mean: float, variance: float) -> bool:
+    """Return whether counts have a long tail, beyond what chance alone would give small ones."""
+    return variance > max(_MAX_DISPERSION * mean, mean * mean)
 
 
 def missing_counts(schema: Schema, summary: Summary) -> dict[int, int]:
@@ -238,11 +243,13 @@ def _leave_rare_categories(cohort: Cohort, chains: Chains) -> None:
         if not len(own) or not (small := cohort.small_cells(_LEVELS_SUM, own, cohort.least)).any():
             return
         to_avoid |= small
-        chains.leave_levels(small & (own < cohort.least), to_avoid, attempt)
+        # If moving the few is not enough, sites that have a few more move theirs too.
+        few = cohort.least * (1 + attempt // 5)
+        chains.leave_levels(small & (own < few), to_avoid, attempt)
         own = chains.rows_by_level()
     raise own_cells.refusal(
         "for min_count, too few people lack some categorical feature for it to be imputed",
-        "leave them out, as in `where: not missing(sex)`",
+        "leave them out with `where: not missing(COLUMN)`, for each such feature that few lack",
     )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from p2p_gnb.analyses import weights
+from p2p_gnb.analyses import own_cells, weights
 from p2p_gnb.analyses.contract import Cohort
 from p2p_gnb.analyses.derived_terms import DerivedTerms
 from p2p_gnb.analyses.linear import balance, fitting
@@ -22,6 +22,7 @@ from p2p_gnb.analyses.linear.keys import ESTIMANDS
 from p2p_gnb.analyses.linear.site_intercepts import ProfileLikelihood, SiteIntercepts
 from p2p_gnb.batch import Array, Batch, ChangedRows, Floats, batches_of
 from p2p_gnb.config.schema import Category, Column, Schema
+from p2p_gnb.errors import PrivacyError
 from p2p_gnb.stats.likelihood import design_size, linear_predictors, weighted
 from p2p_gnb.stats.moments import Moments, Summary
 from p2p_gnb.stats.release import Release
@@ -180,6 +181,13 @@ def _fit_propensity(
         hint = _ONE_ARM_HINT if error.message.startswith(Binomial.divergence_name) else error.hint
         problem = f"in the model of who was treated, {error.message}"
         raise CannotFit(problem, hint, error.logged) from None
+    except PrivacyError:
+        raise own_cells.refusal(
+            "some site gave everyone the same treatment, which leaves too few sites or people to "
+            "compare the treatments within sites",
+            "if only sites are too few, and all accept that their totals may show, write "
+            "`site_totals: shared` under `privacy`; or else merge rare categories",
+        ) from None
     return fit
 
 

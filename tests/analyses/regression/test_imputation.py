@@ -218,3 +218,9 @@ def test_counts_that_are_too_uneven_are_not_imputed():
     )
     study = Study(frame, {"a": entry("poisson", imputations=2), "hinted": entry("poisson")})
     assert "remove `imputations`" in study.refusal("a") and "hinted" not in study.errors
+
+
+def test_few_imputed_categories_at_many_sites_still_settle():
+    frame = patients(360, 4).assign(site=np.arange(360) % 6)
+    frame = with_missing(frame, 0.04, ["drug", "sex", "dose"], 4)
+    assert not Study(frame, {"b": entry("binomial", imputations=3)}, privacy=GUARDED).errors

@@ -166,6 +166,13 @@ def test_a_cox_models_propensity_has_the_site_if_the_sites_treat_differently():
     assert found.lower < 0 < found.upper and "from age and the site" in study.report("s0")
 
 
+def test_a_cox_model_needs_three_sites_that_gave_both_treatments():
+    frame = ROWS.assign(drug=ROWS.drug.mask(ROWS.site == 0, 1))
+    entries = {"a": entry("cox", treatment="drug")}
+    assert "`site_totals: shared`" in Study(frame, entries, privacy=GUARDED).refusal("a")
+    assert not Study(frame, entries, privacy=SHARED).errors
+
+
 def test_weights_that_vary_at_one_site_alone_would_show_its_totals():
     frame = ROWS.assign(w=ROWS.w.where(ROWS.site == 0, 1))
     refusal = Study(frame, WEIGHTED, privacy=GUARDED).refusal("a")
