@@ -116,7 +116,7 @@ class Chains:
     as (predictors, rows). If `within_sites`, this site's inputs are centred on its own means.
 
     Two chains may differ in just one row's category, and their X'X then by that row. So if `noise`
-    is above 0, this site adds normal noise of that SD to those categories' products.
+    is above 0, this site adds that many rows' worth of noise to those categories' products.
     """
 
     def __init__(
@@ -150,10 +150,7 @@ class Chains:
         self._is_category = np.zeros(self.n_inputs, bool)
         for feature in self._categorical:
             self._is_category[feature.slots] = True
-        # The counts of categories are left exact: they are on the diagonal, and with the constant.
-        is_noisy = np.triu(self._is_category | self._is_category[:, None], 1)
-        is_noisy[:, -1] = False
-        self._noise = noise * upper_half(is_noisy.astype(float))
+        self._noise = noise if self._categorical else 0.0
 
     def redraw_only(self, masks: Array) -> None:
         """Keep the first draw in every row but those that each incomplete feature's mask marks."""
@@ -251,14 +248,13 @@ class Chains:
         centres = self._load(chain)
         inputs = self._inputs - centres if self._within_sites else self._inputs
         products = inputs @ inputs.T
-        upper = upper_half(products)
-        if self._noise.any():
-            upper += self._noise * self._draws.normal(len(upper))
-        sums = ChainSums(upper / n_rows, [], [])
         if not self._categorical:
-            return sums
+            return ChainSums(upper_half(products) / n_rows, [], [])
         squares = np.square(inputs)
         root = np.linalg.cholesky(_correlations(products))
+        if self._noise:
+            products += self._noise_for(products, root)
+        sums = ChainSums(upper_half(products) / n_rows, [], [])
         for feature in self._categorical:
             observed = self._inputs[feature.slots] + feature.encoding.shares[1:, None]
             observed = np.vstack([1 - observed.sum(axis=0), observed])
@@ -275,13 +271,27 @@ class Chains:
                 feature.offsets[chain] += np.log(ratios)
         return sums
 
+    def _noise_for(self, products: Floats, root: Array) -> Floats:
+        """Return noise for the categories' products. `root` is a root of the inputs' correlations.
+
+        It is correlated as the inputs are, so that it hides a row in every direction, and yet does
+        not blur a close relation between them. The counts of categories stay exact.
+        """
+        spreads = np.sqrt(products.diagonal() / max(products[-1, -1], 1))
+        normals = self._draws.normal(int(self._is_category.sum()), self.n_inputs)
+        noise = np.zeros_like(products)
+        noise[self._is_category] = self._noise * spreads * (normals @ root.T)
+        noise[:, -1] = 0
+        np.fill_diagonal(noise, 0)
+        return np.asarray(noise + noise.T)
+
     def redraw(self, totals: Sequence[ChainSums], n_rows: float, seed: int) -> None:
         """Draw each chain's models from all sites' sums, and then its missing values from those."""
         shape = self._times, len(self._features), self.n_inputs + 1
         public = seeded_normal(seed, int(np.prod(shape))).reshape(shape)
         for chain, total in enumerate(totals):
             products = symmetric(total.products) * n_rows
-            if self._noise.any():
+            if self._noise:
                 products = _with_ridge(products, self._is_category)
             correlations = _correlations(products)
             for feature, *derivatives in zip(self._categorical, *total[1:], strict=True):

@@ -45,7 +45,7 @@ _CELLS_SUM = "rows to redraw"
 _LEVELS_SUM = "imputed categories"
 
 _FURTHER_PREDICTORS = 4  # two for the outcome, and the logs of an exposure and a weight
-_NOISE = 2.0  # in a product of standardised values, to which one row adds about 1
+_NOISE = 2.0  # its SD, as a multiple of one row's
 _OFTEN_MISSING = 0.1
 _MAX_DISPERSION = 5  # of counts: their variance over their mean
 _MAX_ROUNDS = 60
