@@ -94,7 +94,10 @@ class Trail:
         if not version:
             for command in _TABLES.split(";"):
                 self._run(command)
-        self._run("PRAGMA journal_mode = WAL")
+        # SQLite does not wait for a lock to change this mode, as when a node and a command both
+        # open a new trail. The mode is kept in the file, so the other, or the next, sets it.
+        with suppress(sqlite3.OperationalError):
+            self._database.execute("PRAGMA journal_mode = WAL").fetchall()
         self._run("PRAGMA synchronous = NORMAL")
         self._run("PRAGMA fullfsync = ON")
         self._run(f"PRAGMA cache_size = -{_CACHE_KIB}")
