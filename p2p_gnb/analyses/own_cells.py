@@ -22,7 +22,8 @@ _LOGGED = "some totals would be over too few people"  # names no column
 
 def release(name: str, cells: str, size: int, times: int = 1) -> Release:
     """Declare a count of the people in `size` cells, which the phrase `cells` describes."""
-    return Release(name, (f"with min_count, whether few people are {cells}",), size, times)
+    phrase = f"with min_count, how many people are {cells}, if they are few"
+    return Release(name, (phrase,), size, times)
 
 
 def refuse_small(cohort: Cohort, name: str, cells: Sequence[str], own: Ints, hint: str) -> None:

@@ -75,8 +75,8 @@ def describe_masking(
     if exposures:
         return f"{start} Not every site's own part is hidden: {'; '.join(exposures)}."
     return (
-        f"{start} A site's own part is masked, unless all the other members pool what they know, "
-        f"or that site alone {alone}."
+        f"{start} Apart from what is listed above, a site's own part is masked, unless all the "
+        f"other members pool what they know, or that site alone {alone}."
     )
 
 
